@@ -1,0 +1,1 @@
+"""Plain data and its JSON: graphs, plans and sizes."""

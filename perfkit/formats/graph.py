@@ -1,0 +1,108 @@
+"""The traced step: ATen ops with their time, the values they read and write, and the modules that ran them.
+
+A value is one version of one storage. Moments are the step's timeline, and hold the memory that no
+plan changes, so that the peak under any plan can be computed without running it.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
+
+from perfkit.formats.files import Document, Record
+
+
+class Weight(Record):
+    """A parameter's or buffer's storage. Tied weights are one `Weight` with several names."""
+
+    names: list[str]
+    nbytes: NonNegativeInt
+    trainable: bool
+
+
+class Op(Record):
+    """A forward op that made or overwrote a value. Views are not ops."""
+
+    name: str  # "convolution"
+    module: str  # "" is the LightningModule
+    inputs: list[NonNegativeInt]  # values
+    weights: list[NonNegativeInt] = Field(default_factory=list)
+    forward_ms: NonNegativeFloat
+    backward_ms: NonNegativeFloat = 0.0
+    flops: NonNegativeInt = 0  # forward only, for the ops that torch's flop counter knows
+
+
+class Replay(Record):
+    """How a value can be made again."""
+
+    inputs: list[NonNegativeInt]  # values; a shortcut's differ from its op's
+    ms: NonNegativeFloat
+    workspace_bytes: NonNegativeInt = 0
+    residue_bytes: NonNegativeInt = 0  # held in the value's place: a packed mask, a random state
+    prepare_ms: NonNegativeFloat = 0.0  # what making the residue adds to forward
+    overwrites: NonNegativeInt | None = None  # the input that an in-place op writes
+    shortcut: str | None = None
+
+
+class Value(Record):
+    key: str  # module path, op and occurrence: what plans go by
+    op: NonNegativeInt | None  # None for a tensor of the batch
+    nbytes: NonNegativeInt
+    shape: list[NonNegativeInt] = Field(default_factory=list)
+    device: NonNegativeInt = 0  # index into StepGraph.devices
+    overwrites: NonNegativeInt | None = None  # the storage's previous value
+    replay: Replay | None = None
+    kept_because: str | None = None  # a safety rule worth telling the user of
+
+
+class Moment(Record):
+    """A stretch of the step that begins with an event.
+
+    op: forward op `subject` runs. save, read, release: autograd takes, reads or lets go of value
+    `subject`. forget: the user's code lets go of it. other: anything else, such as a backward kernel.
+    """
+
+    event: Literal["op", "save", "read", "release", "forget", "other"]
+    subject: NonNegativeInt = 0
+    # For each device: activation bytes that are not values, at the start and at the most.
+    start_bytes: list[int]
+    peak_bytes: list[int]
+    gradient_bytes: list[int]  # weights' gradients that are allocated
+
+
+class StepGraph(Document):
+    format: str = "perfkit.step-graph"
+    version: int = 1
+    model: str  # the LightningModule's class
+    input_shapes: list[list[NonNegativeInt]]
+    devices: list[str]
+    weights: list[Weight]
+    optimizer_state_share: NonNegativeFloat = 0.0  # bytes of state for each trainable byte
+    ops: list[Op]
+    values: list[Value]
+    moments: list[Moment]
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        def check(what: str, indices: list[int | None], count: int) -> None:
+            if wrong := [index for index in indices if index is not None and index >= count]:
+                raise ValueError(f"{what} {wrong[0]} is referred to, but there are only {count}")
+
+        for op in self.ops:
+            check("value", [*op.inputs], len(self.values))
+            check("weight", [*op.weights], len(self.weights))
+        for value in self.values:
+            replay = value.replay
+            replayed = [*replay.inputs, replay.overwrites] if replay else []
+            check("value", [value.overwrites, *replayed], len(self.values))
+            check("op", [value.op], len(self.ops))
+            check("device", [value.device], len(self.devices))
+        for moment in self.moments:
+            if moment.event != "other":
+                kind, count = ("op", len(self.ops)) if moment.event == "op" else ("value", len(self.values))
+                check(kind, [moment.subject], count)
+            figures = (moment.start_bytes, moment.peak_bytes, moment.gradient_bytes)
+            if any(len(figure) != len(self.devices) for figure in figures):
+                raise ValueError("a moment needs one figure for each device")
+        return self

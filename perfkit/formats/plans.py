@@ -1,0 +1,23 @@
+"""Tells the kinds of plan apart."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.checkpoint_plan import CheckpointPlan
+from perfkit.formats.files import format_of
+from perfkit.formats.placement_plan import PlacementPlan
+
+Plan = CheckpointPlan | PlacementPlan
+_KINDS: dict[str | None, type[Plan]] = {kind.format_name(): kind for kind in (CheckpointPlan, PlacementPlan)}
+
+
+def plan_from_data(data: Any, source: str) -> Plan:
+    found = format_of(data)
+    if found not in _KINDS:
+        raise PerfkitError(
+            f'{source}: not a perfkit plan: "format" is {found!r}, and should be one of '
+            f"{', '.join(map(str, _KINDS))}. Give a file that a plan's save() wrote."
+        )
+    return _KINDS[found].from_data(data, source)

@@ -1,0 +1,1 @@
+"""Clocks, the memory meter and the tracer."""

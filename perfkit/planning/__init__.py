@@ -1,0 +1,1 @@
+"""A graph goes in, a plan comes out."""

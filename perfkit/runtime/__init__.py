@@ -1,0 +1,1 @@
+"""Applies plans to real training."""

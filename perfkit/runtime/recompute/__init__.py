@@ -1,0 +1,1 @@
+"""Recomputes ATen ops below autograd."""

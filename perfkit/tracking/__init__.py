@@ -1,0 +1,1 @@
+"""The MLflow store, the spool and its writer."""

@@ -1,0 +1,1 @@
+"""The Lightning logger, callbacks and strategies."""

@@ -1,0 +1,1 @@
+"""Callbacks decide when; the folders before them decide what."""

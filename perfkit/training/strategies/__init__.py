@@ -1,0 +1,1 @@
+"""Strategies decide when; the folders before them decide what."""
