@@ -1,0 +1,74 @@
+"""Which of a step's values are recomputed, and what that is expected to cost."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
+
+from perfkit.formats.files import Document, Record
+from perfkit.formats.sizes import format_size
+
+OpKey = tuple[str, str, int]  # module path, op name, occurrence in the step
+_KEY = re.compile(r"(.*):([\w.]+)#(\d{1,9})(?:\.(\d{1,3}))?", re.DOTALL)
+
+
+def value_key(op: OpKey, output: int) -> str:
+    module, name, occurrence = op
+    return f"{module}:{name}#{occurrence}" + (f".{output}" if output else "")
+
+
+def split_key(key: str) -> tuple[OpKey, int]:
+    match = _KEY.fullmatch(key.strip())
+    if not match:
+        raise ValueError("a value is named MODULE:OP#OCCURRENCE, such as layer1.0.bn1:native_batch_norm#0")
+    return (match[1], match[2].lower(), int(match[3])), int(match[4] or 0)
+
+
+ValueKey = Annotated[str, AfterValidator(lambda key: value_key(*split_key(key)))]
+# "once": it stays from its first replay on. "on demand": it stays only once backward itself has read it.
+Hold = Annotated[Literal["once", "on demand"], BeforeValidator(lambda hold: str(hold).strip().lower())]
+
+
+class TradeOff(Record):
+    """One point of the curve of memory against time."""
+
+    activation_bytes: NonNegativeInt
+    recompute_ms: NonNegativeFloat
+
+
+class CheckpointPlan(Document):
+    format: str = "perfkit.checkpoint-plan"
+    version: int = 1
+    model: str
+    input_shapes: list[list[NonNegativeInt]]
+    plain_activation_bytes: NonNegativeInt
+    plain_step_ms: NonNegativeFloat  # forward and backward
+    activation_bytes: NonNegativeInt  # predicted
+    recompute_ms: NonNegativeFloat  # predicted
+    curve: list[TradeOff] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    # The share of each compiled region's activations that torch.compile may keep.
+    compiler_budget: Annotated[float, Field(ge=0, le=1)] | None = None
+    recompute: dict[ValueKey, Hold]
+
+    @property
+    def share(self) -> float:
+        """The predicted activation peak, as a share of plain training's."""
+        return self.activation_bytes / self.plain_activation_bytes if self.plain_activation_bytes else 1.0
+
+    def __str__(self) -> str:
+        ops = Counter(split_key(key)[0][1] for key in self.recompute)
+        recomputed = ", ".join(f"{count} {name}" for name, count in ops.most_common()) or "nothing"
+        lines = [
+            f"Checkpoint plan for {self.model}, inputs {self.input_shapes}",
+            f"  activation peak: {format_size(self.activation_bytes)}, {self.share:.2f} of plain "
+            f"({format_size(self.plain_activation_bytes)})",
+            f"  added time: {self.recompute_ms:.1f} ms on a step of {self.plain_step_ms:.1f} ms",
+            f"  recomputes: {recomputed}",
+        ]
+        if self.compiler_budget is not None:
+            lines.append(f"  compiled code: activation_memory_budget={self.compiler_budget:g}")
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])

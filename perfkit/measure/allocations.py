@@ -1,0 +1,144 @@
+"""Every tensor allocation and release, in order, from the memory events of torch's profiler.
+
+They are exact on CPU and CUDA, and include kernels' workspaces. The process's RSS is neither.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch._C import _autograd, _profiler
+
+_MARK = "perfkit mark "
+_mark_numbers = itertools.count()
+_open_logs: list[AllocationLog] = []
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """One allocation. `born` and `freed` are positions in the timeline."""
+
+    address: int
+    nbytes: int
+    device: str
+    born: int
+    freed: int | None = None
+
+
+@dataclass
+class Timeline:
+    length: int = 0
+    blocks: list[Block] = field(default_factory=list)
+    marks: dict[int, int] = field(default_factory=dict)  # mark -> position
+    _at_address: dict[int, list[Block]] = field(default_factory=lambda: defaultdict(list))
+
+    def add_mark(self, mark: int) -> None:
+        self.marks[mark] = self.length
+        self.length += 1
+
+    def add_event(self, address: int, nbytes: int, device: str) -> None:
+        earlier = self._at_address[address]
+        if nbytes > 0:
+            earlier.append(Block(address, nbytes, device, self.length))
+            self.blocks.append(earlier[-1])
+        elif earlier and earlier[-1].freed is None:  # Otherwise it was allocated before the log began.
+            earlier[-1].freed = self.length
+        self.length += 1
+
+    def block_at(self, address: int, position: int) -> Block | None:
+        """The block that was live at that address and position, if it was allocated in this timeline."""
+        block = next((b for b in reversed(self._at_address.get(address, ())) if b.born <= position), None)
+        return block if block and (block.freed is None or block.freed >= position) else None
+
+    def levels(self, spans: Iterable[tuple[int, int | None, int]]) -> np.ndarray:
+        """Live bytes at each position, given (from, until, bytes) spans."""
+        changes = np.zeros(self.length + 1, dtype=np.int64)
+        for start, end, nbytes in spans:
+            changes[start] += nbytes
+            changes[self.length if end is None else end] -= nbytes
+        return np.cumsum(changes[:-1])
+
+
+class AllocationLog:
+    """Logs may overlap: they share the one profiler that a process can run."""
+
+    def __init__(self) -> None:
+        self._timeline = Timeline()
+
+    def start(self) -> bool:
+        """False, and nothing is logged, while a profiler that is not perfkit's runs."""
+        if _open_logs:
+            _drain()
+        elif _autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+            return False
+        _enable()
+        _open_logs.append(self)
+        self.mark()
+        return True
+
+    def mark(self) -> int:
+        """Names the present position."""
+        mark = next(_mark_numbers)
+        _autograd._record_function_with_args_exit(
+            _autograd._record_function_with_args_enter(f"{_MARK}{mark}")
+        )
+        return mark
+
+    def stop(self) -> Timeline:
+        if self in _open_logs:
+            try:
+                _drain()
+            finally:
+                _open_logs.remove(self)
+            if _open_logs:
+                _enable()
+        return self._timeline
+
+
+def _enable() -> None:
+    shapes, memory, stacks, flops, modules = False, True, False, False, False
+    config = _profiler.ProfilerConfig(
+        _profiler.ProfilerState.KINETO,
+        shapes,
+        memory,
+        stacks,
+        flops,
+        modules,
+        _profiler._ExperimentalConfig(),
+    )
+    activities = {_profiler.ProfilerActivity.CPU}
+    # Kineto reads this once, and otherwise prints two lines each time it starts.
+    level_was_given = "KINETO_LOG_LEVEL" in os.environ
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    try:
+        _autograd._prepare_profiler(config, activities)
+        # The user scope alone leaves out an event for each op, which is most of the profiler's cost.
+        _autograd._enable_profiler(config, activities, {_profiler.RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+    finally:
+        if not level_was_given:
+            del os.environ["KINETO_LOG_LEVEL"]
+
+
+def _drain() -> None:
+    results = _autograd._disable_profiler()
+    for event in sorted(_walk(results.experimental_event_tree()), key=lambda event: event.start_time_ns):
+        if event.tag == _profiler._EventType.Allocation:
+            fields = event.extra_fields
+            for log in _open_logs:
+                log._timeline.add_event(fields.ptr, fields.alloc_size, str(fields.device))
+        elif (name := event.name).startswith(_MARK):
+            for log in _open_logs:
+                log._timeline.add_mark(int(name.removeprefix(_MARK)))
+
+
+def _walk(events: Iterable[Any]) -> Iterator[Any]:
+    for event in events:
+        yield event
+        yield from _walk(event.children)

@@ -1,0 +1,166 @@
+"""The memory meter: a step's whole peak and its activation peak, in live tensor bytes."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.optim import Optimizer
+
+from perfkit.measure.allocations import AllocationLog, Block, Timeline
+from perfkit.runtime.tensors import distinct_storages, storages_of, tensors_in
+
+Span = tuple[int, int | None, int]
+
+
+@dataclass(frozen=True)
+class MemoryReading:
+    """Bytes, by the name of the device whose allocator holds them."""
+
+    peak_bytes: dict[str, int]
+    activation_bytes: dict[str, int]
+
+
+@dataclass
+class Ledger:
+    """A measured stretch, with each allocation's part in it."""
+
+    timeline: Timeline
+    resident_bytes: Counter[str]  # at the start, gradients included
+    activations: dict[Block, int | None] = field(default_factory=dict)  # block -> until when it is one
+    gradients: list[tuple[str, Span]] = field(default_factory=list)
+    released: list[tuple[str, Span]] = field(default_factory=list)  # resident bytes that went away
+    optimizer_spans: list[tuple[int, int | None]] = field(default_factory=list)
+
+    @property
+    def devices(self) -> list[str]:
+        return sorted({*self.resident_bytes, *(block.device for block in self.timeline.blocks)})
+
+    def gradient_levels(self, device: str) -> np.ndarray:
+        return self.timeline.levels(span for where, span in self.gradients if where == device)
+
+    def activation_levels(self, device: str, blocks: Iterable[Block]) -> np.ndarray:
+        levels = self.timeline.levels(
+            (block.born, self.activations[block], block.nbytes) for block in blocks if block.device == device
+        )
+        for start, end in self.optimizer_spans:
+            levels[start:end] = 0
+        return levels
+
+    def reading(self) -> MemoryReading:
+        peaks, activations = {}, {}
+        for device in self.devices:
+            allocated = ((b.born, b.freed, b.nbytes) for b in self.timeline.blocks if b.device == device)
+            released = ((start, end, -n) for where, (start, end, n) in self.released if where == device)
+            growth = self.timeline.levels(itertools.chain(allocated, released))
+            peaks[device] = self.resident_bytes[device] + int(growth.max(initial=0))
+            activations[device] = int(self.activation_levels(device, self.activations).max(initial=0))
+        return MemoryReading(peaks, activations)
+
+
+def bytes_by_device(storages: Iterable[UntypedStorage]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for storage in storages:
+        totals[str(storage.device)] += storage.nbytes()
+    return totals
+
+
+def state_tensors(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    """Weights, buffers and optimizer state."""
+    return [*model.parameters(), *model.buffers(), *tensors_in([optimizer.state for optimizer in optimizers])]
+
+
+class MemoryMeter:
+    """Measures from `start` to `stop`. A new gradient counts as an activation until its weight takes it."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = (), batch: Any = None) -> None:
+        self.log = AllocationLog()
+        self._model, self._optimizers = model, optimizers
+        self._batch_storages = distinct_storages(tensors_in(batch))
+        self._resident_bytes: Counter[str] = Counter()
+        self._old_gradients: dict[int, tuple[str, int]] = {}
+        self._release_marks: dict[int, int] = {}
+        self._accumulations: list[tuple[int, int]] = []  # mark, address
+        self._optimizer_marks: list[int] = []
+        self._undo: list[Any] = []
+
+    def start(self) -> bool:
+        """False, and nothing is measured, while another torch profiler runs."""
+        if not self.log.start():
+            return False
+        parameters = [p for p in self._model.parameters() if not nn.parameter.is_lazy(p)]
+        gradients = distinct_storages(p.grad for p in parameters if p.grad is not None)
+        state = distinct_storages(state_tensors(self._model, self._optimizers))
+        resident = {id(storage): storage for storage in (*state, *gradients, *self._batch_storages)}
+        self._batch_storages = []
+        self._resident_bytes = bytes_by_device(resident.values())
+        for device in self._resident_bytes:
+            if device.startswith("cuda"):  # Its allocator also knows of library workspaces and DDP's buckets.
+                self._resident_bytes[device] = torch.cuda.memory_allocated(device)
+        for index, storage in enumerate(gradients):
+            self._old_gradients[index] = (str(storage.device), storage.nbytes())
+            self._undo.append(weakref.finalize(storage, self._on_release, index).detach)
+        for parameter in parameters:
+            if parameter.requires_grad and parameter.is_leaf:
+                hook = parameter.register_post_accumulate_grad_hook(self._on_accumulate)
+                self._undo.append(hook.remove)
+        return True
+
+    def _on_release(self, index: int) -> None:
+        self._release_marks[index] = self.log.mark()
+
+    def _on_accumulate(self, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            mark = self.log.mark()
+            self._accumulations += [(mark, storage.data_ptr()) for storage in storages_of(parameter.grad)]
+
+    def begin_optimizer(self) -> None:
+        if len(self._optimizer_marks) % 2 == 0:
+            self._optimizer_marks.append(self.log.mark())
+
+    def end_optimizer(self) -> None:
+        if len(self._optimizer_marks) % 2 == 1:
+            self._optimizer_marks.append(self.log.mark())
+
+    def stop(self) -> MemoryReading:
+        return self.stop_for_ledger().reading()
+
+    def stop_for_ledger(self) -> Ledger:
+        while self._undo:
+            self._undo.pop()()
+        timeline = self.log.stop()
+        ledger = Ledger(timeline, self._resident_bytes, {block: block.freed for block in timeline.blocks})
+        edges = [timeline.marks[mark] for mark in self._optimizer_marks if mark in timeline.marks]
+        ledger.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
+        self._book_gradients(ledger)
+        for storage in distinct_storages(state_tensors(self._model, self._optimizers)):
+            if block := timeline.block_at(storage.data_ptr(), timeline.length):
+                ledger.activations.pop(block, None)
+        return ledger
+
+    def _book_gradients(self, ledger: Ledger) -> None:
+        timeline = ledger.timeline
+        for index, (device, nbytes) in self._old_gradients.items():
+            released = timeline.marks.get(self._release_marks.get(index, -1))
+            ledger.gradients.append((device, (0, released, nbytes)))
+            if released is not None:
+                ledger.released.append((device, (released, None, nbytes)))
+        taken = [(timeline.marks[mark], at) for mark, at in self._accumulations if mark in timeline.marks]
+        # Sharded gradients reach their weights without the hook.
+        gradients = distinct_storages(p.grad for p in self._model.parameters() if p.grad is not None)
+        unhooked = [(timeline.length, storage.data_ptr()) for storage in gradients]
+        booked: set[Block] = set()
+        for position, address in taken + unhooked:
+            block = timeline.block_at(address, position)
+            if block and block not in booked:
+                booked.add(block)
+                since = position if position < timeline.length else block.born
+                ledger.activations[block] = since
+                ledger.gradients.append((block.device, (since, block.freed, block.nbytes)))

@@ -1,0 +1,97 @@
+"""Finds the tensors inside a batch, and the storage behind a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+_MAX_DEPTH = 8
+
+
+def tensors_in(data: Any) -> list[Tensor]:
+    """Each tensor in nested containers and plain objects, such as a graph batch, once and in order."""
+    found: list[Tensor] = []
+    seen: dict[int, Any] = {}  # Holds what it has seen, so that no id is used twice.
+    pending = [(data, 0)]
+    while pending:
+        item, depth = pending.pop()
+        if id(item) in seen or depth > _MAX_DEPTH or isinstance(item, str | bytes | int | float):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, Tensor):
+            found.append(item)
+        else:
+            pending += [(child, depth + 1) for child in reversed(list(_children(item)))]
+    return found
+
+
+def _children(item: Any) -> Iterable[Any]:
+    if isinstance(item, Mapping):
+        return item.values()
+    if isinstance(item, list | tuple):
+        return item
+    if isinstance(item, type | ModuleType | nn.Module):
+        return ()
+    slots = [getattr(item, name, None) for name in getattr(type(item), "__slots__", ())]
+    return [*getattr(item, "__dict__", {}).values(), *slots]
+
+
+def shapes_in(data: Any) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in tensors_in(data) if not tensor.is_nested]
+
+
+def storages_of(tensor: Tensor) -> Iterator[UntypedStorage]:
+    """The storages that hold a tensor's data, looking through wrapper subclasses and sparse layouts."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from storages_of(inner)
+    elif tensor.layout is torch.sparse_coo:
+        yield from storages_of(tensor._indices())
+        yield from storages_of(tensor._values())
+    elif torch._C._has_storage(tensor) and tensor.layout is torch.strided and _holds_own_data(tensor):
+        yield tensor.untyped_storage()
+
+
+def _holds_own_data(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor):
+        return False
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def distinct_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    return list({id(storage): storage for tensor in tensors for storage in storages_of(tensor)}.values())
+
+
+def dense(tensor: Tensor) -> Tensor | None:
+    """The plain strided tensor that `tensor` is or merely wraps; None for any other kind."""
+    if type(tensor) in PLAIN_TYPES:
+        ordinary = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+        return tensor if ordinary and not tensor.is_complex() and not tensor.is_neg() else None
+    # Ops on torch.distributed's wrappers may communicate.
+    if not hasattr(tensor, "__tensor_flatten__") or type(tensor).__module__.startswith("torch.distributed"):
+        return None
+    names, _ = tensor.__tensor_flatten__()
+    inner = getattr(tensor, names[0]) if len(names) == 1 else None
+    if inner is None or type(inner) not in PLAIN_TYPES or dense(inner) is None:
+        return None
+    return inner if (inner.shape, inner.dtype) == (tensor.shape, tensor.dtype) else None
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def flat_view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A whole storage as one row of `dtype`."""
+    count = storage.nbytes() // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (count,), (1,))
+
+
+def copy_of(storage: UntypedStorage) -> UntypedStorage:
+    return flat_view(storage).clone().untyped_storage()
