@@ -1,0 +1,63 @@
+"""Plans from files and from MLflow runs."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from typing import Any, TypeVar
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.files import Document, parse_json, read_bytes
+from perfkit.formats.plans import Plan, plan_from_data
+from perfkit.tracking.store import Store
+
+Kind = TypeVar("Kind", bound=Document)
+
+
+def load_plan(source: str | os.PathLike[str]) -> Plan:
+    """The plan in a file, or at a URI such as `runs:/<run id>/plans/checkpoint.json`.
+
+    A run is looked for in the store that `MLFLOW_TRACKING_URI` names, else in `mlruns/mlflow.db`.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise PerfkitError(f"{source!r:.60} is not a plan's source. Give a path or a runs:/ URI.")
+    name = os.fspath(source)
+    content = _download(name.strip()) if name.strip().lower().startswith("runs:") else read_bytes(name)
+    return plan_from_data(parse_json(content, name), name)
+
+
+def resolve_plan(source: Any, kind: type[Kind]) -> Kind:
+    """A plan of class `kind`, from such a plan, a path or a URI."""
+    plan = source if isinstance(source, Document) else load_plan(source)
+    if not isinstance(plan, kind):
+        name = "The plan given" if plan is source else str(source)
+        raise PerfkitError(f"{name} is a {type(plan).__name__}. Give a {kind.__name__} here.")
+    return plan
+
+
+def _download(uri: str) -> bytes:
+    match = re.fullmatch(r"runs:/+([\w-]+)/+(.+)", uri, re.IGNORECASE)
+    if not match:
+        raise PerfkitError(
+            f"{uri}: not a run's file. Give runs:/<run id>/plans/checkpoint.json, or the like."
+        )
+    run_id, path = match[1].lower(), match[2]
+    store = Store.chosen()
+    with store.reading() as client, tempfile.TemporaryDirectory() as folder:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            raise PerfkitError(
+                f"{uri}: the store {store} has no such run. Check the id, and MLFLOW_TRACKING_URI."
+            ) from None
+        beside = client.list_artifacts(run_id, path.rpartition("/")[0] or None)
+        if path not in [file.path for file in beside if not file.is_dir]:
+            plans = [file.path for file in client.list_artifacts(run_id, "plans")]
+            known = ", ".join(plan for plan in plans if plan.endswith(".json")) or "none"
+            raise PerfkitError(f"{uri}: the run has no such file. Give one of its plans: {known}.")
+        return read_bytes(client.download_artifacts(run_id, path, folder))

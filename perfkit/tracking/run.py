@@ -1,0 +1,291 @@
+"""An MLflow run as the process that logs sees it: calls append to a spool, and never wait or raise."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import getpass
+import os
+import shutil
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from filelock import BaseFileLock
+
+from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.tracking import spool as records
+from perfkit.tracking.spool import Spool, SpoolHeader, now_ms, spool_roots
+from perfkit.tracking.store import Store, brief
+from perfkit.tracking.writer_process import WriterProcess
+
+Point = tuple[int, int, Mapping[str, float]]  # milliseconds since the epoch, step, metrics
+_LISTEN_EVERY_S = 1.0
+_MAX_RESTARTS = 3
+_ID_TIMEOUT_S = 120.0
+
+
+class TrackedRun:
+    """Logs one run. Commands without a Trainer use it as a context manager:
+
+        with TrackedRun("layers", run_name="linear") as run:
+            run.log_params({"batch_size": 32})
+            run.log_metrics({"summary/step_ms": 1.5})
+            run.log_artifact("results.json", text)
+
+    Leaving the block waits until a working store holds everything. The run may be logged to again
+    after `close`, and a pickled copy logs to the same run.
+    """
+
+    def __init__(
+        self,
+        experiment: str,
+        *,
+        run_name: str | None = None,
+        store: Store | None = None,
+        run_id: str | None = None,
+        tags: Mapping[str, object] | None = None,
+    ) -> None:
+        self.store = store or Store.chosen()
+        self.header = SpoolHeader(
+            tracking_uri=self.store.uri,
+            experiment=experiment,
+            run_key=run_id or os.urandom(16).hex(),
+            must_exist=run_id is not None,
+            run_name=run_name,
+            tags=({} if run_id else _origin()) | {str(k): str(v) for k, v in (tags or {}).items()},
+            created_ms=now_ms(),
+        )
+        self._roots = spool_roots(self.store)
+        self._ids: tuple[str, str] | None = None
+        self._settled = run_id is not None
+        self._said: set[str] = set()
+        self._detach()
+
+    def _detach(self) -> None:
+        self._pid = os.getpid()
+        self._mutex = threading.RLock()
+        self._spool: Spool | None = None
+        self._producer_lock: BaseFileLock | None = None
+        self._writer: WriterProcess | None = None
+        self._restarts = 0
+        self._listened_at = 0.0
+        self._outage_told = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("store", "header", "_roots", "_ids", "_settled", "_said")
+        return {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._detach()
+
+    def __enter__(self) -> Self:
+        self.begin()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(status_after(error))
+
+    def continue_run(self, run_key: str, run_name: str | None) -> None:
+        """Logs to an earlier run instead, unless this one may be in the store already."""
+        if not self._settled:
+            self.header = self.header.model_copy(update={"run_key": run_key, "run_name": run_name})
+            with self._guarded():
+                if self._spool:
+                    self._spool.write_header(self.header)
+
+    def begin(self) -> None:
+        """Shows the run as running."""
+        self._append([records.STATUS, now_ms(), "RUNNING"], deliver=True)
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self.log_points([(now_ms(), step or 0, metrics)])
+
+    def log_points(self, points: Iterable[Point]) -> None:
+        with self._guarded():
+            lines = [[records.METRICS, ms, int(step), self._numbers(values)] for ms, step, values in points]
+            self._append(*lines, deliver=True)
+
+    def log_params(self, params: Mapping[str, object]) -> None:
+        with self._guarded():
+            self._append([records.PARAMS, now_ms(), {str(key): str(value) for key, value in params.items()}])
+
+    def log_artifact(self, path: str, content: str | bytes) -> None:
+        """Logging a path again replaces it."""
+        self._add_artifact(path, lambda target: target.write_bytes(as_bytes(content)))
+
+    def log_file(self, path: str, source: str | os.PathLike[str]) -> None:
+        """The file is copied now, so it may be changed or deleted afterwards."""
+        self._add_artifact(path, lambda target: shutil.copyfile(source, target))
+
+    def ids(self) -> tuple[str, str]:
+        """The run's id and its experiment's. Unlike logging, this waits for the store and can fail."""
+        deadline = time.monotonic() + _ID_TIMEOUT_S
+        while self._ids is None:
+            self._append(deliver=True)
+            with self._guarded():
+                self._listen()
+            if self._ids is None:
+                trouble = self._writer.trouble if self._writer else "nothing can be spooled"
+                if trouble or time.monotonic() > deadline:
+                    raise PerfkitError(
+                        f"The run has no id yet, because the MLflow store {self.store} is failing "
+                        f"({trouble or 'no answer'}). Ask again when it is back."
+                    )
+                time.sleep(0.05)
+        return self._ids
+
+    def close(self, status: str | None = None) -> None:
+        """Returns once a working store holds everything. A failing store is given up on within 10 s."""
+        with self._guarded():
+            if self._spool is None:
+                return
+            ending = [[records.STATUS, now_ms(), status]] if status else []
+            self._append(*ending, [records.CLOSED, now_ms()])
+            try:
+                self._start_writer()
+                assert self._writer
+                delivered = self._writer.finish()
+                self._relay(self._writer)
+                if not delivered and not self._outage_told:
+                    self._warn_of_outage(self._writer.trouble)
+            finally:
+                atexit.unregister(self.close)
+                if self._producer_lock:
+                    self._producer_lock.release()
+                self._detach()
+
+    def _numbers(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        numbers = {}
+        for key, value in metrics.items():
+            try:
+                numbers[str(key)] = float(value)
+            except (TypeError, ValueError, OverflowError, RuntimeError):
+                self._warn_once(f"The metric {key!r} is not one number, so it is not logged.")
+        return numbers
+
+    def _append(self, *lines: list[Any], deliver: bool = False) -> None:
+        with self._guarded():
+            spool = self._open()
+            # Parameters and artifacts start no writer: a checkpoint may yet name the run to continue.
+            if deliver:
+                self._start_writer()
+            spool.append(*lines)
+            if self._writer and time.monotonic() > self._listened_at + _LISTEN_EVERY_S:
+                self._listen()
+
+    def _add_artifact(self, path: str, write: Callable[[Path], object]) -> None:
+        with self._guarded():
+            self._open().add_artifact(artifact_path(path), write)
+
+    def _open(self) -> Spool:
+        if self._spool is None:
+            try:
+                self._open_under(self._roots[0])
+            except (OSError, PerfkitError):
+                self._open_under(self._roots[1])
+            atexit.register(self.close)
+        assert self._spool
+        return self._spool
+
+    def _open_under(self, root: Path) -> None:
+        spool = Spool.create(root)
+        lock = spool.lock("producer")
+        try:
+            lock.acquire()
+            spool.write_header(self.header)
+        except BaseException:
+            spool.remove()
+            raise
+        self._spool, self._producer_lock = spool, lock
+
+    def _start_writer(self) -> None:
+        if self._writer is None:
+            self._settled = True
+            self._writer = WriterProcess(self._open(), live=True)
+
+    def _listen(self) -> None:
+        self._listened_at = time.monotonic()
+        if (writer := self._writer) is None:
+            return
+        running = writer.listen()
+        if not running and self._restarts < _MAX_RESTARTS:
+            self._restarts += 1
+            self._writer = None
+            writer.finish()
+            self._start_writer()
+            return
+        if not running:
+            writer.trouble = writer.trouble or "its writer keeps ending"
+        self._relay(writer)
+        if writer.trouble and "outage" not in self._said:
+            self._warn_of_outage(writer.trouble)
+
+    def _relay(self, writer: WriterProcess) -> None:
+        if writer.run_id and writer.experiment_id:
+            self._ids = writer.run_id, writer.experiment_id
+        if not writer.trouble:
+            self._outage_told = False  # So that a later outage which outlasts the run is told of.
+        while writer.notices:
+            self._warn_once(writer.notices.pop(0))
+
+    def _warn_of_outage(self, trouble: str | None) -> None:
+        assert self._spool
+        self._said.add("outage")
+        self._outage_told = True
+        command = "perfkit sync"
+        if self.store.database and self.store.folder != Path("mlruns").absolute():
+            command += f" --tracking-uri {self.store}"
+        warnings.warn(
+            f"The MLflow store {self.store} is failing ({trouble}). What is logged waits in "
+            f"{self._spool.folder}, and is sent if the store is back before the run ends. "
+            f"Otherwise send it with `{command}`.",
+            PerfkitWarning,
+            stacklevel=2,
+        )
+
+    def _warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
+            warnings.warn(message, PerfkitWarning, stacklevel=2)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        if self._pid != os.getpid():  # Forked: the spool and its writer are the parent's.
+            self._detach()
+        with self._mutex:
+            try:
+                yield
+            except Exception as error:
+                message = f"Something could not be logged to MLflow, and may be lost ({brief(error)})."
+                self._warn_once(message, topic=type(error).__name__)
+
+
+def status_after(error: BaseException | None) -> str:
+    if error is None:
+        return "FINISHED"
+    return "KILLED" if isinstance(error, KeyboardInterrupt | SystemExit) else "FAILED"
+
+
+def artifact_path(path: str) -> str:
+    parsed = PurePosixPath(path)
+    if parsed.is_absolute() or not parsed.parts or ".." in parsed.parts:
+        raise PerfkitError(f"{path!r} is no path inside a run. Give one such as 'plans/checkpoint.json'.")
+    return str(parsed)
+
+
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
+
+
+def _origin() -> dict[str, str]:
+    """The tags that MLflow would add if this process made the run itself."""
+    tags = {"mlflow.source.name": sys.argv[0] if sys.argv else "", "mlflow.source.type": "LOCAL"}
+    with contextlib.suppress(OSError, KeyError):
+        tags["mlflow.user"] = getpass.getuser()
+    return tags

@@ -1,0 +1,147 @@
+"""The spool: what one process logged to one run, on disk until the store has it.
+
+    <spool>/header.json      which run, in which store
+            records.jsonl    only ever appended to; a line is [kind, milliseconds, ...]
+            delivered        how many bytes of the records the store has
+            artifacts/<n>/   files, uploaded in order and then removed
+
+A record that is sent twice keeps its timestamp, and MLflow stores such a point once. So noting
+`delivered` after each delivery is enough for every point to arrive exactly once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
+
+from perfkit.formats.files import Document, write_atomically
+from perfkit.formats.sizes import MIB
+from perfkit.tracking.store import Store
+
+# The kinds of record, and what follows the time in each.
+METRICS = "metrics"  # step, {key: value}
+SYSTEM = "system"  # {key: value}
+PARAMS = "params"  # {key: text}
+STATUS = "status"  # an MLflow run status
+CLOSED = "closed"  # nothing: the process that logged ended in good order
+
+ROOT_NAME = ".perfkit-spool"
+_MAX_BACKLOG_BYTES = 16 * MIB
+_READ_BYTES = 64 * 1024
+
+
+class SpoolHeader(Document):
+    format: str = "perfkit.spool"
+    version: int = 1
+    tracking_uri: str
+    # Set where the spool lies beside an embedded database, so that the two can move together.
+    database_name: str | None = None
+    experiment: str
+    # Finds the run again: the value of its tag `perfkit.run_key`, or its id.
+    run_key: str
+    must_exist: bool = False
+    run_name: str | None = None
+    tags: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
+    created_ms: int
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def spool_roots(store: Store) -> list[Path]:
+    """Where a store's spools go: its own folder, or the user's cache if that cannot be written."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [store.folder / ROOT_NAME, Path(cache, "perfkit", "spool")]
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._records = folder / "records.jsonl"
+        self._backlog = b""
+        self._artifact_count = 0
+
+    @classmethod
+    def create(cls, root: Path) -> Spool:
+        root.mkdir(parents=True, exist_ok=True)
+        spool = cls(root / f"{now_ms()}-{os.urandom(4).hex()}")
+        spool.folder.mkdir(mode=0o700)  # The header may hold a password.
+        spool._records.touch()
+        return spool
+
+    @classmethod
+    def all_under(cls, root: Path) -> list[Spool]:
+        return [cls(header.parent) for header in sorted(root.glob("*/header.json"))]
+
+    def lock(self, holder: str) -> BaseFileLock:
+        """Held for as long as the "producer", or the "writer", is alive."""
+        return FileLock(self.folder / f"{holder}.lock", thread_local=False)
+
+    def write_header(self, header: SpoolHeader) -> None:
+        database = Store(header.tracking_uri).database
+        if database and database.parent / ROOT_NAME == self.folder.parent:
+            header = header.model_copy(update={"database_name": database.name})
+        header.save(self.folder / "header.json")
+
+    def read_header(self) -> SpoolHeader:
+        return SpoolHeader.load(self.folder / "header.json")
+
+    def store(self) -> Store:
+        header = self.read_header()
+        store = Store(header.tracking_uri)
+        if header.database_name and store.folder != self.folder.parent.parent:
+            return Store.at(f"sqlite:///{self.folder.parent.parent / header.database_name}")
+        return store
+
+    def append(self, *records: list[Any]) -> None:
+        """What a full disk refuses waits in memory, within a bound, for the next call."""
+        if len(self._backlog) < _MAX_BACKLOG_BYTES:
+            self._backlog += "".join(json.dumps(record) + "\n" for record in records).encode()
+        file = os.open(self._records, os.O_WRONLY | os.O_APPEND)
+        try:
+            while self._backlog:
+                self._backlog = self._backlog[os.write(file, self._backlog) :]
+        finally:
+            os.close(file)
+
+    def read(self, offset: int) -> tuple[list[bytes], int]:
+        """Some whole lines from `offset` on, and the offset after them."""
+        with self._records.open("rb") as file:
+            file.seek(offset)
+            lines = [line for line in file.readlines(_READ_BYTES) if line.endswith(b"\n")]
+        return lines, offset + sum(map(len, lines))
+
+    def delivered(self) -> int:
+        try:
+            return int((self.folder / "delivered").read_text())
+        except (OSError, ValueError):
+            return 0  # Sending again is harmless.
+
+    def mark_delivered(self, offset: int) -> None:
+        write_atomically(self.folder / "delivered", str(offset).encode())
+
+    def add_artifact(self, path: str, write: Callable[[Path], object]) -> None:
+        self._artifact_count += 1
+        partial = self.folder / "partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        (partial / path).parent.mkdir(parents=True)
+        write(partial / path)
+        (self.folder / "artifacts").mkdir(exist_ok=True)
+        partial.rename(self.folder / "artifacts" / f"{self._artifact_count:09d}")
+
+    def artifacts(self) -> list[Path]:
+        return sorted(self.folder.glob("artifacts/*"))
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / "header.json").unlink()  # First, so that what a kill leaves is no spool.
+        shutil.rmtree(self.folder, ignore_errors=True)

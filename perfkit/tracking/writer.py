@@ -1,0 +1,119 @@
+"""The process that drains a spool. MLflow's client is slow Python, and would hold training's GIL."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import sys
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from perfkit.tracking.spool import Spool
+from perfkit.tracking.store import brief
+from perfkit.tracking.system_metrics import SystemSampler
+
+SEND_EVERY_S = 3.0
+RETRY_EVERY_S = 1.0
+GIVE_UP_S = 9.0  # Leaves a second of the promised ten for the two processes to end.
+GAVE_UP = 3
+_TICK_S = 0.1
+# A writer that used this little CPU in this long is waiting for the store, not starting up or uploading.
+_IDLE_WINDOW_S, _IDLE_CPU_S = 3.0, 0.02
+
+
+class Writer:
+    def __init__(self, spool: Spool, parent: int, reports: int) -> None:
+        self._spool, self._parent, self._reports = spool, parent, reports
+        self._closing = threading.Event()
+        self._said: set[str] = set()
+        self._trouble: str | None = None
+        self._failed = False
+        self._progress_at = time.monotonic()
+        self._needs_store = False  # Whether a wait now would be a wait for the store.
+
+    def run(self, live: bool) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+        sampler = SystemSampler(self._spool)
+        from perfkit.tracking.delivery import Delivery
+
+        delivery = Delivery(self._spool, self.report)
+        if live:
+            sampler.start()
+        while True:
+            last_round = self._closing.is_set()
+            if last_round:
+                sampler.stop()
+            try:
+                self._needs_store = False
+                delivery.store.create()  # Takes seconds, in this process or in another job's.
+                self._needs_store = True
+                while delivery.send_some():
+                    self._progress_at, self._failed = time.monotonic(), False
+                if last_round:
+                    delivery.end_abandoned_run()
+            except Exception as error:
+                self._needs_store = self._failed = True
+                self._set_trouble(brief(error))
+                time.sleep(RETRY_EVERY_S)
+                continue
+            self._needs_store = self._failed = False
+            self._set_trouble(None)
+            if last_round:
+                self._spool.remove()
+                return
+            self._closing.wait(SEND_EVERY_S)
+            self._progress_at = time.monotonic()
+
+    def report(self, kind: str, value: Any) -> None:
+        if kind == "notice":
+            if value in self._said:
+                return
+            self._said.add(value)
+        # Nobody may be listening, and delivery matters more than being heard.
+        with contextlib.suppress(OSError):
+            os.write(self._reports, json.dumps([kind, value]).encode() + b"\n")
+
+    def _set_trouble(self, trouble: str | None) -> None:
+        if bool(trouble) != bool(self._trouble):
+            self.report("trouble", trouble)
+        self._trouble = trouble
+
+    def _watch(self) -> None:
+        """Notices the end of the process that logs, and then gives up on a store that fails or hangs."""
+        cpu_times: deque[float] = deque(maxlen=round(_IDLE_WINDOW_S / _TICK_S))
+        closed_at = None
+        while True:
+            if closed_at is not None:
+                time.sleep(_TICK_S)
+            elif select.select([sys.stdin], [], [], _TICK_S)[0] or os.getppid() != self._parent:
+                closed_at = time.monotonic()
+                self._closing.set()
+            cpu_times.append(time.process_time())
+            if not self._needs_store:
+                cpu_times.clear()
+            idle = len(cpu_times) == cpu_times.maxlen and cpu_times[-1] - cpu_times[0] < _IDLE_CPU_S
+            if not (self._failed or idle) or time.monotonic() < self._progress_at + GIVE_UP_S:
+                continue
+            self._set_trouble(self._trouble or "it does not answer")
+            if closed_at is not None and time.monotonic() >= closed_at + GIVE_UP_S:
+                os._exit(GAVE_UP)
+
+
+def main(folder: str, parent: str, mode: str) -> None:
+    reports = os.dup(1)
+    os.set_blocking(reports, False)
+    os.dup2(2, 1)  # MLflow prints.
+    spool = Spool(Path(folder))
+    writer = Writer(spool, int(parent), reports)
+    try:
+        with spool.lock("writer").acquire(timeout=1):
+            writer.run(live=mode == "live")
+    except Exception as error:
+        writer.report("trouble", brief(error))
+        os._exit(1)
+    os._exit(0)  # Unloading MLflow takes most of a second, and training is waiting.

@@ -1,0 +1,184 @@
+"""The callback that perfkit adds to a trainer, to begin, describe, resume and flush its run."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from perfkit.errors import PerfkitWarning
+from perfkit.formats.files import write_atomically
+from perfkit.tracking.run import Point, TrackedRun, artifact_path, as_bytes
+from perfkit.tracking.store import Store, brief
+from perfkit.training.batches import evident_batch_size
+from perfkit.training.logger import STOCK_LOGGERS, BackgroundLogger
+from perfkit.training.packages import Callback
+from perfkit.training.run_params import describe_run
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+
+CHECKPOINT_KEY = "perfkit_run"
+_CHECKPOINT_FORMAT = {"format": "perfkit.run", "version": 1}
+
+
+class MLflowDestination:
+    """perfkit's logger or a stock one: both are written to through a spool."""
+
+    keeps_artifacts = True
+
+    def __init__(self, logger: Any) -> None:
+        self.logger = logger
+        self.is_stock = not isinstance(logger, BackgroundLogger)
+        if self.is_stock:
+            store, experiment = Store.at(logger._tracking_uri), logger._experiment_name
+            self.run = TrackedRun(experiment, run_name=logger._run_name, store=store, run_id=logger.run_id)
+        else:
+            self.run = logger.run
+        self.log_points = self.run.log_points
+        self.log_params = self.run.log_params
+        self.log_artifact = self.run.log_artifact
+
+
+class OtherDestination:
+    """Any other logger. Artifacts go in its folder, if it has one on this machine."""
+
+    def __init__(self, logger: Any) -> None:
+        self.logger = logger
+        folder = getattr(logger, "log_dir", None)
+        self._folder = Path(folder) if isinstance(folder, str | Path) and "://" not in str(folder) else None
+        self.keeps_artifacts = self._folder is not None
+
+    def log_points(self, points: Sequence[Point]) -> None:
+        for _, step, metrics in points:
+            self.logger.log_metrics(dict(metrics), step)
+
+    def log_params(self, params: Mapping[str, object]) -> None:
+        self.logger.log_hyperparams(dict(params))
+
+    def log_artifact(self, path: str, content: str | bytes) -> None:
+        if self._folder:
+            write_atomically(self._folder / artifact_path(path), as_bytes(content))
+
+
+class RunKeeper(Callback):
+    """It stays with its trainer, so that a checkpoint saved after `fit` also names the run."""
+
+    def __init__(self) -> None:
+        self.destinations: list[MLflowDestination | OtherDestination] = []
+        self._params: set[str] = set()
+        self._faults: set[str] = set()
+        self._before_first_batch = False
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> RunKeeper:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        keeper = next((callback for callback in callbacks if isinstance(callback, cls)), None)
+        if keeper is None:
+            keeper = cls()
+            callbacks.append(keeper)
+        keeper._connect(trainer)
+        return keeper
+
+    def _connect(self, trainer: Trainer) -> None:
+        known = {id(destination.logger): destination for destination in self.destinations}
+        self.destinations = []
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if type(logger).__name__ != "DummyLogger":
+                kind = MLflowDestination if isinstance(logger, STOCK_LOGGERS) else OtherDestination
+                with self._guarded(logger):
+                    self.destinations.append(known.get(id(logger)) or kind(logger))
+
+    def send(self, method: str, *args: Any) -> None:
+        for destination in self.destinations:
+            with self._guarded(destination.logger):
+                getattr(destination, method)(*args)
+
+    def log_params(self, params: Mapping[str, object]) -> None:
+        self._params.update(params)
+        self.send("log_params", params)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._connect(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        runs = [
+            {"experiment": header.experiment, "run_name": header.run_name, "run_key": header.run_key}
+            for header in (destination.run.header for destination in self._mlflow())
+        ]
+        if runs:
+            checkpoint[CHECKPOINT_KEY] = _CHECKPOINT_FORMAT | {"runs": runs}
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.continue_checkpoints_run(trainer)
+
+    def continue_checkpoints_run(self, trainer: Trainer) -> None:
+        """A fit that resumes goes on in the checkpoint's run, unless its logger names another."""
+        with self._guarded(self):
+            saved = trainer._checkpoint_connector._loaded_checkpoint.get(CHECKPOINT_KEY)
+            if trainer.state.fn != "fit" or not saved or saved["version"] != _CHECKPOINT_FORMAT["version"]:
+                return
+            for destination in self._mlflow():
+                header = destination.run.header
+                for run in saved["runs"]:
+                    same = run["experiment"] == header.experiment and header.run_name in (
+                        None,
+                        run["run_name"],
+                    )
+                    if same and re.fullmatch(r"[\w-]+", run["run_key"]):
+                        destination.run.continue_run(run["run_key"], run["run_name"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for destination in self._mlflow():
+            if not destination.is_stock:
+                destination.run.begin()
+        if self.destinations:
+            self._before_first_batch = True
+            with self._guarded(self):
+                self._log_unless_the_users(describe_run(trainer), pl_module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._before_first_batch:
+            self._before_first_batch = False
+            with self._guarded(self):
+                if "batch_size" not in self._params and (size := evident_batch_size(batch, trainer)):
+                    self._log_unless_the_users({"batch_size": size}, pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._flush()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._flush()
+
+    def _flush(self) -> None:
+        for destination in self._mlflow():
+            if destination.is_stock:  # The trainer finalizes perfkit's own logger.
+                destination.run.close()
+
+    def _log_unless_the_users(self, params: Mapping[str, object], pl_module: LightningModule) -> None:
+        """Some loggers would overwrite a hyperparameter of the same name."""
+        self.log_params({key: value for key, value in params.items() if key not in pl_module.hparams})
+
+    def _mlflow(self) -> list[MLflowDestination]:
+        return [
+            destination for destination in self.destinations if isinstance(destination, MLflowDestination)
+        ]
+
+    @contextlib.contextmanager
+    def _guarded(self, logger: object) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if (name := type(logger).__name__) not in self._faults:
+                self._faults.add(name)
+                message = f"perfkit could not log through {name} ({brief(error)}). Training goes on."
+                warnings.warn(message, PerfkitWarning, stacklevel=2)

@@ -1,0 +1,65 @@
+"""The parameters that say whether two runs can be compared."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import platform
+import re
+from collections import Counter
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+
+def devices_in_use(trainer: Trainer) -> list[torch.device]:
+    """This process's devices, the root device first."""
+    module = trainer.lightning_module
+    holding = {tensor.device for tensor in itertools.chain(module.parameters(), module.buffers())}
+    root = torch.device("cpu") if trainer.strategy.root_device.type == "cpu" else trainer.strategy.root_device
+    return [root, *sorted((device for device in holding - {root} if device.type != "meta"), key=str)]
+
+
+def describe_run(trainer: Trainer) -> dict[str, object]:
+    module = trainer.lightning_module
+    devices = devices_in_use(trainer)
+    lightning = import_module(trainer.fit_loop.__module__.partition(".")[0])
+    params: dict[str, object] = {
+        "model": type(module).__name__,
+        "model_parameters": sum(p.numel() for p in module.parameters() if not torch.nn.parameter.is_lazy(p)),
+        "optimizer": ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers),
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "precision": trainer.precision,
+        "strategy": type(trainer.strategy).__name__,
+        "world_size": trainer.world_size,
+        "devices": ", ".join(map(str, devices)),
+        "hardware": ", ".join(
+            name if count == 1 else f"{count} x {name}"
+            for name, count in Counter(map(_name, devices)).items()
+        ),
+        "cpu_threads": torch.get_num_threads(),
+        "python_version": platform.python_version(),
+        "torch_version": str(torch.__version__),
+        "lightning_version": lightning.__version__,
+    }
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        params["perfkit_version"] = metadata.version("perfkit")
+    if any(device.type == "cuda" for device in devices):
+        params["cuda_version"] = torch.version.cuda
+    return params
+
+
+def _name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return match[1]
+    return platform.processor() or platform.machine()
