@@ -5,10 +5,13 @@ They are exact on CPU and CUDA, and include kernels' workspaces. The process's R
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +22,7 @@ from torch._C import _autograd, _profiler
 _MARK = "perfkit mark "
 _mark_numbers = itertools.count()
 _open_logs: list[AllocationLog] = []
+_while_enabled = ExitStack()
 
 
 @dataclass(slots=True, eq=False)
@@ -102,6 +106,21 @@ class AllocationLog:
         return self._timeline
 
 
+@atexit.register
+def _stop_all() -> None:
+    """torch crashes at exit if its profiler still runs."""
+    for log in list(_open_logs):
+        log.stop()
+
+
+def _mute_native_warnings() -> None:
+    """The allocator logs a line each second in which a block older than the profile is freed."""
+    with suppress(OSError, ValueError):  # Where the flag cannot be reached, the line is only noise.
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+        _while_enabled.callback(setattr, level, "value", level.value)
+        level.value = max(level.value, 2)
+
+
 def _enable() -> None:
     shapes, memory, stacks, flops, modules = False, True, False, False, False
     config = _profiler.ProfilerConfig(
@@ -124,10 +143,12 @@ def _enable() -> None:
     finally:
         if not level_was_given:
             del os.environ["KINETO_LOG_LEVEL"]
+    _mute_native_warnings()
 
 
 def _drain() -> None:
-    results = _autograd._disable_profiler()
+    with _while_enabled:
+        results = _autograd._disable_profiler()
     for event in sorted(_walk(results.experimental_event_tree()), key=lambda event: event.start_time_ns):
         if event.tag == _profiler._EventType.Allocation:
             fields = event.extra_fields

@@ -1,0 +1,243 @@
+"""Turns the tracer's notes and the memory meter's ledger into a `StepGraph`."""
+
+from __future__ import annotations
+
+import bisect
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from perfkit.formats.checkpoint_plan import value_key
+from perfkit.formats.graph import Moment, Op, Replay, StepGraph, Value
+from perfkit.measure.allocations import Block
+from perfkit.measure.memory import Ledger
+from perfkit.measure.trace_log import Timing, TraceLog, ValueEntry
+from perfkit.runtime.recompute.checked import Findings, Output
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class ShortcutCost:
+    """For each byte of output. A shortcut is tried on its first trace only, so later traces scale this."""
+
+    ms: float
+    workspace: float
+
+
+def build_graph(
+    log: TraceLog, ledger: Ledger | None, findings: Findings, shortcut_costs: dict[Output, ShortcutCost]
+) -> StepGraph:
+    """Without a ledger, gradients' memory is estimated. `shortcut_costs` is read and added to."""
+    devices = sorted({*(value.device for value in log.values), *(ledger.devices if ledger else ())}) or ["cpu"]
+    memory = _MeasuredMemory(log, ledger, devices) if ledger else _EstimatedMemory(log, devices)
+    times = _Times(log, findings)
+    for entry in log.values:
+        if entry.replay and entry.output in log.trials and findings.exact.get(entry.output):
+            ms, workspace = times.trial_ms(entry), memory.trial_workspace(entry)
+            shortcut_costs[entry.output] = ShortcutCost(ms / entry.nbytes, workspace / entry.nbytes)
+
+    def replay_of(index: int, entry: ValueEntry) -> Replay | None:
+        if entry.replay is None or entry.op is None or entry.output in findings.kept or index in memory.unowned:
+            return None
+        ms, workspace = times.forward_ms(entry.op), memory.op_workspace(entry)
+        if shortcut := findings.exact[entry.output]:
+            cost = shortcut_costs.get(entry.output, ShortcutCost(ms / entry.nbytes, 1.0))
+            ms, workspace = cost.ms * entry.nbytes, round(cost.workspace * entry.nbytes)
+        return Replay(
+            inputs=entry.replay.inputs,
+            ms=ms,
+            workspace_bytes=workspace,
+            residue_bytes=entry.replay.residue_bytes,
+            prepare_ms=times.prepare_ms(entry),
+            overwrites=entry.replay.overwrites,
+            shortcut=shortcut.name if shortcut else None,
+        )
+
+    ops = [
+        Op(
+            name=entry.key[1],
+            module=entry.key[0],
+            inputs=entry.inputs,
+            weights=entry.weights,
+            forward_ms=times.forward_ms(index),
+            backward_ms=times.backward_ms(index),
+            flops=entry.flops,
+        )
+        for index, entry in enumerate(log.ops)
+    ]
+    values = [
+        Value(
+            key=value_key(*entry.output),
+            op=entry.op,
+            nbytes=0 if index in memory.unowned else entry.nbytes,
+            shape=entry.shape,
+            device=devices.index(entry.device),
+            overwrites=entry.overwrites,
+            replay=replay_of(index, entry),
+            kept_because=findings.kept.get(entry.output),
+        )
+        for index, entry in enumerate(log.values)
+    ]
+    return StepGraph(
+        model=log.model,
+        input_shapes=log.input_shapes,
+        devices=devices,
+        weights=log.weights,
+        ops=ops,
+        values=values,
+        moments=memory.moments(),
+    )
+
+
+def _ms(timing: Timing) -> float:
+    return timing[0].ms_until(timing[1])
+
+
+def _pooled(samples: Iterable[tuple[Key, float]]) -> dict[Key, float]:
+    """One step's times are noisy, and hold warm-up. Ops that do the same work share their lower median."""
+    groups: dict[Key, list[float]] = defaultdict(list)
+    for key, ms in samples:
+        groups[key].append(ms)
+    return {key: statistics.median_low(group) for key, group in groups.items()}
+
+
+class _Times:
+    def __init__(self, log: TraceLog, findings: Findings) -> None:
+        self._ops = log.ops
+        tried = [entry for entry in log.values if entry.replay and entry.output in log.trials]
+        # Trying an in-place op includes a copy, which a replay usually avoids.
+        reruns = [e for e in tried if not findings.exact.get(e.output) and e.overwrites is None]
+        samples = [(op.signature, _ms(op.timing)) for op in log.ops]
+        samples += [(self._kind(entry)[0], _ms(log.trials[entry.output].timing)) for entry in reruns]
+        self._forward = _pooled(samples)
+        self._trials = _pooled((self._kind(entry), _ms(log.trials[entry.output].timing)) for entry in tried)
+        self._preparations = _pooled(
+            (self._kind(entry), _ms(entry.replay.preparation))
+            for entry in log.values
+            if entry.replay and entry.replay.preparation
+        )
+        backward: dict[int, float] = defaultdict(float)
+        for node in log.nodes:
+            if node.op is not None and node.end is not None:
+                backward[node.op] += max(0.0, _ms((node.start, node.end)) - sum(map(_ms, node.overheads)))
+        self._has_backward = set(backward)
+        self._backward = _pooled((log.ops[op].signature, ms) for op, ms in backward.items())
+
+    def _kind(self, entry: ValueEntry) -> tuple[Any, int]:
+        return self._ops[entry.op or 0].signature, entry.output[1]
+
+    def forward_ms(self, op: int) -> float:
+        return self._forward[self._ops[op].signature]
+
+    def backward_ms(self, op: int) -> float:
+        return self._backward[self._ops[op].signature] if op in self._has_backward else 0.0
+
+    def trial_ms(self, entry: ValueEntry) -> float:
+        return self._trials[self._kind(entry)]
+
+    def prepare_ms(self, entry: ValueEntry) -> float:
+        return self._preparations.get(self._kind(entry), 0.0)
+
+
+class _MeasuredMemory:
+    """Splits the step's allocations into values, perfkit's own, and the rest, which no plan changes."""
+
+    def __init__(self, log: TraceLog, ledger: Ledger, devices: list[str]) -> None:
+        self._log, self._devices = log, devices
+        timeline = ledger.timeline
+        self._marks = timeline.marks
+        self.unowned: set[int] = set()  # values whose memory is not theirs to give up, such as a new buffer
+        self._births: dict[int, list[Block]] = defaultdict(list)
+        for index, entry in enumerate(log.values):
+            if entry.op is None:
+                continue
+            if entry.overwrites is not None:
+                self.unowned.update({index} if entry.overwrites in self.unowned else ())
+                continue
+            block = timeline.block_at(entry.address, self._marks[log.ops[entry.op].end_mark])
+            if block is None or block not in ledger.activations or entry.resized:
+                self.unowned.add(index)
+            else:
+                self._births[entry.op].append(block)
+        edges = sorted(self._marks[mark] for span in log.overheads for mark in span)
+        of_values = {block for blocks in self._births.values() for block in blocks}
+        own = [block for block in timeline.blocks if bisect.bisect(edges, block.born) % 2]
+        rest = ledger.activations.keys() - of_values - set(own)
+        self._rest = np.array([ledger.activation_levels(device, rest) for device in devices])
+        self._own = timeline.levels((block.born, block.freed, block.nbytes) for block in own)
+        self._gradients = np.array([ledger.gradient_levels(device) for device in devices])
+        self._starts = [self._marks[mark] for _, _, mark in log.events]
+        self._op_starts = {op: self._marks[mark] for event, op, mark in log.events if event == "op"}
+
+    def _op_peak(self, op: int) -> np.ndarray:
+        """The most in use while the op ran, less its outputs: a workspace may go before they come."""
+        start, end = self._op_starts[op], self._marks[self._log.ops[op].end_mark] + 1
+        levels = self._rest[:, start:end].copy()
+        for block in self._births[op]:
+            levels[self._devices.index(block.device), : max(0, block.born - start)] -= block.nbytes
+        return levels.max(axis=1)
+
+    def op_workspace(self, entry: ValueEntry) -> int:
+        assert entry.op is not None
+        device = self._devices.index(entry.device)
+        outputs = sum(block.nbytes for block in self._births[entry.op])
+        siblings = max(0, outputs - entry.nbytes)
+        return max(0, int(self._op_peak(entry.op)[device] - self._rest[device, self._op_starts[entry.op]])) + siblings
+
+    def trial_workspace(self, entry: ValueEntry) -> int:
+        trial = self._log.trials[entry.output]
+        levels = self._own[self._marks[trial.first_mark] : self._marks[trial.last_mark] + 1]
+        return max(0, int(levels.max() - levels[0]) - entry.nbytes)
+
+    def moments(self) -> list[Moment]:
+        events = sorted(zip(self._starts, self._log.events, strict=True))
+        starts = [start for start, _ in events]
+        peaks = np.maximum.reduceat(self._rest, starts, axis=1).T
+        gradients = np.maximum.reduceat(self._gradients, starts, axis=1).T
+        return [
+            Moment(
+                event=event,  # type: ignore[arg-type]
+                subject=subject,
+                start_bytes=self._rest[:, start].tolist(),
+                peak_bytes=(self._op_peak(subject) if event == "op" else peaks[at]).tolist(),
+                gradient_bytes=gradients[at].tolist(),
+            )
+            for at, (start, (event, subject, _)) in enumerate(events)
+        ]
+
+
+class _EstimatedMemory:
+    """For a step during which another profiler had the allocation events."""
+
+    def __init__(self, log: TraceLog, devices: list[str]) -> None:
+        self._log, self._devices = log, devices
+        self.unowned: set[int] = set()
+
+    def op_workspace(self, entry: ValueEntry) -> int:
+        return 0
+
+    def trial_workspace(self, entry: ValueEntry) -> int:
+        return 0
+
+    def moments(self) -> list[Moment]:
+        log = self._log
+        made: dict[int | None, list[int]] = defaultdict(list)
+        for index, value in enumerate(log.values):
+            made[value.op].append(index)
+        nodes = {node.event: node.op for node in log.nodes}
+        gradients = sum(weight.nbytes for weight in log.weights if weight.trainable)
+        working = [0] * len(self._devices)
+        moments = []
+        for at, (event, subject, _) in enumerate(log.events):
+            if at in nodes:  # A backward node holds a gradient for each operand and output, and a workspace.
+                working, op = [0] * len(self._devices), nodes[at]
+                for index in () if op is None else (*log.ops[op].inputs, *made[op]):
+                    working[self._devices.index(log.values[index].device)] += 2 * log.values[index].nbytes
+            figures = {"start_bytes": working, "peak_bytes": working, "gradient_bytes": [gradients] * len(working)}
+            moments.append(Moment(event=event, subject=subject, **figures))  # type: ignore[arg-type]
+        return moments

@@ -1,0 +1,262 @@
+"""The tracer: watches one real step, within a memory budget, and gives its `StepGraph`."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils.flop_counter import flop_registry
+
+from perfkit.formats.checkpoint_plan import OpKey
+from perfkit.formats.graph import StepGraph
+from perfkit.measure.memory import MemoryMeter
+from perfkit.measure.trace_log import OpEntry, ReplayEntry, Stamp, TraceLog, Trial, ValueEntry, weights_of
+from perfkit.measure.trace_to_graph import build_graph
+from perfkit.runtime.recompute import exposure, transparency
+from perfkit.runtime.recompute.checked import CheckedTape, Findings, Output
+from perfkit.runtime.recompute.frugal import FrugalRule
+from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
+from perfkit.runtime.recompute.recording import Recording
+from perfkit.runtime.recompute.shortcuts import Shortcut
+from perfkit.runtime.recompute.tape import ModulePaths
+from perfkit.runtime.recompute.values import Recipe, Source, Value
+from perfkit.runtime.tensors import shapes_in, storages_of, tensors_in
+from perfkit.runtime.untouched import untouched
+
+
+def trace_step(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> StepGraph:
+    """Runs `step`, which returns the loss, and backward. The model and the random state stay as they were."""
+    with untouched(model, batch), torch.enable_grad():
+        meter = MemoryMeter(model, batch=batch)
+        tape = TracingTape(model, batch, meter, Findings(), FrugalRule(math.inf, share=0.5))
+        recording = Recording(tape, transparency.ALL_MENDS)
+        measured = meter.start()
+        try:
+            recording.start()
+            step().backward()
+        finally:
+            recording.stop()
+            ledger = meter.stop_for_ledger()
+    return build_graph(tape.log, ledger if measured else None, tape.findings, {})
+
+
+class _Watched:
+    """What autograd holds on a traced step, so that reading and letting go of it are seen."""
+
+    __slots__ = ("index", "packed", "tape")
+
+    def __init__(self, tape: TracingTape, index: int, packed: Any) -> None:
+        self.tape, self.index, self.packed = tape, index, packed
+
+    def __del__(self) -> None:
+        self.tape.note("release", self.index)
+
+
+class TracingTape(CheckedTape):
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: Any,
+        meter: MemoryMeter,
+        findings: Findings,
+        wanted: Mapping[Output, bool] | FrugalRule,
+    ) -> None:
+        super().__init__(ModulePaths(model), findings, wanted)
+        weights, self._weight_indices = weights_of(model)
+        self.log = TraceLog(type(model).__name__, shapes_in(batch), weights)
+        self._mark = meter.log.mark
+        self._open = True
+        self._indices: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._in_users_hands: dict[int, weakref.ref[UntypedStorage]] = {}
+        self._source_indices: dict[int, int | None] = {}
+        self._preparations: dict[int, tuple[Stamp, Stamp]] = {}
+        self._ops_by_node: dict[int, int] = {}
+        self._overhead_depth = 0
+        self._key: OpKey = ("", "", 0)
+        for number, tensor in enumerate(tensors_in(batch)):
+            for storage in storages_of(tensor):
+                self._add_value(storage, tensor, ("", "batch", number), 0, None)
+
+    def close(self) -> None:
+        self._poll()
+        self._open = False
+        super().close()
+
+    def note(self, event: str, subject: int = 0) -> None:
+        if self._open:
+            self.log.events.append((event, subject, self._mark()))
+
+    def _poll(self) -> None:
+        """Finds the values that only perfkit still holds: plain training would hold them just if saved."""
+        for index, ref in list(self._in_users_hands.items()):
+            storage = ref()
+            if storage is None or torch._C._storage_Use_Count(storage._cdata) == 1:
+                if self._in_users_hands.pop(index, None):
+                    self.note("forget", index)
+            elif storage.nbytes() != self.log.values[index].nbytes:
+                self.log.note_resized(index)
+
+    def _add_value(self, storage: UntypedStorage, tensor: Tensor, key: OpKey, output: int, op: int | None) -> None:
+        previous = self._indices.get(storage)
+        index = self._indices[storage] = len(self.log.values)
+        shape = [] if tensor.is_nested else list(tensor.shape)
+        place = str(storage.device), storage.data_ptr()
+        self.log.values.append(ValueEntry((key, output), op, storage.nbytes(), shape, *place, previous))
+        if op is not None:
+            self._in_users_hands[index] = weakref.ref(storage)
+            self._in_users_hands.pop(-1 if previous is None else previous, None)
+
+    # Forward.
+
+    def _is_of_interest(self, output: Output) -> bool:
+        return True
+
+    @contextmanager
+    def _overhead(self) -> Iterator[None]:
+        outermost = not self._overhead_depth and self._open
+        start = (self._mark(), Stamp(self.log.running_device())) if outermost else None
+        self._overhead_depth += 1
+        try:
+            with super()._overhead():
+                yield
+        finally:
+            self._overhead_depth -= 1
+            if start:
+                self.log.add_overhead(start[0], self._mark(), start[1], Stamp(start[1].device))
+
+    def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
+        self._poll()
+        self._key = key
+        self._source_indices.clear()
+        self._preparations.clear()
+        return super()._run_checking(info, key, args, kwargs)
+
+    def _call(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+        tensors = list(operands(args, kwargs))
+        read = [storage for tensor in tensors for storage in storages_of(tensor)]
+        inputs = [self._indices[storage] for storage in read if storage in self._indices]
+        weights = [self._weight_indices[s._cdata] for s in read if s._cdata in self._weight_indices]
+        number = len(self.log.ops)
+        self.note("op", number)
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        start = Stamp(device)
+        result = info.func(*args, **kwargs)
+        timing = start, Stamp(device)
+        signature = info.func, *((tuple(t.shape), t.dtype) for t in tensors if not t.is_nested)
+        flops = _count_flops(info, args, kwargs, result)
+        self.log.ops.append(OpEntry(self._key, inputs, weights, timing, signature, flops, self._mark()))
+        self._ops_by_node.setdefault(torch.autograd._get_sequence_nr() - 1, number)
+        for tensor in info.written(args, kwargs) if info.writes else ():
+            for storage in storages_of(tensor):
+                if self._indices.get(storage) in self._in_users_hands:
+                    self._add_value(storage, tensor, self._key, 0, number)
+        for output, tensor in enumerate(outputs_of(result)):
+            for storage in storages_of(tensor) if isinstance(tensor, Tensor) else ():
+                if storage.nbytes() and storage not in self._indices and all(storage is not s for s in read):
+                    self._add_value(storage, tensor, self._key, output, number)
+        return result
+
+    def _source(self, tensor: Tensor) -> Source:
+        source = super()._source(tensor)
+        storage = next(storages_of(tensor))
+        if storage in self._indices and (source.value.recipe or source.value.storage is storage):
+            self._source_indices[id(source)] = self._indices[storage]
+        elif source.value.storage is not storage or storage._cdata in self._born:
+            self._source_indices[id(source)] = None  # a snapshot or a residue, which the recipe owns
+        else:
+            self._source_indices.pop(id(source), None)
+        return source
+
+    def _shortcut_recipe(self, shortcut: Shortcut, args: Args, outputs: Any) -> Recipe | None:
+        start = Stamp(self.log.running_device())
+        recipe = super()._shortcut_recipe(shortcut, args, outputs)
+        self._preparations[id(recipe)] = start, Stamp(start.device)
+        return recipe
+
+    def _try(self, output: Output, attempt: Callable[[], UntypedStorage]) -> UntypedStorage:
+        device = self.log.running_device()
+        first_mark, start = self._mark(), Stamp(device)
+        storage = attempt()
+        self.log.trials[output] = Trial((start, Stamp(device)), first_mark, self._mark())
+        return storage
+
+    def _after_op(self, info: OpInfo, key: OpKey, result: Any, recipes: dict[int, Recipe]) -> None:
+        for output, recipe in recipes.items():
+            index = self._indices.get(next(storages_of(outputs_of(result)[output])))
+            if index is None or self.log.values[index].output != (key, output):
+                continue
+            known = [(s, self._source_indices[id(s)]) for s in recipe.sources if id(s) in self._source_indices]
+            residue = sum(source.value.nbytes for source, at in known if at is None)
+            self.log.values[index].replay = ReplayEntry(
+                inputs=[at for _, at in known if at is not None],
+                residue_bytes=residue + (recipe.random.state.nbytes if recipe.random else 0),
+                overwrites=next((at for source, at in known if source is recipe.target), None),
+                preparation=self._preparations.get(id(recipe)),
+            )
+
+    # Backward.
+
+    def _value_to_save(self, tensor: Tensor, storage: UntypedStorage) -> Value | None:
+        # Holding just the storage leaves its use count to the user's own tensors.
+        return self._value_of(tensor, storage) if self._indices.get(storage) in self._in_users_hands else None
+
+    def pack(self, tensor: Tensor) -> Any:
+        packed = super().pack(tensor)
+        with exposure.profile_hook(None):
+            index = next((self._indices.get(storage) for storage in storages_of(tensor)), None)
+            if index not in self._in_users_hands:
+                return packed
+            assert index is not None
+            self.note("save", index)
+            return _Watched(self, index, packed)
+
+    def unpack(self, packed: Any) -> Tensor:
+        if type(packed) is not _Watched:
+            return super().unpack(packed)
+        self.note("read", packed.index)
+        return super().unpack(packed.packed)
+
+    @contextmanager
+    def in_backward(self, roots: Any) -> Iterator[None]:
+        with super().in_backward(roots):
+            hooks = [node.register_prehook(self._node_hook(node)) for node in _nodes_under(roots)]
+            self._begin_node(None)
+            try:
+                yield
+            finally:
+                self._begin_node(None)
+                for hook in hooks:
+                    hook.remove()
+
+    def _node_hook(self, node: Any) -> Callable[[Any], None]:
+        op = self._ops_by_node.get(node._sequence_nr())
+        return lambda gradients: self._begin_node(op)
+
+    def _begin_node(self, op: int | None) -> None:
+        self._poll()
+        self.note("other")
+        self.log.begin_node(op, None if op is None else self.log.ops[op].timing[0].device, len(self.log.events) - 1)
+
+
+def _nodes_under(roots: Sequence[Any]) -> list[Any]:
+    nodes = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
+    seen = {node: None for node in nodes if node is not None}
+    pending = list(seen)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in seen and not hasattr(node, "variable"):
+                seen[node] = None
+                pending.append(node)
+    return list(seen)
+
+
+def _count_flops(info: OpInfo, args: Args, kwargs: Kwargs, result: Any) -> int:
+    formula = flop_registry.get(info.func.overloadpacket)
+    if formula is None or any(tensor.is_nested for tensor in operands(args, kwargs)):
+        return 0
+    return int(formula(*args, **kwargs, out_val=result))

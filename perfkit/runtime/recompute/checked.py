@@ -1,0 +1,315 @@
+"""A tape that trusts nothing: it tries each replay before relying on it, and checks it again in backward.
+
+What it learns goes into `Findings`, from which the plain `Tape` gets its decisions.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.checkpoint_plan import OpKey
+from perfkit.runtime.recompute import exposure
+from perfkit.runtime.recompute.frugal import FrugalRule
+from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
+from perfkit.runtime.recompute.shortcuts import Shortcut
+from perfkit.runtime.recompute.tape import SNAPSHOT_BYTES, Drop, ModulePaths, Tape
+from perfkit.runtime.recompute.values import Recipe, Source, Value, no_ambient_state
+from perfkit.runtime.tensors import copy_of, dense, flat_view, storages_of
+
+Output = tuple[OpKey, int]
+
+
+@dataclass
+class Findings:
+    """What checked steps have shown about one model."""
+
+    seen: set[OpKey] = field(default_factory=set)
+    exact: dict[Output, Shortcut | None] = field(default_factory=dict)  # None: by running the op again
+    kept: dict[Output, str] = field(default_factory=dict)  # never replayed, and why
+
+    def decisions(self, wanted: Mapping[Output, bool]) -> dict[OpKey, tuple[Drop, ...]]:
+        """The part of a plan (output -> stays once replayed) that is known to be safe."""
+        decisions: dict[OpKey, tuple[Drop, ...]] = dict.fromkeys(self.seen, ())
+        for output in sorted(wanted, reverse=True):
+            if output in self.exact and output not in self.kept:
+                decisions[output[0]] += (Drop(output[1], wanted[output], self.exact[output]),)
+        return decisions
+
+
+@dataclass(slots=True)
+class _Summed:
+    source: Source
+    checksum: Tensor
+
+
+class CheckedTape(Tape):
+    """Drops the `wanted` outputs, or follows `rule` where there is no plan yet."""
+
+    def __init__(
+        self, paths: ModulePaths, findings: Findings, wanted: Mapping[Output, bool] | FrugalRule
+    ) -> None:
+        super().__init__(paths, {})
+        self.findings = findings
+        self._rule = wanted if isinstance(wanted, FrugalRule) else None
+        self._wanted = {} if isinstance(wanted, FrugalRule) else wanted
+        self._ambient = _ambient_settings()
+        self._histories: weakref.WeakKeyDictionary[UntypedStorage, _History] = weakref.WeakKeyDictionary()
+        self._watch = exposure.ExposureWatch(self._on_exposure)
+
+    # A subclass may observe these.
+
+    def _is_of_interest(self, output: Output) -> bool:
+        return self._rule is not None or output in self._wanted
+
+    def _overhead(self) -> AbstractContextManager[Any]:
+        """Work that a plain step would not do."""
+        return no_ambient_state()
+
+    def _try(self, output: Output, attempt: Callable[[], UntypedStorage]) -> UntypedStorage:
+        return attempt()
+
+    def _after_op(self, info: OpInfo, key: OpKey, result: Any, recipes: dict[int, Recipe]) -> None:
+        pass
+
+    # Forward.
+
+    def while_recording(self) -> AbstractContextManager[Any]:
+        return exposure.profile_hook(self._watch.hook())
+
+    @contextmanager
+    def in_backward(self, roots: Any) -> Iterator[None]:
+        if self._rule is not None:
+            self.allowance = self._rule.replay_allowance()
+        with exposure.profile_hook(None):
+            yield
+
+    def run(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+        with exposure.profile_hook(None):
+            return self._run_checking(info, self._next_key(info), args, kwargs)
+
+    def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
+        self.findings.seen.add(key)
+        if self._rule is not None and self._rule.cuts_here(sum(v.nbytes for v in self._dropped.values())):
+            for value in list(self._dropped.values()):
+                if (storage := value.alive()) is not None:
+                    self._keep_after_all(storage)
+        read = [storage for tensor in operands(args, kwargs) for storage in storages_of(tensor)]
+        self._stop_at_shard_border(read, key[0])
+        candidates = self._candidates(info, key, read, args)
+        with self._overhead():
+            rerun = self._rerun_recipe(info, args, kwargs) if self._may_rerun(key, candidates) else None
+            on_loan = _lend_target(rerun) if (key, 0) not in self.findings.exact else None
+        result = self._run_keeping(info, args, kwargs)
+        outputs = outputs_of(result)
+        recipes: dict[int, Recipe] = {}
+        with self._overhead():
+            for index in candidates:
+                recipe = self._exact_recipe(info, (key, index), args, outputs, None if index else rerun)
+                if recipe is None:
+                    continue
+                recipes[index] = recipe
+                if self._rule is not None or (key, index) in self._wanted:
+                    self._drop(outputs[index], recipe, (key, index), self._wanted.get((key, index), False))
+        if on_loan is not None:
+            on_loan.storage = None
+        self._remember(key, recipes, outputs)
+        self._after_op(info, key, result, recipes)
+        return result
+
+    def _candidates(self, info: OpInfo, key: OpKey, read: list[UntypedStorage], args: Args) -> list[int]:
+        """The outputs that may be replayed, last first."""
+        if not info.replayable or not torch.is_grad_enabled():  # That includes a custom Function's ops.
+            return []
+        indices = sorted({0, *info.shortcuts}, reverse=True)
+        reason = None
+        if any(self._history(storage).exposed for storage in read):
+            reason = "it reads a tensor whose address was handed out"
+        elif _ambient_settings() != self._ambient:
+            reason = "it ran on a side stream or under other backend settings"
+        elif info.name == "convolution" and args[6] and args[0].is_cuda and not _deterministic_cudnn():
+            reason = "a transposed convolution is not deterministic on CUDA"
+        if reason:
+            self.findings.kept.update(dict.fromkeys(((key, index) for index in indices), reason))
+        outputs = [(key, index) for index in indices if (key, index) not in self.findings.kept]
+        return [output[1] for output in outputs if self._is_of_interest(output)]
+
+    def _may_rerun(self, key: OpKey, candidates: list[int]) -> bool:
+        return 0 in candidates and self.findings.exact.get((key, 0)) is None
+
+    def _exact_recipe(
+        self, info: OpInfo, output: Output, args: Args, outputs: Any, rerun: Recipe | None
+    ) -> Recipe | None:
+        tensor = outputs[output[1]]
+        inner = dense(tensor) if isinstance(tensor, Tensor) else None
+        if inner is None or inner.is_meta or not inner.numel():
+            return None
+        if any(operand.device != tensor.device and operand.dim() for operand in operands(args, {})):
+            return None  # a copy between devices
+        if output in self.findings.exact:
+            known = self.findings.exact[output]
+            return self._shortcut_recipe(known, args, outputs) if known else rerun
+        for shortcut in dict.fromkeys((info.shortcuts.get(output[1]), None)):
+            recipe = self._shortcut_recipe(shortcut, args, outputs) if shortcut else rerun
+            if recipe is None or not _same_bytes(self._try(output, recipe.run), inner.untyped_storage()):
+                continue
+            if shortcut is None or _survives_probe(shortcut, info, args):
+                self.findings.exact[output] = shortcut
+                return recipe
+        if rerun is not None:
+            self.findings.kept[output] = "running it again gave other bits"
+        return None
+
+    # What each storage has been through, so that a later surprise can be traced back.
+
+    def _history(self, storage: UntypedStorage) -> _History:
+        history = self._histories.get(storage)
+        if history is None:
+            history = self._histories[storage] = _History()
+        return history
+
+    def _remember(self, key: OpKey, recipes: dict[int, Recipe], outputs: Any) -> None:
+        for index, recipe in recipes.items():
+            for source in recipe.sources:
+                storage = source.value.storage if source.value.storage is not None else source.value.alive()
+                if storage is not None:
+                    self._history(storage).readers.append((key, index))
+            for storage in storages_of(outputs[index]):
+                self._history(storage).maker = (key, index)
+
+    def _forbid(self, outputs: list[Output | None], reason: str) -> None:
+        for output in outputs:
+            if output is not None:
+                self.findings.kept.setdefault(output, reason)
+
+    def _stop_at_shard_border(self, read: list[UntypedStorage], module: str) -> None:
+        """Another FSDP unit's weights are not in memory while this one runs backward."""
+        for storage in read if self.paths.sharded_units else ():
+            maker = self._history(storage).maker
+            if maker and self.paths.unit_of(maker[0][0]) != self.paths.unit_of(module):
+                self._forbid([maker], "it crosses into another FSDP unit")
+                self._keep_after_all(storage)
+
+    def _on_exposure(self, storage: UntypedStorage, reason: str) -> None:
+        history = self._history(storage)
+        self._forbid([history.maker, *history.readers], reason)
+        with self._overhead(), torch._C._DisableTorchDispatch():
+            self._before_storage_write(storage)
+        history.exposed |= reason == exposure.ADDRESS
+
+    def _before_storage_write(self, storage: UntypedStorage) -> None:
+        history = self._history(storage)
+        if history.saved:
+            self._forbid([history.maker], "it is overwritten after autograd saved it")
+        if storage._cdata not in self._born and storage.nbytes() > SNAPSHOT_BYTES:
+            self._forbid([*history.readers], "it reads a weight or buffer that the step overwrites")
+        history.maker, history.readers, history.saved = None, [], False
+        with self._overhead():
+            super()._before_storage_write(storage)
+
+    # Backward.
+
+    def pack(self, tensor: Tensor) -> Any:
+        with exposure.profile_hook(None):
+            storages = list(storages_of(tensor))
+            self._stop_at_shard_border(storages, self.paths.current())
+            for storage in storages:
+                self._history(storage).saved = True
+                if self._rule is not None and (value := self._dropped.get(id(storage))) and not value.saved:
+                    self._rule.note_saved(value.nbytes)
+            packed = super().pack(tensor)
+            if type(packed) is not Source or packed.value.recipe is None:
+                return packed
+            with self._overhead(), torch._C._DisableTorchDispatch():
+                return _Summed(packed, _checksum(storages[0], packed.dtype))
+
+    def unpack(self, packed: Any) -> Tensor:
+        if type(packed) is not _Summed:
+            return super().unpack(packed)
+        value = packed.source.value
+        with self._overhead():
+            tensor = super().unpack(packed.source)
+            if value.latest is None and value.storage is not None and not value.is_original:
+                with torch._C._DisableTorchDispatch():
+                    same = torch.equal(_checksum(value.storage, packed.source.dtype), packed.checksum)
+                if not same:
+                    raise _unseen_write(value)
+        return tensor
+
+
+@dataclass(slots=True)
+class _History:
+    maker: Output | None = None
+    readers: list[Output] = field(default_factory=list)
+    saved: bool = False
+    exposed: bool = False
+
+
+def _lend_target(rerun: Recipe | None) -> Value | None:
+    """An in-place op is about to destroy its dropped input, which trying the replay will need."""
+    if rerun is None or rerun.target is None or (storage := rerun.target.value.alive()) is None:
+        return None
+    rerun.target.value.storage = copy_of(storage)
+    return rerun.target.value
+
+
+def _ambient_settings() -> tuple[Any, ...]:
+    """Settings that choose kernels. A replay would not have them, so ops under other ones are kept."""
+    cudnn = torch.backends.cudnn
+    stream = None
+    if torch.cuda.is_initialized():
+        stream = [torch.cuda.current_stream(index) for index in range(torch.cuda.device_count())]
+    precisions = (torch.backends.cuda.matmul, cudnn.conv, torch.backends.mkldnn.matmul)
+    kernels = (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, torch.backends.mkldnn.enabled)
+    return stream, kernels, [backend.fp32_precision for backend in precisions], torch.get_num_threads()
+
+
+def _deterministic_cudnn() -> bool:
+    return bool(torch.backends.cudnn.deterministic) or torch.are_deterministic_algorithms_enabled()
+
+
+def _words(storage: UntypedStorage) -> Tensor:
+    kinds = (torch.int64, torch.int32, torch.int16, torch.uint8)
+    return flat_view(storage, next(kind for kind in kinds if storage.nbytes() % kind.itemsize == 0))
+
+
+def _same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
+    if first.nbytes() != second.nbytes() or first.device != second.device:
+        return False
+    return torch.equal(_words(first), _words(second))
+
+
+def _survives_probe(shortcut: Shortcut, info: OpInfo, args: Args) -> bool:
+    if shortcut.probe is None:
+        return True
+    probe = shortcut.probe(args)
+    outputs = outputs_of(info.func(*probe))
+    call = shortcut.make(probe, outputs)
+    return call is not None and _same_bytes(*(next(storages_of(t)) for t in (call[0](*call[1]), outputs[0])))
+
+
+def _checksum(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    """Two sums, neither of which copies. The words' sum can miss flipped signs; the numbers' sum, low bits."""
+    words = _words(storage)
+    sums = [words.sum(dtype=words.dtype)]
+    if dtype in (torch.float32, torch.float64):
+        sums.append(flat_view(storage, dtype).sum())
+    return torch.cat([total.reshape(1).view(torch.uint8) for total in sums])
+
+
+def _unseen_write(value: Value) -> PerfkitError:
+    (module, op, _), _ = value.name
+    return PerfkitError(
+        f"Recomputing {op} in module {module or '(the root)'!r} gave other values than forward did. "
+        "Something wrote to its output, or to what it was computed from, without torch's dispatcher: "
+        "a C++ or Triton kernel, or a hook that edits `.data`. No optimizer step has used these "
+        "gradients. Call that kernel from a torch.autograd.Function, or train without "
+        "ActivationCheckpointing."
+    )

@@ -1,0 +1,79 @@
+"""Notices tensors that code outside the dispatcher could write: Triton and pybind kernels, numpy, DLPack.
+
+A dispatch mode sees none of that. Python's profile hook does, at a price, so only checked steps look.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_leaves
+
+from perfkit.runtime.tensors import storages_of
+
+CUSTOM_FUNCTION = "a custom autograd.Function could write it"
+ADDRESS = "its address was handed out"
+_GIVES_ADDRESS = frozenset(("data_ptr", "numpy"))
+_DLPACK = Tensor.__dlpack__.__code__
+
+
+@contextmanager
+def profile_hook(hook: Any) -> Iterator[None]:
+    previous = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        if hasattr(previous, "enable"):  # cProfile's hook is not a callable.
+            previous.enable()  # type: ignore[union-attr]
+        else:
+            sys.setprofile(previous)
+
+
+class ExposureWatch:
+    """A profile hook that calls `report(storage, reason)` before the storage can be written."""
+
+    def __init__(self, report: Callable[[UntypedStorage, str], None]) -> None:
+        self._report = report
+        self._callers: list[int] = []  # frames that are inside Function.apply
+
+    def hook(self) -> Callable[[FrameType, str, Any], None]:
+        torch._C._dynamo.eval_frame.set_code_exec_strategy(self._on_event.__code__, _never_compile())
+        return self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
+        if event == "call":
+            if self._callers and id(frame.f_back) == self._callers[-1]:
+                self._expose(tree_leaves(list(frame.f_locals.values())), CUSTOM_FUNCTION)
+            elif frame.f_code is _DLPACK:
+                self._expose([frame.f_locals["self"]], ADDRESS)
+        elif event != "return":
+            name = getattr(callee, "__name__", None)
+            if name == "apply" and isinstance(callee.__self__, torch.autograd.function.FunctionMeta):
+                if event == "c_call":
+                    self._callers.append(id(frame))
+                elif self._callers:
+                    self._callers.pop()
+            elif event == "c_call" and name in _GIVES_ADDRESS:
+                self._expose([callee.__self__], ADDRESS)
+
+    def _expose(self, candidates: list[Any], reason: str) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for item in candidates:
+            storages = storages_of(item) if isinstance(item, Tensor) else [item]
+            for storage in storages:
+                if isinstance(storage, UntypedStorage):
+                    # An address taken inside a Function serves that call's kernels.
+                    self._report(storage, CUSTOM_FUNCTION if self._callers else reason)
+
+
+def _never_compile() -> Any:
+    frames = torch._C._dynamo.eval_frame
+    return frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)

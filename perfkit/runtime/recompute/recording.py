@@ -1,0 +1,128 @@
+"""Puts a tape under a running step: the dispatch mode, the saved-tensor hooks, and when each is off."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from perfkit.runtime.patches import Patches
+from perfkit.runtime.recompute import ops, transparency
+from perfkit.runtime.recompute.tape import Tape
+
+
+class _RecordingMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise compiled code would silently run eagerly.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        info = ops.KNOWN.get(func)
+        if info is None:
+            if not isinstance(func, torch._ops.OpOverload):  # A higher-order op runs code that is not seen.
+                self.tape.before_write(ops.operands(args, kwargs))
+                return func(*args, **kwargs)
+            info = ops.describe(func)
+        if info.is_view:
+            return func(*args, **kwargs)
+        if info.replayable:
+            return self.tape.run(info, args, kwargs)
+        with transparency.as_without_a_mode(info, args, kwargs):
+            return self.tape.run(info, args, kwargs)
+
+
+class Recording:
+    """Active from `start` to `stop`, except while switched off and in any backward pass."""
+
+    def __init__(self, tape: Tape, mends: Collection[str] = ()) -> None:
+        self.tape = tape
+        self.mends_used: set[str] = set()
+        self._mends = mends
+        self._mode = _RecordingMode(tape)
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(
+            # Dynamo would otherwise try to compile the hooks at a graph break.
+            torch.compiler.disable(tape.pack),
+            torch.compiler.disable(tape.unpack),
+        )
+        self._installed = ExitStack()
+        self._thread = threading.get_ident()
+        self._on: ExitStack | None = None
+
+    def start(self) -> None:
+        patches = Patches()
+        self._installed.callback(self.tape.close)
+        self._installed.callback(patches.undo)
+        self._installed.enter_context(transparency.mended(self._mends, _unseen, self.mends_used))
+        # Every backward pass goes through here: Lightning's, `loss.backward()` and `autograd.grad`.
+        patches.wrap(torch.autograd, "_engine_run_backward", self._run_backward)
+        self._switch(on=True)
+
+    def stop(self) -> None:
+        self._switch(on=False)
+        self._installed.close()
+
+    @contextmanager
+    def switched(self, on: bool) -> Iterator[None]:
+        was_on = self._on is not None
+        self._switch(on)
+        try:
+            yield
+        finally:
+            self._switch(was_on)
+
+    def _switch(self, on: bool) -> None:
+        if on and self._on is None:
+            self._on = ExitStack()
+            self._on.enter_context(self._mode)
+            self._on.enter_context(self._hooks)
+            self._on.enter_context(self.tape.while_recording())
+        elif not on and self._on is not None:
+            stack, self._on = self._on, None
+            stack.close()
+
+    def _run_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread or self._on is None:
+            return run(roots, *args, **kwargs)
+        # The hooks stay: what `create_graph=True` saves is kept, and the user's own hooks may lie above.
+        with _without(self._mode), self.tape.in_backward(roots):
+            return run(roots, *args, **kwargs)
+
+
+@contextmanager
+def _without(mode: TorchDispatchMode) -> Iterator[None]:
+    """A mode in backward makes torch choose other formulas, and raises the peak."""
+    stack = _get_current_dispatch_mode_stack()
+    lifted = stack[stack.index(mode) :] if mode in stack else []
+    _swap(lifted, lifted[1:])
+    try:
+        yield
+    finally:
+        _swap(lifted[1:], lifted)
+
+
+def _swap(top: list[TorchDispatchMode], new_top: list[TorchDispatchMode]) -> None:
+    for mode in reversed(top):
+        TorchDispatchMode.__exit__(mode, None, None, None)
+    for mode in new_top:
+        TorchDispatchMode.__enter__(mode)
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """Lifts any recording's mode for a while. What is made meanwhile is kept."""
+    with ExitStack() as stack:
+        for mode in _get_current_dispatch_mode_stack():
+            if isinstance(mode, _RecordingMode):
+                stack.enter_context(_without(mode))
+        yield

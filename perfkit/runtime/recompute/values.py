@@ -1,0 +1,272 @@
+"""Values, the recipes that make them again, and the replay itself.
+
+    autograd ─▶ Source ─▶ Value ─▶ storage              kept
+                            └────▶ Recipe ─▶ Source …   dropped
+
+Nothing points the other way, so reference counts free each value after its last reader.
+`planning/checkpoint/simulate.py` models exactly this file; change them together.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import _disable_current_modes
+
+from perfkit.errors import PerfkitError
+from perfkit.runtime.tensors import copy_of
+
+# Backward runs on a thread for each device, and a replay borrows process-wide random state.
+_REPLAY_LOCK = threading.RLock()
+_NO_DATA = torch.empty(0, device="cpu")
+
+
+def _gone() -> None:
+    return None
+
+
+class Value:
+    """One version of one storage."""
+
+    __slots__ = ("__weakref__", "alive", "cached", "is_original", "latest", "name", "nbytes", "order",
+                 "recipe", "saved", "storage")  # fmt: skip
+
+    def __init__(self, storage: UntypedStorage | None, nbytes: int, recipe: Recipe | None = None) -> None:
+        self.storage = storage
+        self.nbytes = nbytes
+        self.recipe = recipe
+        self.alive: Callable[[], UntypedStorage | None] = _gone  # while the user's code still holds it
+        self.cached = True  # stays when it is replayed on the way to another value
+        self.is_original = True  # others can still write to its storage
+        self.saved = False
+        self.latest: UntypedStorage | None = None  # what autograd must read after a write through `.data`
+        self.order = 0
+        self.name: Any = None
+
+    def keep(self, storage: UntypedStorage) -> None:
+        self.storage, self.recipe, self.alive = storage, None, _gone
+
+    def forget_original(self) -> None:
+        self.alive, self.is_original = _gone, False
+
+
+class Source:
+    """A tensor, as a view of a value that may not be in memory."""
+
+    __slots__ = ("dtype", "offset", "shape", "stride", "value", "version", "witness", "wrapper")
+
+    def __init__(self, value: Value, tensor: Tensor, inner: Tensor) -> None:
+        self.value = value
+        self.dtype, self.shape = inner.dtype, inner.shape
+        self.stride, self.offset = inner.stride(), inner.storage_offset()
+        self.wrapper = None
+        if inner is not tensor:
+            self.wrapper = type(tensor), tensor.__tensor_flatten__(), tensor.stride()  # type: ignore[attr-defined]
+        self.version = tensor._version
+        self.witness = tensor if type(tensor) is torch.nn.Parameter else _version_witness(tensor)
+
+    def view(self, storage: UntypedStorage) -> Tensor:
+        inner = torch.empty(0, dtype=self.dtype, device=storage.device)
+        inner.set_(storage, self.offset, self.shape, self.stride)
+        if self.wrapper is None:
+            return inner
+        kind, ((name,), context), stride = self.wrapper
+        return kind.__tensor_unflatten__({name: inner}, context, self.shape, stride)  # type: ignore[attr-defined]
+
+    def read(self) -> Tensor:
+        return self.view(self.checked_storage())
+
+    def checked_storage(self) -> UntypedStorage:
+        value = self.value
+        storage = value.storage if value.storage is not None else value.alive()
+        assert storage is not None
+        if value.is_original and (self.witness._version != self.version or storage.nbytes() < value.nbytes):
+            raise PerfkitError(
+                f"A tensor of shape {list(self.shape)} that recompute needs was changed or freed between "
+                "forward and backward, where perfkit could not copy it first. Change it inside "
+                "training_step or after backward, or train without ActivationCheckpointing."
+            )
+        return storage
+
+
+def _version_witness(tensor: Tensor) -> Tensor:
+    """A tensor that shares `tensor`'s version counter and holds none of its memory."""
+    with torch._C._DisableTorchDispatch(), _in_place_tracking():
+        witness = Tensor.detach(tensor)
+        if type(tensor) is Tensor:  # Below Python dispatch, a wrapper's detached form has no data anyway.
+            shared_kind = tensor.is_cpu or tensor.is_cuda
+            witness.data = _NO_DATA if shared_kind else tensor.new_empty(0)
+    return witness
+
+
+def _in_place_tracking() -> Any:
+    """A dispatch handler runs below the layer that gives a view its base's version counter."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+
+
+class RandomState:
+    """The state that one generator had before an op drew from it."""
+
+    __slots__ = ("get", "set", "state")
+
+    def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
+        if generator is None and device.type == "cpu":
+            generator = torch.default_generator
+        self.get: Callable[[], Tensor]
+        self.set: Callable[[Tensor], Any]
+        if generator is not None:
+            self.get, self.set = generator.get_state, generator.set_state
+        else:
+            module = torch.get_device_module(device)
+            self.get = lambda: module.get_rng_state(device)
+            self.set = lambda state: module.set_rng_state(state, device)
+        self.state = self.get()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        present = self.get()
+        self.set(self.state)
+        try:
+            yield
+        finally:
+            self.set(present)
+
+
+class Recipe:
+    """A call whose tensors are Sources."""
+
+    __slots__ = ("args", "default_dtype", "fills", "func", "kwargs", "random", "scratch", "sources", "target")
+
+    def __init__(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
+        self.func, self.args, self.kwargs = func, args, kwargs
+        self.sources: list[Source] = []
+        self.target: Source | None = None  # what an in-place op writes; it is not among `args`
+        self.fills: torch.device | None = None  # set when it writes all of the target, unread
+        self.scratch: tuple[int, ...] = ()  # arguments that the op writes on the side
+        self.random: RandomState | None = None
+        self.default_dtype = torch.get_default_dtype()
+
+    def run(self, may_overwrite: bool = False) -> UntypedStorage:
+        args = [_resolve(argument) for argument in self.args]
+        kwargs = {name: _resolve(argument) for name, argument in self.kwargs.items()}
+        for at in self.scratch:
+            args[at] = None if args[at] is None else args[at].clone()
+        if self.target is not None:
+            args.insert(0, self._writable_target(self.target, may_overwrite))
+        if self.random is None and self.default_dtype is torch.get_default_dtype():
+            result = self.func(*args, **kwargs)
+        else:
+            with self._as_recorded():
+                result = self.func(*args, **kwargs)
+        first = result[0] if isinstance(result, tuple) else result
+        if type(first) is not Tensor:
+            first = getattr(first, first.__tensor_flatten__()[0][0])
+        return first.untyped_storage()
+
+    def _writable_target(self, target: Source, may_overwrite: bool) -> Tensor:
+        if self.fills is not None:
+            return target.view(UntypedStorage(target.value.nbytes, device=self.fills))
+        storage = target.checked_storage()
+        return target.view(storage if may_overwrite else copy_of(storage))
+
+    @contextmanager
+    def _as_recorded(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.random is not None:
+                stack.enter_context(self.random.restored())
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self.default_dtype)
+            yield
+
+
+def _resolve(argument: Any) -> Any:
+    if type(argument) is Source:
+        return argument.read()
+    if type(argument) is tuple:  # Only a list of tensors is recorded as a tuple.
+        return [item.read() if type(item) is Source else item for item in argument]
+    return argument
+
+
+@contextmanager
+def no_ambient_state() -> Iterator[None]:
+    """Ops run as they were recorded: no gradients, autocast or modes."""
+    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        if torch._C._len_torch_dispatch_stack():
+            with _disable_current_modes():
+                yield
+        else:
+            yield
+
+
+def materialise(target: Value, allowance: float | None = None) -> UntypedStorage:
+    """The value's storage, after replaying just the ops that it needs.
+
+    Of the values made on the way, only the last `allowance` bytes stay, when that is given.
+    """
+    with _REPLAY_LOCK:
+        storage = target.storage if target.storage is not None else target.alive()
+        if storage is not None:
+            return storage
+        steps, uses = _missing(target)
+        if allowance is not None:
+            _ration(steps, allowance)
+        target.cached = True
+        with no_ambient_state():
+            while steps:
+                _replay(steps.pop(), uses)
+        assert target.storage is not None
+        return target.storage
+
+
+def _missing(target: Value) -> tuple[list[Value], dict[Value, int]]:
+    """What must be replayed, last first, and how often each of those is read on the way."""
+    steps = [target]
+    uses: dict[Value, int] = {}
+    for value in steps:
+        assert value.recipe is not None
+        for source in value.recipe.sources:
+            needed = source.value
+            if needed in uses:
+                uses[needed] += 1
+            elif needed.storage is None and needed.alive() is None:
+                uses[needed] = 1
+                steps.append(needed)
+    steps.sort(key=lambda value: value.order, reverse=True)
+    return steps, uses
+
+
+def _ration(steps: list[Value], allowance: float) -> None:
+    for value in steps:
+        allowance -= value.nbytes * value.saved
+        value.cached = value.saved and allowance >= 0
+
+
+def _replay(value: Value, uses: dict[Value, int]) -> None:
+    recipe = value.recipe
+    assert recipe is not None
+    overwritten = recipe.target.value if recipe.target else None
+    may_overwrite = overwritten is not None and not overwritten.cached and uses.get(overwritten) == 1
+    try:
+        storage = recipe.run(may_overwrite)
+    finally:
+        for source in recipe.sources:
+            used = source.value
+            if used in uses:
+                uses[used] -= 1
+                if not uses[used]:
+                    del uses[used]
+                    if not used.cached:
+                        used.storage = None
+    if storage.nbytes() != value.nbytes:
+        raise PerfkitError(
+            f"Recomputing {value.name} gave {storage.nbytes()} bytes in place of {value.nbytes}. "
+            "Train without ActivationCheckpointing, and report this."
+        )
+    value.storage, value.is_original = storage, False
+    if value.cached:
+        value.recipe = None
