@@ -1,0 +1,16 @@
+"""The valid names nearest to a mistyped one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_SHOWN = 5
+
+
+def nearest_names(name: object, valid: Iterable[str]) -> str:
+    """A few of `valid`, quoted and nearest first. A name that lacks only its prefix comes before all."""
+    choices, typed = list(dict.fromkeys(valid)), str(name)
+    longer = [choice for choice in choices if choice.endswith((f".{typed}", f"/{typed}"))]
+    close = get_close_matches(typed, choices, n=_SHOWN, cutoff=0.0)
+    return ", ".join(map(repr, list(dict.fromkeys(longer + close))[:_SHOWN])) or "none"

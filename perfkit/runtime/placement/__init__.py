@@ -1,0 +1,1 @@
+"""Runs an unmodified model whose modules live on different devices."""

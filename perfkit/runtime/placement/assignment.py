@@ -1,0 +1,89 @@
+"""Turns a user's mapping into a device for every module and weight, or refuses it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.names import nearest_names
+from perfkit.formats.placement_plan import ROOT
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Where everything in one model goes."""
+
+    model: nn.Module
+    by_name: dict[str, torch.device]  # every module, under its first name, parents first
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.by_name[ROOT]
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """The root's device, then the others in the order that the model reaches them."""
+        return list(dict.fromkeys([self.root_device, *self.layers().values()]))
+
+    def layers(self) -> dict[str, torch.device]:
+        return {name: self.by_name[name] for name in layer_names(self.model) if name in self.by_name}
+
+    def modules(self) -> Iterator[tuple[nn.Module, torch.device]]:
+        # A module that was added since follows its parent.
+        for name, module in self.model.named_modules():
+            while name not in self.by_name:
+                name = name.rpartition(".")[0]
+            yield module, self.by_name[name]
+
+    def undivided_modules(self) -> Iterator[tuple[nn.Module, torch.device]]:
+        """The modules whose layers are all on one device."""
+        homes = {module: device for module, device in self.modules() if _is_layer(module)}
+        for module in self.model.modules():
+            devices = {homes[inner] for inner in module.modules() if inner in homes}
+            if len(devices) == 1:
+                yield module, devices.pop()
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return next(module.children(), None) is None or bool(own_tensors(module))
+
+
+def layer_names(model: nn.Module) -> list[str]:
+    """The modules whose device matters: those with weights of their own, or with no children."""
+    return [name for name, module in model.named_modules() if _is_layer(module)]
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def assign(model: nn.Module, mapping: Mapping[str, torch.device], default: torch.device) -> Assignment:
+    """Children inherit their parent's device, and a root that `mapping` omits goes on `default`."""
+    named = dict(model.named_modules(remove_duplicate=False))
+    given: dict[nn.Module, str] = {}
+    for name, device in mapping.items():
+        if name not in named:
+            raise PerfkitError(
+                f"placement: {type(model).__name__} has no module {name!r}. "
+                f'The nearest are {nearest_names(name, filter(None, named))}; "" is the whole model.'
+            )
+        first = given.setdefault(named[name], name)
+        if mapping[first] != device:
+            raise PerfkitError(
+                f"placement: {first!r} and {name!r} are one module, so they cannot be on both "
+                f"{mapping[first]} and {device}. Keep one of them."
+            )
+    by_name: dict[str, torch.device] = {}
+    for name, module in model.named_modules():
+        inherited = by_name.get(name.rpartition(".")[0], default)
+        by_name[name] = mapping[given[module]] if module in given else inherited
+        if any(tensor.is_meta for tensor in own_tensors(module)):
+            raise PerfkitError(
+                f"placement: the weights of {name or type(model).__name__!r} are on the meta device, and have "
+                "no values to move. Build them on the CPU, for example in configure_model."
+            )
+    return Assignment(model, by_name)

@@ -1,0 +1,50 @@
+"""The devices of this machine, known only through what torch offers for every kind of device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.names import nearest_names
+
+CPU = torch.device("cpu")
+
+
+def _count(kind: str) -> int:
+    try:
+        backend = torch.get_device_module(kind)
+    except RuntimeError:  # A name that torch reserves, with no backend behind it.
+        return 0
+    return backend.device_count() if backend.is_available() else 0
+
+
+def accelerators() -> list[torch.device]:
+    accelerator = torch.accelerator.current_accelerator()
+    kind = accelerator.type if accelerator else None
+    return [torch.device(kind, index) for index in range(_count(kind))] if kind else []
+
+
+def parse_device(name: Any, purpose: str) -> torch.device:
+    """The device as its tensors report it. `purpose` says, in a refusal, where the name was given."""
+    try:
+        device = torch.device(name.strip().lower()) if isinstance(name, str) else name
+    except RuntimeError:
+        device = None
+    if isinstance(device, torch.device) and (device.index or 0) < _count(device.type):
+        return CPU if device.type == "cpu" else torch.device(device.type, device.index or 0)
+    present = [str(device) for device in (CPU, *accelerators())]
+    raise PerfkitError(
+        f"{purpose}: this machine has no device {str(name)!r}. The nearest are {nearest_names(name, present)}."
+    )
+
+
+def can_autocast(device: torch.device, dtype: torch.dtype) -> bool:
+    """Found by trying, because a backend can claim autocast and have no kernels for it."""
+    operand = torch.ones(1, 1, dtype=torch.float32).to(device)
+    try:
+        with torch.autocast(device.type, dtype=dtype):
+            return torch.nn.functional.linear(operand, operand).dtype == dtype
+    except (RuntimeError, AssertionError):
+        return False

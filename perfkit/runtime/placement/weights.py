@@ -1,0 +1,96 @@
+"""Moves weights and optimizer state between devices. A parameter stays the same object throughout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from perfkit.runtime.placement.assignment import Assignment
+
+
+def move_weights(assignment: Assignment) -> None:
+    """A tied weight goes with the first module that holds it."""
+    moved: dict[int, Tensor] = {}
+    replaced = []  # Kept alive, so that no id comes up twice.
+    # Outside inference mode, or the weights could never be trained again.
+    with torch.inference_mode(False), torch.no_grad():
+        for module, device in assignment.modules():
+            for parameter in module.parameters(recurse=False):
+                if id(parameter) not in moved:
+                    moved[id(parameter)] = parameter
+                    _move_parameter(parameter, device)
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                if id(buffer) not in moved:
+                    moved[id(buffer)] = buffer.to(device)
+                    replaced.append(buffer)
+                setattr(module, name, moved[id(buffer)])
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+        for module, device in assignment.undivided_modules():
+            # Such a module, a metric for one, holds tensors that only its own `to` knows of.
+            if type(module)._apply is not nn.Module._apply and next(module.parameters(), None) is None:
+                module.to(device)
+
+
+def _move_parameter(parameter: nn.Parameter, device: torch.device) -> None:
+    if parameter.device == device:
+        return
+    gradient, parameter.grad = parameter.grad, None
+    try:
+        data = parameter.data.to(device)
+        if (
+            _is_plain(parameter)
+            and _is_plain(data)
+            and torch._has_compatible_shallow_copy_type(parameter, data)
+        ):
+            parameter.data = data
+        else:
+            _swap_in(parameter, data)
+    finally:
+        parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _swap_in(parameter: nn.Parameter, data: Tensor) -> None:
+    """Gives `parameter` another kind of tensor as its content.
+
+    `torch.utils.swap_tensors` would drop the user's hooks and attributes. It also refuses an RNN's
+    weights, and any weight that a graph still refers to, as one does after a failed step.
+    """
+    other = nn.Parameter(data, parameter.requires_grad)
+    internal = {*vars(parameter.data), "_is_param"}
+    attributes = {name: value for name, value in vars(parameter).items() if name not in internal}
+    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
+    parameter.__dict__, other.__dict__ = vars(other) | attributes, vars(parameter)
+    torch._C._swap_tensor_impl(parameter, other)
+    # Setting them again registers them with the new content.
+    parameter._backward_hooks, parameter._post_accumulate_grad_hooks = hooks
+
+
+def move_optimizer_state(optimizers: Iterable[Optimizer]) -> None:
+    """Puts each parameter's state beside it. `step` stays on the CPU, where reading it stalls nothing."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            counts_on_device = group.get("fused") or group.get("capturable")
+            for parameter in group["params"]:
+                state = optimizer.state.get(parameter)
+                if not isinstance(state, dict):
+                    if state is not None:
+                        optimizer.state[parameter] = _on(parameter.device, state)
+                    continue
+                for key, value in state.items():
+                    if key != "step" or counts_on_device:
+                        state[key] = _on(parameter.device, value)
+
+
+def _on(device: torch.device, data: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), data)

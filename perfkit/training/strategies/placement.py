@@ -1,0 +1,220 @@
+"""`PlacementStrategy`, apart from the Lightning package that it serves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.placement_plan import ROOT, PlacementPlan
+from perfkit.runtime.placement.assignment import Assignment, assign
+from perfkit.runtime.placement.devices import CPU, accelerators, can_autocast
+from perfkit.runtime.placement.placed_model import PlacedModel
+from perfkit.runtime.placement.weights import move_optimizer_state
+from perfkit.runtime.tensors import shapes_in
+from perfkit.training.run_log import RunLog
+from perfkit.training.strategies.placement_request import DeviceName, PlacementSource, read_request
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+    from pytorch_lightning.strategies import SingleDeviceStrategy as _Strategy
+else:
+    _Strategy = object
+
+_AUTOCAST_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+class PlacementMixin(_Strategy):
+    """Trains one model over several devices, in one process, with no change to the model.
+
+    Args:
+        placement: "auto" to search for the fastest placement that fits; a mapping from module name
+            to device, where children inherit and "" is the whole model; or a plan, its path or its
+            `runs:/` URI.
+        devices: The devices that a search may use, or that stand in for a plan's own. By default,
+            all of this machine's accelerators.
+    """
+
+    strategy_name = "placement"
+
+    def __init__(
+        self, placement: PlacementSource = "auto", *, devices: Sequence[DeviceName] | int | None = None
+    ) -> None:
+        self._request = read_request(placement, devices)
+        super().__init__(device=CPU)
+        self.plan: PlacementPlan | None = self._request.plan
+        self._assignment: Assignment | None = None
+        self._placed: PlacedModel | None = None
+        self._log: RunLog | None = None
+        self._plan_is_logged = False
+
+    @property
+    def root_device(self) -> torch.device:
+        if self._assignment is not None:
+            return self._assignment.root_device
+        return (self._request.mapping or {}).get(ROOT) or self._candidate_devices()[0]
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    def _trainer_devices(self) -> list[torch.device]:
+        """All devices of the kind that `Trainer(accelerator=...)` chose."""
+        if self.accelerator is None:
+            return [CPU]
+        first = self.accelerator.get_parallel_devices(self.accelerator.parse_devices(1))[0]
+        return [device for device in accelerators() if device.type == first.type] or [CPU]
+
+    def _candidate_devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(self._request.devices or self._trainer_devices()))
+
+    def setup_environment(self) -> None:
+        # An accelerator refuses a device of any kind but its own.
+        kind = self._trainer_devices()[0].type
+        mapping = self._request.mapping
+        used = self._candidate_devices() if mapping is None else [self.root_device, *mapping.values()]
+        if self.accelerator and (own := [device for device in used if device.type == kind]):
+            self.accelerator.setup_device(own[0])
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        # Lightning would build the whole model on the root device, which may not hold it.
+        with super().tensor_init_context(empty_init), CPU:
+            yield
+
+    def setup(self, trainer: Trainer) -> None:
+        """Lightning's own, except that optimizer state goes beside its parameter and not to the root."""
+        assert self.accelerator is not None and self.model is not None
+        self.accelerator.setup(trainer)
+        self.model = self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        move_optimizer_state(self.optimizers)
+        self._log = RunLog(trainer)
+
+    def model_to_device(self) -> None:
+        mapping = self._request.mapping
+        assert mapping is not None
+        self._place(assign(self._module, mapping, self._candidate_devices()[0]), self._request.plan)
+
+    def _place(self, assignment: Assignment, source: PlacementPlan | None = None) -> None:
+        """Moves the live model and its optimizer state. Call it between steps."""
+        self._check_precision(assignment.devices)
+        self._placed = self._placed or PlacedModel(self._module)
+        self._placed.apply(assignment, self.optimizers)
+        self._assignment = assignment
+        _tell_modules(assignment.modules())
+        self.plan = self._describe(assignment, source)
+        self._plan_is_logged = False
+
+    def _describe(self, assignment: Assignment, source: PlacementPlan | None) -> PlacementPlan:
+        if source is not None and self._request.devices is None:
+            return source
+        devices = list(dict.fromkeys([*(self._request.devices or ()), *assignment.devices]))
+        layers = {ROOT: assignment.root_device} | assignment.layers()
+        return PlacementPlan(
+            model=type(self._module).__name__,
+            devices=[str(device) for device in devices],
+            placement={name: devices.index(device) for name, device in layers.items()},
+        )
+
+    def _check_precision(self, devices: list[torch.device]) -> None:
+        precision = self.precision_plugin.precision
+        for device in devices if precision in _AUTOCAST_DTYPES else ():
+            if not can_autocast(device, _AUTOCAST_DTYPES[precision]):
+                raise PerfkitError(
+                    f"precision={precision!r} needs autocast, which {device} does not have. "
+                    'Use precision="32-true" or "bf16-true", or leave that device out.'
+                )
+
+    def _autocast(self) -> ExitStack:
+        """Lightning switches autocast on for one kind of device only."""
+        stack = ExitStack()
+        dtype = _AUTOCAST_DTYPES.get(self.precision_plugin.precision)
+        if dtype is not None and self._assignment is not None:
+            for kind in {device.type for device in self._assignment.by_name.values()}:
+                stack.enter_context(torch.autocast(kind, dtype=dtype, cache_enabled=False))
+        return stack
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if not self._plan_is_logged and self.plan is not None:
+            self._plan_is_logged = True
+            self.plan = self.plan.model_copy(
+                update={"input_shapes": self.plan.input_shapes or shapes_in(batch)}
+            )
+            self._log_plan(self.plan)
+
+    def _log_plan(self, plan: PlacementPlan) -> None:
+        if self._log is not None and self._log.keeps_artifacts:
+            from perfkit.report.placement_picture import placement_svg  # matplotlib is slow to import
+
+            self._log.log_artifact("plans/placement.json", plan.to_json())
+            self._log.log_artifact("plans/placement.svg", placement_svg(plan))
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._autocast():
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._autocast():
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._autocast():
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._autocast():
+            return super().predict_step(*args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)
+        move_optimizer_state(self.optimizers)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """On the CPU, with a tied weight stored once."""
+        state = super().lightning_module_state_dict()
+        first_names: dict[int, str] = {}
+        for name, weight in self._module.named_parameters(remove_duplicate=False):
+            if isinstance(state.get(name), Tensor):
+                first = first_names.setdefault(id(weight), name)
+                state[name] = state[first].cpu()
+        for name, value in state.items():
+            state[name] = _on_cpu(value)
+        return state
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """A checkpoint names no device, so it loads on any machine."""
+        portable = {key: part if key == "state_dict" else _on_cpu(part) for key, part in checkpoint.items()}
+        super().save_checkpoint(portable, filepath, storage_options)
+
+    def teardown(self) -> None:
+        """Lightning's own would move a model that was refused, and replace parameters as it moves them."""
+        placed, self._placed, self._assignment = self._placed, None, None
+        if placed is not None:
+            placed.release(self.optimizers)
+        if self.lightning_module is not None:
+            _tell_modules((module, CPU) for module in self.lightning_module.modules())
+        for part in (self.precision_plugin, self.accelerator, self.checkpoint_io):
+            if part is not None:
+                part.teardown()
+
+
+def _tell_modules(homes: Iterable[tuple[nn.Module, torch.device]]) -> None:
+    """Sets `LightningModule.device`, which only a move of the whole module would."""
+    for module, device in homes:
+        if "_device" in vars(module) and hasattr(module, "training_step"):
+            vars(module)["_device"] = device
+
+
+def _on_cpu(data: Any) -> Any:
+    return apply_to_collection(data, Tensor, Tensor.cpu, allow_frozen=True)
