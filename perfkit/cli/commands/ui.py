@@ -1,0 +1,42 @@
+import os
+import socket
+import sys
+from typing import Annotated
+
+import typer
+
+from perfkit.cli.options import TrackingUri
+from perfkit.errors import PerfkitError
+
+HOST = "127.0.0.1"
+
+
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 5000,
+    tracking_uri: TrackingUri = None,
+) -> None:
+    """Start the MLflow UI on the store, on loopback."""
+    from perfkit.tracking.reading import latest_experiment_id
+    from perfkit.tracking.store import Store
+
+    store = Store.chosen(tracking_uri)
+    if store.uri.lower().startswith(("http://", "https://", "databricks")):
+        typer.echo(f"The store is a server, which has its own UI: {store}")
+        return
+    store.require()
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise PerfkitError(f"Port {port} cannot be used ({cause}). Choose another with --port.") from None
+    experiment = latest_experiment_id(store)
+    # Without the query, MLflow opens on a view that shows no training runs.
+    page = f"experiments/{experiment}/runs" if experiment else "experiments"
+    typer.echo(f"Open http://{HOST}:{port}/#/{page}?workflowType=machine_learning once MLflow has started.")
+    typer.echo("Ctrl-C stops it.")
+    arguments = ["--backend-store-uri", store.uri, "--host", HOST, "--port", str(port), "--workers", "1"]
+    if store.database:
+        arguments += ["--default-artifact-root", str(store.artifact_root), "--no-serve-artifacts"]
+    # The job runner starts a process for each kind of GenAI job, and viewing runs needs none.
+    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | dict(os.environ)
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "mlflow", "server", *arguments], environment)

@@ -1,0 +1,70 @@
+"""Trains the demo's task once, showing progress."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from perfkit.cli.demo_task.task import StripeClassifier, striped_images
+from perfkit.tracking.store import Store
+from perfkit.training.callbacks.activation_checkpointing import ActivationCheckpointing
+from perfkit.training.callbacks.step_profiler import StepProfiler
+from perfkit.training.logger import mlflow_logger
+
+EXPERIMENT = "perfkit-demo"
+
+
+class _ShowProgress(pl.Callback):
+    def __init__(self, progress: Progress, name: str, steps: int) -> None:
+        self._progress = progress
+        self._task = progress.add_task(name, total=steps, note="opening the run")
+        self._first_loss: float | None = None
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        plans = any(isinstance(callback, ActivationCheckpointing) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        self._progress.update(self._task, note="planning" if plans else "")
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loss = float(outputs["loss"])
+        self._first_loss = loss if self._first_loss is None else self._first_loss
+        self._progress.update(self._task, advance=1, note=f"loss {self._first_loss:.3f} to {loss:.3f}")
+
+
+def train(store: Store, budget: float | None, steps: int) -> tuple[str, dict[str, torch.Tensor]]:
+    """The run's id, and the weights and buffers that it ends with."""
+    name = "plain" if budget is None else f"budget-{budget}"
+    for package in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
+        logging.getLogger(package).setLevel(logging.WARNING)
+    columns = [TextColumn("{task.description:<10}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
+    progress = Progress(*columns, TextColumn("{task.fields[note]}"), refresh_per_second=2)
+    with progress, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning")  # Advice for real jobs.
+        callbacks: list[pl.Callback] = [StepProfiler(), _ShowProgress(progress, name, steps)]
+        if budget is not None:
+            callbacks.append(ActivationCheckpointing(budget=budget))
+        logger = mlflow_logger(EXPERIMENT, run_name=name, tracking_uri=store.uri)
+        run_id = logger.run_id  # Waits for the writer, whose start would otherwise slow the timed steps.
+        torch.manual_seed(0)
+        model = StripeClassifier()
+        trainer = pl.Trainer(
+            accelerator="cuda" if torch.cuda.is_available() else "cpu",
+            devices=1,
+            max_epochs=1,
+            logger=logger,
+            callbacks=callbacks,
+            log_every_n_steps=1,
+            deterministic=torch.cuda.is_available() or None,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+        trainer.fit(model, striped_images(steps))
+    assert run_id
+    return run_id, model.state_dict()

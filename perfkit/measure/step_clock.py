@@ -1,0 +1,121 @@
+"""Divides each training step among its phases, without making a device wait.
+
+A step is a row of marks, and the time between two marks belongs to the phase that the first began.
+So the parts always add up to the step. A mark's time is when the host and every device had reached
+it: on CUDA an event, read steps later. Work still queued is thus charged to the phase that queued
+it, and a fetch that overlaps such work costs nothing.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+
+PARTS = ("data", "transfer", "forward", "backward", "optimizer", "other")
+# PAUSED is no part of the step: perfkit's own memory meter starting or stopping, or a checkpoint's saving.
+DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER, OTHER, PAUSED = range(7)
+
+Note = TypeVar("Note")
+Mark = tuple[int, float, list[Any]]  # phase, the host's seconds, an event for each device
+
+
+def event_recorders(devices: Iterable[torch.device]) -> list[Callable[[], Any]]:
+    """For each device that runs behind the host, a function that puts an event in its queue."""
+
+    def recorder(device: torch.device) -> Callable[[], Any]:
+        return lambda: torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+    return [recorder(device) for device in devices if device.type == "cuda"]
+
+
+class StepClock(Generic[Note]):
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._recorders = event_recorders(devices)
+        self._phases: list[int] = []  # Innermost last; empty between steps.
+        self._marks: list[Mark] = []
+        self._unread: deque[tuple[Note, list[Mark]]] = deque()
+        self._latest: dict[int, tuple[Any, float]] = {}  # Each device's last event read, and its seconds.
+        self._fault: Exception | None = None
+
+    @property
+    def phase(self) -> int | None:
+        return self._phases[-1] if self._phases else None
+
+    @property
+    def depth(self) -> int:
+        return len(self._phases)
+
+    def begin(self) -> None:
+        self._phases, self._marks = [OTHER], []
+        self._mark()
+
+    def enter(self, phase: int) -> None:
+        if self._phases:
+            self._phases.append(phase)
+            self._mark()
+
+    def leave(self, then: int | None = None) -> None:
+        """Returns to the phase around this one, which becomes `then` if that is given."""
+        if len(self._phases) > 1:
+            self._phases.pop()
+        if self._phases:
+            if then is not None:
+                self._phases[-1] = then
+            self._mark()
+
+    def end(self, note: Note) -> None:
+        self._mark()
+        self._unread.append((note, self._marks))
+        self.discard()
+
+    def discard(self) -> None:
+        self._phases, self._marks = [], []
+
+    def finished(self, *, wait: bool = False) -> Iterator[tuple[Note, list[float]]]:
+        """The steps that the devices have got through, each with its parts in milliseconds."""
+        if self._fault:
+            raise self._fault
+        while self._unread:
+            note, marks = self._unread[0]
+            if self._recorders:
+                # Every event is asked, since a step may switch streams.
+                events = [event for mark in reversed(marks) for event in mark[2]]
+                if wait:
+                    for event in events:
+                        event.synchronize()
+                elif not all(event.query() for event in events):
+                    return
+                marks = list(self._as_the_devices_saw(marks))
+            self._unread.popleft()
+            parts = [0.0] * (PAUSED + 1)
+            phase, since, _ = marks[0]
+            for next_phase, at, _ in marks:
+                parts[phase] += (at - since) * 1000
+                phase, since = next_phase, at
+            yield note, parts[:PAUSED]
+
+    def _mark(self) -> None:
+        events = []
+        if self._recorders:
+            try:
+                events = [record() for record in self._recorders]
+            except Exception as error:  # This runs inside the user's step; `finished` does not.
+                self._fault, self._recorders = error, []
+        self._marks.append((self._phases[-1], time.perf_counter(), events))
+
+    def _as_the_devices_saw(self, marks: list[Mark]) -> Iterator[Mark]:
+        reached = 0.0
+        for phase, host, events in marks:
+            for index, event in enumerate(events):
+                before, seconds = self._latest.get(index, (None, host))
+                if before is not None:
+                    seconds += before.elapsed_time(event) / 1000
+                # No event precedes its recording, which ties each device's clock to the host's.
+                seconds = max(seconds, host)
+                self._latest[index] = event, seconds
+                reached = max(reached, seconds)
+            yield phase, reached, events

@@ -1,0 +1,48 @@
+"""Medians with intervals, from a sample of bounded size."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+
+Item = TypeVar("Item")
+_BLOCKS = 10
+
+
+class Reservoir(Generic[Item]):
+    """A uniform sample of all that was added. It draws from a generator of its own."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._items: list[tuple[int, Item]] = []
+        self._random = random.Random(0)
+        self.count = 0
+
+    def add(self, item: Item) -> None:
+        if self.count < self._size:
+            self._items.append((self.count, item))
+        elif (slot := self._random.randrange(self.count + 1)) < self._size:
+            self._items[slot] = self.count, item
+        self.count += 1
+
+    def in_order(self) -> list[Item]:
+        return [item for _, item in sorted(self._items, key=lambda entry: entry[0])]
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """A 95% interval for the median of values in time order; None for fewer than three.
+
+    Neighbouring steps are slow together, so the spread is taken between blocks of them.
+    """
+    from scipy.special import stdtrit
+
+    if len(values) < 3:
+        return None
+    blocks = [np.median(block) for block in np.array_split(np.asarray(values), min(len(values), _BLOCKS))]
+    half = float(stdtrit(len(blocks) - 1, 0.975) * np.std(blocks, ddof=1)) / math.sqrt(len(blocks))
+    median = float(np.median(values))
+    return max(median - half, min(values)), min(median + half, max(values))

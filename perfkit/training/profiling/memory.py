@@ -1,0 +1,110 @@
+"""Which batches get the exact memory meter, and the memory metrics of each batch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from perfkit.formats.sizes import MIB
+from perfkit.measure.cuda_peaks import CudaPeaks
+from perfkit.measure.memory import MemoryMeter
+from perfkit.training.packages import from_each_package
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_TORCH_PROFILERS = from_each_package("profilers", "PyTorchProfiler")
+_FIRST_BATCHES = 2  # The second is the first to hold optimizer state throughout.
+_TIME_SHARE = 0.002  # What routine samples may cost.
+_METERED_SLOWDOWN = 0.05
+_LEAST_BATCHES_BETWEEN = 20
+# Ranks sample on a count, not by their own clocks, so that they are all slowed in the same batch.
+_BATCHES_BETWEEN_ON_RANKS = 500
+_LARGER = 1.05
+
+
+class StepMemory:
+    def __init__(self, trainer: Trainer, devices: Sequence[torch.device]) -> None:
+        self._trainer = trainer
+        self._names = [str(device) for device in devices]
+        self._cuda = CudaPeaks(devices)
+        self.meter: MemoryMeter | None = None
+        # Only one torch profiler can run, and Lightning's would fail on finding ours.
+        self.blocked = isinstance(trainer.profiler, _TORCH_PROFILERS)
+        self._batches = 0
+        self._sampled_batch = 0
+        self._due_at = 0.0
+        self._largest = 0
+        # What a steady step has still to be measured doing: anything at all, and stepping the optimizer.
+        self._wants_any = self._wants_stepping = True
+        self._started_at = self._start_cost = 0.0
+
+    def is_due(self, elements: int, steady: bool) -> bool:
+        """Call once a batch; `elements` is how large it is."""
+        self._batches += 1
+        if self.blocked:
+            return False
+        if not steady:  # A new plan may follow.
+            self._wants_any = self._wants_stepping = True
+            self._largest = 0
+            return self._batches <= _FIRST_BATCHES
+        since = self._batches - self._sampled_batch
+        if self._trainer.world_size > 1:
+            routine = self._batches % _BATCHES_BETWEEN_ON_RANKS == 0
+        else:
+            routine = since >= _LEAST_BATCHES_BETWEEN and time.perf_counter() >= self._due_at
+        larger = elements > self._largest * _LARGER
+        if routine or larger:  # Under accumulation, batches differ within a cycle.
+            self._wants_any = self._wants_stepping = True
+        stepping = self._wants_stepping and not self._trainer.fit_loop._should_accumulate()
+        if not (self._wants_any or stepping):
+            return False
+        self._wants_any, self._wants_stepping = False, self._wants_stepping and not stepping
+        self._largest = max(self._largest, elements)
+        return True
+
+    def begin(self) -> None:
+        self._cuda.reset()
+
+    def start_meter(self, batch: Any) -> None:
+        self._started_at = time.perf_counter()
+        self._sampled_batch = self._batches
+        meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
+        self.meter = meter if meter.start() else None
+        self._start_cost = time.perf_counter() - self._started_at
+        self._due_at = self._started_at + self._start_cost / _TIME_SHARE
+
+    def end(self) -> dict[str, float]:
+        if self.meter is None and not self._cuda.devices:
+            return {}
+        peaks, reserved = self._cuda.read()
+        counted = list(peaks)
+        metrics = {"memory/reserved_mib": max(reserved.values()) / MIB} if reserved else {}
+        if self.meter is not None:
+            stopping_at = time.perf_counter()
+            meter, self.meter = self.meter, None
+            reading = meter.stop()
+            now = time.perf_counter()
+            cost = self._start_cost + now - stopping_at + _METERED_SLOWDOWN * (stopping_at - self._started_at)
+            self._due_at = now + cost / _TIME_SHARE
+            # A device may keep its tensors in another's allocator.
+            held = [name for name in self._names if name in reading.peak_bytes] or list(reading.peak_bytes)
+            counted = counted or held
+            peaks = {name: reading.peak_bytes[name] for name in held} | peaks
+            if counted:
+                metrics["memory/activation_mib"] = (
+                    max(reading.activation_bytes.get(n, 0) for n in counted) / MIB
+                )
+        if counted:
+            metrics["memory/peak_mib"] = max(peaks[name] for name in counted) / MIB
+        if len(self._names) > 1:
+            metrics |= {f"memory/{name}/peak_mib": peak / MIB for name, peak in peaks.items()}
+        return metrics
+
+    def abandon(self) -> None:
+        meter, self.meter = self.meter, None
+        if meter is not None:
+            meter.stop()

@@ -1,0 +1,52 @@
+"""One measured batch, and the metrics that describe it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from perfkit.measure.step_clock import PARTS
+
+WARM_UP_BATCHES = 5
+# Beyond this many ranks, a line for each would swamp the store. The summary still has them all.
+MAX_RANKS_CHARTED = 16
+_PART_KEYS = [f"time/{part}_ms" for part in PARTS]
+
+
+@dataclass(slots=True)
+class Step:
+    index: int  # Counted over the whole run.
+    steady: bool  # Neither warm-up nor planning.
+    timestamp_ms: int = 0
+    parts: list[float] = field(default_factory=list)  # Milliseconds, in the order of PARTS.
+    samples: int | None = None
+    tokens: int | None = None
+    metered: bool = False  # The memory meter ran, and slowed it.
+    memory: dict[str, float] = field(default_factory=dict)  # By metric key.
+    rank_parts: dict[int, list[float]] = field(default_factory=dict)
+
+    @property
+    def ms(self) -> float:
+        return sum(self.parts)
+
+    def time_metrics(self) -> dict[str, float]:
+        ms = self.ms
+        metrics = dict(zip(_PART_KEYS, self.parts, strict=True))
+        metrics["time/step_ms"] = ms
+        if self.samples is not None and ms:
+            metrics["throughput/samples_per_s"] = self.samples * 1000 / ms
+        if self.tokens is not None and ms:
+            metrics["throughput/tokens_per_s"] = self.tokens * 1000 / ms
+        if len(self.rank_parts) <= MAX_RANKS_CHARTED:
+            for rank, parts in self.rank_parts.items():
+                metrics |= named_parts(parts, f"time/rank{rank}/")
+        return metrics
+
+
+def named_parts(parts: list[float], prefix: str = "") -> dict[str, float]:
+    named = {f"{prefix}{name}_ms": ms for name, ms in zip(PARTS, parts, strict=True)}
+    return {f"{prefix}step_ms": sum(parts)} | named
+
+
+def keep_highest(highest: dict[str, float], values: dict[str, float]) -> None:
+    for key, value in values.items():
+        highest[key] = max(value, highest.get(key, value))

@@ -1,0 +1,136 @@
+import atexit
+import contextlib
+import functools
+import http.client
+import http.server
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from perfkit.tracking.spool import ROOT_NAME, Spool
+from perfkit.tracking.store import Store
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+@functools.cache
+def _empty_database():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    store = Store.at(f"sqlite:///{folder}/mlflow.db")
+    store.create()
+    return store.database
+
+
+def ready_store(folder="mlruns"):
+    """A copy of one empty database, because creating each anew takes seconds."""
+    Path(folder).mkdir(exist_ok=True)
+    shutil.copy(_empty_database(), Path(folder, "mlflow.db"))
+    return Store.at(f"sqlite:///{folder}/mlflow.db")
+
+
+def runs_in(client, experiment):
+    found = client.get_experiment_by_name(experiment)
+    return client.search_runs([found.experiment_id]) if found else []
+
+
+def only_run(client, experiment):
+    (run,) = runs_in(client, experiment)
+    return run
+
+
+def steps_of(client, run, key):
+    return sorted(point.step for point in client.get_metric_history(run.info.run_id, key))
+
+
+def spools():
+    return Spool.all_under(Path("mlruns", ROOT_NAME))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.1)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def answers(port, path="/health"):
+    with (
+        contextlib.suppress(OSError),
+        contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link,
+    ):
+        link.request("GET", path)
+        response = link.getresponse()
+        return response.read() if response.status == 200 else None
+
+
+def python(*arguments, **options):
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, text=True, **options)
+
+
+@contextlib.contextmanager
+def serving(port, *arguments, **options):
+    process = python(*arguments, start_new_session=True, **options)
+    try:
+        wait_until(lambda: process.poll() is not None or answers(port))
+        assert process.poll() is None, "the server did not start"
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Gateway(http.server.ThreadingHTTPServer):
+    """Stands before a real server. `fault(path)` gives None, "refuse", "hang" or "lose the answer"."""
+
+    def __init__(self, server_port):
+        super().__init__(("127.0.0.1", 0), _Forward)
+        self.target, self.uri = server_port, f"http://127.0.0.1:{self.server_port}"
+        self.fault, self.calls, self.stopped = lambda path: None, [], threading.Event()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *args):
+        self.stopped.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Forward(http.server.BaseHTTPRequestHandler):
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.calls.append(self.path)
+        fault = self.server.fault(self.path)
+        if fault == "hang":
+            self.server.stopped.wait()
+        if fault in ("refuse", "hang"):
+            return
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as link:
+            link.request(
+                self.command, self.path, body, {"Content-Type": self.headers.get("Content-Type", "")}
+            )
+            response = link.getresponse()
+            content = response.read()
+        if fault is None:
+            self.send_response(response.status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    do_GET = do_POST = do_PUT = forward
+
+    def log_message(self, *args):
+        pass

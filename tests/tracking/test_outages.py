@@ -1,0 +1,119 @@
+"""A real `mlflow server`, behind a gateway that fails in the ways servers do."""
+
+import subprocess
+import time
+import warnings
+
+import pytest
+import pytorch_lightning as pl
+from mlflow import MlflowClient
+
+from perfkit import PerfkitError, StepProfiler, mlflow_logger
+from perfkit.errors import PerfkitWarning
+from perfkit.tracking.run import TrackedRun
+from perfkit.tracking.store import Store
+from tests.profiler.support import fit, loader, same_weights
+from tests.tracking import support
+from tests.tracking.support import Gateway, only_run, spools, steps_of, wait_until
+
+pytestmark = pytest.mark.slow
+GIVE_UP_S = 10
+
+
+@pytest.fixture(scope="module")
+def server_port(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("server"), support.free_port()
+    arguments = ["--backend-store-uri", support.ready_store(folder).uri, "--port", port, "--workers", 1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+        with support.serving(
+            port, "-m", "mlflow", "server", *arguments, cwd=folder, stderr=subprocess.DEVNULL
+        ):
+            yield port
+
+
+@pytest.fixture
+def client(server_port):
+    return MlflowClient(f"http://127.0.0.1:{server_port}")
+
+
+@pytest.fixture
+def gateway(server_port):
+    with Gateway(server_port) as gateway:
+        yield gateway
+
+
+def sync():
+    process = support.python("-m", "perfkit", "sync", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return process.communicate()[0], process.returncode
+
+
+def test_a_slow_server_gets_few_calls_and_every_point(gateway, client):
+    gateway.fault = lambda path: time.sleep(0.05)
+    logger = mlflow_logger("slow", tracking_uri=gateway.uri)
+    logger.run.log_artifact("plans/a.json", "{}")
+    fit(StepProfiler(), data=loader(800), logger=logger, log_every_n_steps=1)
+    run = only_run(client, "slow")
+    assert steps_of(client, run, "train_loss") == steps_of(client, run, "time/step_ms") == list(range(200))
+    assert len(gateway.calls) < 40
+    assert [file.path for file in client.list_artifacts(run.info.run_id, "plans")] == ["plans/a.json"]
+
+
+def test_lost_answers_repeat_neither_the_run_nor_a_point(gateway, client):
+    def fault(path):
+        nth = gateway.calls.count(path)
+        lost = (path.endswith("runs/create") and nth == 1) or (path.endswith("log-batch") and nth in (2, 3))
+        return "lose the answer" if lost else None
+
+    class Lingers(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if batch_idx == 5:
+                wait_until(lambda: trainer.logger.log_metrics({}) or caught_ours())
+
+    def caught_ours():
+        return [warning for warning in caught if warning.category is PerfkitWarning]
+
+    gateway.fault = fault
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        logger = mlflow_logger("flaky", tracking_uri=gateway.uri)
+        trainer = fit(StepProfiler(), Lingers(), logger=logger, log_every_n_steps=1)
+    assert len(caught_ours()) == 1 and not spools()
+    assert same_weights(trainer.lightning_module, fit().lightning_module)
+    run = only_run(client, "flaky")
+    assert steps_of(client, run, "train_loss") == steps_of(client, run, "time/step_ms") == list(range(10))
+    assert run.info.status == "FINISHED"
+
+
+def test_a_server_that_is_down_from_the_start_gets_it_all_through_sync(gateway, client):
+    gateway.fault = lambda path: "refuse"
+    logger = mlflow_logger("down", tracking_uri=gateway.uri, log_model=True)
+    with pytest.warns(PerfkitWarning, match="perfkit sync") as caught:
+        fit(StepProfiler(), logger=logger, enable_checkpointing=True, enable_progress_bar=True)
+    assert sum(warning.category is PerfkitWarning for warning in caught) == 1
+    assert len(spools()) == 1
+
+    gateway.fault = lambda path: None
+    assert sync() == (f"Sent run {logger.version!r} of 'down' to {gateway.uri}.\n", 0)
+    assert sync() == ("Nothing is waiting to be sent.\n", 0)
+    run = only_run(client, "down")
+    assert run.info.status == "FINISHED" and steps_of(client, run, "time/step_ms") == list(range(10))
+    assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["epoch=0-step=10"]
+
+
+def test_a_server_that_stops_answering_is_given_up_on(gateway):
+    run = TrackedRun("hung", store=Store(gateway.uri))
+    run.ids()
+    gateway.fault = lambda path: "hang"
+    run.log_metrics({"x": 1})
+    assert "still being written" in sync()[0]
+    began = time.monotonic()
+    with pytest.warns(PerfkitWarning, match="does not answer"):
+        run.close("FINISHED")
+    assert time.monotonic() - began < GIVE_UP_S + 5  # The rest is slack for a busy machine.
+
+    gateway.fault = lambda path: "refuse"
+    output, status = sync()
+    assert status == 1 and "was not sent" in output and len(spools()) == 1
+    with pytest.raises(PerfkitError, match="cannot be read"), Store(gateway.uri).reading() as client:
+        client.search_experiments()

@@ -1,0 +1,136 @@
+"""The spool's format, and a store or a disk that gets in the way."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import sqlite3
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from perfkit import PerfkitError, mlflow_logger
+from perfkit.errors import PerfkitWarning
+from perfkit.tracking.delivery import Delivery
+from perfkit.tracking.run import TrackedRun
+from perfkit.tracking.spool import ROOT_NAME, Spool
+from perfkit.tracking.store import Store
+from perfkit.tracking.sync import deliver_leftovers
+from perfkit.training.run_keeper import RunKeeper
+from tests.profiler.support import make_trainer
+from tests.tracking.support import REPOSITORY, only_run, runs_in, spools, steps_of, wait_until
+
+slow = pytest.mark.slow
+
+
+def sample_spool():
+    """Its run was killed in the middle of a line, and its folder has moved since."""
+    return Spool(
+        shutil.copytree(REPOSITORY / "tests/samples/spool-v1", Path("mlruns", ROOT_NAME, "1").absolute())
+    )
+
+
+def deliver(spool):
+    reports = []
+    delivery = Delivery(spool, lambda *report: reports.append(report))
+    while delivery.send_some():
+        pass
+    delivery.end_abandoned_run()
+    return [text for kind, text in reports if kind == "notice"]
+
+
+@slow
+def test_the_sample_spool_arrives_once_however_often_it_is_sent(client):
+    spool = sample_spool()
+    for _ in range(2):
+        assert deliver(spool) == []
+        (spool.folder / "delivered").unlink()
+    run = only_run(client, "sample")
+    assert (run.info.run_name, run.info.status, run.info.end_time) == ("first", "KILLED", 1700000003000)
+    assert steps_of(client, run, "loss") == [0, 1]
+    assert steps_of(client, run, "system/cpu_utilization_percentage") == [2]
+    assert run.data.params == {"budget": "0.5"} and run.data.tags["team"] == "vision"
+    assert [file.path for file in client.list_artifacts(run.info.run_id, "notes")] == ["notes/a.txt"]
+
+
+@slow
+def test_a_damaged_line_or_a_refused_point_costs_only_itself(client):
+    spool = sample_spool()
+    with (spool.folder / "records.jsonl").open("a") as file:
+        file.write('\n["metrics", -5, 2, {"loss": 1}]\n["metrics", 1700000005000, 3, {"loss": 1}]\n')
+    damaged, refused = deliver(spool)
+    assert "damaged line" in damaged and "refused 'loss'" in refused
+    assert steps_of(client, only_run(client, "sample"), "loss") == [0, 1, 3]
+
+
+def test_a_newer_spool_is_left_alone():
+    header = sample_spool().folder / "header.json"
+    header.write_text(header.read_text().replace('"version": 1', '"version": 2'))
+    (outcome,) = deliver_leftovers(Store.chosen())
+    assert outcome.failed and "Upgrade perfkit" in outcome.message and header.exists()
+
+
+def test_the_sample_checkpoint_state_names_the_run():
+    state = json.loads((REPOSITORY / "tests/samples/run-state-v1.json").read_text())
+    trainer = make_trainer(logger=mlflow_logger("sample"))
+    keeper, checkpoint = RunKeeper.of(trainer), {}
+    trainer.state.fn, trainer._checkpoint_connector._loaded_checkpoint = "fit", state
+    keeper.continue_checkpoints_run(trainer)
+    keeper.on_save_checkpoint(trainer, None, checkpoint)
+    torch.save(checkpoint, "state.ckpt")
+    assert torch.load("state.ckpt", weights_only=True) == state
+
+
+@slow
+def test_a_locked_database_a_full_disk_and_a_killed_writer_lose_nothing(client, monkeypatch):
+    def write_half(file, content):
+        monkeypatch.setattr(os, "write", refuse)
+        return write(file, content[: len(content) // 2])
+
+    def refuse(file, content):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    write = os.write
+    with TrackedRun("trials") as run:
+        run.ids()
+        with contextlib.closing(sqlite3.connect("mlruns/mlflow.db")) as database:
+            database.execute("BEGIN EXCLUSIVE")
+            run.log_metrics({"x": 0}, 0)
+            time.sleep(4)
+        writer = run._writer
+        writer._process.kill()
+        wait_until(lambda: run.log_metrics({}) or run._writer is not writer)
+        monkeypatch.setattr(os, "write", write_half)
+        with pytest.warns(PerfkitWarning, match="No space left"):
+            run.log_metrics({"x": 1}, 1)
+            run.log_metrics({"x": 2}, 2)
+        monkeypatch.setattr(os, "write", write)
+    assert steps_of(client, only_run(client, "trials"), "x") == [0, 1, 2]
+
+
+@slow
+def test_a_run_deleted_while_it_logs_goes_on_as_a_new_one(client):
+    with TrackedRun("deleted") as run:
+        first, _ = run.ids()
+        client.delete_run(first)
+        run.log_metrics({"x": 1})
+    assert only_run(client, "deleted").data.metrics["x"] == 1 and not spools()
+
+
+@slow
+def test_where_mlruns_cannot_be_written_the_spool_waits_in_the_cache():
+    Path("mlruns").touch()  # Stops root too, as no permission would.
+    logger = mlflow_logger("blocked")
+    assert logger.save_dir is None
+    logger.log_metrics({"x": 1})
+    with pytest.warns(PerfkitWarning, match="cache/perfkit/spool"):
+        with pytest.raises(PerfkitError, match="no id yet"):
+            _ = logger.run_id
+        logger.finalize()
+
+    Path("mlruns").unlink()
+    assert [outcome.failed for outcome in deliver_leftovers(Store.chosen())] == [False]
+    assert [run.data.metrics["x"] for run in runs_in(Store.chosen().client(), "blocked")] == [1]
