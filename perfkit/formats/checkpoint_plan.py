@@ -43,12 +43,16 @@ class CheckpointPlan(Document):
     format: str = "perfkit.checkpoint-plan"
     version: int = 1
     model: str
+    parameter_count: NonNegativeInt
     input_shapes: list[list[NonNegativeInt]]
     plain_activation_bytes: NonNegativeInt
     plain_step_ms: NonNegativeFloat  # forward and backward
     activation_bytes: NonNegativeInt  # predicted
     recompute_ms: NonNegativeFloat  # predicted
     curve: list[TradeOff] = Field(default_factory=list)
+    # Predicted activation bytes from the start of forward to the end of backward.
+    plain_profile: list[NonNegativeInt] = Field(default_factory=list)
+    profile: list[NonNegativeInt] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)
     # The share of each compiled region's activations that torch.compile may keep.
     compiler_budget: Annotated[float, Field(ge=0, le=1)] | None = None

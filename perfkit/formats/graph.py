@@ -68,7 +68,7 @@ class Moment(Record):
     # For each device: activation bytes that are not values, at the start and at the most.
     start_bytes: list[int]
     peak_bytes: list[int]
-    gradient_bytes: list[int]  # weights' gradients that are allocated
+    fixed_bytes: list[int]  # the part of the most that is sized like weights, and not by the batch
 
 
 class StepGraph(Document):
@@ -102,7 +102,7 @@ class StepGraph(Document):
             if moment.event != "other":
                 kind, count = ("op", len(self.ops)) if moment.event == "op" else ("value", len(self.values))
                 check(kind, [moment.subject], count)
-            figures = (moment.start_bytes, moment.peak_bytes, moment.gradient_bytes)
+            figures = (moment.start_bytes, moment.peak_bytes, moment.fixed_bytes)
             if any(len(figure) != len(self.devices) for figure in figures):
                 raise ValueError("a moment needs one figure for each device")
         return self

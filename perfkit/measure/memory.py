@@ -35,16 +35,12 @@ class Ledger:
     timeline: Timeline
     resident_bytes: Counter[str]  # at the start, gradients included
     activations: dict[Block, int | None] = field(default_factory=dict)  # block -> until when it is one
-    gradients: list[tuple[str, Span]] = field(default_factory=list)
     released: list[tuple[str, Span]] = field(default_factory=list)  # resident bytes that went away
     optimizer_spans: list[tuple[int, int | None]] = field(default_factory=list)
 
     @property
     def devices(self) -> list[str]:
         return sorted({*self.resident_bytes, *(block.device for block in self.timeline.blocks)})
-
-    def gradient_levels(self, device: str) -> np.ndarray:
-        return self.timeline.levels(span for where, span in self.gradients if where == device)
 
     def activation_levels(self, device: str, blocks: Iterable[Block]) -> np.ndarray:
         levels = self.timeline.levels(
@@ -149,7 +145,6 @@ class MemoryMeter:
         timeline = ledger.timeline
         for index, (device, nbytes) in self._old_gradients.items():
             released = timeline.marks.get(self._release_marks.get(index, -1))
-            ledger.gradients.append((device, (0, released, nbytes)))
             if released is not None:
                 ledger.released.append((device, (released, None, nbytes)))
         taken = [(timeline.marks[mark], at) for mark, at in self._accumulations if mark in timeline.marks]
@@ -161,6 +156,4 @@ class MemoryMeter:
             block = timeline.block_at(address, position)
             if block and block not in booked:
                 booked.add(block)
-                since = position if position < timeline.length else block.born
-                ledger.activations[block] = since
-                ledger.gradients.append((block.device, (since, block.freed, block.nbytes)))
+                ledger.activations[block] = position if position < timeline.length else block.born

@@ -33,7 +33,9 @@ def build_graph(
     log: TraceLog, ledger: Ledger | None, findings: Findings, shortcut_costs: dict[Output, ShortcutCost]
 ) -> StepGraph:
     """Without a ledger, gradients' memory is estimated. `shortcut_costs` is read and added to."""
-    devices = sorted({*(value.device for value in log.values), *(ledger.devices if ledger else ())}) or ["cpu"]
+    devices = sorted({*(value.device for value in log.values), *(ledger.devices if ledger else ())}) or [
+        "cpu"
+    ]
     memory = _MeasuredMemory(log, ledger, devices) if ledger else _EstimatedMemory(log, devices)
     times = _Times(log, findings)
     for entry in log.values:
@@ -42,7 +44,12 @@ def build_graph(
             shortcut_costs[entry.output] = ShortcutCost(ms / entry.nbytes, workspace / entry.nbytes)
 
     def replay_of(index: int, entry: ValueEntry) -> Replay | None:
-        if entry.replay is None or entry.op is None or entry.output in findings.kept or index in memory.unowned:
+        if (
+            entry.replay is None
+            or entry.op is None
+            or entry.output in findings.kept
+            or index in memory.unowned
+        ):
             return None
         ms, workspace = times.forward_ms(entry.op), memory.op_workspace(entry)
         if shortcut := findings.exact[entry.output]:
@@ -170,7 +177,9 @@ class _MeasuredMemory:
         rest = ledger.activations.keys() - of_values - set(own)
         self._rest = np.array([ledger.activation_levels(device, rest) for device in devices])
         self._own = timeline.levels((block.born, block.freed, block.nbytes) for block in own)
-        self._gradients = np.array([ledger.gradient_levels(device) for device in devices])
+        weight_sizes = {weight.nbytes for weight in log.weights} - {value.nbytes for value in log.values}
+        of_the_batch = [block for block in rest if block.nbytes not in weight_sizes]
+        self._growing = np.array([ledger.activation_levels(device, of_the_batch) for device in devices])
         self._starts = [self._marks[mark] for _, _, mark in log.events]
         self._op_starts = {op: self._marks[mark] for event, op, mark in log.events if event == "op"}
 
@@ -187,7 +196,10 @@ class _MeasuredMemory:
         device = self._devices.index(entry.device)
         outputs = sum(block.nbytes for block in self._births[entry.op])
         siblings = max(0, outputs - entry.nbytes)
-        return max(0, int(self._op_peak(entry.op)[device] - self._rest[device, self._op_starts[entry.op]])) + siblings
+        return (
+            max(0, int(self._op_peak(entry.op)[device] - self._rest[device, self._op_starts[entry.op]]))
+            + siblings
+        )
 
     def trial_workspace(self, entry: ValueEntry) -> int:
         trial = self._log.trials[entry.output]
@@ -198,14 +210,14 @@ class _MeasuredMemory:
         events = sorted(zip(self._starts, self._log.events, strict=True))
         starts = [start for start, _ in events]
         peaks = np.maximum.reduceat(self._rest, starts, axis=1).T
-        gradients = np.maximum.reduceat(self._gradients, starts, axis=1).T
+        fixed = peaks - np.maximum.reduceat(self._growing, starts, axis=1).T
         return [
             Moment(
                 event=event,  # type: ignore[arg-type]
                 subject=subject,
                 start_bytes=self._rest[:, start].tolist(),
                 peak_bytes=(self._op_peak(subject) if event == "op" else peaks[at]).tolist(),
-                gradient_bytes=gradients[at].tolist(),
+                fixed_bytes=fixed[at].tolist(),
             )
             for at, (start, (event, subject, _)) in enumerate(events)
         ]
@@ -230,7 +242,6 @@ class _EstimatedMemory:
         for index, value in enumerate(log.values):
             made[value.op].append(index)
         nodes = {node.event: node.op for node in log.nodes}
-        gradients = sum(weight.nbytes for weight in log.weights if weight.trainable)
         working = [0] * len(self._devices)
         moments = []
         for at, (event, subject, _) in enumerate(log.events):
@@ -238,6 +249,6 @@ class _EstimatedMemory:
                 working, op = [0] * len(self._devices), nodes[at]
                 for index in () if op is None else (*log.ops[op].inputs, *made[op]):
                     working[self._devices.index(log.values[index].device)] += 2 * log.values[index].nbytes
-            figures = {"start_bytes": working, "peak_bytes": working, "gradient_bytes": [gradients] * len(working)}
+            figures = {"start_bytes": working, "peak_bytes": working, "fixed_bytes": [0] * len(working)}
             moments.append(Moment(event=event, subject=subject, **figures))  # type: ignore[arg-type]
         return moments

@@ -101,7 +101,9 @@ class TracingTape(CheckedTape):
             elif storage.nbytes() != self.log.values[index].nbytes:
                 self.log.note_resized(index)
 
-    def _add_value(self, storage: UntypedStorage, tensor: Tensor, key: OpKey, output: int, op: int | None) -> None:
+    def _add_value(
+        self, storage: UntypedStorage, tensor: Tensor, key: OpKey, output: int, op: int | None
+    ) -> None:
         previous = self._indices.get(storage)
         index = self._indices[storage] = len(self.log.values)
         shape = [] if tensor.is_nested else list(tensor.shape)
@@ -190,7 +192,9 @@ class TracingTape(CheckedTape):
             index = self._indices.get(next(storages_of(outputs_of(result)[output])))
             if index is None or self.log.values[index].output != (key, output):
                 continue
-            known = [(s, self._source_indices[id(s)]) for s in recipe.sources if id(s) in self._source_indices]
+            known = [
+                (s, self._source_indices[id(s)]) for s in recipe.sources if id(s) in self._source_indices
+            ]
             residue = sum(source.value.nbytes for source, at in known if at is None)
             self.log.values[index].replay = ReplayEntry(
                 inputs=[at for _, at in known if at is not None],
@@ -240,7 +244,9 @@ class TracingTape(CheckedTape):
     def _begin_node(self, op: int | None) -> None:
         self._poll()
         self.note("other")
-        self.log.begin_node(op, None if op is None else self.log.ops[op].timing[0].device, len(self.log.events) - 1)
+        self.log.begin_node(
+            op, None if op is None else self.log.ops[op].timing[0].device, len(self.log.events) - 1
+        )
 
 
 def _nodes_under(roots: Sequence[Any]) -> list[Any]:

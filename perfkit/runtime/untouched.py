@@ -25,7 +25,9 @@ def untouched(model: nn.Module, batch: object = None) -> Iterator[None]:
     modules = list(model.modules())
     attributes = [dict(vars(module)) for module in modules]
     held = [item for fields in attributes for name, item in fields.items() if name != "_trainer"]
-    containers = [(item, copy.copy(item)) for item in (*held, batch) if isinstance(item, list | dict | set | deque)]
+    containers = [
+        (item, copy.copy(item)) for item in (*held, batch) if isinstance(item, list | dict | set | deque)
+    ]
     tensors = tensors_in([[item for item in held if isinstance(item, Tensor | list | tuple | dict)], batch])
     tensors = [tensor for tensor in tensors if not tensor.is_meta]
     contents = [(s, flat_view(s).to("cpu", copy=True)) for s in distinct_storages(tensors)]

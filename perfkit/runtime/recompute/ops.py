@@ -39,7 +39,8 @@ _FILLS = frozenset(("bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero
 REPLAYABLE = frozenset((*_POINTWISE.split(), *(f"{name}_" for name in _POINTWISE.split()), *_OTHER.split()))
 REPLAYABLE |= _FILLS
 
-# Schemas hide these: batch norm writes its running statistics, and `_unsafe_view` aliases its input.
+# Schemas hide these: batch norm writes its running statistics, collectives write their tensors, and
+# `_unsafe_view` aliases its input.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _HIDDEN_VIEWS = frozenset(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"))
 
@@ -77,7 +78,7 @@ def describe(func: Any) -> OpInfo:
     writes = tuple(
         (at, argument.name)
         for at, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
+        if (argument.alias_info is not None and argument.alias_info.is_write) or func.namespace == "c10d"
     )
     updates_statistics = "batch_norm" in name and not any(
         part in name for part in ("backward", "no_training", "no_update", "functional")
@@ -104,7 +105,7 @@ def operands(args: Args, kwargs: Kwargs) -> Iterator[Tensor]:
         if isinstance(argument, Tensor):
             yield argument
         elif isinstance(argument, list | tuple):
-            yield from (item for item in argument if isinstance(item, Tensor))
+            yield from operands(tuple(argument), {})
 
 
 def outputs_of(result: Any) -> tuple[Any, ...] | list[Any]:

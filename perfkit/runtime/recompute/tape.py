@@ -118,7 +118,9 @@ class Tape:
     def _call(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
         return info.func(*args, **kwargs)
 
-    def _run_dropping(self, key: Any, drops: tuple[Drop, ...], info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+    def _run_dropping(
+        self, key: Any, drops: tuple[Drop, ...], info: OpInfo, args: Args, kwargs: Kwargs
+    ) -> Any:
         # A rerun is recorded first, because the op may overwrite its inputs and moves the generator on.
         rerun = self._rerun_recipe(info, args, kwargs) if drops[-1].shortcut is None else None
         result = self._run_keeping(info, args, kwargs)
@@ -230,6 +232,12 @@ class Tape:
     def before_write(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             for storage in storages_of(tensor):
+                self._before_storage_write(storage)
+
+    def before_optimizer(self, weights: Iterable[Tensor]) -> None:
+        """An optimizer is about to step, unseen, in the middle of the step."""
+        for storage in (storage for weight in weights for storage in storages_of(weight)):
+            if self._pinned_value(storage):
                 self._before_storage_write(storage)
 
     def _before_storage_write(self, storage: UntypedStorage) -> None:

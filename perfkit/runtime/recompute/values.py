@@ -4,7 +4,7 @@
                             └────▶ Recipe ─▶ Source …   dropped
 
 Nothing points the other way, so reference counts free each value after its last reader.
-`planning/checkpoint/simulate.py` models exactly this file; change them together.
+`planning/checkpoint/kernels.py` models exactly this file; change them together.
 """
 
 from __future__ import annotations

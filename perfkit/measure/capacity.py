@@ -1,0 +1,158 @@
+"""How much memory there is, and how much of it training takes before any activation."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from perfkit.formats.sizes import MIB
+from perfkit.measure.memory import MemoryMeter, bytes_by_device
+from perfkit.runtime.tensors import distinct_storages, tensors_in
+from perfkit.runtime.untouched import same_random_state
+
+# The share of free memory that tensors can really use, after the allocator's fragmentation.
+_USABLE = {"cuda": 0.92, "cpu": 0.8}
+_RESERVE_BYTES = 64 * MIB
+_CGROUP = Path("/sys/fs/cgroup")
+_PROBE_COUNT, _PROBE_SIDE = 8, 64
+
+
+def free_bytes(device: str, processes: int = 1) -> float:
+    """What this process could still allocate. `processes` share the host's memory."""
+    if device.startswith("cuda"):
+        unreserved, total = torch.cuda.mem_get_info(device)
+        allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+        return min(unreserved + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(
+            device
+        )
+    if device != "cpu":
+        return math.inf
+    return min(psutil.virtual_memory().available / processes, _cgroup_room() / processes, _rlimit_room())
+
+
+def usable_bytes(device: str, free: float) -> float:
+    return max(0.0, free - min(_RESERVE_BYTES, free / 8)) * _USABLE.get(device.partition(":")[0], 1.0)
+
+
+def _rlimit_room() -> float:
+    if sys.platform != "linux":
+        return math.inf
+    process = psutil.Process()
+    used = process.memory_info()
+    limits = (
+        (process.rlimit(psutil.RLIMIT_DATA)[0], used.data),
+        (process.rlimit(psutil.RLIMIT_AS)[0], used.vms),
+    )
+    return min((limit - size for limit, size in limits if limit != psutil.RLIM_INFINITY), default=math.inf)
+
+
+def _cgroup_room() -> float:
+    """Containers and SLURM jobs see the whole host's memory, and are killed at their group's limit."""
+    try:
+        own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+        rooms = [math.inf]
+        for group in (_CGROUP / own, *(_CGROUP / own).parents):
+            if (group / "memory.max").exists() and (
+                limit := (group / "memory.max").read_text().strip()
+            ) != "max":
+                stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                rooms.append(int(limit) - int(stat["anon"]) - int(stat["shmem"]))  # The rest is cache.
+        return min(rooms)
+    except (OSError, KeyError, ValueError):
+        return math.inf
+
+
+@dataclass(frozen=True)
+class StandingCosts:
+    """Bytes on each device, counting what has not been allocated yet."""
+
+    weights: Counter[str]
+    gradients: Counter[str]  # with DDP's buckets
+    optimizer_state: Counter[str]
+    optimizer_workspace: Counter[str]  # only during its step, when the activations are gone
+    present: Counter[str]  # how much of all this is allocated now
+    state_share: float  # optimizer state for each trainable byte
+
+    def total(self) -> Counter[str]:
+        return self.weights + self.gradients + self.optimizer_state
+
+
+def standing_costs(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets: bool) -> StandingCosts:
+    parameters = list(model.parameters())
+    weights = bytes_by_device(distinct_storages([*parameters, *model.buffers()]))
+    trainable = bytes_by_device(distinct_storages(p for p in parameters if p.requires_grad))
+    buckets = trainable if has_buckets else Counter()
+    present = (
+        weights
+        + buckets
+        + bytes_by_device(distinct_storages(p.grad for p in parameters if p.grad is not None))
+    )
+    state: Counter[str] = Counter()
+    workspace: Counter[str] = Counter()
+    for optimizer in optimizers:
+        held = bytes_by_device(distinct_storages(tensors_in(optimizer.state)))
+        present += held
+        expected, temporary = _optimizer_needs(optimizer)
+        state += held | expected
+        workspace |= temporary
+    share = state.total() / max(trainable.total(), 1)
+    return StandingCosts(weights, trainable + buckets, state, workspace, present, share)
+
+
+def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
+    state: Counter[str] = Counter()
+    workspace: Counter[str] = Counter()
+    for group in optimizer.param_groups:
+        trained = [p for p in group["params"] if p.requires_grad]
+        storages = distinct_storages(trained)
+        if not storages:
+            continue
+        state_share, temporaries = _probe(optimizer, group, storages[0].device, trained[0].dtype)
+        for device, total in bytes_by_device(storages).items():
+            largest = max(storage.nbytes() for storage in storages if str(storage.device) == device)
+            # A `foreach` step has temporaries for all weights at once; a loop, for one at a time.
+            needed = (
+                temporaries / _PROBE_COUNT * total if temporaries >= _PROBE_COUNT else temporaries * largest
+            )
+            state[device] += round(state_share * total)
+            workspace[device] = max(workspace[device], round(needed))
+    return state, workspace
+
+
+def _probe(
+    optimizer: Optimizer, group: dict, device: torch.device, dtype: torch.dtype
+) -> tuple[float, float]:
+    """Steps a twin of the optimizer on small weights: its state a byte, and its temporaries in weights."""
+    weights = nn.ParameterList(
+        torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device, dtype=dtype) for _ in range(_PROBE_COUNT)
+    )
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    try:
+        with same_random_state({device}, []):
+            twin = copy.copy(optimizer)  # Optimizers copy their groups and state, and leave their hooks.
+            twin.param_groups, twin.state = [{**group, "params": list(weights)}], defaultdict(dict)
+            if any(isinstance(item, Optimizer) for item in vars(twin).values()):
+                raise TypeError("a wrapper would step the real optimizer inside it")
+            step = type(optimizer).step
+            step(twin, lambda: torch.zeros(()))
+            meter = MemoryMeter(weights, [twin])
+            meter.start()
+            try:
+                step(twin, lambda: torch.zeros(()))
+            finally:
+                temporary = meter.stop().activation_bytes.get(str(device), 0)
+    except Exception:  # An optimizer that cannot be copied is taken for Adam.
+        return 2.0, 3.0
+    state = sum(storage.nbytes() for storage in distinct_storages(tensors_in(twin.state)))
+    return state / (_PROBE_COUNT * weights[0].nbytes), temporary / weights[0].nbytes

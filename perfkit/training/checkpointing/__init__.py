@@ -1,0 +1,1 @@
+"""What ActivationCheckpointing does at each step: trace, plan, apply, check and log."""

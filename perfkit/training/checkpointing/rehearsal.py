@@ -1,0 +1,116 @@
+"""Runs the user's step for measurement's sake, before training, and leaves no trace."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from perfkit.runtime.patches import Patches
+from perfkit.runtime.tensors import tensors_in
+from perfkit.runtime.untouched import untouched
+from perfkit.training.checkpointing.step import Step
+
+
+@dataclass
+class Outcome:
+    """Copies in host memory."""
+
+    outputs: list[Tensor] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)
+
+
+class Rehearsal:
+    def __init__(self, trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any) -> None:
+        self.batch, self.ms = batch, 0.0
+        self._trainer, self._model = trainer, trainer.lightning_module
+        self._args, self._kwargs = args, kwargs
+
+    def run(self, make_step: Callable[[], Step], outcome: Outcome | None = None) -> Step:
+        """Afterwards, `ms` is how long it took."""
+        with self._nothing_changes(outcome) as steps:
+            start = _when_idle(self._model)
+            steps.append(make_step())
+            with steps[0]:
+                with self._trainer.precision_plugin.train_step_context():
+                    output = self._model.training_step(*self._args, **self._kwargs)
+                loss = output.get("loss") if isinstance(output, Mapping) else output
+                if self._model.automatic_optimization and loss is not None:
+                    loss.backward()
+            self.ms = (_when_idle(self._model) - start) * 1e3
+            if outcome is not None:
+                outcome.outputs += [_on_host(tensor) for tensor in tensors_in(output)]
+                self._copy_gradients(outcome)
+        return steps[0]
+
+    def _copy_gradients(self, outcome: Outcome) -> None:
+        outcome.gradients += [_on_host(p.grad) for p in self._model.parameters() if p.grad is not None]
+
+    @contextmanager
+    def _nothing_changes(self, outcome: Outcome | None) -> Iterator[list[Step]]:
+        trainer, steps = self._trainer, list[Step]()
+
+        def closure_alone(
+            original: Any, optimizer: Optimizer, closure: Callable[[], Any], *_: Any, **__: Any
+        ) -> Any:
+            with steps[0].optimizer_step():
+                with steps[0].closure(optimizer):
+                    result = closure()
+                if outcome is not None:
+                    self._copy_gradients(outcome)
+            return result
+
+        def plain_backward(original: Any, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+            loss.backward(*args, **kwargs)
+            return loss
+
+        with ExitStack() as stack:
+            stack.enter_context(untouched(self._model, self.batch))
+            stack.enter_context(_schedules_restored(trainer))
+            patches = Patches()
+            stack.callback(patches.undo)
+            patches.wrap(self._model, "log", _nothing)
+            patches.wrap(trainer.strategy, "backward", plain_backward)
+            patches.wrap(trainer.strategy, "optimizer_step", closure_alone)
+            for optimizer in trainer.optimizers:  # for those that the user steps without Lightning
+                patches.wrap(optimizer, "step", _nothing)
+            yield steps
+
+
+def _when_idle(model: nn.Module) -> float:
+    for device in {parameter.device for parameter in model.parameters() if parameter.is_cuda}:
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return getattr(tensor, "to_local", lambda: tensor)().to("cpu", copy=True)
+
+
+@contextmanager
+def _schedules_restored(trainer: Any) -> Iterator[None]:
+    """Under manual optimization the step itself moves schedulers and the step count on."""
+    owners = [config.scheduler for config in trainer.lr_scheduler_configs]
+    owners.append(trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress)
+    states = [copy.deepcopy(owner.state_dict()) for owner in owners]
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    settings = [copy.deepcopy({name: item for name, item in g.items() if name != "params"}) for g in groups]
+    try:
+        yield
+    finally:
+        for owner, state in zip(owners, states, strict=True):
+            owner.load_state_dict(state)
+        for group, setting in zip(groups, settings, strict=True):
+            group.update(setting)

@@ -1,0 +1,121 @@
+"""One batch with and without the plan: what differs, what is saved and what it costs."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.sizes import format_size
+from perfkit.measure.memory import MemoryMeter
+from perfkit.training.checkpointing.controller import Controller
+from perfkit.training.checkpointing.rehearsal import Outcome, Rehearsal
+from perfkit.training.checkpointing.step import Step
+
+_TIMED_PAIRS = 3
+_MOST_PLANNING_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Verification:
+    output_difference: float
+    gradient_difference: float
+    plain_bytes: int
+    planned_bytes: int
+    plain_ms: float
+    planned_ms: float
+    solve_seconds: float
+
+    def metrics(self) -> dict[str, float]:
+        figures = {
+            "verify/output_difference": self.output_difference,
+            "verify/gradient_difference": self.gradient_difference,
+            "verify/time_overhead": self.planned_ms / self.plain_ms - 1,
+            "verify/solve_s": self.solve_seconds,
+        }
+        if self.plain_bytes:
+            figures["verify/memory_cut"] = 1 - self.planned_bytes / self.plain_bytes
+        return figures
+
+    def __str__(self) -> str:
+        figures = self.metrics()
+        memory = "not measured, because another profiler is in use"
+        if self.plain_bytes:
+            sizes = f"{format_size(self.plain_bytes)} to {format_size(self.planned_bytes)}"
+            memory = f"{figures['verify/memory_cut']:.1%} (activation peak from {sizes})"
+        return (
+            f"Largest output difference:   {self.output_difference:g}\n"
+            f"Largest gradient difference: {self.gradient_difference:g}\n"
+            f"Memory cut:                  {memory}\n"
+            f"Time overhead:               {figures['verify/time_overhead']:+.1%} "
+            f"(forward and backward from {self.plain_ms:.1f} ms to {self.planned_ms:.1f} ms)\n"
+            f"Solve time:                  {self.solve_seconds:.2f} s"
+        )
+
+
+def verify(controller: Controller, rehearsal: Rehearsal) -> Verification:
+    """Plans on rehearsals, so that the step compared is the one that training will run."""
+
+    def planned_step() -> Step:
+        return controller.begin(rehearsal.batch)
+
+    for _ in range(_MOST_PLANNING_STEPS):
+        controller.finish(rehearsal.run(planned_step))
+        if not controller.is_planning:
+            break
+
+    def plain_step() -> Step:
+        return Step(compiler=controller.compiler)
+
+    def measured(make_step: Callable[[], Step], outcome: Outcome) -> int:
+        meter = MemoryMeter(controller.setting.model) if controller.setting.can_measure else None
+        ledger = rehearsal.run(lambda: make_step().measured_by(meter), outcome).ledger
+        return max(ledger.reading().activation_bytes.values(), default=0) if ledger else 0
+
+    plain, planned = Outcome(), Outcome()
+    try:
+        plain_bytes = measured(plain_step, plain)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise PerfkitError(
+            "verify=True needs the step to fit in memory without recompute too, and it does not. "
+            "Verify on a smaller batch, then train without verify=True."
+        ) from None
+    planned_bytes = measured(planned_step, planned)
+
+    def timed(make_step: Callable[[], Step]) -> float:
+        rehearsal.run(make_step)
+        return rehearsal.ms
+
+    pairs = [(timed(plain_step), timed(planned_step)) for _ in range(_TIMED_PAIRS)]
+    plain_ms = statistics.median(plain_ms for plain_ms, _ in pairs)
+    return Verification(
+        _largest_difference(plain.outputs, planned.outputs),
+        _largest_difference(plain.gradients, planned.gradients),
+        plain_bytes if controller.compiler is None else controller.plain_bytes,
+        planned_bytes,
+        plain_ms,
+        plain_ms * statistics.median(planned_ms / plain_ms for plain_ms, planned_ms in pairs),
+        controller.solve_seconds,
+    )
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)
+
+
+def _largest_difference(first: list[Tensor], second: list[Tensor]) -> float:
+    if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
+        return math.inf
+    largest = 0.0
+    for a, b in ((a.to_dense(), b.to_dense()) for a, b in zip(first, second, strict=True)):
+        differs = (a != b) & ~(a.isnan() & b.isnan())
+        if differs.any():
+            gaps = (a[differs] * 1.0 - b[differs] * 1.0).abs().nan_to_num(math.inf, math.inf)
+            largest = max(largest, gaps.max().item())
+    return largest
