@@ -129,6 +129,8 @@ class TrackedRun:
         while self._ids is None:
             self._append(deliver=True)
             with self._guarded():
+                if self._writer:
+                    self._writer.hurry()
                 self._listen()
             if self._ids is None:
                 trouble = self._writer.trouble if self._writer else "nothing can be spooled"

@@ -51,12 +51,12 @@ class Store:
             path = uri[len(_SQLITE) :].partition("?")[0]
             if not uri.lower().startswith(_SQLITE) or path in ("", ":memory:") or os.path.isdir(path):
                 raise PerfkitError(f"The tracking URI {uri!r} names no database file. {remedy}")
-        elif uri.lower().startswith("file:") or not ("://" in uri or uri == "databricks"):
-            if os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
-                raise PerfkitError(
-                    f"The tracking URI {uri!r} means MLflow's file store, which MLflow refuses. {remedy} "
-                    "`mlflow migrate-filestore` moves old runs to a database."
-                )
+        is_folder = uri.lower().startswith("file:") or not ("://" in uri or uri == "databricks")
+        if is_folder and os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
+            raise PerfkitError(
+                f"The tracking URI {uri!r} means MLflow's file store, which MLflow refuses. {remedy} "
+                "`mlflow migrate-filestore` moves old runs to a database."
+            )
         return cls.at(uri)
 
     def __str__(self) -> str:

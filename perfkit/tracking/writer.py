@@ -13,12 +13,17 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import brief
 from perfkit.tracking.system_metrics import SystemSampler
+from perfkit.tracking.writer_process import HURRY
 
 SEND_EVERY_S = 3.0
 RETRY_EVERY_S = 1.0
+# Loading MLflow takes seconds of CPU. Where training has every core, that would slow its steps.
+SPARE_CORE_WAIT_S = 30.0
 GIVE_UP_S = 9.0  # Leaves a second of the promised ten for the two processes to end.
 GAVE_UP = 3
 _TICK_S = 0.1
@@ -30,6 +35,7 @@ class Writer:
     def __init__(self, spool: Spool, parent: int, reports: int) -> None:
         self._spool, self._parent, self._reports = spool, parent, reports
         self._closing = threading.Event()
+        self._awaited = threading.Event()  # The process that logs is waiting for this one.
         self._said: set[str] = set()
         self._trouble: str | None = None
         self._failed = False
@@ -39,6 +45,7 @@ class Writer:
     def run(self, live: bool) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
         sampler = SystemSampler(self._spool)
+        self._wait_for_a_spare_core()
         from perfkit.tracking.delivery import Delivery
 
         delivery = Delivery(self._spool, self.report)
@@ -66,8 +73,17 @@ class Writer:
             if last_round:
                 self._spool.remove()
                 return
-            self._closing.wait(SEND_EVERY_S)
-            self._progress_at = time.monotonic()
+            if not self._closing.wait(SEND_EVERY_S):
+                self._awaited.clear()
+                self._wait_for_a_spare_core()
+
+    def _wait_for_a_spare_core(self) -> None:
+        deadline, look_s = time.monotonic() + SPARE_CORE_WAIT_S, 0.5
+        while time.monotonic() < deadline and not self._closing.is_set():
+            before = _idle_seconds()
+            if self._awaited.wait(look_s) or _idle_seconds() - before > look_s / 2:
+                break
+        self._progress_at = time.monotonic()
 
     def report(self, kind: str, value: Any) -> None:
         if kind == "notice":
@@ -90,9 +106,10 @@ class Writer:
         while True:
             if closed_at is not None:
                 time.sleep(_TICK_S)
-            elif select.select([sys.stdin], [], [], _TICK_S)[0] or os.getppid() != self._parent:
+            elif self._producer_ended():
                 closed_at = time.monotonic()
                 self._closing.set()
+                self._awaited.set()
             cpu_times.append(time.process_time())
             if not self._needs_store:
                 cpu_times.clear()
@@ -102,6 +119,21 @@ class Writer:
             self._set_trouble(self._trouble or "it does not answer")
             if closed_at is not None and time.monotonic() >= closed_at + GIVE_UP_S:
                 os._exit(GAVE_UP)
+
+    def _producer_ended(self) -> bool:
+        if not select.select([sys.stdin], [], [], _TICK_S)[0]:
+            return os.getppid() != self._parent
+        if os.read(sys.stdin.fileno(), 1) != HURRY:
+            return True
+        self._awaited.set()
+        return False
+
+
+def _idle_seconds() -> float:
+    """Summed over the cores that this process may use."""
+    cores = psutil.cpu_times(percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+    return sum(core.idle for index, core in enumerate(cores) if index in allowed)
 
 
 def main(folder: str, parent: str, mode: str) -> None:

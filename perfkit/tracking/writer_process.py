@@ -12,6 +12,7 @@ from pathlib import Path
 from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import FAIL_FAST
 
+HURRY, FINISH = b"!", b"."
 # A scheduler signals every process of a job. The writer leaves by itself once its work is done.
 _BOOTSTRAP = """
 import signal, sys
@@ -31,6 +32,7 @@ class WriterProcess:
         self.trouble: str | None = None  # Why the store is failing, while it is.
         self.notices: list[str] = []
         self._heard = b""
+        self._hurried = False
         package_parent = Path(__file__).parents[2]
         arguments = [package_parent, spool.folder, os.getpid(), "live" if live else "late"]
         self._process = subprocess.Popen(
@@ -61,11 +63,18 @@ class WriterProcess:
                 self.notices.append(value)
         return running
 
+    def hurry(self) -> None:
+        """Has the writer open the run now, even if training has every core."""
+        if not self._hurried:
+            self._hurried = True
+            with contextlib.suppress(BrokenPipeError):
+                self._orders.write(HURRY)
+
     def finish(self) -> bool:
         """Waits until the store holds everything (True), or until the writer gives up on it."""
         # A byte, because forked data loaders hold the pipe open and no end of file would arrive.
         with self._orders, contextlib.suppress(BrokenPipeError):
-            self._orders.write(b".")
+            self._orders.write(FINISH)
         with self._reports:
             status = self._process.wait()
             self.listen()

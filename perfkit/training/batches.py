@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _PLAIN = (str, bytes, int, float)
 
 
-def shapes_in(batch: Any) -> list[tuple[int, ...]]:
+def collated_shapes(batch: Any) -> list[tuple[int, ...]]:
     """The shape of each tensor and array. A list of numbers or texts counts as one of its length."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return [(len(batch.unbind()),) if getattr(batch, "is_nested", False) else batch.shape]  # type: ignore[union-attr]
@@ -29,14 +29,14 @@ def shapes_in(batch: Any) -> list[tuple[int, ...]]:
         parts = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
     else:
         return []
-    return [shape for part in parts for shape in shapes_in(part)]
+    return [shape for part in parts for shape in collated_shapes(part)]
 
 
 def evident_batch_size(
     batch: Any, trainer: Trainer, shapes: list[tuple[int, ...]] | None = None
 ) -> int | None:
     """The first dimension, if everything in the batch shares it and the loader agrees."""
-    sizes = {shape[0] for shape in (shapes_in(batch) if shapes is None else shapes) if shape}
+    sizes = {shape[0] for shape in (collated_shapes(batch) if shapes is None else shapes) if shape}
     loader = trainer.train_dataloader
     if len(sizes) != 1 or len(_loaders_in(loader)) > 1:
         return None

@@ -64,14 +64,23 @@ class OtherDestination:
             write_atomically(self._folder / artifact_path(path), as_bytes(content))
 
 
-class RunKeeper(Callback):
+class LightCallback(Callback):
+    """Lightning spends microseconds on each hook of each callback, but skips a hook that is None."""
+
+    on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
+    on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
+
+
+class RunKeeper(LightCallback):
     """It stays with its trainer, so that a checkpoint saved after `fit` also names the run."""
+
+    on_train_batch_start: Any = None
+    on_train_batch_end: Any = None  # Set for the first batch only.
 
     def __init__(self) -> None:
         self.destinations: list[MLflowDestination | OtherDestination] = []
         self._params: set[str] = set()
         self._faults: set[str] = set()
-        self._before_first_batch = False
 
     @classmethod
     def of(cls, trainer: Trainer) -> RunKeeper:
@@ -140,18 +149,17 @@ class RunKeeper(Callback):
             if not destination.is_stock:
                 destination.run.begin()
         if self.destinations:
-            self._before_first_batch = True
+            self.on_train_batch_end = self._after_first_batch
             with self._guarded(self):
                 self._log_unless_the_users(describe_run(trainer), pl_module)
 
-    def on_train_batch_end(
+    def _after_first_batch(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._before_first_batch:
-            self._before_first_batch = False
-            with self._guarded(self):
-                if "batch_size" not in self._params and (size := evident_batch_size(batch, trainer)):
-                    self._log_unless_the_users({"batch_size": size}, pl_module)
+        self.on_train_batch_end = None
+        with self._guarded(self):
+            if "batch_size" not in self._params and (size := evident_batch_size(batch, trainer)):
+                self._log_unless_the_users({"batch_size": size}, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._flush()

@@ -154,7 +154,7 @@ def test_plans_load_from_a_run_also_after_the_folder_has_moved(client, monkeypat
         == resolve_plan(plan, PlacementPlan)
         == plan
     )
-    with pytest.raises(PerfkitError, match="is a PlacementPlan. Give a CheckpointPlan"):
+    with pytest.raises(PerfkitError, match=r"is a PlacementPlan\. Give a CheckpointPlan"):
         resolve_plan(uri, perfkit.CheckpointPlan)
     for wrong, message in [
         (uri.replace("placement", "other"), "no such file.*plans/placement.json"),

@@ -10,15 +10,15 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from perfkit.errors import PerfkitError
 from perfkit.report.comparison import summary_line
-from perfkit.training.packages import Callback
 from perfkit.training.profiling.recording import Recording
+from perfkit.training.run_keeper import LightCallback
 from perfkit.training.run_log import RunLog
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class StepProfiler(Callback):
+class StepProfiler(LightCallback):
     """Logs each training batch's time and its parts, throughput and peak memory, and a summary at the end.
 
     Args:

@@ -37,7 +37,7 @@ class Ranks:
         return self._batches >= self._due_after
 
     def gather(self, *, measuring: bool) -> list[Step]:
-        """On rank 0, the steps that every rank has finished. A rank that gave up measuring still takes part."""
+        """On rank 0, the steps that all ranks have finished. One that gave up measuring still takes part."""
         own, self._own = self._own, []
         everyones: list[list[Step] | None] | None = (
             [None] * len(self._waiting) if dist.get_rank() == 0 else None

@@ -18,7 +18,7 @@ from perfkit.errors import PerfkitWarning
 from perfkit.measure.step_clock import PAUSED, StepClock
 from perfkit.tracking.spool import now_ms
 from perfkit.tracking.store import brief
-from perfkit.training.batches import evident_batch_size, shapes_in
+from perfkit.training.batches import evident_batch_size, collated_shapes
 from perfkit.training.profiling.memory import StepMemory
 from perfkit.training.profiling.phases import Phases
 from perfkit.training.profiling.ranks import Ranks, several_ranks
@@ -94,7 +94,7 @@ class Recording:
         step = self._step = Step(self._loop.total_batch_idx + self._index_offset, steady)
         self._batches += 1
         self._trained = False
-        shapes = shapes_in(batch)
+        shapes = collated_shapes(batch)
         if not self._fetches_by_itself():
             self._count(step, batch, shapes)
         self._memory.begin()
@@ -117,14 +117,16 @@ class Recording:
         if step.metered:
             self._clock.leave()
         if self._fetches_by_itself():
-            self._count(step, batch, shapes_in(batch))
+            self._count(step, batch, collated_shapes(batch))
         if self._batches == 1 and (size := self._samples(step)):
             self._log.log_params({"batch_size": size})
 
-    @_harmless
     def optimizer_works(self, works: bool) -> None:
         if meter := self._memory.meter:
-            meter.begin_optimizer() if works else meter.end_optimizer()
+            try:
+                meter.begin_optimizer() if works else meter.end_optimizer()
+            except Exception as error:
+                self.give_up(error)
 
     def logged_batch_size(self, size: Any) -> None:
         if not isinstance(size, torch.Tensor) or size.is_cpu:  # Reading any other would stall its device.
@@ -156,11 +158,11 @@ class Recording:
         else:
             self._clock.discard()
         self._logged_sizes.clear()
-        self._read_clock(False)
 
     def flush(self) -> None:
         """With several ranks, all must call this together."""
         self._logged_at = time.monotonic()
+        self._read_clock(False)  # Many steps at once cost far less than one each time.
         if self._ranks:
             try:
                 self._take(self._ranks.gather(measuring=self.measuring))

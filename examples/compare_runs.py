@@ -1,0 +1,38 @@
+"""Log two batch sizes to MLflow, and compare the runs. `perfkit ui` then shows them in the browser."""
+
+import subprocess
+import sys
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import perfkit
+
+
+class Autoencoder(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
+
+    def training_step(self, batch, batch_idx):
+        loss = nn.functional.mse_loss(self.net(batch), batch)
+        self.log("train_loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+run_ids = []
+for batch_size in (32, 128):
+    logger = perfkit.mlflow_logger("batch-sizes", run_name=f"batch-{batch_size}")
+    trainer = pl.Trainer(
+        max_epochs=1, devices=1, logger=logger, callbacks=[perfkit.StepProfiler()], log_every_n_steps=10
+    )
+    trainer.fit(Autoencoder(), DataLoader(torch.randn(3840, 256), batch_size=batch_size))
+    run_ids.append(logger.run_id)
+
+# In a shell: perfkit compare --experiment batch-sizes
+subprocess.run([sys.executable, "-m", "perfkit", "compare", *run_ids], check=True)
