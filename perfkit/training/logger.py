@@ -68,7 +68,8 @@ def mlflow_logger(
     if store.database and not store.database.exists() and any(store.folder.glob("*/meta.yaml")):
         warnings.warn(
             f"{store.folder} holds runs in MLflow's old file store, and the new database will not show them. "
-            f"To bring them over: mlflow migrate-filestore --source {store.folder} --target {store}",
+            f"To convert them: mlflow migrate-filestore --source {store.folder} "
+            f"--target sqlite:///{store.folder / 'old-runs.db'}",
             PerfkitWarning,
             stacklevel=2,
         )

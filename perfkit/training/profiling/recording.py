@@ -18,7 +18,7 @@ from perfkit.errors import PerfkitWarning
 from perfkit.measure.step_clock import PAUSED, StepClock
 from perfkit.tracking.spool import now_ms
 from perfkit.tracking.store import brief
-from perfkit.training.batches import evident_batch_size, collated_shapes
+from perfkit.training.batches import collated_shapes, evident_batch_size
 from perfkit.training.profiling.memory import StepMemory
 from perfkit.training.profiling.phases import Phases
 from perfkit.training.profiling.ranks import Ranks, several_ranks
