@@ -137,6 +137,7 @@ class Delivery:
                     if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was quicker.
                         raise
                 experiment = self.client.get_experiment_by_name(name)
+            assert experiment
             if experiment.lifecycle_stage == "active":
                 break
             name = f"{wanted} ({number})"
@@ -146,6 +147,7 @@ class Delivery:
                 f"The MLflow experiment {wanted!r} was deleted, and MLflow keeps its name taken, so this "
                 f"run goes to {name!r}. `mlflow gc` frees the name.",
             )
+        assert experiment
         return str(experiment.experiment_id)
 
     def _send_records(self) -> bool:

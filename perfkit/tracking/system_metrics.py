@@ -28,7 +28,7 @@ class SystemSampler:
 
         if os.environ.get("MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING", "").strip().lower() in ("false", "0"):
             return
-        kinds = [cpu_monitor.CPUMonitor, disk_monitor.DiskMonitor, network_monitor.NetworkMonitor]
+        kinds: list[Any] = [cpu_monitor.CPUMonitor, disk_monitor.DiskMonitor, network_monitor.NetworkMonitor]
         for kind in [*kinds, gpu_monitor.GPUMonitor]:
             with contextlib.suppress(Exception):  # No GPU, or no driver for it.
                 self._monitors.append(kind())
@@ -47,7 +47,7 @@ class SystemSampler:
             self._sample_once()
 
     def _sample_once(self) -> None:
-        values = {}
+        values: dict[str, float] = {}
         for monitor in self._monitors:
             with contextlib.suppress(Exception):
                 monitor.collect_metrics()

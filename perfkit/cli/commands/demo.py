@@ -9,7 +9,7 @@ BUDGETS = (None, 0.6, 0.4)
 
 
 def demo(
-    steps: Annotated[int, typer.Option(min=1, max=10_000, help="Training steps in each run.")] = 30,
+    steps: Annotated[int, typer.Option(min=1, max=10_000, help="Training steps in each run.")] = 24,
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Train a ResNet plain and under two memory budgets, log each run, and compare them."""

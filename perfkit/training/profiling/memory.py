@@ -33,7 +33,7 @@ class StepMemory:
         self._cuda = CudaPeaks(devices)
         self.meter: MemoryMeter | None = None
         # Only one torch profiler can run, and Lightning's would fail on finding ours.
-        self.blocked = isinstance(trainer.profiler, _TORCH_PROFILERS)
+        self.blocked = isinstance(trainer.profiler, _TORCH_PROFILERS)  # type: ignore[attr-defined]
         self._batches = 0
         self._sampled_batch = 0
         self._due_at = 0.0
