@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import logging
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,7 +18,7 @@ from torch import Tensor, nn
 
 from perfkit.errors import PerfkitError
 from perfkit.runtime.tensors import tensors_in
-from perfkit.training.packages import from_each_package
+from perfkit.training.packages import PACKAGES, from_each_package
 
 DEFAULT_BATCH_SIZE = 8
 _FUNCTION_HINT = "package.module:function, where the function returns a LightningModule and a batch"
@@ -42,6 +46,34 @@ def load_model(name: str, batch_size: int | None = None) -> tuple[LightningModul
     if batch_size is not None:
         raise PerfkitError(f"{name} makes its own batch. Leave --batch-size out, or change the function.")
     return _from_function(name)
+
+
+def run_one_step(module: LightningModule, batch: Any, callback: Any, logger: Any) -> None:
+    """With the trainer of the module's own Lightning package, on a GPU if there is one."""
+    package = next(p for p in map(import_module, PACKAGES) if isinstance(module, p.LightningModule))
+    with without_lightnings_advice():
+        package.Trainer(
+            accelerator="cuda" if torch.cuda.is_available() else "cpu",
+            devices=1,
+            max_epochs=1,
+            limit_val_batches=0,
+            deterministic="warn" if torch.cuda.is_available() else None,
+            logger=logger,
+            callbacks=[callback],
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        ).fit(module.train(), torch.utils.data.DataLoader([batch], batch_size=None, collate_fn=lambda same: same))
+
+
+@contextmanager
+def without_lightnings_advice() -> Iterator[None]:
+    """It is meant for real jobs, and would bury a command's own output."""
+    for package in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
+        logging.getLogger(package).setLevel(logging.WARNING)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning")
+        yield
 
 
 def _from_torchvision(name: str, batch_size: int) -> tuple[LightningModule, Any]:

@@ -9,8 +9,8 @@ import atexit
 import ctypes
 import itertools
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,10 @@ import numpy as np
 import torch
 from torch._C import _autograd, _profiler
 
-_MARK = "perfkit mark "
+# A mark is a short-lived allocation, known again by its address and its odd size. `record_function`
+# would not do: a scope that opens in one profile and closes in the next writes to freed memory.
+_MARK_SIZES = range(20_001, 22_001, 2)
+_unread_marks: dict[tuple[int, int], deque[int]] = defaultdict(deque)
 _mark_numbers = itertools.count()
 _open_logs: list[AllocationLog] = []
 _while_enabled = ExitStack()
@@ -90,9 +93,9 @@ class AllocationLog:
     def mark(self) -> int:
         """Names the present position."""
         mark = next(_mark_numbers)
-        _autograd._record_function_with_args_exit(
-            _autograd._record_function_with_args_enter(f"{_MARK}{mark}")
-        )
+        if _open_logs:
+            nbytes = _MARK_SIZES[mark % len(_MARK_SIZES)]
+            _unread_marks[torch.UntypedStorage(nbytes, device="cpu").data_ptr(), nbytes].append(mark)
         return mark
 
     def stop(self) -> Timeline:
@@ -138,8 +141,8 @@ def _enable() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
         _autograd._prepare_profiler(config, activities)
-        # The user scope alone leaves out an event for each op, which is most of the profiler's cost.
-        _autograd._enable_profiler(config, activities, {_profiler.RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+        # No code here opens this scope, so only allocations are recorded, at little cost.
+        _autograd._enable_profiler(config, activities, {_profiler.RecordScope.LITE_INTERPRETER})  # type: ignore[call-arg]
     finally:
         if not level_was_given:
             del os.environ["KINETO_LOG_LEVEL"]
@@ -149,17 +152,16 @@ def _enable() -> None:
 def _drain() -> None:
     with _while_enabled:
         results = _autograd._disable_profiler()
-    for event in sorted(_walk(results.experimental_event_tree()), key=lambda event: event.start_time_ns):
-        if event.tag == _profiler._EventType.Allocation:
-            fields = event.extra_fields
+    events = [e for e in results.experimental_event_tree() if e.tag == _profiler._EventType.Allocation]
+    for event in sorted(events, key=lambda event: event.start_time_ns):
+        fields: Any = event.extra_fields
+        address, nbytes = fields.ptr, fields.alloc_size
+        if marks := _unread_marks.get((address, nbytes)):
+            mark = marks.popleft()
             for log in _open_logs:
-                log._timeline.add_event(fields.ptr, fields.alloc_size, str(fields.device))
-        elif (name := event.name).startswith(_MARK):
+                log._timeline.add_mark(mark)
+        else:
+            device = str(fields.device)
             for log in _open_logs:
-                log._timeline.add_mark(int(name.removeprefix(_MARK)))
-
-
-def _walk(events: Iterable[Any]) -> Iterator[Any]:
-    for event in events:
-        yield event
-        yield from _walk(event.children)
+                log._timeline.add_event(address, nbytes, device)
+    _unread_marks.clear()

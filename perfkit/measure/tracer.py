@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -48,7 +49,7 @@ def trace_step(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> Step
 class _Watched:
     """What autograd holds on a traced step, so that reading and letting go of it are seen."""
 
-    __slots__ = ("index", "packed", "tape")
+    __slots__ = ("__weakref__", "index", "packed", "tape")
 
     def __init__(self, tape: TracingTape, index: int, packed: Any) -> None:
         self.tape, self.index, self.packed = tape, index, packed
@@ -76,6 +77,7 @@ class TracingTape(CheckedTape):
         self._source_indices: dict[int, int | None] = {}
         self._preparations: dict[int, tuple[Stamp, Stamp]] = {}
         self._ops_by_node: dict[int, int] = {}
+        self._handles: dict[int, weakref.WeakSet[_Watched]] = defaultdict(weakref.WeakSet)
         self._overhead_depth = 0
         self._key: OpKey = ("", "", 0)
         for number, tensor in enumerate(tensors_in(batch)):
@@ -144,6 +146,12 @@ class TracingTape(CheckedTape):
         inputs = [self._indices[storage] for storage in read if storage in self._indices]
         weights = [self._weight_indices[s._cdata] for s in read if s._cdata in self._weight_indices]
         number = len(self.log.ops)
+        written = [(t, s) for t in (info.written(args, kwargs) if info.writes else ()) for s in storages_of(t)]
+        written = [(t, s) for t, s in written if self._indices.get(s) in self._in_users_hands]
+        # Autograd holds a storage, so what it saved before a write holds the new value after it.
+        moved = [(handle, s) for _, s in written for handle in self._handles.pop(self._indices[s], ())]
+        for handle, _ in moved:
+            self.note("release", handle.index)
         self.note("op", number)
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
         start = Stamp(device)
@@ -153,10 +161,10 @@ class TracingTape(CheckedTape):
         flops = _count_flops(info, args, kwargs, result)
         self.log.ops.append(OpEntry(self._key, inputs, weights, timing, signature, flops, self._mark()))
         self._ops_by_node.setdefault(torch.autograd._get_sequence_nr() - 1, number)
-        for tensor in info.written(args, kwargs) if info.writes else ():
-            for storage in storages_of(tensor):
-                if self._indices.get(storage) in self._in_users_hands:
-                    self._add_value(storage, tensor, self._key, 0, number)
+        for tensor, storage in written:
+            self._add_value(storage, tensor, self._key, 0, number)
+        for handle, storage in moved:
+            self._note_save(handle, self._indices[storage])
         for output, tensor in enumerate(outputs_of(result)):
             for storage in storages_of(tensor) if isinstance(tensor, Tensor) else ():
                 if storage.nbytes() and storage not in self._indices and all(storage is not s for s in read):
@@ -216,8 +224,13 @@ class TracingTape(CheckedTape):
             if index not in self._in_users_hands:
                 return packed
             assert index is not None
-            self.note("save", index)
-            return _Watched(self, index, packed)
+            return self._note_save(_Watched(self, index, packed), index)
+
+    def _note_save(self, handle: _Watched, index: int) -> _Watched:
+        handle.index = index
+        self._handles[index].add(handle)
+        self.note("save", index)
+        return handle
 
     def unpack(self, packed: Any) -> Tensor:
         if type(packed) is not _Watched:

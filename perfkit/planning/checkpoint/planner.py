@@ -17,9 +17,10 @@ from perfkit.planning.checkpoint.segments import segment_plans
 
 CURVE_POINTS = 8
 # The search's length counts simulated events, never seconds, so that a seed fixes its result.
-_EVENTS_PER_SOLVE = 1.5e8
+_EVENTS_PER_SOLVE = 1.3e8
 _LARGE_GRAPH_EVENTS = 3000
 _TRIALS_PER_VALUE = 1500
+_FIRST_HEAT, _COOLING = 0.25, 100  # in units of the time that an average value is worth
 _MOST_FORWARD_PASSES = 3.0  # No plan replays more than this, however little memory it would need.
 
 
@@ -80,7 +81,7 @@ class Planner:
     def lowest(self, limits: Limits) -> Solution:
         """The plan with the lowest level. It ignores measured times, so every run finds the same one."""
         model = self.problem.model(limits, timed=False)
-        best = min(self._starts(model), key=lambda states: self._rank_by_level(model, states))
+        best = min(self._starts(), key=lambda states: self._rank_by_level(model, states))
         for _ in range(4):
             level = self._simulate(model, best)[1]
             # A limit just out of reach turns the search for the lowest plan into one for a plan that fits.
@@ -99,20 +100,22 @@ class Planner:
             points.append(self._fastest(int(limit), points, 0.2 / CURVE_POINTS))
         return _frontier(points)
 
-    def solve(self, limits: Limits, hints: Sequence[Solution] = ()) -> Solution:
+    def solve(self, limits: Limits) -> Solution:
         """The fastest plan that fits, or the lowest where none does."""
         if self.excess(self.plain, limits) <= 0:
             return self.plain
-        known = [*self.curve, *hints]
+        known = list(self.curve)
         if all(self.excess(solution, limits) > 0 for solution in known):
             known.append(self.lowest(limits) if np.ptp(limits) else self.least)
             if self.excess(known[-1], limits) > 0:
                 return known[-1]
-        return self._fastest(limits, known, 0.6)
+        found = self._fastest(limits, known, 0.6)
+        self.curve = _frontier([*self.curve, found])
+        return found
 
     def _fastest(self, limits: Limits, known: Sequence[Solution], effort: float) -> Solution:
         model = self.problem.model(limits)
-        starts = [self.problem.opened(solution.states) for solution in known] + self._starts(model)
+        starts = [self.problem.opened(solution.states) for solution in known] + self._starts()
         price = self._first_price(model)
 
         def penalised(states: np.ndarray) -> float:
@@ -127,7 +130,7 @@ class Planner:
         best = min([found, *(solution.states for solution in known), *starts], key=rank)
         return self._tidy(self._anneal(model, best, effort * 0.3, heat=0.2), model)
 
-    def _starts(self, model: Model) -> list[np.ndarray]:
+    def _starts(self) -> list[np.ndarray]:
         return [self.problem.opened(self.plain.states), *self._segment_plans]
 
     @cached_property
@@ -149,8 +152,8 @@ class Planner:
         if not len(free):
             return start
         price = self._first_price(model)
-        hot = HEAT * heat * price * float(model.values[free, NBYTES].mean()) + 1e-12
-        settings = hot, hot / COOL, price, 100 * price, _most_ms(model)
+        hot = _FIRST_HEAT * heat * price * float(model.values[free, NBYTES].mean()) + 1e-12
+        settings = hot, hot / _COOLING, price, 100 * price, _most_ms(model)
         best = start.copy()
         random = np.array([self._seed], dtype=np.int64)
         trials = int(self._trials * effort) + 1
@@ -170,9 +173,6 @@ class Planner:
     def _simulate(self, model: Model, states: np.ndarray) -> tuple[float, int]:
         ms, level, _ = kernels.simulate(model, states, *self._scratch[:3], math.inf)
         return ms, level
-
-
-HEAT, COOL = 0.1, 30
 
 
 def _most_ms(model: Model) -> float:

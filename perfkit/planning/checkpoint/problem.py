@@ -23,6 +23,7 @@ HOST_MS_PER_REPLAY = 0.04  # Python's share of recording and replaying one op
 _COPIED_BYTES_PER_MS = 5e6
 _FLOPS_PER_MS = 1e8
 _NEIGHBOURS = 12
+_NEGLIGIBLE = 256  # Saved values this many times smaller than the largest live as they do in plain training.
 # Columns of `Model.values` and `Model.costs`.
 NBYTES, DEVICE, PREVIOUS, TARGET, WORKSPACE, RESIDUE, FIRST_INPUT, END_INPUT = range(8)
 REPLAY_MS, PREPARE_MS, COPY_MS = range(3)
@@ -57,6 +58,8 @@ class Problem:
         self.saved = np.zeros(len(graph.values), dtype=bool)
         self.saved[[moment.subject for moment in graph.moments if moment.event == "save"]] = True
         self.replayable = np.array([value.replay is not None for value in graph.values], dtype=bool)
+        self._decided = self._depends_on_the_plan()
+        self._from_batch = self._made_from_the_batch()
         self._values, self._inputs = self._value_table()
         self._events, moments, ends_moment = self._event_table()
         self._start, self._peak = self._levels(moments, ends_moment)
@@ -86,7 +89,34 @@ class Problem:
         return {self.graph.values[index].key: HOLDS[states[index]] for index in np.flatnonzero(states)}
 
     def _is_activation(self, index: int | None) -> bool:
-        return index is not None and self.graph.values[index].op is not None
+        return index is not None and self._decided[index]
+
+    def _depends_on_the_plan(self) -> np.ndarray:
+        """The other values' bytes go into the levels, which halves the events that a trial goes through."""
+        values = self.graph.values
+        small = max((value.nbytes for value in values), default=0) / _NEGLIGIBLE
+        decided = self.replayable.copy()
+        for index, value in enumerate(values):
+            for source in value.replay.inputs if value.replay else ():
+                decided[source] |= values[source].nbytes > small or not self.saved[source]
+            if value.overwrites is not None:
+                decided[[index, value.overwrites]] = True
+        return decided & np.array([value.op is not None for value in values], dtype=bool)
+
+    def _undecided_levels(self) -> np.ndarray:
+        values, moments = self.graph.values, self.graph.moments
+        born = {moment.subject: at for at, moment in enumerate(moments) if moment.event == "op"}
+        holders, freed = [1] * len(values), [len(moments)] * len(values)
+        for at, moment in enumerate(moments):
+            if change := {"save": 1, "release": -1, "forget": -1}.get(moment.event):
+                holders[moment.subject] += change
+                freed[moment.subject] = len(moments) if holders[moment.subject] else at
+        changes = np.zeros((len(moments) + 1, len(self.graph.devices)), dtype=np.int64)
+        for index, value in enumerate(values):
+            if value.op in born and not self._decided[index]:
+                changes[born[value.op], value.device] += self._values[index, NBYTES]
+                changes[freed[index], value.device] -= self._values[index, NBYTES]
+        return np.cumsum(changes, axis=0)[:-1]
 
     def _made_from_the_batch(self) -> list[bool]:
         """False for what comes from weights alone, such as their lower-precision copies."""
@@ -100,13 +130,12 @@ class Problem:
     def _value_table(self) -> tuple[np.ndarray, np.ndarray]:
         table = np.zeros((len(self.graph.values), 8), dtype=np.int64)
         inputs: list[int] = []
-        from_batch = self._made_from_the_batch()
         for index, value in enumerate(self.graph.values):
             replay = value.replay
             first = len(inputs)
             inputs += [i for i in replay.inputs if self._is_activation(i)] if replay else []
             target = replay.overwrites if replay else None
-            scale = self._scale if from_batch[index] else 1
+            scale = self._scale if self._from_batch[index] else 1
             table[index] = (
                 value.nbytes * scale if value.op is not None else 0,
                 value.device,
@@ -122,14 +151,16 @@ class Problem:
     def _event_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         outputs: dict[int | None, list[int]] = defaultdict(list)
         for index, value in enumerate(self.graph.values):
-            outputs[value.op].append(index)
+            if self._decided[index]:
+                outputs[value.op].append(index)
         rows = []
         for at, moment in enumerate(self.graph.moments):
             if moment.event == "op":  # Later outputs first: a shortcut to the first may read them.
                 made = outputs[moment.subject]
                 rows += [(BORN, value, at, value == made[0]) for value in reversed(made)]
             elif moment.event != "other" and self._is_activation(moment.subject):
-                rows.append((_EVENTS[moment.event], moment.subject, at, True))
+                if moment.event != "read" or self.replayable[moment.subject]:
+                    rows.append((_EVENTS[moment.event], moment.subject, at, True))
             if not rows:
                 rows.append((NOTHING, 0, at, True))
         table = np.array(rows, dtype=np.int64).reshape(-1, 4)
@@ -141,8 +172,9 @@ class Problem:
             np.array([getattr(moment, field) for moment in self.graph.moments], dtype=np.int64).reshape(shape)
             for field in ("start_bytes", "peak_bytes", "fixed_bytes")
         )
-        start = np.round(start * self._scale).astype(np.int64)
-        peak = np.round((peak - fixed) * self._scale).astype(np.int64) + fixed
+        undecided = self._undecided_levels()
+        start = np.round(start * self._scale).astype(np.int64) + undecided
+        peak = np.round((peak - fixed) * self._scale).astype(np.int64) + fixed + undecided
         # A moment without an event of its own counts towards the event before it.
         event_peaks = peak[moments]
         owners = np.searchsorted(moments, np.arange(len(peak)), side="right") - 1

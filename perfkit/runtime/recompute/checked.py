@@ -25,6 +25,7 @@ from perfkit.runtime.recompute.values import Recipe, Source, Value, no_ambient_s
 from perfkit.runtime.tensors import copy_of, dense, flat_view, storages_of
 
 Output = tuple[OpKey, int]
+_SAVED_THEN_WRITTEN = "its storage is written after autograd saved it"
 
 
 @dataclass
@@ -132,6 +133,8 @@ class CheckedTape(Tape):
         reason = None
         if any(self._history(storage).exposed for storage in read):
             reason = "it reads a tensor whose address was handed out"
+        elif info.writes and any(self._history(storage).saved for storage in storages_of(args[0])):
+            reason = _SAVED_THEN_WRITTEN
         elif _ambient_settings() != self._ambient:
             reason = "it ran on a side stream or under other backend settings"
         elif info.name == "convolution" and args[6] and args[0].is_cuda and not _deterministic_cudnn():
@@ -207,10 +210,10 @@ class CheckedTape(Tape):
     def _before_storage_write(self, storage: UntypedStorage) -> None:
         history = self._history(storage)
         if history.saved:
-            self._forbid([history.maker], "it is overwritten after autograd saved it")
+            self._forbid([history.maker], _SAVED_THEN_WRITTEN)
         if storage._cdata not in self._born and storage.nbytes() > SNAPSHOT_BYTES:
             self._forbid([*history.readers], "it reads a weight or buffer that the step overwrites")
-        history.maker, history.readers, history.saved = None, [], False
+        history.maker, history.readers = None, []
         with self._overhead():
             super()._before_storage_write(storage)
 

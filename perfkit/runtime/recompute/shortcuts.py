@@ -108,10 +108,25 @@ def _apply_dropout(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
     return torch.ops.aten.native_dropout_backward.default, (x, outputs[1], 1 / (1 - p))
 
 
+def _skip_the_guard(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
+    # Asking whether the guard is needed would stall a GPU.
+    return (_softmax_unless_masked, tuple(args)) if args[0].is_cpu and args[0].dim() else None
+
+
+def _softmax_unless_masked(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`_safe_softmax` spends most of its time looking for wholly masked rows, which plain softmax makes NaN."""
+    out = torch.softmax(x, dim, dtype)
+    if not out.select(dim, 0).isnan().any():
+        return out
+    del out
+    return torch.ops.aten._safe_softmax.default(x, dim, dtype)
+
+
 _STATISTICS = Shortcut("saved statistics", _normalise, _uneven_affine)
 SHORTCUTS: dict[str, dict[int, Shortcut]] = {
     "native_batch_norm": {0: _STATISTICS},
     "cudnn_batch_norm": {0: _STATISTICS},
+    "_safe_softmax": {0: Shortcut("plain softmax", _skip_the_guard)},
     "bernoulli": {0: Shortcut("one bit an element", _pack_mask(0))},
     "bernoulli_": {0: Shortcut("one bit an element", _pack_mask(0))},
     "native_dropout": {
