@@ -24,7 +24,7 @@ from perfkit.runtime.recompute.frugal import FrugalRule
 from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
 from perfkit.runtime.recompute.recording import Recording
 from perfkit.runtime.recompute.shortcuts import Shortcut
-from perfkit.runtime.recompute.tape import ModulePaths
+from perfkit.runtime.recompute.tape import ModulePaths, witness_in_handler
 from perfkit.runtime.recompute.values import Recipe, Source, Value
 from perfkit.runtime.tensors import shapes_in, storages_of, tensors_in
 from perfkit.runtime.untouched import untouched
@@ -79,7 +79,6 @@ class TracingTape(CheckedTape):
         self._ops_by_node: dict[int, int] = {}
         self._handles: dict[int, weakref.WeakSet[_Watched]] = defaultdict(weakref.WeakSet)
         self._overhead_depth = 0
-        self._key: OpKey = ("", "", 0)
         for number, tensor in enumerate(tensors_in(batch)):
             for storage in storages_of(tensor):
                 self._add_value(storage, tensor, ("", "batch", number), 0, None)
@@ -135,7 +134,6 @@ class TracingTape(CheckedTape):
 
     def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
         self._poll()
-        self._key = key
         self._source_indices.clear()
         self._preparations.clear()
         return super()._run_checking(info, key, args, kwargs)
@@ -146,7 +144,9 @@ class TracingTape(CheckedTape):
         inputs = [self._indices[storage] for storage in read if storage in self._indices]
         weights = [self._weight_indices[s._cdata] for s in read if s._cdata in self._weight_indices]
         number = len(self.log.ops)
-        written = [(t, s) for t in (info.written(args, kwargs) if info.writes else ()) for s in storages_of(t)]
+        written = [
+            (t, s) for t in (info.written(args, kwargs) if info.writes else ()) for s in storages_of(t)
+        ]
         written = [(t, s) for t, s in written if self._indices.get(s) in self._in_users_hands]
         # Autograd holds a storage, so what it saved before a write holds the new value after it.
         moved = [(handle, s) for _, s in written for handle in self._handles.pop(self._indices[s], ())]
@@ -155,7 +155,7 @@ class TracingTape(CheckedTape):
         self.note("op", number)
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
         start = Stamp(device)
-        result = info.func(*args, **kwargs)
+        result = info.call(*args, **kwargs)
         timing = start, Stamp(device)
         signature = info.func, *((tuple(t.shape), t.dtype) for t in tensors if not t.is_nested)
         flops = _count_flops(info, args, kwargs, result)
@@ -182,16 +182,19 @@ class TracingTape(CheckedTape):
             self._source_indices.pop(id(source), None)
         return source
 
+    def _witness_of_kept(self, value: Value, tensor: Tensor) -> Callable[[], Tensor | None]:
+        return witness_in_handler(tensor)  # Holding the tensor would hide when the user lets go of it.
+
     def _shortcut_recipe(self, shortcut: Shortcut, args: Args, outputs: Any) -> Recipe | None:
         start = Stamp(self.log.running_device())
         recipe = super()._shortcut_recipe(shortcut, args, outputs)
         self._preparations[id(recipe)] = start, Stamp(start.device)
         return recipe
 
-    def _try(self, output: Output, attempt: Callable[[], UntypedStorage]) -> UntypedStorage:
+    def _try(self, output: Output, recipe: Recipe) -> UntypedStorage:
         device = self.log.running_device()
         first_mark, start = self._mark(), Stamp(device)
-        storage = attempt()
+        storage = super()._try(output, recipe)
         self.log.trials[output] = Trial((start, Stamp(device)), first_mark, self._mark())
         return storage
 

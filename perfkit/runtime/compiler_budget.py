@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from perfkit.runtime.patches import Patches
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 LEAST = 0.01  # At 0 the partitioner saves inputs alone, and draws random numbers again in backward.
 
 
@@ -28,6 +29,14 @@ def _is_compiled_function(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable") and not getattr(
         function, "_torchdynamo_disable", False
     )
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo leaves it and its callees alone. `torch.compiler.disable` would add a wrapper to each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def users_budget() -> float:

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 _MAX_DEPTH = 8
+_STRIDED = torch.strided
 
 
 def tensors_in(data: Any) -> list[Tensor]:
@@ -71,8 +72,8 @@ def distinct_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
 def dense(tensor: Tensor) -> Tensor | None:
     """The plain strided tensor that `tensor` is or merely wraps; None for any other kind."""
     if type(tensor) in PLAIN_TYPES:
-        ordinary = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
-        return tensor if ordinary and not tensor.is_complex() and not tensor.is_neg() else None
+        unusual = tensor.is_nested or tensor.is_quantized or tensor.is_complex() or tensor.is_neg()
+        return None if unusual or tensor.layout is not _STRIDED else tensor
     # Ops on torch.distributed's wrappers may communicate.
     if not hasattr(tensor, "__tensor_flatten__") or type(tensor).__module__.startswith("torch.distributed"):
         return None

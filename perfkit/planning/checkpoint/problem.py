@@ -19,7 +19,7 @@ _EVENTS = {"save": SAVE, "read": READ, "release": RELEASE, "forget": FORGET}
 NO_LEVEL = -(2**61)
 Limits = Sequence[int] | int  # activation bytes, for each device or for all
 
-HOST_MS_PER_REPLAY = 0.04  # Python's share of recording and replaying one op
+HOST_MS_PER_REPLAY = 0.07  # Python's share of recording and replaying one op
 _COPIED_BYTES_PER_MS = 5e6
 _FLOPS_PER_MS = 1e8
 _NEIGHBOURS = 12
@@ -158,9 +158,11 @@ class Problem:
             if moment.event == "op":  # Later outputs first: a shortcut to the first may read them.
                 made = outputs[moment.subject]
                 rows += [(BORN, value, at, value == made[0]) for value in reversed(made)]
-            elif moment.event != "other" and self._is_activation(moment.subject):
-                if moment.event != "read" or self.replayable[moment.subject]:
-                    rows.append((_EVENTS[moment.event], moment.subject, at, True))
+            elif (
+                moment.event != "other"
+                and (self.replayable if moment.event == "read" else self._decided)[moment.subject]
+            ):
+                rows.append((_EVENTS[moment.event], moment.subject, at, True))
             if not rows:
                 rows.append((NOTHING, 0, at, True))
         table = np.array(rows, dtype=np.int64).reshape(-1, 4)

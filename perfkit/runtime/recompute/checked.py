@@ -6,7 +6,7 @@ What it learns goes into `Findings`, from which the plain `Tape` gets its decisi
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,8 +19,16 @@ from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.runtime.recompute import exposure
 from perfkit.runtime.recompute.frugal import FrugalRule
 from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
-from perfkit.runtime.recompute.shortcuts import Shortcut
-from perfkit.runtime.recompute.tape import SNAPSHOT_BYTES, Drop, ModulePaths, Tape
+from perfkit.runtime.recompute.shortcuts import Call, Shortcut
+from perfkit.runtime.recompute.tape import (
+    SNAPSHOT_BYTES,
+    Decisions,
+    Drop,
+    ModulePaths,
+    Tape,
+    Unrecordable,
+    could_be_small_state,
+)
 from perfkit.runtime.recompute.values import Recipe, Source, Value, no_ambient_state
 from perfkit.runtime.tensors import copy_of, dense, flat_view, storages_of
 
@@ -36,13 +44,18 @@ class Findings:
     exact: dict[Output, Shortcut | None] = field(default_factory=dict)  # None: by running the op again
     kept: dict[Output, str] = field(default_factory=dict)  # never replayed, and why
 
-    def decisions(self, wanted: Mapping[Output, bool]) -> dict[OpKey, tuple[Drop, ...]]:
+    read_outside_state: set[OpKey] = field(default_factory=set)
+
+    def decisions(self, wanted: Mapping[Output, bool]) -> Decisions:
         """The part of a plan (output -> stays once replayed) that is known to be safe."""
-        decisions: dict[OpKey, tuple[Drop, ...]] = dict.fromkeys(self.seen, ())
+        drops: dict[OpKey, tuple[Drop, ...]] = dict.fromkeys(self.seen, ())
         for output in sorted(wanted, reverse=True):
+            key, index = output
             if output in self.exact and output not in self.kept:
-                decisions[output[0]] += (Drop(output[1], wanted[output], self.exact[output]),)
-        return decisions
+                drops[key] += (
+                    Drop(index, wanted[output], self.exact[output], key in self.read_outside_state),
+                )
+        return Decisions(drops, frozenset(name for (_, name, _), dropped in drops.items() if dropped))
 
 
 @dataclass(slots=True)
@@ -57,10 +70,12 @@ class CheckedTape(Tape):
     def __init__(
         self, paths: ModulePaths, findings: Findings, wanted: Mapping[Output, bool] | FrugalRule
     ) -> None:
-        super().__init__(paths, {})
+        super().__init__(paths, Decisions({}, frozenset()))
         self.findings = findings
         self._rule = wanted if isinstance(wanted, FrugalRule) else None
         self._wanted = {} if isinstance(wanted, FrugalRule) else wanted
+        self._born: set[int] = set()  # addresses of the storage objects made in this step
+        self._key: OpKey = ("", "", 0)
         self._ambient = _ambient_settings()
         self._histories: weakref.WeakKeyDictionary[UntypedStorage, _History] = weakref.WeakKeyDictionary()
         self._watch = exposure.ExposureWatch(self._on_exposure)
@@ -74,8 +89,11 @@ class CheckedTape(Tape):
         """Work that a plain step would not do."""
         return no_ambient_state()
 
-    def _try(self, output: Output, attempt: Callable[[], UntypedStorage]) -> UntypedStorage:
-        return attempt()
+    def _call(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+        return info.call(*args, **kwargs)
+
+    def _try(self, output: Output, recipe: Recipe) -> UntypedStorage:
+        return recipe.run().untyped_storage()
 
     def _after_op(self, info: OpInfo, key: OpKey, result: Any, recipes: dict[int, Recipe]) -> None:
         pass
@@ -92,9 +110,39 @@ class CheckedTape(Tape):
         with exposure.profile_hook(None):
             yield
 
-    def run(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
-        with exposure.profile_hook(None):
-            return self._run_checking(info, self._next_key(info), args, kwargs)
+    def route(self, info: OpInfo) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with exposure.profile_hook(None):
+                self._key = self._next_key(info)
+                return self._run_checking(info, self._key, args, kwargs)
+
+        return run
+
+    def _run_keeping(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+        self.before_write(info.written(args, kwargs))
+        result = self._call(info, args, kwargs)
+        if not info.writes:
+            self._note_born(outputs_of(result))
+        return result
+
+    def _note_born(self, candidates: Iterable[Any]) -> None:
+        tensors = (item for item in candidates if isinstance(item, Tensor))
+        self._born.update(storage._cdata for tensor in tensors for storage in storages_of(tensor))
+
+    def _capture_shortcut(self, call: Call, args: Args) -> Recipe:
+        self._note_born(item for item in call[1] if all(item is not given for given in args))  # residues
+        return super()._capture_shortcut(call, args)
+
+    def _capture_target(self, recipe: Recipe, info: OpInfo, target: Tensor) -> None:
+        if any(storage._cdata not in self._born for storage in storages_of(target)):
+            raise Unrecordable  # Dropping something that outlives the step would free nothing.
+        super()._capture_target(recipe, info, target)
+
+    def _wants_snapshot(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        wanted = storage._cdata not in self._born and could_be_small_state(tensor, storage)
+        if wanted:
+            self.findings.read_outside_state.add(self._key)
+        return wanted
 
     def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
         self.findings.seen.add(key)
@@ -107,7 +155,7 @@ class CheckedTape(Tape):
         candidates = self._candidates(info, key, read, args)
         with self._overhead():
             rerun = self._rerun_recipe(info, args, kwargs) if self._may_rerun(key, candidates) else None
-            on_loan = _lend_target(rerun) if (key, 0) not in self.findings.exact else None
+            lent = _lend_overwritten(rerun) if (key, 0) not in self.findings.exact else []
         result = self._run_keeping(info, args, kwargs)
         outputs = outputs_of(result)
         recipes: dict[int, Recipe] = {}
@@ -119,8 +167,8 @@ class CheckedTape(Tape):
                 recipes[index] = recipe
                 if self._rule is not None or (key, index) in self._wanted:
                     self._drop(outputs[index], recipe, (key, index), self._wanted.get((key, index), False))
-        if on_loan is not None:
-            on_loan.storage = None
+        for value in lent:
+            value.storage = None
         self._remember(key, recipes, outputs)
         self._after_op(info, key, result, recipes)
         return result
@@ -161,7 +209,7 @@ class CheckedTape(Tape):
             return self._shortcut_recipe(known, args, outputs) if known else rerun
         for shortcut in dict.fromkeys((info.shortcuts.get(output[1]), None)):
             recipe = self._shortcut_recipe(shortcut, args, outputs) if shortcut else rerun
-            if recipe is None or not _same_bytes(self._try(output, recipe.run), inner.untyped_storage()):
+            if recipe is None or not _same_bytes(self._try(output, recipe), inner.untyped_storage()):
                 continue
             if shortcut is None or _survives_probe(shortcut, info, args):
                 self.findings.exact[output] = shortcut
@@ -255,12 +303,14 @@ class _History:
     exposed: bool = False
 
 
-def _lend_target(rerun: Recipe | None) -> Value | None:
-    """An in-place op is about to destroy its dropped input, which trying the replay will need."""
-    if rerun is None or rerun.target is None or (storage := rerun.target.value.alive()) is None:
-        return None
-    rerun.target.value.storage = copy_of(storage)
-    return rerun.target.value
+def _lend_overwritten(rerun: Recipe | None) -> list[Value]:
+    """The op is about to destroy these dropped inputs, which trying the replay will need."""
+    lent = []
+    for source in () if rerun is None else (rerun.target, *(rerun.args[at] for at in rerun.scratch)):
+        if source is not None and (storage := source.value.alive()) is not None:
+            source.value.storage = copy_of(storage)
+            lent.append(source.value)
+    return lent
 
 
 def _ambient_settings() -> tuple[Any, ...]:

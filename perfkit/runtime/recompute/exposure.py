@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves
 
+from perfkit.runtime.compiler_budget import never_compiled
 from perfkit.runtime.tensors import storages_of
 
 CUSTOM_FUNCTION = "a custom autograd.Function could write it"
@@ -44,8 +45,7 @@ class ExposureWatch:
         self._callers: list[int] = []  # frames that are inside Function.apply
 
     def hook(self) -> Callable[[FrameType, str, Any], None]:
-        torch._C._dynamo.eval_frame.set_code_exec_strategy(self._on_event.__code__, _never_compile())
-        return self._on_event
+        return never_compiled(self._on_event)
 
     def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
         if event == "call":
@@ -72,8 +72,3 @@ class ExposureWatch:
                 if isinstance(storage, UntypedStorage):
                     # An address taken inside a Function serves that call's kernels.
                     self._report(storage, CUSTOM_FUNCTION if self._callers else reason)
-
-
-def _never_compile() -> Any:
-    frames = torch._C._dynamo.eval_frame
-    return frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)

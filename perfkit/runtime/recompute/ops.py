@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ _OTHER = """
     addmm baddbmm bmm convolution mm
     _adaptive_avg_pool2d avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices
     upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    _weight_norm_interface cudnn_batch_norm miopen_batch_norm native_batch_norm native_group_norm
+    _weight_norm_interface cudnn_batch_norm native_batch_norm native_group_norm
     native_layer_norm _fused_rms_norm
     _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_cudnn_attention
@@ -44,14 +45,29 @@ REPLAYABLE |= _FILLS
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _HIDDEN_VIEWS = frozenset(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"))
 
+# The commonest ops' own bindings parse arguments several times faster than `torch.ops` does.
+_BINDINGS: dict[str, Callable[..., Any]] = {
+    f"aten.{name}": getattr(torch._C._VariableFunctions, name.partition(".")[0], None)
+    or getattr(torch._C.TensorBase, name.partition(".")[0])
+    for name in (
+        *("add.Tensor", "add_.Tensor", "mul.Tensor", "relu.default", "relu_.default", "tanh.default"),
+        *("addmm.default", "bmm.default", "mm.default", "clone.default", "pow.Tensor_Scalar"),
+        *("expand.default", "permute.default", "t.default", "transpose.int", "view.default"),
+        *("native_layer_norm.default", "_safe_softmax.default", "empty_like.default", "where.self"),
+        *("detach.default", "select.int", "split.Tensor", "unsqueeze.default"),
+    )
+}
+
 
 @dataclass(frozen=True, slots=True)
 class OpInfo:
     func: Any
+    call: Callable[..., Any]  # the same op, by the quickest way in
     name: str
     is_view: bool
     is_aten: bool
     replayable: bool
+    in_place: bool  # Writes its first argument, and nothing else.
     random: bool
     fills: bool  # Writes its first argument without reading it.
     writes: tuple[tuple[int, str], ...]  # position and name
@@ -67,9 +83,7 @@ class OpInfo:
         return operands((*targets, *(args[at] for at in self.hidden_writes(args))), {})
 
 
-KNOWN: dict[Any, OpInfo] = {}
-
-
+@functools.cache
 def describe(func: Any) -> OpInfo:
     schema = func._schema
     is_aten = func.namespace == "aten"
@@ -84,12 +98,14 @@ def describe(func: Any) -> OpInfo:
         part in name for part in ("backward", "no_training", "no_update", "functional")
     )
     in_place = name.endswith("_") and [at for at, _ in writes] == [0]
-    info = KNOWN[func] = OpInfo(
+    return OpInfo(
         func=func,
+        call=_BINDINGS.get(str(func)) or (func._op if type(func) is torch._ops.OpOverload else func),
         name=name,
         is_view=func.is_view or name in _HIDDEN_VIEWS or func.namespace in ("prim", "profiler"),
         is_aten=is_aten,
         replayable=is_aten and name in REPLAYABLE and (in_place or not writes),
+        in_place=in_place and not updates_statistics,
         random=torch.Tag.nondeterministic_seeded in func.tags,
         fills=name in _FILLS,
         writes=writes,
@@ -97,7 +113,6 @@ def describe(func: Any) -> OpInfo:
         training_flag=names.index("training") if updates_statistics and "training" in names else None,
         shortcuts=SHORTCUTS.get(name, {}) if is_aten else {},
     )
-    return info
 
 
 def operands(args: Args, kwargs: Kwargs) -> Iterator[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from perfkit.runtime.compiler_budget import never_compiled
 from perfkit.runtime.patches import Patches
 from perfkit.runtime.recompute import ops, transparency
 from perfkit.runtime.recompute.tape import Tape
@@ -20,26 +22,33 @@ class _RecordingMode(TorchDispatchMode):
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self.tape = tape
+        self._tape = tape
+        self._routes: dict[int, Callable[..., Any]] = {}  # by id, because an op's hash is a Python call
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # Otherwise compiled code would silently run eagerly.
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does that at no cost for each call.
+
+    @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        info = ops.KNOWN.get(func)
-        if info is None:
-            if not isinstance(func, torch._ops.OpOverload):  # A higher-order op runs code that is not seen.
-                self.tape.before_write(ops.operands(args, kwargs))
-                return func(*args, **kwargs)
-            info = ops.describe(func)
-        if info.is_view:
-            return func(*args, **kwargs)
-        if info.replayable:
-            return self.tape.run(info, args, kwargs)
-        with transparency.as_without_a_mode(info, args, kwargs):
-            return self.tape.run(info, args, kwargs)
+        route = self._routes.get(id(func)) or self._find_route(func)
+        return route(*args, **kwargs) if kwargs else route(*args)
+
+    def _find_route(self, func: Any) -> Callable[..., Any]:
+        if not isinstance(func, torch._ops.OpOverload):
+            return functools.partial(self._run_higher_order, func)
+        info = ops.describe(func)
+        route = info.call if info.is_view else transparency.as_without_a_mode(info, self._tape.route(info))
+        self._routes[id(func)] = route
+        return route
+
+    def _run_higher_order(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._tape.before_write(ops.operands(args, kwargs))  # It runs code that is not seen.
+        return func(*args, **kwargs)
 
 
 class Recording:
@@ -50,10 +59,9 @@ class Recording:
         self.mends_used: set[str] = set()
         self._mends = mends
         self._mode = _RecordingMode(tape)
+        # At a graph break, Dynamo would try to compile the hooks.
         self._hooks = torch.autograd.graph.saved_tensors_hooks(
-            # Dynamo would otherwise try to compile the hooks at a graph break.
-            torch.compiler.disable(tape.pack),
-            torch.compiler.disable(tape.unpack),
+            never_compiled(tape.pack), never_compiled(tape.unpack)
         )
         self._installed = ExitStack()
         self._thread = threading.get_ident()

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkit.runtime.tensors import dense, flat_view
+from perfkit.runtime.recompute import masks
+from perfkit.runtime.tensors import dense
 
 # A function and its arguments. Its result's storage holds the same bytes as the output's.
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
-_GATHER_BITS, _SPREAD_BITS = 0x0102040810204080, 0x0101010101010101
-_SELECT_BITS = 0x8040201008040201 - 2**64
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Shortcut:
     make: Callable[[Sequence[Any], Sequence[Any]], Call | None]  # the op's arguments and outputs
     # Other arguments to try it on too, where a new model's own would hide a difference.
     probe: Callable[[Sequence[Any]], tuple[Any, ...]] | None = None
+    needs_no_first_run: bool = False  # Then it serves in forward too.
 
 
 def _normalise(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
@@ -77,27 +77,16 @@ def _narrow_indices(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
     return Tensor.long, (outputs[1].to(torch.int16 if plane <= 2**15 else torch.int32),)
 
 
-def _pack_mask(output: int) -> Callable[[Sequence[Any], Sequence[Any]], Call | None]:
+def _one_bit(output: int, is_drawn: bool) -> Shortcut:
     def make(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
         mask = dense(outputs[output])
-        if mask is None or mask.numel() * mask.element_size() != mask.untyped_storage().nbytes():
+        if mask is None or not mask.nbytes or mask.nbytes != mask.untyped_storage().nbytes():
             return None
-        count = mask.numel()
-        flags = torch.empty(-(-count // 8) * 8, dtype=torch.bool, device=mask.device)
-        flags[:count] = flat_view(mask.untyped_storage(), mask.dtype)
-        if count % 8:
-            flags[count:] = False
-        # One multiplication moves the lowest bit of each of eight bytes into the top byte.
-        bits = flags.view(torch.int64).mul_(_GATHER_BITS).bitwise_right_shift_(56).to(torch.uint8)
-        return _unpack_mask, (bits, count, mask.dtype)
+        if mask.is_cpu:
+            return masks.pack_on_host(mask)
+        return masks.pack_with_ops(mask) if is_drawn else None
 
-    return make
-
-
-def _unpack_mask(bits: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    spread = bits.long().mul_(_SPREAD_BITS).bitwise_and_(_SELECT_BITS).view(torch.uint8)
-    flags = spread[:count].clamp(max=1)
-    return flags.view(dtype) if dtype is torch.bool else flags.to(dtype)
+    return Shortcut("one bit an element", make)
 
 
 def _apply_dropout(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
@@ -126,12 +115,13 @@ _STATISTICS = Shortcut("saved statistics", _normalise, _uneven_affine)
 SHORTCUTS: dict[str, dict[int, Shortcut]] = {
     "native_batch_norm": {0: _STATISTICS},
     "cudnn_batch_norm": {0: _STATISTICS},
-    "_safe_softmax": {0: Shortcut("plain softmax", _skip_the_guard)},
-    "bernoulli": {0: Shortcut("one bit an element", _pack_mask(0))},
-    "bernoulli_": {0: Shortcut("one bit an element", _pack_mask(0))},
+    "_safe_softmax": {0: Shortcut("plain softmax", _skip_the_guard, needs_no_first_run=True)},
+    "bernoulli": {0: _one_bit(0, is_drawn=True)},
+    "bernoulli_": {0: _one_bit(0, is_drawn=True)},
+    "div_": {0: _one_bit(0, is_drawn=False)},  # The CPU's dropout scales its mask.
     "native_dropout": {
         0: Shortcut("saved mask", _apply_dropout),
-        1: Shortcut("one bit an element", _pack_mask(1)),
+        1: _one_bit(1, is_drawn=True),
     },
     "max_pool2d_with_indices": {
         0: Shortcut("gather by saved indices", _pick_maxima),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -14,11 +15,13 @@ from torch import Tensor, UntypedStorage, nn
 
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
-from perfkit.runtime.recompute.shortcuts import Shortcut
-from perfkit.runtime.recompute.values import RandomState, Recipe, Source, Value, materialise
-from perfkit.runtime.tensors import copy_of, dense, is_weight, storages_of
+from perfkit.runtime.recompute.shortcuts import Call, Shortcut
+from perfkit.runtime.recompute.values import RandomState, Recipe, Source, Value, lasting_witness, materialise
+from perfkit.runtime.tensors import PLAIN_TYPES, copy_of, dense, is_weight, storages_of
 
 SNAPSHOT_BYTES = 64 * 2**10
+_has_storage, _past_the_mode = torch._C._has_storage, torch._C._DisableTorchDispatch
+_NUMBERS = (int, float, bool)
 _MODULE_CALL = nn.Module.__call__.__code__
 
 
@@ -29,6 +32,13 @@ class Drop:
     output: int
     cached: bool
     shortcut: Shortcut | None
+    reads_outside_state: bool
+
+
+@dataclass(frozen=True)
+class Decisions:
+    drops: Mapping[OpKey, tuple[Drop, ...]]  # for every op that has been seen; later outputs come first
+    names: frozenset[str]  # of the ops that drop something
 
 
 class Unrecordable(Exception):
@@ -43,7 +53,7 @@ class ModulePaths:
         self.sharded_units = [path for path, module in model.named_modules() if _is_fsdp_unit(module)]
 
     def current(self) -> str:
-        frame: Any = sys._getframe(2)
+        frame: Any = sys._getframe(4)  # A module's call is never nearer than this.
         while frame is not None:
             if frame.f_code is _MODULE_CALL:
                 path = self._paths.get(id(frame.f_locals["self"]))
@@ -66,13 +76,13 @@ def _is_fsdp_unit(module: nn.Module) -> bool:
 class Tape:
     """Applies decisions that a `CheckedTape` has already tried. This is the path of almost every step."""
 
-    def __init__(self, paths: ModulePaths, decisions: Mapping[OpKey, tuple[Drop, ...]]) -> None:
+    def __init__(self, paths: ModulePaths, decisions: Decisions) -> None:
         self.paths = paths
-        self.decisions = decisions
+        self._decisions = decisions
         self.unknown_bytes = 0  # of outputs that no decision covers
         self.allowance: float | None = None
         self._occurrences: dict[tuple[str, str], int] = {}
-        self._born: set[int] = set()  # addresses of the storage objects made in this step
+        self._snapshots = False  # whether the op being recorded reads small outside state
         self._dropped: dict[int, Value] = {}  # These two go by id(storage).
         self._pinned: dict[int, weakref.ref[Value]] = {}
         self._count = 0
@@ -88,48 +98,50 @@ class Tape:
     def in_backward(self, roots: Any) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def run(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
-        key = self._next_key(info) if info.replayable else None
-        drops = self.decisions.get(key) if key else ()
-        if drops and torch.is_grad_enabled():
-            return self._run_dropping(key, drops, info, args, kwargs)
-        result = self._run_keeping(info, args, kwargs)
-        if drops is None:
-            self.unknown_bytes += sum(s.nbytes() for s in storages_of(outputs_of(result)[0]))
+    def route(self, info: OpInfo) -> Callable[..., Any]:
+        """What to call in an op's place. Most ops need nothing, and the host's time is dear."""
+        if info.replayable and info.name in self._decisions.names:
+            return functools.partial(self._run_deciding, info)
+        if info.writes or info.statistics:
+            return lambda *args, **kwargs: self._run_keeping(info, args, kwargs)
+        return info.call
+
+    def _run_deciding(self, info: OpInfo, /, *args: Any, **kwargs: Any) -> Any:
+        key = self._next_key(info)
+        drops = self._decisions.drops.get(key)
+        if drops == () and not info.writes and not info.statistics:
+            return info.call(*args, **kwargs)
+        if not drops or not torch.is_grad_enabled():
+            result = self._run_keeping(info, args, kwargs)
+            if drops is None:
+                self.unknown_bytes += sum(s.nbytes() for s in storages_of(outputs_of(result)[0]))
+            return result
+        self._snapshots = drops[-1].reads_outside_state
+        # A rerun is recorded first, because the op may overwrite its inputs and moves the generator on.
+        rerun = self._rerun_recipe(info, args, kwargs) if drops[-1].shortcut is None else None
+        shortcut = drops[-1].shortcut
+        if shortcut is not None and shortcut.needs_no_first_run and (call := shortcut.make(args, ())):
+            result = call[0](*call[1])
+        else:
+            result = self._run_keeping(info, args, kwargs)
+        outputs = outputs_of(result)
+        for drop in drops:  # A shortcut to the first output may read the later ones.
+            recipe = self._shortcut_recipe(drop.shortcut, args, outputs) if drop.shortcut else rerun
+            if recipe is not None:
+                self._drop(outputs[drop.output], recipe, (key, drop.output), drop.cached)
         return result
 
     def _next_key(self, info: OpInfo) -> OpKey:
-        place = self.paths.current(), info.name
+        place = module, name = self.paths.current(), info.name
         occurrence = self._occurrences[place] = self._occurrences.get(place, -1) + 1
-        return *place, occurrence
+        return module, name, occurrence
 
     def _run_keeping(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
-        if info.writes or info.statistics:
+        if info.in_place and type(args[0]) is Tensor and _has_storage(args[0]):
+            self._before_storage_write(args[0].untyped_storage())
+        elif info.writes or info.statistics:
             self.before_write(info.written(args, kwargs))
-        result = self._call(info, args, kwargs)
-        if not info.writes:
-            for output in outputs_of(result):
-                if type(output) is Tensor and torch._C._has_storage(output):
-                    self._born.add(output.untyped_storage()._cdata)
-                elif isinstance(output, Tensor):
-                    self._born.update(storage._cdata for storage in storages_of(output))
-        return result
-
-    def _call(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
-        return info.func(*args, **kwargs)
-
-    def _run_dropping(
-        self, key: Any, drops: tuple[Drop, ...], info: OpInfo, args: Args, kwargs: Kwargs
-    ) -> Any:
-        # A rerun is recorded first, because the op may overwrite its inputs and moves the generator on.
-        rerun = self._rerun_recipe(info, args, kwargs) if drops[-1].shortcut is None else None
-        result = self._run_keeping(info, args, kwargs)
-        outputs = outputs_of(result)
-        for drop in drops:  # Later outputs come first: a shortcut to the first may read them.
-            recipe = self._shortcut_recipe(drop.shortcut, args, outputs) if drop.shortcut else rerun
-            if recipe is not None:
-                self._drop(outputs[drop.output], recipe, key, drop.cached)
-        return result
+        return info.call(*args, **kwargs)
 
     def _drop(self, output: Tensor, recipe: Recipe, name: Any, cached: bool) -> Value | None:
         inner = dense(output)
@@ -144,7 +156,7 @@ class Tape:
 
     def _rerun_recipe(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Recipe | None:
         try:
-            recipe = self._capture(info.func, args[1:] if info.writes else args, kwargs)
+            recipe = self._capture(info.call, args[1:] if info.writes else args, kwargs)
             if info.writes:
                 self._capture_target(recipe, info, args[0])
         except Unrecordable:
@@ -161,39 +173,37 @@ class Tape:
         call = shortcut.make(args, outputs)
         if call is None:
             return None
-        func, shortcut_args = call
-        # A residue has no other owner, so it needs no snapshot.
-        given = {id(tensor) for tensor in operands(args, {})}
-        made = (tensor for tensor in operands(shortcut_args, {}) if id(tensor) not in given)
-        self._born.update(storage._cdata for tensor in made for storage in storages_of(tensor))
         try:
-            return self._capture(func, shortcut_args, {})
+            return self._capture_shortcut(call, args)
         except Unrecordable:
             return None
 
+    def _capture_shortcut(self, call: Call, args: Args) -> Recipe:
+        return self._capture(*call, {})
+
     def _capture(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Recipe:
         sources: list[Source] = []
+        recorded = [a if type(a) in _NUMBERS else self._record(a, sources) for a in args]
+        named = kwargs and {name: self._record(argument, sources) for name, argument in kwargs.items()}
+        return Recipe(func, recorded, named, sources)
 
-        def record(argument: Any) -> Any:
-            if isinstance(argument, Tensor):
-                sources.append(self._source(argument))
-                return sources[-1]
-            if type(argument) is list and any(isinstance(item, Tensor) for item in argument):
-                items = [None if item is None else self._source(item) for item in argument]
-                sources.extend(item for item in items if item is not None)
-                return tuple(items)
-            return argument
-
-        recipe = Recipe(func, [record(a) for a in args], {name: record(a) for name, a in kwargs.items()})
-        recipe.sources = sources
-        return recipe
+    def _record(self, argument: Any, sources: list[Source]) -> Any:
+        if isinstance(argument, Tensor):
+            source = self._source(argument)
+            sources.append(source)
+            return source
+        if type(argument) is list and argument and type(argument[0]) is not int:
+            return tuple(self._record(item, sources) for item in argument)
+        return argument
 
     def _capture_target(self, recipe: Recipe, info: OpInfo, target: Tensor) -> None:
         inner = dense(target)
-        if inner is None or (storage := inner.untyped_storage())._cdata not in self._born:
-            raise Unrecordable  # Dropping something that outlives the step would free nothing.
-        if info.fills and inner.numel() * inner.element_size() == storage.nbytes():
-            recipe.target, recipe.fills = Source(Value(None, storage.nbytes()), target, inner), storage.device
+        if inner is None:
+            raise Unrecordable
+        storage = inner.untyped_storage()
+        if info.fills and inner.nbytes == storage.nbytes():
+            recipe.target = Source(Value(None, inner.nbytes), target, inner, weakref.ref(target))
+            recipe.fills = storage.device
         else:
             recipe.target = self._source(target)
             recipe.sources.append(recipe.target)
@@ -202,8 +212,18 @@ class Tape:
         inner = dense(tensor)
         if inner is None or tensor.is_inference():
             raise Unrecordable
-        storage = inner.untyped_storage()
-        return Source(self._value_of(tensor, storage), tensor, inner)
+        value = self._value_of(tensor, inner.untyped_storage())
+        if value.recipe is None and value.is_original:
+            return Source(value, tensor, inner, self._witness_of_kept(value, tensor))
+        return Source(value, tensor, inner, weakref.ref(tensor))
+
+    def _witness_of_kept(self, value: Value, tensor: Tensor) -> Callable[[], Tensor | None]:
+        """The value holds the tensor itself until it is written, which is when that could make a cycle."""
+        if value.tensor is None and type(tensor) in PLAIN_TYPES:
+            value.tensor = tensor
+        if value.tensor is tensor:
+            return weakref.ref(tensor)
+        return witness_in_handler(tensor)
 
     def _value_of(self, tensor: Tensor, storage: UntypedStorage) -> Value:
         return self._dropped.get(id(storage)) or self._pinned_value(storage) or self._pin(tensor, storage)
@@ -214,15 +234,16 @@ class Tape:
 
     def _pin(self, tensor: Tensor, storage: UntypedStorage) -> Value:
         value = Value(storage, storage.nbytes())
-        if is_weight(tensor):
-            if self.paths.sharded_units:  # FSDP refills this storage before backward; a copy would be wrong.
-                return value
-        elif storage._cdata not in self._born and value.nbytes <= SNAPSHOT_BYTES and not tensor.requires_grad:
-            # Small outside state changes in ways that nothing reports, such as `.data` in a hook.
+        if self.paths.sharded_units and is_weight(tensor):
+            return value  # FSDP refills this storage before backward, so a copy on write would be wrong.
+        if self._wants_snapshot(tensor, storage):
             value.storage, value.is_original = copy_of(storage), False
             return value
         self._pinned[id(storage)] = weakref.ref(value)
         return value
+
+    def _wants_snapshot(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        return self._snapshots and could_be_small_state(tensor, storage)
 
     def _keep_after_all(self, storage: UntypedStorage) -> None:
         if value := self._dropped.pop(id(storage), None):
@@ -252,13 +273,21 @@ class Tape:
             value.forget_original()
 
     def pack(self, tensor: Tensor) -> Any:
-        inner = dense(tensor)
+        kind = type(tensor)
+        if kind is nn.Parameter:
+            return tensor, tensor._version
+        inner = tensor if kind is Tensor and _has_storage(tensor) else dense(tensor)
         value = None if inner is None else self._value_to_save(tensor, inner.untyped_storage())
-        if inner is None or value is None:
-            # An output must not hold its own grad_fn, or an unused branch would never be freed.
-            return (tensor if tensor.is_leaf else _detached(tensor)), tensor._version
-        value.saved = True
-        return Source(value, tensor, inner)
+        if value is not None and (inner := dense(tensor)) is not None:
+            value.saved = True
+            return Source(value, tensor, inner, lasting_witness(tensor))
+        if tensor.is_leaf:
+            return tensor, tensor._version
+        # An output must not hold its own grad_fn, or an unused branch would never be freed.
+        if kind is not Tensor:
+            return tensor.detach(), tensor._version
+        with _past_the_mode():
+            return tensor.detach(), tensor._version
 
     def _value_to_save(self, tensor: Tensor, storage: UntypedStorage) -> Value | None:
         return self._dropped.get(id(storage))
@@ -269,17 +298,21 @@ class Tape:
             if tensor._version != version:
                 raise _modified_in_place(tensor.shape, tensor._version, version)
             return tensor
-        if packed.witness._version != packed.version:
-            raise _modified_in_place(packed.shape, packed.witness._version, packed.version)
+        if (version := packed.witness()._version) != packed.version:
+            raise _modified_in_place(packed.shape, version, packed.version)
         value = packed.value
         return packed.view(materialise(value, self.allowance) if value.latest is None else value.latest)
 
 
-def _detached(tensor: Tensor) -> Tensor:
-    if type(tensor) is not Tensor:
-        return tensor.detach()
-    with torch._C._DisableTorchDispatch():  # Saves a trip through the handler.
-        return tensor.detach()
+def witness_in_handler(tensor: Tensor) -> Callable[[], Tensor]:
+    """A dispatch handler runs below the layer that gives a view its base's version counter."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return lasting_witness(tensor)
+
+
+def could_be_small_state(tensor: Tensor, storage: UntypedStorage) -> bool:
+    """Such state changes in ways that nothing reports, such as `.data` in a hook, and is cheap to copy."""
+    return storage.nbytes() <= SNAPSHOT_BYTES and not tensor.requires_grad and not is_weight(tensor)
 
 
 def _modified_in_place(shape: torch.Size, version: int, expected: int) -> RuntimeError:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
-from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo
+from perfkit.runtime.recompute.ops import OpInfo
 
 _AUTOCAST_KEYS = (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
 
@@ -75,7 +75,8 @@ def mended(
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in names:
             if name in _OTHER_KERNEL_WHEN:
-                library.impl(name, functools.partial(composite, name), "Autograd")
+                for backend in ("AutogradCPU", "AutogradCUDA"):
+                    library.impl(name, functools.partial(composite, name), backend)
                 continue
             for key in _AUTOCAST_KEYS:
                 if not _overload(name).has_kernel_for_dispatch_key(key):
@@ -88,16 +89,24 @@ def _dispatches_in_python(argument: Any) -> bool:
     return isinstance(argument, Tensor) and torch._C._dispatch_keys(argument).has(DispatchKey.Python)
 
 
-@contextmanager
-def as_without_a_mode(info: OpInfo, args: Args, kwargs: Kwargs) -> Iterator[None]:
-    """Gives a custom op's kernel the caller's autocast, and counts the writes of `_foreach_` ops."""
-    with ExitStack() as stack:
-        for key in () if info.is_aten else _AUTOCAST_KEYS:
-            with torch._C._RestorePythonTLSSnapshot():
-                was_off = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
-            if not was_off and not info.func.has_kernel_for_dispatch_key(key):
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        yield
-    if info.writes and info.name.startswith("_foreach_"):
+def as_without_a_mode(info: OpInfo, run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, mended for the op where that is needed."""
+
+    def with_the_callers_autocast(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for key in _AUTOCAST_KEYS:
+                with torch._C._RestorePythonTLSSnapshot():
+                    was_off = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+                if not was_off and not info.func.has_kernel_for_dispatch_key(key):
+                    stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            return run(*args, **kwargs)
+
+    def counting_writes(*args: Any, **kwargs: Any) -> Any:
         # Under a mode these leave `_version` alone, which would silence autograd's own check.
+        result = run(*args, **kwargs)
         torch.autograd.graph.increment_version(list(info.written(args, kwargs)))
+        return result
+
+    if not info.is_aten:
+        return with_the_callers_autocast
+    return counting_writes if info.writes and info.name.startswith("_foreach_") else run

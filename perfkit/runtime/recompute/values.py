@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from perfkit.runtime.tensors import copy_of
 
 # Backward runs on a thread for each device, and a replay borrows process-wide random state.
 _REPLAY_LOCK = threading.RLock()
+_AS_IT_IS = nullcontext()
 _NO_DATA = torch.empty(0, device="cpu")
 
 
@@ -33,26 +34,24 @@ def _gone() -> None:
 class Value:
     """One version of one storage."""
 
-    __slots__ = ("__weakref__", "alive", "cached", "is_original", "latest", "name", "nbytes", "order",
-                 "recipe", "saved", "storage")  # fmt: skip
+    # Defaults live on the class, because thousands are made in each step.
+    alive: Callable[[], UntypedStorage | None] = staticmethod(_gone)  # while the user's code holds it
+    cached = True  # stays when it is replayed on the way to another value
+    is_original = True  # others can still write to its storage
+    saved = False
+    latest: UntypedStorage | None = None  # what autograd must read after a write through `.data`
+    tensor: Tensor | None = None  # over `storage`, where one is at hand: it saves building a view
+    order = 0
+    name: Any = None
 
     def __init__(self, storage: UntypedStorage | None, nbytes: int, recipe: Recipe | None = None) -> None:
-        self.storage = storage
-        self.nbytes = nbytes
-        self.recipe = recipe
-        self.alive: Callable[[], UntypedStorage | None] = _gone  # while the user's code still holds it
-        self.cached = True  # stays when it is replayed on the way to another value
-        self.is_original = True  # others can still write to its storage
-        self.saved = False
-        self.latest: UntypedStorage | None = None  # what autograd must read after a write through `.data`
-        self.order = 0
-        self.name: Any = None
+        self.storage, self.nbytes, self.recipe = storage, nbytes, recipe
 
     def keep(self, storage: UntypedStorage) -> None:
         self.storage, self.recipe, self.alive = storage, None, _gone
 
     def forget_original(self) -> None:
-        self.alive, self.is_original = _gone, False
+        self.alive, self.is_original, self.tensor = _gone, False, None
 
 
 class Source:
@@ -60,19 +59,29 @@ class Source:
 
     __slots__ = ("dtype", "offset", "shape", "stride", "value", "version", "witness", "wrapper")
 
-    def __init__(self, value: Value, tensor: Tensor, inner: Tensor) -> None:
-        self.value = value
+    def __init__(
+        self, value: Value, tensor: Tensor, inner: Tensor, witness: Callable[[], Tensor | None]
+    ) -> None:
+        self.value, self.version = value, tensor._version
+        self.witness = witness  # gives a tensor with the same version counter, while there is one
         self.dtype, self.shape = inner.dtype, inner.shape
         self.stride, self.offset = inner.stride(), inner.storage_offset()
         self.wrapper = None
         if inner is not tensor:
             self.wrapper = type(tensor), tensor.__tensor_flatten__(), tensor.stride()  # type: ignore[attr-defined]
-        self.version = tensor._version
-        self.witness = tensor if type(tensor) is torch.nn.Parameter else _version_witness(tensor)
 
     def view(self, storage: UntypedStorage) -> Tensor:
-        inner = torch.empty(0, dtype=self.dtype, device=storage.device)
-        inner.set_(storage, self.offset, self.shape, self.stride)
+        base = self.value.tensor
+        if base is not None and base.dtype is self.dtype and base.untyped_storage() is storage:
+            same = (
+                base.shape == self.shape
+                and base.stride() == self.stride
+                and base.storage_offset() == self.offset
+            )
+            inner = base if same else base.as_strided(self.shape, self.stride, self.offset)
+        else:
+            inner = torch.empty(0, dtype=self.dtype, device=storage.device)
+            inner.set_(storage, self.offset, self.shape, self.stride)
         if self.wrapper is None:
             return inner
         kind, ((name,), context), stride = self.wrapper
@@ -85,28 +94,24 @@ class Source:
         value = self.value
         storage = value.storage if value.storage is not None else value.alive()
         assert storage is not None
-        if value.is_original and (self.witness._version != self.version or storage.nbytes() < value.nbytes):
-            raise PerfkitError(
-                f"A tensor of shape {list(self.shape)} that recompute needs was changed or freed between "
-                "forward and backward, where perfkit could not copy it first. Change it inside "
-                "training_step or after backward, or train without ActivationCheckpointing."
-            )
+        if value.is_original:
+            witness = self.witness()
+            if (witness is not None and witness._version != self.version) or storage.nbytes() < value.nbytes:
+                raise PerfkitError(
+                    f"A tensor of shape {list(self.shape)} that recompute needs was changed or freed between "
+                    "forward and backward, where perfkit could not copy it first. Change it inside "
+                    "training_step or after backward, or train without ActivationCheckpointing."
+                )
         return storage
 
 
-def _version_witness(tensor: Tensor) -> Tensor:
-    """A tensor that shares `tensor`'s version counter and holds none of its memory."""
-    with torch._C._DisableTorchDispatch(), _in_place_tracking():
+def lasting_witness(tensor: Tensor) -> Callable[[], Tensor]:
+    """Keeps `tensor`'s version counter, and none of its memory."""
+    with torch._C._DisableTorchDispatch():
         witness = Tensor.detach(tensor)
         if type(tensor) is Tensor:  # Below Python dispatch, a wrapper's detached form has no data anyway.
-            shared_kind = tensor.is_cpu or tensor.is_cuda
-            witness.data = _NO_DATA if shared_kind else tensor.new_empty(0)
-    return witness
-
-
-def _in_place_tracking() -> Any:
-    """A dispatch handler runs below the layer that gives a view its base's version counter."""
-    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+            witness.data = _NO_DATA if tensor.is_cpu or tensor.is_cuda else tensor.new_empty(0)
+    return lambda: witness
 
 
 class RandomState:
@@ -140,20 +145,21 @@ class RandomState:
 class Recipe:
     """A call whose tensors are Sources."""
 
-    __slots__ = ("args", "default_dtype", "fills", "func", "kwargs", "random", "scratch", "sources", "target")
+    target: Source | None = None  # what an in-place op writes; it is not among `args`
+    fills: torch.device | None = None  # set when it writes all of the target, unread
+    scratch: tuple[int, ...] = ()  # arguments that the op writes on the side
+    random: RandomState | None = None
 
-    def __init__(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
-        self.func, self.args, self.kwargs = func, args, kwargs
-        self.sources: list[Source] = []
-        self.target: Source | None = None  # what an in-place op writes; it is not among `args`
-        self.fills: torch.device | None = None  # set when it writes all of the target, unread
-        self.scratch: tuple[int, ...] = ()  # arguments that the op writes on the side
-        self.random: RandomState | None = None
+    def __init__(
+        self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], sources: list[Source]
+    ) -> None:
+        self.func, self.args, self.kwargs, self.sources = func, args, kwargs, sources
         self.default_dtype = torch.get_default_dtype()
 
-    def run(self, may_overwrite: bool = False) -> UntypedStorage:
+    def run(self, may_overwrite: bool = False) -> Tensor:
+        """A plain tensor over the new storage."""
         args = [_resolve(argument) for argument in self.args]
-        kwargs = {name: _resolve(argument) for name, argument in self.kwargs.items()}
+        kwargs = self.kwargs and {name: _resolve(argument) for name, argument in self.kwargs.items()}
         for at in self.scratch:
             args[at] = None if args[at] is None else args[at].clone()
         if self.target is not None:
@@ -164,9 +170,7 @@ class Recipe:
             with self._as_recorded():
                 result = self.func(*args, **kwargs)
         first = result[0] if isinstance(result, tuple) else result
-        if type(first) is not Tensor:
-            first = getattr(first, first.__tensor_flatten__()[0][0])
-        return first.untyped_storage()
+        return first if type(first) is Tensor else getattr(first, first.__tensor_flatten__()[0][0])
 
     def _writable_target(self, target: Source, may_overwrite: bool) -> Tensor:
         if self.fills is not None:
@@ -203,6 +207,15 @@ def no_ambient_state() -> Iterator[None]:
             yield
 
 
+def _has_ambient_state() -> bool:
+    return bool(
+        torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+    )
+
+
 def materialise(target: Value, allowance: float | None = None) -> UntypedStorage:
     """The value's storage, after replaying just the ops that it needs.
 
@@ -216,7 +229,7 @@ def materialise(target: Value, allowance: float | None = None) -> UntypedStorage
         if allowance is not None:
             _ration(steps, allowance)
         target.cached = True
-        with no_ambient_state():
+        with no_ambient_state() if _has_ambient_state() else _AS_IT_IS:
             while steps:
                 _replay(steps.pop(), uses)
         assert target.storage is not None
@@ -252,7 +265,7 @@ def _replay(value: Value, uses: dict[Value, int]) -> None:
     overwritten = recipe.target.value if recipe.target else None
     may_overwrite = overwritten is not None and not overwritten.cached and uses.get(overwritten) == 1
     try:
-        storage = recipe.run(may_overwrite)
+        tensor = recipe.run(may_overwrite)
     finally:
         for source in recipe.sources:
             used = source.value
@@ -261,12 +274,13 @@ def _replay(value: Value, uses: dict[Value, int]) -> None:
                 if not uses[used]:
                     del uses[used]
                     if not used.cached:
-                        used.storage = None
+                        used.storage = used.tensor = None
+    storage = tensor.untyped_storage()
     if storage.nbytes() != value.nbytes:
         raise PerfkitError(
             f"Recomputing {value.name} gave {storage.nbytes()} bytes in place of {value.nbytes}. "
             "Train without ActivationCheckpointing, and report this."
         )
-    value.storage, value.is_original = storage, False
+    value.storage, value.tensor, value.is_original = storage, tensor, False
     if value.cached:
         value.recipe = None

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from perfkit.errors import BudgetError, PerfkitWarning
-from perfkit.formats.checkpoint_plan import CheckpointPlan, Hold, OpKey
+from perfkit.formats.checkpoint_plan import CheckpointPlan, Hold
 from perfkit.formats.sizes import format_size
 from perfkit.measure.capacity import standing_costs
 from perfkit.measure.memory import MemoryMeter, bytes_by_device
@@ -26,7 +26,7 @@ from perfkit.planning.checkpoint.planner import Planner, Solution
 from perfkit.runtime.recompute import transparency
 from perfkit.runtime.recompute.checked import CheckedTape, Findings, Output
 from perfkit.runtime.recompute.frugal import FrugalRule
-from perfkit.runtime.recompute.tape import Drop, ModulePaths, Tape
+from perfkit.runtime.recompute.tape import Decisions, ModulePaths, Tape
 from perfkit.runtime.tensors import distinct_storages, shapes_in, tensors_in
 from perfkit.training.checkpointing.budget import AIM, Budget, Room
 from perfkit.training.checkpointing.growth import Growth, Shapes, growth
@@ -58,7 +58,7 @@ class Choice:
 
     recompute: Mapping[str, Hold]
     wanted: dict[Output, bool] = field(init=False)
-    decisions: dict[OpKey, tuple[Drop, ...]] | None = None
+    decisions: Decisions | None = None
     checked: list[Shapes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
