@@ -1,4 +1,4 @@
-"""The valid names nearest to a mistyped one."""
+"""Names of layers and modules: their ancestors, and the valid ones nearest to a mistyped one."""
 
 from __future__ import annotations
 
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _SHOWN = 5
+
+
+def lineage(name: str, separator: str = ".") -> list[str]:
+    """The name, its parent's and so on, up to the root's, which is empty."""
+    names = [name]
+    while names[-1]:
+        names.append(names[-1].rpartition(separator)[0])
+    return names
 
 
 def nearest_names(name: object, valid: Iterable[str]) -> str:

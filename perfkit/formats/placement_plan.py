@@ -23,13 +23,16 @@ class PlacementPlan(Document):
     input_shapes: list[list[NonNegativeInt]] = Field(default_factory=list)
     devices: list[str] = Field(min_length=1)
     placement: dict[str, NonNegativeInt]  # layer name to index into `devices`
+    # Layers of a net whose output channels are divided. `placement` has the first of their devices.
+    shards: dict[str, list[NonNegativeInt]] = Field(default_factory=dict)
     # What the simulator expects, where a search made the plan.
     predicted_ms: NonNegativeFloat | None = None
     predicted_peak_bytes: list[NonNegativeInt] | None = None
 
     @model_validator(mode="after")
     def _check_devices(self) -> Self:
-        for layer, index in self.placement.items():
+        sharded = [(layer, index) for layer, indices in self.shards.items() for index in indices]
+        for layer, index in (*self.placement.items(), *sharded):
             if index >= len(self.devices):
                 raise ValueError(
                     f"{layer!r} is on device {index}, but the devices are 0 to {len(self.devices) - 1}"
@@ -57,6 +60,8 @@ class PlacementPlan(Document):
             if len(own) > _RUNS_SHOWN:
                 spans.append(f"and {len(own) - _RUNS_SHOWN} more runs")
             lines.append(f"{line} ({', '.join(spans)})" if spans else line)
+        if self.shards:
+            lines.append(f"  sharded layers: {len(self.shards)}")
         return "\n".join(lines)
 
     __repr__ = __str__

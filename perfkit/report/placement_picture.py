@@ -43,7 +43,7 @@ def _draw(
 ) -> None:
     predicted = "" if plan.predicted_ms is None else f": {plan.predicted_ms:.2f} ms predicted"
     picture.suptitle(f"Placement of {shortened(plan.model)}{predicted}")
-    above, below = picture.subfigures(2, 1, height_ratios=heights)
+    above, below = picture.subfigures(2, 1, height_ratios=heights, squeeze=False).flat
     _draw_lanes(above.subplots(), plan)
     _draw_list(below.add_axes((0.01, 0, 0.98, 1)), lines)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from perfkit.errors import PerfkitError
-from perfkit.formats.names import nearest_names
+from perfkit.formats.names import lineage, nearest_names
 from perfkit.formats.placement_plan import ROOT
 
 
@@ -19,6 +19,7 @@ class Assignment:
 
     model: nn.Module
     by_name: dict[str, torch.device]  # every module, under its first name, parents first
+    following: frozenset[str] = frozenset()  # layers with no device: they run where their input is
 
     @property
     def root_device(self) -> torch.device:
@@ -30,7 +31,8 @@ class Assignment:
         return list(dict.fromkeys([self.root_device, *self.layers().values()]))
 
     def layers(self) -> dict[str, torch.device]:
-        return {name: self.by_name[name] for name in layer_names(self.model) if name in self.by_name}
+        placed = self.by_name.keys() - self.following
+        return {name: self.by_name[name] for name in layer_names(self.model) if name in placed}
 
     def modules(self) -> Iterator[tuple[nn.Module, torch.device]]:
         # A module that was added since follows its parent.
@@ -41,7 +43,7 @@ class Assignment:
 
     def undivided_modules(self) -> Iterator[tuple[nn.Module, torch.device]]:
         """The modules whose layers are all on one device."""
-        homes = {module: device for module, device in self.modules() if _is_layer(module)}
+        homes = {self.model.get_submodule(name): device for name, device in self.layers().items()}
         for module in self.model.modules():
             devices = {homes[inner] for inner in module.modules() if inner in homes}
             if len(devices) == 1:
@@ -83,7 +85,24 @@ def assign(model: nn.Module, mapping: Mapping[str, torch.device], default: torch
         by_name[name] = mapping[given[module]] if module in given else inherited
         if any(tensor.is_meta for tensor in own_tensors(module)):
             raise PerfkitError(
-                f"placement: the weights of {name or type(model).__name__!r} are on the meta device, and have "
-                "no values to move. Build them on the CPU, for example in configure_model."
+                f"placement: the weights of {name or type(model).__name__!r} are on the meta device, and "
+                "have no values to move. Build them on the CPU, for example in configure_model."
             )
     return Assignment(model, by_name)
+
+
+def assign_plan(model: nn.Module, mapping: Mapping[str, torch.device]) -> Assignment:
+    """As `assign`, for a mapping that a search made, which names no module that computed nothing.
+
+    Such a module, a Flatten for one, follows its input. Inheriting the root's device would pull the
+    data back there.
+    """
+    assignment = assign(model, mapping, mapping[ROOT])
+    divided = {ancestor for name in mapping for ancestor in lineage(name)[1:]}
+    following = (
+        name
+        for name in layer_names(model)
+        if next(at for at in lineage(name) if at in mapping) in divided
+        and not own_tensors(model.get_submodule(name))
+    )
+    return replace(assignment, following=frozenset(following))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ def parse_device(name: Any, purpose: str) -> torch.device:
         return CPU if device.type == "cpu" else torch.device(device.type, device.index or 0)
     present = [str(device) for device in (CPU, *accelerators())]
     raise PerfkitError(
-        f"{purpose}: this machine has no device {str(name)!r}. The nearest are {nearest_names(name, present)}."
+        f"{purpose}: this machine has no device {str(name)!r}. "
+        f"The nearest are {nearest_names(name, present)}."
     )
 
 
@@ -48,3 +50,12 @@ def can_autocast(device: torch.device, dtype: torch.dtype) -> bool:
             return torch.nn.functional.linear(operand, operand).dtype == dtype
     except (RuntimeError, AssertionError):
         return False
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    for device in devices:
+        backend = torch.get_device_module(device)
+        if device.type == "mps":  # It has one device, and takes no argument.
+            backend.synchronize()
+        elif hasattr(backend, "synchronize"):
+            backend.synchronize(device)

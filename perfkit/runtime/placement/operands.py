@@ -96,7 +96,7 @@ def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
 
 def _share_memory(one: Tensor, other: Tensor) -> bool:
     bases = [tensor if tensor._base is None else tensor._base for tensor in (one, other)]
-    return bases[0] is bases[1] or (one.device == other.device and torch._C._is_alias_of(one, other))
+    return bases[0] is bases[1] or (one.device == other.device and torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
 
 
 class OperandMover(TorchFunctionMode):
@@ -176,7 +176,8 @@ class OperandMover(TorchFunctionMode):
             return args[anchor].device
 
         def claim(operand: Tensor) -> tuple[bool, int, int, int]:
-            weight = isinstance(operand, nn.Parameter) and (-1 if id(operand) in self._tied else 1)
+            base = operand if operand._base is None else operand._base
+            weight = isinstance(base, nn.Parameter) and (-1 if id(base) in self._tied else 1)
             rank = self._rank.get(operand.device, -1)
             return rank >= 0, weight if operand.dim() else -1, operand.numel(), rank
 

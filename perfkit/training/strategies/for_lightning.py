@@ -7,5 +7,5 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from perfkit.training.strategies.placement import PlacementMixin
 
 
-class PlacementStrategy(PlacementMixin, SingleDeviceStrategy):
+class PlacementStrategy(PlacementMixin, SingleDeviceStrategy):  # type: ignore[misc]
     __doc__ = PlacementMixin.__doc__

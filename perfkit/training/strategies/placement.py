@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -12,12 +13,13 @@ from torch import Tensor, nn
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.placement_plan import ROOT, PlacementPlan
-from perfkit.runtime.placement.assignment import Assignment, assign
+from perfkit.runtime.placement.assignment import Assignment, assign, assign_plan
 from perfkit.runtime.placement.devices import CPU, accelerators, can_autocast
 from perfkit.runtime.placement.placed_model import PlacedModel
 from perfkit.runtime.placement.weights import move_optimizer_state
 from perfkit.runtime.tensors import shapes_in
 from perfkit.training.run_log import RunLog
+from perfkit.training.strategies.placement_log import log_plan, log_search
 from perfkit.training.strategies.placement_request import DeviceName, PlacementSource, read_request
 
 if TYPE_CHECKING:
@@ -49,7 +51,10 @@ class PlacementMixin(_Strategy):
         super().__init__(device=CPU)
         self.plan: PlacementPlan | None = self._request.plan
         self._assignment: Assignment | None = None
+        self._devices: list[torch.device] = []
         self._placed: PlacedModel | None = None
+        self._searched: tuple[LightningModule, PlacementPlan] | None = None
+        self._must_search = self._batch_lags = False
         self._log: RunLog | None = None
         self._plan_is_logged = False
 
@@ -101,23 +106,57 @@ class PlacementMixin(_Strategy):
         self._log = RunLog(trainer)
 
     def model_to_device(self) -> None:
-        mapping = self._request.mapping
-        assert mapping is not None
-        self._place(assign(self._module, mapping, self._candidate_devices()[0]), self._request.plan)
+        request, devices = self._request, self._candidate_devices()
+        self._must_search = request.mapping is None and self._module.trainer.state.fn == "fit"
+        if request.mapping is not None and request.plan is None:
+            self._place(assign(self._module, request.mapping, devices[0]))
+        elif request.mapping is not None:
+            self._place(assign_plan(self._module, request.mapping), None if request.devices else request.plan)
+        elif self._searched is not None and self._searched[0] is self._module and not self._must_search:
+            self._place_as_planned(self._searched[1])
+        else:
+            from perfkit.training.strategies.auto_placement import first_assignment  # numba is slow to import
 
-    def _place(self, assignment: Assignment, source: PlacementPlan | None = None) -> None:
+            self._check_precision(devices)
+            self._place(first_assignment(self._module, devices, self._must_search))
+
+    def _place_as_planned(self, plan: PlacementPlan) -> None:
+        mapping = {name: torch.device(plan.devices[index]) for name, index in plan.placement.items()}
+        self._place(assign_plan(self._module, mapping), plan)
+
+    def _search(self, batch: Any, batch_idx: int) -> None:
+        from perfkit.training.strategies import auto_placement
+
+        trainer, precision = self._module.trainer, self.precision_plugin.precision
+
+        def move_to_host() -> Any:
+            self._place(assign(self._module, {}, CPU))
+            return _on(CPU, batch)
+
+        with self._autocast([*self._candidate_devices(), CPU]):
+            step = auto_placement.trace_where_it_fits(trainer, batch, batch_idx, move_to_host)
+        traced_under = self._assignment
+        assert traced_under is not None
+        move_to_host()
+        dtype = _AUTOCAST_DTYPES.get(precision, next(self._module.parameters(), torch.zeros(())).dtype)
+        found = auto_placement.find_placement(trainer, step, traced_under, self._candidate_devices(), dtype)
+        self._place_as_planned(found.plan)
+        self._searched, self._must_search, self._batch_lags = (self._module, found.plan), False, True
+        logging.getLogger("perfkit").info("%s", found.plan)
+        if self._log is not None:
+            log_search(self._log, found)
+
+    def _place(self, assignment: Assignment, plan: PlacementPlan | None = None) -> None:
         """Moves the live model and its optimizer state. Call it between steps."""
         self._check_precision(assignment.devices)
         self._placed = self._placed or PlacedModel(self._module)
         self._placed.apply(assignment, self.optimizers)
-        self._assignment = assignment
+        self._assignment, self._devices = assignment, assignment.devices
         _tell_modules(assignment.modules())
-        self.plan = self._describe(assignment, source)
+        self.plan = plan or self._describe(assignment)
         self._plan_is_logged = False
 
-    def _describe(self, assignment: Assignment, source: PlacementPlan | None) -> PlacementPlan:
-        if source is not None and self._request.devices is None:
-            return source
+    def _describe(self, assignment: Assignment) -> PlacementPlan:
         devices = list(dict.fromkeys([*(self._request.devices or ()), *assignment.devices]))
         layers = {ROOT: assignment.root_device} | assignment.layers()
         return PlacementPlan(
@@ -135,31 +174,27 @@ class PlacementMixin(_Strategy):
                     'Use precision="32-true" or "bf16-true", or leave that device out.'
                 )
 
-    def _autocast(self) -> ExitStack:
+    def _autocast(self, devices: Iterable[torch.device] | None = None) -> ExitStack:
         """Lightning switches autocast on for one kind of device only."""
         stack = ExitStack()
-        dtype = _AUTOCAST_DTYPES.get(self.precision_plugin.precision)
-        if dtype is not None and self._assignment is not None:
-            for kind in {device.type for device in self._assignment.by_name.values()}:
+        if dtype := _AUTOCAST_DTYPES.get(self.precision_plugin.precision):
+            for kind in {device.type for device in devices or self._devices}:
                 stack.enter_context(torch.autocast(kind, dtype=dtype, cache_enabled=False))
         return stack
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if not self._plan_is_logged and self.plan is not None:
-            self._plan_is_logged = True
+        if self._must_search:
+            self._search(batch, batch_idx)
+        if not self._plan_is_logged and self.plan is not None and self._log is not None:
             self.plan = self.plan.model_copy(
                 update={"input_shapes": self.plan.input_shapes or shapes_in(batch)}
             )
-            self._log_plan(self.plan)
-
-    def _log_plan(self, plan: PlacementPlan) -> None:
-        if self._log is not None and self._log.keeps_artifacts:
-            from perfkit.report.placement_picture import placement_svg  # matplotlib is slow to import
-
-            self._log.log_artifact("plans/placement.json", plan.to_json())
-            self._log.log_artifact("plans/placement.svg", placement_svg(plan))
+            self._plan_is_logged = True
+            log_plan(self._log, self.plan)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._batch_lags:  # It came before the search chose the root's device.
+            self._batch_lags, args = False, _on(self.root_device, args)
         with self._autocast():
             return super().training_step(*args, **kwargs)
 
@@ -216,5 +251,15 @@ def _tell_modules(homes: Iterable[tuple[nn.Module, torch.device]]) -> None:
             vars(module)["_device"] = device
 
 
+def _on(device: torch.device, data: Any) -> Any:
+    """Tensors, and whatever else has a `to`, such as a graph batch."""
+    return apply_to_collection(data, _Movable, lambda item: item.to(device), allow_frozen=True)
+
+
 def _on_cpu(data: Any) -> Any:
     return apply_to_collection(data, Tensor, Tensor.cpu, allow_frozen=True)
+
+
+@runtime_checkable
+class _Movable(Protocol):
+    def to(self, device: torch.device) -> Any: ...

@@ -50,6 +50,11 @@ def read_request(placement: PlacementSource, devices: Sequence[DeviceName] | int
 
 def _from_plan(plan: PlacementPlan, listed: list[torch.device] | None) -> PlacementRequest:
     """`devices=` stands in for the plan's own devices, position by position."""
+    if plan.shards:
+        raise PerfkitError(
+            f"placement: the plan shards {next(iter(plan.shards))!r}, and a module runs on one device. "
+            "Search again with mutation_sharding_rate 0."
+        )
     indices = {ROOT: next(iter(plan.placement.values()), 0)} | plan.placement
     if listed is not None:
         mapping = {name: _device(f"the plan's {name!r}", index, listed) for name, index in indices.items()}

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perfkit.cli.options import TrackingUri
+from perfkit.cli.placement_options import BatchSize, CheckpointBudget, Config, DeviceGraphFile
+
+
+def place(
+    config: Config,
+    output: Annotated[Path | None, typer.Option(help="Where to save the plan.")] = None,
+    optimizer: Annotated[
+        str | None, typer.Option(help="Replaces the config's optimizer and search options. Start with auto.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="By default the config's, else 0.")] = None,
+    device_graph: DeviceGraphFile = None,
+    batch_size: BatchSize = None,
+    budget: CheckpointBudget = None,
+    output_net: Annotated[Path | None, typer.Option(help="Where to save the net with its devices.")] = None,
+    log_dir: Annotated[Path | None, typer.Option(help="A folder for the history, logs and pictures.")] = None,
+    tracking_uri: TrackingUri = None,
+) -> None:
+    """Search for the device of each layer."""
+    from perfkit.cli.placement_search import Destinations, run_search
+    from perfkit.cli.placement_sources import load_source
+    from perfkit.tracking.store import Store
+
+    store = Store.chosen(tracking_uri)
+    source = load_source(config, device_graph, batch_size, budget)
+    run_search(
+        source, optimizer, seed, Destinations(output, output_net, log_dir or source.config.log_dir, store)
+    )

@@ -1,0 +1,106 @@
+"""Measures the devices at hand and the links between them, as a `DeviceGraph`."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+
+import torch
+
+from perfkit.formats.device_graph import GB, Channel, Device, DeviceGraph, Link
+from perfkit.formats.sizes import MIB
+from perfkit.measure.capacity import free_bytes, usable_bytes
+from perfkit.runtime.placement.devices import synchronize
+
+_UNKNOWN_BYTES = 2**50  # for a device that does not tell its memory
+_LONG_ENOUGH_MS, _REPEATS = 2.0, 3
+_SMALLEST_SIDE, _LARGEST_SIDE, _MOST_BYTES = 16, 4096, 32 * MIB
+_ALIKE = 1.5  # Devices of one model whose rates differ by less are taken to differ by noise.
+
+
+@dataclass(frozen=True)
+class Survey:
+    hardware: DeviceGraph
+    runs_behind_host: bool  # All devices do, so that they can work at the same time.
+
+
+def room_on(device: torch.device) -> float:
+    """The bytes that new tensors can count on."""
+    backend = torch.get_device_module(device)
+    if device.type not in ("cpu", "cuda") and hasattr(backend, "mem_get_info"):
+        free = backend.mem_get_info(device)[0]
+    else:
+        free = free_bytes(str(device))
+    return usable_bytes(str(device), min(free, _UNKNOWN_BYTES))
+
+
+def elapsed_ms(action: Callable[[], object], devices: Sequence[torch.device]) -> tuple[float, float]:
+    """Until `action` returns, and until the devices have done what it gave them."""
+    synchronize(devices)
+    start = time.perf_counter()
+    action()
+    returned = time.perf_counter()
+    synchronize(devices)
+    return (returned - start) * 1000, (time.perf_counter() - start) * 1000
+
+
+def _fastest(action: Callable[[], object], *devices: torch.device) -> tuple[float, float]:
+    action()
+    return min((elapsed_ms(action, devices) for _ in range(_REPEATS)), key=lambda times: times[1])
+
+
+def _sample(*devices: torch.device) -> torch.Tensor:
+    """As large as is useful, and no threat to any of the devices' memory."""
+    nbytes = min(_MOST_BYTES, *(room_on(device) / 8 for device in devices))
+    return torch.ones(max(1, int(nbytes) // 4), dtype=torch.float32).to(devices[0])
+
+
+def probe_device(device: torch.device, dtype: torch.dtype) -> tuple[Device, bool]:
+    """Its speed and room, and whether it runs behind the host. It draws no random numbers."""
+    room, side = room_on(device), _SMALLEST_SIDE
+    while True:
+        matrix = torch.ones(side, side, dtype=dtype).to(device)
+        launch_ms, product_ms = _fastest(lambda matrix=matrix: matrix @ matrix, device)  # type: ignore[misc]
+        if product_ms > _LONG_ENOUGH_MS or side == _LARGEST_SIDE or 16 * matrix.nbytes > room:
+            break
+        side *= 2
+    del matrix
+    sample = _sample(device)
+    backend = torch.get_device_module(device)
+    described = Device(
+        model=backend.get_device_name(device) if hasattr(backend, "get_device_name") else device.type,
+        type="cpu" if device.type == "cpu" else "gpu",
+        name=str(device),
+        peak_gflops=2 * side**3 / product_ms / 10**6,
+        memory=room / GB,
+        mem_bandwidth=2 * sample.nbytes / 2**30 / _fastest(sample.neg_, device)[1] * 1000,
+    )
+    return described, launch_ms < product_ms / 2
+
+
+def probe_link(sender: torch.device, receiver: torch.device) -> Channel:
+    sample = _sample(sender, receiver)
+    latency_ms = _fastest(lambda: sample[:1].to(receiver), sender, receiver)[1]
+    whole_ms = _fastest(lambda: sample.to(receiver), sender, receiver)[1]
+    seconds = max(whole_ms - latency_ms, whole_ms / 10) / 1000
+    return Channel(type="measured", bandwidth=8 * sample.nbytes / 2**30 / seconds, latency_ms=latency_ms)
+
+
+def survey_devices(devices: Sequence[torch.device], dtype: torch.dtype) -> Survey:
+    probed, behind = zip(*(probe_device(device, dtype) for device in devices), strict=True)
+    pairs = list(permutations(range(len(devices)), 2))
+    described = []
+    for index, device in enumerate(probed):
+        fields: dict[str, object] = {
+            "neighbours": [Link(device=b, comm_channel=at) for at, (a, b) in enumerate(pairs) if a == index]
+        }
+        for rate in ("peak_gflops", "mem_bandwidth"):
+            usual = statistics.median(getattr(other, rate) for other in probed if other.model == device.model)
+            if 1 / _ALIKE < getattr(device, rate) / usual < _ALIKE:
+                fields[rate] = usual
+        described.append(device.model_copy(update=fields))
+    channels = [probe_link(devices[a], devices[b]) for a, b in pairs]
+    return Survey(DeviceGraph(devices=described, comm_channels=channels), all(behind))
