@@ -38,11 +38,12 @@ def trace_model(name: str, batch_size: int | None) -> StepGraph:
             callbacks=[_Tracer()],
             barebones=True,
         )
+        batches: Any = [batch]
         try:
             trainer.fit(
                 module.train(),
-                torch.utils.data.DataLoader([batch], batch_size=None, collate_fn=lambda same: same),
-            )  # type: ignore[arg-type]
+                torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda same: same),
+            )
         except _Traced as traced:
             return traced.args[0]
     raise PerfkitError(f"MODEL {name!r} ran no training step. Return a batch that is not None.")

@@ -133,16 +133,17 @@ def _save(
     files = dict(search_files(problem, search, outcome, optimizer))
     if problem.net is not None:
         files["net.json"] = placed_json(problem, search.best)
-    picture = placement_svg(plan)
-    run.log_artifact("plans/placement.svg", picture)
+    beside_plan = {"placement.svg": placement_svg(plan)}
     if source.step is not None:
-        run.log_artifact("plans/graph.json", source.step.model_dump_json())
+        beside_plan["graph.json"] = source.step.model_dump_json()
+    for path, text in beside_plan.items():
+        run.log_artifact(f"plans/{path}", text)
     for path, content in files.items():
         run.log_artifact(f"search/{path}", content)
     if to.net:
         write_atomically(to.net, as_bytes(files["net.json"]))
     if to.folder:
-        for path, content in (files | {"placement.json": plan.to_json(), "placement.svg": picture}).items():
+        for path, content in {**files, **beside_plan, "placement.json": plan.to_json()}.items():
             write_atomically(to.folder / path, as_bytes(content))
         typer.echo(printable(f"The history and pictures are in {to.folder}"))
 

@@ -129,7 +129,7 @@ def read_options(kind: type[Model], options: dict[str, Any], source: str, *other
     """An unknown option is refused with the nearest names, which may also be those of `others`."""
     for key in options:
         if key not in kind.model_fields:
-            known = [name for model in (kind, *others) for name in model.model_fields]
+            known = [*kind.model_fields, *(name for other in others for name in other.model_fields)]
             raise PerfkitError(
                 f"{source}: unknown option {key!r}. The nearest are {nearest_names(key, known)}."
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ class NetBenchmark:
         given = options.device_map
         names = dict(enumerate(given)) if isinstance(given, list) else given
         purpose = f"{source}: benchmarking_function.device_map"
-        self._devices = {}
+        self._devices: dict[Any, torch.device] = {}
         for index in problem.space.allowed.tolist():
             if names is not None and index not in names:
                 raise PerfkitError(f"{purpose}: it has no entry for device {index}. Add one.")
@@ -58,7 +59,7 @@ class NetBenchmark:
     def time_steps(self, placement: Mapping[str, Devices]) -> tuple[list[float], float]:
         options = self._options
         model = NetModel(placed_net(self._net, placement), self._problem.options.batch_size)
-        mapping = {f"layers.{at}": self._devices[layer.device] for at, layer in enumerate(model.order)}  # type: ignore[index]
+        mapping = {f"layers.{at}": self._devices[layer.device] for at, layer in enumerate(model.order)}
         assignment = assign(model, mapping | {ROOT: mapping["layers.0"]}, mapping["layers.0"])
         optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=options.lr)
         placed = PlacedModel(model)

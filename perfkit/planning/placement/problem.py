@@ -94,6 +94,7 @@ class Problem:
             gene_ms=gene_ms,
             gene_bytes=np.bincount(gene_of, self.graph.lasting_bytes()),
             capacity=self.simulator.capacity,
+            batches=self.simulator.schedule.batches,
             jobs_per_placement=self.simulator.jobs_per_placement,
             most_shards=shards,
         )

@@ -34,6 +34,7 @@ class Space:
     gene_ms: np.ndarray  # gene x device
     gene_bytes: np.ndarray
     capacity: np.ndarray
+    batches: int
     jobs_per_placement: int  # how dear one score is
     most_shards: np.ndarray
     # Gene values from `device_count` on stand for these sets of devices.

@@ -79,7 +79,7 @@ class _InputMover:
 
     def _bring(self, value: Any, copies: list[tuple[Tensor, Tensor]]) -> Any:
         if isinstance(value, PackedSequence):
-            return value.to(device=self._device)
+            return value.to(self._device)  # type: ignore[arg-type]
         if type(value) is tuple:
             return tuple(self._bring(item, copies) for item in value)
         if not isinstance(value, Tensor) or self._mover is None:

@@ -102,16 +102,12 @@ def find_placement(
     if share := given_share or (budget and (fitting.least_share(step) if budget.least else budget.share)):
         problem = fitting.under_budget(problem, share)
     search = fitting.quick_search(problem)
-    if (
-        fitting.overflow_of(problem, search)
-        and budget
-        and not given_share
-        and (budget.max_bytes or not share)
-    ):
-        # The callback recomputes whatever each device's memory calls for.
-        if share := fitting.largest_share_that_fits(problem, fitting.least_share(step)):
-            problem = fitting.under_budget(problem, share)
-            search = fitting.quick_search(problem)
+    # Without a share, or with max_memory, the callback recomputes whatever each device's memory calls for.
+    adapts = budget and not given_share and (budget.max_bytes or not share)
+    if adapts and fitting.overflow_of(problem, search):
+        share = fitting.largest_share_that_fits(problem, fitting.least_share(step))
+        problem = fitting.under_budget(problem, share or 1.0)
+        search = fitting.quick_search(problem)
     if fitting.overflow_of(problem, search):
         advice = "give the Trainer perfkit.ActivationCheckpointing(budget={:g})"
         raise fitting.shortfall(problem, search, step, advice.format)
@@ -128,7 +124,7 @@ def _checkpointing(trainer: Any) -> tuple[Budget | None, float | None]:
     """The budget of the trainer's ActivationCheckpointing, and the share that its given plan reaches."""
     for callback in trainer.callbacks:
         if isinstance(callback, ActivationCheckpointing):
-            return callback._budget, callback._given and min(1.0, max(callback._given.share, 0.01))
+            return callback._budget, min(1.0, max(callback._given.share, 0.01)) if callback._given else None
     return None, None
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from perfkit.errors import PerfkitError
 from perfkit.formats.placement_plan import ROOT, PlacementPlan
 from perfkit.runtime.placement.assignment import Assignment, assign, assign_plan
-from perfkit.runtime.placement.devices import CPU, accelerators, can_autocast
+from perfkit.runtime.placement.devices import CPU, can_autocast
 from perfkit.runtime.placement.placed_model import PlacedModel
 from perfkit.runtime.placement.weights import move_optimizer_state
 from perfkit.runtime.tensors import shapes_in
@@ -39,7 +39,7 @@ class PlacementMixin(_Strategy):
             to device, where children inherit and "" is the whole model; or a plan, its path or its
             `runs:/` URI.
         devices: The devices that a search may use, or that stand in for a plan's own. By default,
-            all of this machine's accelerators.
+            the trainer's.
     """
 
     strategy_name = "placement"
@@ -50,6 +50,7 @@ class PlacementMixin(_Strategy):
         self._request = read_request(placement, devices)
         super().__init__(device=CPU)
         self.plan: PlacementPlan | None = self._request.plan
+        self.parallel_devices: list[torch.device] | None = None  # The trainer fills it in.
         self._assignment: Assignment | None = None
         self._devices: list[torch.device] = []
         self._placed: PlacedModel | None = None
@@ -70,11 +71,8 @@ class PlacementMixin(_Strategy):
         return self.lightning_module
 
     def _trainer_devices(self) -> list[torch.device]:
-        """All devices of the kind that `Trainer(accelerator=...)` chose."""
-        if self.accelerator is None:
-            return [CPU]
-        first = self.accelerator.get_parallel_devices(self.accelerator.parse_devices(1))[0]
-        return [device for device in accelerators() if device.type == first.type] or [CPU]
+        """What `Trainer(accelerator=..., devices=...)` chose."""
+        return [device if device.type != "cpu" else CPU for device in self.parallel_devices or [CPU]]
 
     def _candidate_devices(self) -> list[torch.device]:
         return list(dict.fromkeys(self._request.devices or self._trainer_devices()))

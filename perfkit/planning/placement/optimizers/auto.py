@@ -19,8 +19,9 @@ from perfkit.planning.placement.search import Optimizer, Search, Space
 from perfkit.planning.placement.simulator import Scores
 
 # The budget counts simulated work, never seconds, so that a seed fixes the result.
-_JOBS, _SURVEY_GENES = 2e8, 1.2e7
-_FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_CHOICE = 2_000, 300_000, 1_000
+_JOBS = 2e8
+_SURVEY_SHARE, _SURVEY_SHARE_OF_ONE_BATCH = 0.7, 0.03  # beside the walk's steps
+_FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_CHOICE = 2_000, 500_000, 2_000
 _MOST_SPLITS = 2_000
 _ROUNDS, _SMALLEST_POPULATION, _LARGEST_POPULATION = 1_500, 8, 256
 _HOT, _COLD = 0.025, 0.001  # as shares of the best time
@@ -36,11 +37,12 @@ class Auto(Optimizer):
         return self.steps or Terrain(space).survey_size(survey) + walk
 
     def _budgets(self, space: Space) -> tuple[int, int]:
+        share = _SURVEY_SHARE if space.batches > 1 else _SURVEY_SHARE_OF_ONE_BATCH
         if self.steps:
-            return self.steps // 3, self.steps
+            return int(self.steps * share / (1 + share)), self.steps
         affordable = min(max(_JOBS / space.jobs_per_placement, _FEWEST_STEPS), _MOST_STEPS)
         walk = int(min(affordable, _STEPS_PER_CHOICE * space.genes * (len(space.allowed) - 1) + 1))
-        return int(min(_SURVEY_GENES / space.genes, 2 * walk)), walk
+        return int(walk * share), walk
 
     def run(self, search: Search) -> None:
         space, terrain = search.space, Terrain(search.space)

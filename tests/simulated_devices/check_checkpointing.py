@@ -1,0 +1,38 @@
+"""PlacementStrategy together with ActivationCheckpointing."""
+
+import pytest
+import torch
+
+from perfkit import ActivationCheckpointing, PlacementStrategy
+from perfkit.measure.memory import MemoryMeter
+from tests.placement.models import Task, assert_same_training, fit, loader, make, residual_net, scatter
+
+
+class Metered(Task):
+    """Measures the last step, when planning is over."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 6:
+            self.meter = MemoryMeter(self, self.trainer.optimizers, batch)
+            assert self.meter.start()
+
+    def on_after_backward(self):
+        if meter := vars(self).pop("meter", None):
+            self.activation_bytes = sum(meter.stop().activation_bytes.values())
+
+
+@pytest.mark.parametrize("scattered", [False, True], ids=["halves", "scattered"])
+def test_results_stay_exact_and_memory_falls(devices, scattered):
+    plain, placed, both = (make(lambda: residual_net(32, 8), Metered) for _ in range(3))
+    mapping = {"": devices[0]} | {f"net.{at}": devices[1] for at in range(5, 10)}
+    mapping |= {name: at for name, at in scatter(plain, devices).items() if scattered and "net.2" in name}
+    data, callback = loader(7, (512, 8)), ActivationCheckpointing(budget=0.6)
+    fit(plain, data=data)
+    random_state = torch.get_rng_state()
+    fit(placed, PlacementStrategy(mapping), data)
+    fit(both, PlacementStrategy(mapping), data, callbacks=[callback])
+
+    assert_same_training(both, plain)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert callback.plan.recompute and len(set(both.weight_devices.values())) > 1
+    assert both.activation_bytes < 0.7 * placed.activation_bytes
