@@ -38,13 +38,22 @@ def log(name: str, figures: dict) -> None:
     for method, result in figures.items():
         with TrackedRun(EXPERIMENT, run_name=f"{name} {method}") as run:
             run.log_params({"model": name, "method": method, "batch_size": ROWS[name].batch_size})
-            summary = {"summary/step_ms": result["step_ms"], "summary/activation_mib": result["activation_bytes"] / MIB}
-            run.log_metrics(summary | {f"ratio/{key}": float(result[key]) for key in ("memory", "time", "exact")})
+            summary = {
+                "summary/step_ms": result["step_ms"],
+                "summary/activation_mib": result["activation_bytes"] / MIB,
+            }
+            run.log_metrics(
+                summary | {f"ratio/{key}": float(result[key]) for key in ("memory", "time", "exact")}
+            )
 
 
 def table(results: dict) -> str:
     def cell(result: dict | None) -> str:
-        return f"{result['memory']:.2f} at {result['time']:.2f}{'' if result['exact'] else '*'}" if result else ""
+        return (
+            f"{result['memory']:.2f} at {result['time']:.2f}{'' if result['exact'] else '*'}"
+            if result
+            else ""
+        )
 
     lines = [f"| Model, batch | OGC (GPU) | {' | '.join(METHODS)} |", "|---" * (2 + len(METHODS)) + "|"]
     for name, row in ROWS.items():
@@ -65,9 +74,13 @@ def picture(results: dict) -> str:
             for (method, marker), colour in zip(zip(METHODS, "*osD", strict=True), PALETTE, strict=False):
                 if result := results[name].get(method):
                     size = 13 if marker == "*" else 6
-                    (legend[method],) = axes.plot(result["memory"], result["time"], marker, color=colour, ms=size)
+                    (legend[method],) = axes.plot(
+                        result["memory"], result["time"], marker, color=colour, ms=size
+                    )
             if ROWS[name].ogc_time:
-                (legend["OGC, as published on a GPU"],) = axes.plot(ROWS[name].share, ROWS[name].ogc_time, "kx")
+                (legend["OGC, as published on a GPU"],) = axes.plot(
+                    ROWS[name].share, ROWS[name].ogc_time, "kx"
+                )
             axes.axhline(1, color="0.8", linewidth=0.8, zorder=0)
             axes.set(title=name, xlim=(0, 1.1))
             axes.margins(y=0.15)

@@ -121,7 +121,9 @@ class Result:
     step_ms: float
 
 
-def compare(work: Workload, share: float, names: list[str], rounds: int) -> tuple[dict[str, Result], dict[str, Plain]]:
+def compare(
+    work: Workload, share: float, names: list[str], rounds: int
+) -> tuple[dict[str, Result], dict[str, Plain]]:
     methods = {"plain": Plain(work, share)} | {name: METHODS[name](work, share) for name in names}
     peaks, seconds = {}, {name: [] for name in methods}
     for name, method in methods.items():
@@ -137,7 +139,9 @@ def compare(work: Workload, share: float, names: list[str], rounds: int) -> tupl
     results = {
         name: Result(
             peaks[name] / peaks["plain"],
-            statistics.median(ours / plain for ours, plain in zip(seconds[name], seconds["plain"], strict=True)),
+            statistics.median(
+                ours / plain for ours, plain in zip(seconds[name], seconds["plain"], strict=True)
+            ),
             all(torch.equal(value, plain_state[key]) for key, value in method.model.state_dict().items()),
             peaks[name],
             1e3 * statistics.median(seconds[name]),

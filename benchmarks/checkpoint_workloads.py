@@ -49,7 +49,9 @@ class Workload:
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     names = {module: type(module).__name__ for module in model.modules()}
-    return [m for m, name in names.items() if name in _BLOCKS or name[:-1] == "Inception" and m is not model]
+    return [
+        m for m, name in names.items() if name in _BLOCKS or (name[:-1] == "Inception" and m is not model)
+    ]
 
 
 class Stage(nn.Sequential):
@@ -67,7 +69,8 @@ class Cell(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.entries = nn.ModuleList(
-            nn.Sequential(nn.ReLU(), nn.Conv2d(4 * channels, channels, 1), nn.BatchNorm2d(channels)) for _ in "ab"
+            nn.Sequential(nn.ReLU(), nn.Conv2d(4 * channels, channels, 1), nn.BatchNorm2d(channels))
+            for _ in "ab"
         )
         self.sources = [(0, 1), (0, 1), (1, 2), (0, 3)]
         pool = nn.AvgPool2d(3, 1, 1)
@@ -100,10 +103,12 @@ def _classify(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(x), y)
 
 
-def gpt2(batch_size: int, width: int = 256, length: int = 256, vocabulary: int = 2048) -> Workload:
+def gpt2(
+    batch_size: int, width: int = 256, length: int = 256, vocabulary: int = 2048, layers: int = 12
+) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = {"n_layer": 12, "n_embd": width, "n_head": 4, "vocab_size": vocabulary, "n_positions": length}
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": 4, "vocab_size": vocabulary, "n_positions": length}
     model = GPT2LMHeadModel(GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0))
     tokens = torch.randint(vocabulary, (batch_size, length))
     return Workload(model.train(), lambda m, x, y: m(input_ids=x, labels=y).loss, (tokens, tokens))
@@ -124,5 +129,9 @@ def workload(name: str, batch_size: int) -> Workload:
         model, pixels = torchvision.models.get_model(name), 224
     if name.startswith(("vgg", "alexnet")):
         ends = [at + 1 for at, layer in enumerate(model.features) if isinstance(layer, nn.MaxPool2d)]
-        model.features = nn.Sequential(*(Stage(*model.features[a:b]) for a, b in zip([0, *ends], ends, strict=False)))
-    return Workload(model, _classify, (torch.randn(batch_size, 3, pixels, pixels), torch.randint(10, (batch_size,))))
+        model.features = nn.Sequential(
+            *(Stage(*model.features[a:b]) for a, b in zip([0, *ends], ends, strict=False))
+        )
+    return Workload(
+        model, _classify, (torch.randn(batch_size, 3, pixels, pixels), torch.randint(10, (batch_size,)))
+    )

@@ -51,6 +51,7 @@ def load_model(name: str, batch_size: int | None = None) -> tuple[LightningModul
 def run_one_step(module: LightningModule, batch: Any, callback: Any, logger: Any) -> None:
     """With the trainer of the module's own Lightning package, on a GPU if there is one."""
     package = next(p for p in map(import_module, PACKAGES) if isinstance(module, p.LightningModule))
+    batches: Any = [batch]
     with without_lightnings_advice():
         package.Trainer(
             accelerator="cuda" if torch.cuda.is_available() else "cpu",
@@ -63,7 +64,10 @@ def run_one_step(module: LightningModule, batch: Any, callback: Any, logger: Any
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
-        ).fit(module.train(), torch.utils.data.DataLoader([batch], batch_size=None, collate_fn=lambda same: same))
+        ).fit(
+            module.train(),
+            torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda same: same),
+        )
 
 
 @contextmanager
@@ -80,11 +84,15 @@ def _from_torchvision(name: str, batch_size: int) -> tuple[LightningModule, Any]
     try:
         from torchvision import models
     except ImportError:
-        raise PerfkitError(f"MODEL {name!r} needs torchvision. Install it, or give {_FUNCTION_HINT}.") from None
+        raise PerfkitError(
+            f"MODEL {name!r} needs torchvision. Install it, or give {_FUNCTION_HINT}."
+        ) from None
     known = models.list_models(module=models)
     if name.lower() not in known:
         nearest = ", ".join(difflib.get_close_matches(name.lower(), known)) or "resnet50"
-        raise PerfkitError(f"MODEL {name!r} is no torchvision classifier. Try {nearest}, or {_FUNCTION_HINT}.")
+        raise PerfkitError(
+            f"MODEL {name!r} is no torchvision classifier. Try {nearest}, or {_FUNCTION_HINT}."
+        )
     if batch_size < 1:
         raise PerfkitError(f"--batch-size is {batch_size}. Give 1 or more.")
     pixels = models.get_model_weights(name).DEFAULT.transforms().crop_size[0]
@@ -103,7 +111,9 @@ def _from_function(name: str) -> tuple[LightningModule, Any]:
     try:
         made = function()
     except Exception as error:
-        raise PerfkitError(f"MODEL {name!r} failed when called without arguments: {error!r}. Mend it.") from None
+        raise PerfkitError(
+            f"MODEL {name!r} failed when called without arguments: {error!r}. Mend it."
+        ) from None
     is_pair = isinstance(made, tuple | list) and len(made) == 2
     if not is_pair or not isinstance(made[0], from_each_package("core", "LightningModule")):
         found = f"({type(made[0]).__name__}, ...)" if is_pair else f"a {type(made).__name__}"

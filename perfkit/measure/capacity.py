@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -53,7 +55,21 @@ def _rlimit_room() -> float:
         (process.rlimit(psutil.RLIMIT_DATA)[0], used.data),
         (process.rlimit(psutil.RLIMIT_AS)[0], used.vms),
     )
-    return min((limit - size for limit, size in limits if limit != psutil.RLIM_INFINITY), default=math.inf)
+    rooms = [limit - size for limit, size in limits if limit != psutil.RLIM_INFINITY]
+    return min(rooms) + _free_heap_bytes() if rooms else math.inf
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = [("before", ctypes.c_size_t * 8), ("free_bytes", ctypes.c_size_t), ("after", ctypes.c_size_t)]
+
+
+def _free_heap_bytes() -> int:
+    """glibc keeps freed memory, which counts against the limit and yet is there to be used."""
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if mallinfo is None:
+        return 0
+    mallinfo.restype = _Mallinfo
+    return int(mallinfo().free_bytes)
 
 
 def _cgroup_room() -> float:
@@ -144,7 +160,7 @@ def _probe(
             twin.param_groups, twin.state = [{**group, "params": list(weights)}], defaultdict(dict)
             if any(isinstance(item, Optimizer) for item in vars(twin).values()):
                 raise TypeError("a wrapper would step the real optimizer inside it")
-            step = type(optimizer).step
+            step: Any = type(optimizer).step
             step(twin, lambda: torch.zeros(()))
             meter = MemoryMeter(weights, [twin])
             meter.start()

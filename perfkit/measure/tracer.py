@@ -79,6 +79,7 @@ class TracingTape(CheckedTape):
         self._ops_by_node: dict[int, int] = {}
         self._handles: dict[int, weakref.WeakSet[_Watched]] = defaultdict(weakref.WeakSet)
         self._overhead_depth = 0
+        self._key: OpKey = ("", "", 0)
         for number, tensor in enumerate(tensors_in(batch)):
             for storage in storages_of(tensor):
                 self._add_value(storage, tensor, ("", "batch", number), 0, None)
@@ -134,6 +135,7 @@ class TracingTape(CheckedTape):
 
     def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
         self._poll()
+        self._key = key
         self._source_indices.clear()
         self._preparations.clear()
         return super()._run_checking(info, key, args, kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 
@@ -12,7 +12,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def compiled(function: Function) -> Function:
     """For loops that allocate nothing: without reference counts they compile and run much faster."""
+    options: dict[str, Any] = {"nogil": True, "_nrt": False}
     try:
-        return numba.njit(function, cache=True, nogil=True, _nrt=False)
+        return cast(Function, numba.njit(function, cache=True, **options))
     except RuntimeError:  # No folder can take the cache.
-        return numba.njit(function, nogil=True, _nrt=False)
+        return cast(Function, numba.njit(function, **options))

@@ -57,7 +57,7 @@ def compiler_budget(budget: float) -> Iterator[None]:
     patches = Patches()
     patches.wrap(partitioners, "choose_saved_values_set", _saving_random_draws)
     # The cache could hold this graph as it is partitioned without that patch.
-    with config.patch(activation_memory_budget=budget, enable_autograd_cache=False):  # type: ignore[attr-defined]
+    with config.patch(activation_memory_budget=budget, enable_autograd_cache=False):
         try:
             yield
         finally:

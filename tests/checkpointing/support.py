@@ -10,7 +10,12 @@ from torch import nn
 from perfkit import ActivationCheckpointing
 from perfkit.measure.memory import MemoryMeter
 
-QUIET = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+QUIET = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
 WIDTH, ROWS = 32, 1024
 
 

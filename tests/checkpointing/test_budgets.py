@@ -105,7 +105,9 @@ def test_an_impossible_size_names_the_least_that_works():
 
 def test_it_says_when_the_weights_are_what_does_not_fit():
     error = refusal(ActivationCheckpointing(max_memory="2MiB"), lambda: Task(nn.Linear(WIDTH, 8192)))
-    assert re.search(r"weights \(1.0 MiB\).*optimizer state \(2.1 MiB.*recompute cannot help.*LoRA", str(error))
+    assert re.search(
+        r"weights \(1.0 MiB\).*optimizer state \(2.1 MiB.*recompute cannot help.*LoRA", str(error)
+    )
 
 
 def test_a_later_batch_that_cannot_fit_warns_and_trains_on(plain):
@@ -119,7 +121,9 @@ def test_a_later_batch_that_cannot_fit_warns_and_trains_on(plain):
 
 def test_a_peak_over_the_prediction_is_corrected(plain, monkeypatch):
     def optimistic(graph):
-        unseen = [moment.model_copy(update={"start_bytes": [0], "peak_bytes": [0]}) for moment in graph.moments]
+        unseen = [
+            moment.model_copy(update={"start_bytes": [0], "peak_bytes": [0]}) for moment in graph.moments
+        ]
         return Planner(graph.model_copy(update={"moments": unseen}))
 
     monkeypatch.setattr(controller, "Planner", optimistic)
@@ -184,7 +188,10 @@ class Manual(Task):
 @pytest.mark.parametrize("make", [Stateful, Manual])
 def test_verify_reports_and_leaves_no_trace(make, capsys):
     logger = Logged()
-    plain, planned = train(make, rows()), train(make, rows(), ActivationCheckpointing(0.4, verify=True), logger=logger)
+    plain, planned = (
+        train(make, rows()),
+        train(make, rows(), ActivationCheckpointing(0.4, verify=True), logger=logger),
+    )
     assert_same_training(planned, plain)
     assert planned.trainer.global_step == plain.trainer.global_step
     assert planned.trainer.callback_metrics == plain.trainer.callback_metrics
@@ -226,7 +233,11 @@ def test_the_predicted_largest_batches_are_what_a_search_finds():
     assert logger.metrics["checkpoint/largest_batch"] == pytest.approx(found, rel=0.1)
     assert max(train(Task, rows(3, found), ActivationCheckpointing(max_memory=limit)).peaks[1:]) <= limit
     without = int(logger.metrics["checkpoint/largest_batch_plain"])
-    assert max(train(Task, rows(2, without)).peaks) <= limit < max(train(Task, rows(2, int(without * 1.1))).peaks)
+    assert (
+        max(train(Task, rows(2, without)).peaks)
+        <= limit
+        < max(train(Task, rows(2, int(without * 1.1))).peaks)
+    )
 
 
 @pytest.mark.parametrize(
@@ -267,7 +278,11 @@ def test_nothing_is_left_behind(fails_in, at_step):
         def on_before_zero_grad(self, optimizer):
             self.fail("hook")
 
-    run_backward, task, callback = torch.autograd._engine_run_backward, Failing(), ActivationCheckpointing(0.5)
+    run_backward, task, callback = (
+        torch.autograd._engine_run_backward,
+        Failing(),
+        ActivationCheckpointing(0.5),
+    )
     trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **QUIET)
     try:
         trainer.fit(task, loader(rows(size=256)))

@@ -370,7 +370,9 @@ def message_passing():
     def loss(model, graph):
         x, (senders, receivers) = graph.nodes, graph.edges
         for layer in model:
-            x = x.index_add(0, receivers, layer(x.index_select(0, senders) * x.index_select(0, receivers))).tanh()
+            x = x.index_add(
+                0, receivers, layer(x.index_select(0, senders) * x.index_select(0, receivers))
+            ).tanh()
         return x.square().mean()
 
     return Task(stack(depth=6), loss)

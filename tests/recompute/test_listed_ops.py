@@ -26,7 +26,13 @@ def pointwise(name):
     base = name.rstrip("_")
 
     def run(x):
-        operand = x > 0.5 if base.startswith("bitwise") else x.detach() * 1 if base in "eq ne gt ge lt le logical_not".split() else x * 1
+        operand = (
+            x > 0.5
+            if base.startswith("bitwise")
+            else x.detach() * 1
+            if base in ["eq", "ne", "gt", "ge", "lt", "le", "logical_not"]
+            else x * 1
+        )
         return getattr(aten, name)(operand, *ARGUMENTS.get(base, lambda x: ())(operand))
 
     return run
@@ -109,7 +115,9 @@ OPS = {
     "upsample_nearest2d": lambda x: F.interpolate(x, scale_factor=2),
     "upsample_nearest3d": lambda x: F.interpolate(x[None], scale_factor=2),
     "_weight_norm_interface": lambda x: torch._weight_norm(x, ones(x, 2, 1, 1, 1)),
-    "native_batch_norm": lambda x: torch.native_batch_norm(x, ones(x, 4), ones(x, 4), None, None, True, 0.1, 1e-5)[0],
+    "native_batch_norm": lambda x: torch.native_batch_norm(
+        x, ones(x, 4), ones(x, 4), None, None, True, 0.1, 1e-5
+    )[0],
     "native_group_norm": lambda x: F.group_norm(x, 2),
     "native_layer_norm": lambda x: F.layer_norm(x, (8,)),
     "bernoulli": lambda x: torch.bernoulli(x.detach()),
@@ -152,7 +160,9 @@ def test_every_listed_op_has_a_case():
 @pytest.mark.parametrize("device", DEVICES)
 def test_listed_ops_are_replayed_exactly(device):
     never = [
-        name for name, op in (OPS | ONLY_ON[device]).items() if name not in assert_exact(program_for(op, device))[1]
+        name
+        for name, op in (OPS | ONLY_ON[device]).items()
+        if name not in assert_exact(program_for(op, device))[1]
     ]
     assert not never
 

@@ -275,7 +275,9 @@ def test_reference_counts_alone_free_a_step(runs_backward):
     outcome(program, frugal_tape(findings))
     gc.disable()
     try:
-        with recording(Tape(ModulePaths(NO_MODULES), findings.decisions(dict.fromkeys(findings.exact, True)))):
+        with recording(
+            Tape(ModulePaths(NO_MODULES), findings.decisions(dict.fromkeys(findings.exact, True)))
+        ):
             loss, _ = program()
             if runs_backward:
                 loss.backward()

@@ -65,7 +65,11 @@ def test_results_that_a_mode_changes_are_mended(name):
 def outputs_and_gradients(op, sample, autocast, context):
     torch.manual_seed(0)
     with torch.autocast("cpu", enabled=autocast), context():
-        outputs = [out for out in tree_leaves(op(sample.input, *sample.args, **sample.kwargs)) if torch.is_tensor(out)]
+        outputs = [
+            out
+            for out in tree_leaves(op(sample.input, *sample.args, **sample.kwargs))
+            if torch.is_tensor(out)
+        ]
     roots = [out for out in outputs if out.requires_grad]
     leaves = [t for t in tree_leaves((sample.input, sample.args)) if torch.is_tensor(t) and t.requires_grad]
     ones = [torch.ones_like(root) for root in roots]
@@ -82,7 +86,9 @@ def same(first, second):
 @pytest.mark.filterwarnings("ignore")
 def test_torchs_own_op_samples_are_unchanged():
     """This fails when a torch release needs another mend. Its samples set global flags, so it runs apart."""
-    result = subprocess.run([sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr[-3000:]
     assert json.loads(result.stdout.splitlines()[-1]) == []
 

@@ -11,7 +11,9 @@ EXPERIMENT = "perfkit-checkpoint"
 
 def checkpoint(
     model: Annotated[str, typer.Argument(help="A torchvision name, or package.module:function.")],
-    budget: Annotated[str | None, typer.Option(help="A share of the activation peak (0.4, 40%), or min.")] = None,
+    budget: Annotated[
+        str | None, typer.Option(help="A share of the activation peak (0.4, 40%), or min.")
+    ] = None,
     max_memory: Annotated[str | None, typer.Option(help="The whole peak, such as 6GiB.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="For a torchvision model; 8 by default.")] = None,
     output: Annotated[Path | None, typer.Option(help="Where to save the plan.")] = None,
@@ -24,7 +26,9 @@ def checkpoint(
 
     callback = ActivationCheckpointing(budget, max_memory=max_memory, verify=True)
     module, batch = load_model(model, batch_size)
-    run_one_step(module, batch, callback, mlflow_logger(EXPERIMENT, run_name=model, tracking_uri=tracking_uri))
+    run_one_step(
+        module, batch, callback, mlflow_logger(EXPERIMENT, run_name=model, tracking_uri=tracking_uri)
+    )
     plan = callback.plan
     if plan is None:
         raise PerfkitError(f"The step of {model} ran no backward pass. Return a loss from training_step.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -136,7 +136,7 @@ class Problem:
             inputs += [i for i in replay.inputs if self._is_activation(i)] if replay else []
             target = replay.overwrites if replay else None
             scale = self._scale if self._from_batch[index] else 1
-            table[index] = (
+            row: Any = (
                 value.nbytes * scale if value.op is not None else 0,
                 value.device,
                 value.overwrites if self._is_activation(value.overwrites) else -1,
@@ -146,6 +146,7 @@ class Problem:
                 first,
                 len(inputs),
             )
+            table[index] = row
         return table, np.array(inputs, dtype=np.int64)
 
     def _event_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -209,11 +210,11 @@ class Problem:
                     links[source].append(index)
         free = np.flatnonzero(needed)
         neighbours = np.full((count, _NEIGHBOURS), -1, dtype=np.int64)
-        for index in free:
+        for index in free.tolist():
             near = _nearest(index, links)
             neighbours[index, : len(near)] = near
         groups: dict[tuple[str, int], list[int]] = defaultdict(list)
-        for index in free:
+        for index in free.tolist():
             place, _, occurrence = values[index].key.rpartition(":")
             groups[_without_block_numbers(place) + occurrence, values[index].nbytes].append(index)
         # Large and saved values decide most, so they are drawn more often.

@@ -75,7 +75,6 @@ class CheckedTape(Tape):
         self._rule = wanted if isinstance(wanted, FrugalRule) else None
         self._wanted = {} if isinstance(wanted, FrugalRule) else wanted
         self._born: set[int] = set()  # addresses of the storage objects made in this step
-        self._key: OpKey = ("", "", 0)
         self._ambient = _ambient_settings()
         self._histories: weakref.WeakKeyDictionary[UntypedStorage, _History] = weakref.WeakKeyDictionary()
         self._watch = exposure.ExposureWatch(self._on_exposure)
@@ -113,8 +112,7 @@ class CheckedTape(Tape):
     def route(self, info: OpInfo) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             with exposure.profile_hook(None):
-                self._key = self._next_key(info)
-                return self._run_checking(info, self._key, args, kwargs)
+                return self._run_checking(info, self._next_key(info), args, kwargs)
 
         return run
 
@@ -139,10 +137,7 @@ class CheckedTape(Tape):
         super()._capture_target(recipe, info, target)
 
     def _wants_snapshot(self, tensor: Tensor, storage: UntypedStorage) -> bool:
-        wanted = storage._cdata not in self._born and could_be_small_state(tensor, storage)
-        if wanted:
-            self.findings.read_outside_state.add(self._key)
-        return wanted
+        return storage._cdata not in self._born and could_be_small_state(tensor, storage)
 
     def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
         self.findings.seen.add(key)
@@ -229,6 +224,8 @@ class CheckedTape(Tape):
     def _remember(self, key: OpKey, recipes: dict[int, Recipe], outputs: Any) -> None:
         for index, recipe in recipes.items():
             for source in recipe.sources:
+                if source.value.is_snapshot:
+                    self.findings.read_outside_state.add(key)
                 storage = source.value.storage if source.value.storage is not None else source.value.alive()
                 if storage is not None:
                     self._history(storage).readers.append((key, index))
@@ -315,12 +312,13 @@ def _lend_overwritten(rerun: Recipe | None) -> list[Value]:
 
 def _ambient_settings() -> tuple[Any, ...]:
     """Settings that choose kernels. A replay would not have them, so ops under other ones are kept."""
-    cudnn = torch.backends.cudnn
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
     stream = None
     if torch.cuda.is_initialized():
         stream = [torch.cuda.current_stream(index) for index in range(torch.cuda.device_count())]
-    precisions = (torch.backends.cuda.matmul, cudnn.conv, torch.backends.mkldnn.matmul)
-    kernels = (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, torch.backends.mkldnn.enabled)
+    precisions = (backends.cuda.matmul, cudnn.conv, backends.mkldnn.matmul)
+    kernels = (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, backends.mkldnn.enabled)
     return stream, kernels, [backend.fp32_precision for backend in precisions], torch.get_num_threads()
 
 
@@ -349,7 +347,7 @@ def _survives_probe(shortcut: Shortcut, info: OpInfo, args: Args) -> bool:
 
 
 def _checksum(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
-    """Two sums, neither of which copies. The words' sum can miss flipped signs; the numbers' sum, low bits."""
+    """Two sums that copy nothing. The words' sum can miss flipped signs; the numbers' sum, low bits."""
     words = _words(storage)
     sums = [words.sum(dtype=words.dtype)]
     if dtype in (torch.float32, torch.float64):

@@ -103,7 +103,7 @@ def _skip_the_guard(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
 
 
 def _softmax_unless_masked(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """`_safe_softmax` spends most of its time looking for wholly masked rows, which plain softmax makes NaN."""
+    """`_safe_softmax` mostly looks for wholly masked rows, which plain softmax shows as NaN."""
     out = torch.softmax(x, dim, dtype)
     if not out.select(dim, 0).isnan().any():
         return out

@@ -237,7 +237,7 @@ class Tape:
         if self.paths.sharded_units and is_weight(tensor):
             return value  # FSDP refills this storage before backward, so a copy on write would be wrong.
         if self._wants_snapshot(tensor, storage):
-            value.storage, value.is_original = copy_of(storage), False
+            value.storage, value.is_original, value.is_snapshot = copy_of(storage), False, True
             return value
         self._pinned[id(storage)] = weakref.ref(value)
         return value

@@ -95,7 +95,7 @@ def as_without_a_mode(info: OpInfo, run: Callable[..., Any]) -> Callable[..., An
     def with_the_callers_autocast(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for key in _AUTOCAST_KEYS:
-                with torch._C._RestorePythonTLSSnapshot():
+                with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
                     was_off = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
                 if not was_off and not info.func.has_kernel_for_dispatch_key(key):
                     stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))

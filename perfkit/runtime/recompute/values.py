@@ -38,6 +38,7 @@ class Value:
     alive: Callable[[], UntypedStorage | None] = staticmethod(_gone)  # while the user's code holds it
     cached = True  # stays when it is replayed on the way to another value
     is_original = True  # others can still write to its storage
+    is_snapshot = False
     saved = False
     latest: UntypedStorage | None = None  # what autograd must read after a write through `.data`
     tensor: Tensor | None = None  # over `storage`, where one is at hand: it saves building a view
@@ -88,6 +89,11 @@ class Source:
         return kind.__tensor_unflatten__({name: inner}, context, self.shape, stride)  # type: ignore[attr-defined]
 
     def read(self) -> Tensor:
+        tensor, value = self.witness(), self.value
+        if tensor is not None and tensor is value.tensor and tensor._version == self.version:
+            storage = tensor.untyped_storage()
+            if storage is value.storage and storage.nbytes():
+                return tensor
         return self.view(self.checked_storage())
 
     def checked_storage(self) -> UntypedStorage:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -101,7 +101,7 @@ class Room:
         working = max(activation_bytes, self.costs.optimizer_workspace[device])
         return math.ceil(self._taken[device] + self.batch_bytes[device] + working)
 
-    def overfull_device(self, activation_bytes: dict[str, float]) -> str | None:
+    def overfull_device(self, activation_bytes: Mapping[str, float]) -> str | None:
         """A device on which even this much would break `max_memory`, or not be there at all."""
         if self.budget.max_bytes is None and not self.budget.fits_what_there_is:
             return None

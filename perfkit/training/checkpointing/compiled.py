@@ -55,7 +55,7 @@ def _shortfall(controller: Controller, planner: Planner) -> float:
 def _trace(controller: Controller, rehearsal: Rehearsal) -> tuple[Planner | None, bool]:
     """The step's planner, or None if it ran out of memory, and whether backward drew random numbers."""
     devices = {torch.device("cpu"), *(p.device for p in controller.setting.model.parameters())}
-    draws = []
+    draws: list[bool] = []
 
     def watched(backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before = [RandomState(None, device) for device in devices]

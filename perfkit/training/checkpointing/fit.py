@@ -146,12 +146,13 @@ class Fit:
 
     def _start(self, rehearsal: Rehearsal) -> None:
         callback, trainer, model = self._callback, self._trainer, self._trainer.lightning_module
+        torch_profilers = from_each_package("profilers", "PyTorchProfiler")
         setting = Setting(
             model,
             lambda: trainer.optimizers,
             has_buckets=isinstance(trainer.strategy.model, DistributedDataParallel),
             processes=max(1, trainer.world_size // trainer.num_nodes),
-            can_measure=not isinstance(trainer.profiler, from_each_package("profilers", "PyTorchProfiler")),
+            can_measure=not isinstance(trainer.profiler, torch_profilers),  # type: ignore[attr-defined]
         )
         self.controller = controller = Controller(callback._budget, setting)
         self._batch_size = evident_batch_size(rehearsal.batch, trainer)

@@ -93,5 +93,5 @@ def check_made_for(plan: CheckpointPlan, model: nn.Module, shapes: Shapes) -> No
         )
         warnings.warn(message, PerfkitWarning, stacklevel=2)
     if growth(shapes, plan.input_shapes).most > 1:
-        message = f"The checkpoint plan was made for inputs {plan.input_shapes}. With {shapes} it needs more memory."
+        message = f"The plan was made for inputs {plan.input_shapes}, and needs more memory with {shapes}."
         warnings.warn(message, PerfkitWarning, stacklevel=2)

@@ -1,0 +1,34 @@
+"""How long planning takes on real traces of about 700 and 10,000 ops, beside the best whole stretches.
+
+python benchmarks/checkpoint_planner.py
+"""
+
+import time
+
+from checkpoint_workloads import Workload, gpt2, workload
+
+from perfkit.measure.tracer import trace_step
+from perfkit.planning.checkpoint.planner import Planner
+from perfkit.planning.checkpoint.segments import segment_plans
+
+
+def report(name: str, work: Workload, share: float) -> None:
+    graph = trace_step(work.model, lambda: work.loss(work.model, *work.batch), work.batch)
+    warm = Planner(graph)
+    warm._anneal(warm.problem.model(), warm.plain.states, 0, 1)  # Compiles, or loads from the cache.
+    start = time.perf_counter()
+    planner = Planner(graph)
+    limit = int(share * planner.plain.activation_bytes)
+    found = planner.solve(limit)
+    seconds = time.perf_counter() - start
+    stretches = [planner.solution(states) for states in segment_plans(planner.problem)]
+    peer_ms = min(plan.ms for plan in stretches if plan.activation_bytes <= limit)
+    print(
+        f"{name}: {len(graph.ops)} ops, planned in {seconds:.1f} s with the whole curve; at {share} of the "
+        f"memory it recomputes for {found.ms:.0f} ms, and whole stretches for {peer_ms:.0f} ms"
+    )
+
+
+if __name__ == "__main__":
+    report("densenet121", workload("densenet121", 2), 0.3)
+    report("gpt2, 228 layers", gpt2(2, width=64, length=128, vocabulary=64, layers=228), 0.3)

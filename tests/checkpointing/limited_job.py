@@ -1,0 +1,60 @@
+"""Trains under a real limit on the process's memory, and prints what happened as JSON."""
+
+import json
+import resource
+
+import psutil
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.tuner import Tuner
+
+from perfkit import ActivationCheckpointing
+from tests.checkpointing.support import QUIET, WIDTH, Task, stack
+
+ROOM = 200 * 2**20
+
+
+class Sized(Task):
+    def __init__(self, batch_size):
+        super().__init__(stack(depth=16))
+        self.batch_size = batch_size
+
+    def train_dataloader(self):
+        return Rows(self.batch_size)
+
+
+class Rows:
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return (torch.randn(self.count, WIDTH) for _ in range(3))
+
+
+def trainer(*callbacks):
+    return pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=list(callbacks), **QUIET)
+
+
+def trains(batch_size, *callbacks):
+    try:
+        trainer(*callbacks).fit(Sized(batch_size))
+    except RuntimeError as error:
+        assert "can't allocate memory" in str(error)
+        return False
+    return True
+
+
+def largest(*callbacks):
+    return Tuner(trainer(*callbacks)).scale_batch_size(
+        Sized(2**14), init_val=2**14, steps_per_trial=2, max_val=2**17
+    )
+
+
+if __name__ == "__main__":
+    torch.backends.mkldnn.enabled = False  # Lightning does not know its way of saying that memory ran out.
+    trains(64, ActivationCheckpointing(0.5))  # Loads what is loaded lazily.
+    limit = psutil.Process().memory_info().data + ROOM
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    without, with_callback = largest(), largest(ActivationCheckpointing())
+    outcome = {"without": without, "with": with_callback, "plain trains": trains(with_callback)}
+    print(json.dumps(outcome | {"planned trains": trains(with_callback, ActivationCheckpointing())}))
