@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from matplotlib.ticker import LogFormatter
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import DeviceGraph
@@ -116,6 +117,9 @@ def main():
                         missed.append(scenario)
                 axes.axhline(theirs, color="0.4", linestyle=":", label="Exprimo's best of 20")
                 axes.set(title=scenario, xscale="log", yscale="log", ylim=(0.9 * target, 12 * target))
+                axes.xaxis.set_major_formatter("{x:,.0f}")
+                axes.yaxis.set_major_formatter("{x:,.0f}")
+                axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
         picture.supxlabel("evaluations")
         picture.supylabel("best score (ms)")
         picture.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator, NullFormatter
 from PIL import Image
 
 from perfkit.planning.placement.search import Archive, Search, Space
@@ -37,6 +37,9 @@ def history_svg(search: Search) -> str:
         highest = max(point.score for point in search.history)
         axes.set(xscale="log", xlabel="placements scored", ylabel="best score (ms, plus bytes of overflow)")
         axes.set_ylim(0, 1.1 * min(highest, _SPAN / 4 * max(best, search.best.score)) or 1)
+        # The default labels of a log axis are math, which these pictures do not parse.
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
         axes.legend()
         return to_svg(picture)
 

@@ -61,7 +61,8 @@ def test_a_search_is_an_mlflow_run_and_needs_no_torch():
         "verbose": 5,
     }
     config = nets.write_config(optimizer="map-elites", arguments=arguments, log_dir="logs")
-    code = "import sys, atexit, perfkit.cli; atexit.register(lambda: print('torch' in sys.modules)); perfkit.cli.main()"
+    code = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules))"
+    code += "; import perfkit.cli; perfkit.cli.main()"
     command = [sys.executable, "-c", code, "place", config, "--seed", "3", "--output", "plan.json"]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (
@@ -97,6 +98,7 @@ def test_a_search_is_an_mlflow_run_and_needs_no_torch():
     )
     for picture in Path("logs").glob("*.svg"):
         ElementTree.parse(picture)
+        assert "mathdefault" not in picture.read_text()
 
 
 def test_every_kind_of_placement_file_gives_the_same_line():

@@ -155,5 +155,5 @@ def test_colocated_layers_share_a_gene():
         and genes["mix/left"] == genes["mix/join"]
         and len(set(genes.values())) == 6
     )
-    with pytest.raises(PerfkitError, match="no layer 'stme'. The nearest are 'stem'"):
+    with pytest.raises(PerfkitError, match=r"no layer 'stme'\. The nearest are 'stem'"):
         _ = nets.problem(shared={"colocation_groups": [["mix", "stme"]]}).genes

@@ -4,9 +4,9 @@
 2. It surveys all placements of up to four runs. With batches in flight a score can hang on one
    layer's timing, and no walk would find such a placement.
 3. It anneals a population of the splits, with moves that shift, split and repaint runs, draw a
-   border across parallel branches, and graft one member's border onto another. Members never
-   replace each other, so each keeps to its own region. Overflow has a mild price, since the way
-   to a good placement may lead through ones that do not fit.
+   border across parallel branches, and graft one member's border onto another. Overflow has a
+   mild price, since the way to a good placement may lead through ones that do not fit.
+4. It tries each layer and each branch of the best on each other device.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from perfkit.planning.placement.simulator import Scores
 # The budget counts simulated work, never seconds, so that a seed fixes the result.
 _JOBS = 2e8
 _SURVEY_SHARE, _SURVEY_SHARE_OF_ONE_BATCH = 0.7, 0.03  # beside the walk's steps
-_FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_CHOICE = 2_000, 500_000, 2_000
-_MOST_SPLITS = 2_000
-_ROUNDS, _SMALLEST_POPULATION, _LARGEST_POPULATION = 1_500, 8, 256
-_HOT, _COLD = 0.025, 0.001  # as shares of the best time
+_FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_CHOICE = 2_000, 400_000, 2_000
+_MOST_SPLITS, _TOUCH_UP_ROUNDS, _TOUCH_UP_BATCH = 2_000, 3, 64
+_ROUNDS, _SMALLEST_POPULATION, _LARGEST_POPULATION = 1_500, 8, 320
+_HOT, _COLD = 0.02, 0.001  # as shares of the best time
 _MILD, _HARSH = 1.0, 5.0  # what overflowing by a whole device costs, in units of the best time
 _ANY_OVERFLOW = 0.02  # what the first byte of it counts as
 
@@ -52,10 +52,16 @@ class Auto(Optimizer):
         scores = search.score_in_parts(rows)
         for batch in terrain.survey(survey):
             search.score_in_parts(batch, cutoffs_ms=np.zeros(len(batch)))
-        if search.step < steps:
+        touch_ups = min(steps // 30, _TOUCH_UP_ROUNDS * 2 * space.genes * len(space.allowed))
+        if search.step < steps - touch_ups:
             best = search.best.genes[None]
             scores = Scores(*map(np.concatenate, zip(scores, search.score_in_parts(best), strict=True)))
-            _anneal(np.concatenate([rows, best]), scores, steps, terrain, search)
+            _anneal(np.concatenate([rows, best]), scores, steps - touch_ups, terrain, search)
+        while search.step < steps:
+            numbers = np.arange(search.step, min(search.step + _TOUCH_UP_BATCH, steps))
+            search.score_in_parts(
+                terrain.touch_ups(search.best.genes, numbers), cutoffs_ms=np.zeros(len(numbers))
+            )
 
 
 def _anneal(rows: np.ndarray, scores: Scores, last_step: int, terrain: Terrain, search: Search) -> None:

@@ -14,7 +14,7 @@ _NEAR = 12  # genes; about a block of parallel branches
 @compiled
 def move(rows: Any, kinds: Any, draws: Any, donors: Any, terrain: Any, starts: Any) -> None:
     """Changes each row in place, by the move of its kind. `starts` is room for one row's runs."""
-    allowed, cut_weights, branches, neighbours = terrain
+    allowed, cut_weights, branches, neighbours, own_genes = terrain
     genes = rows.shape[1]
     for at in range(len(rows)):
         row, kind = rows[at], kinds[at]
@@ -93,10 +93,9 @@ def move(rows: Any, kinds: Any, draws: Any, donors: Any, terrain: Any, starts: A
                 gene = last
             continue
         elif kind == GRAFT:  # Another row's way of changing devices hereabouts, on this row's devices.
-            # Never its beginning too: whole copies of the best row would crowd out every other kind.
             donor = donors[int(pick * len(donors))]
             low = max(0, start - int(where * 2 * _NEAR) - 1)
-            high = min(genes, start + 1 + int(extent * 2 * _NEAR)) if leftwards or low < genes // 4 else genes
+            high = min(genes, start + 1 + int(extent * 2 * _NEAR)) if leftwards or low < own_genes else genes
             first, last, was_first, was_last = row[low], row[high - 1], donor[low], donor[high - 1]
             if last == first and was_last != was_first:
                 last = allowed[int(chaos * len(allowed))]

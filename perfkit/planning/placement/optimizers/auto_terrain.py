@@ -57,7 +57,11 @@ class Terrain:
         branches = np.stack(
             [np.searchsorted(branch, branch, "left"), np.searchsorted(branch, branch, "right")], 1
         )
-        self._tables = space.allowed, np.cumsum(self._appeal), branches, neighbours
+        # A graft replaces a row's whole tail only from this gene on. With batches in flight, near copies
+        # of an early leader would crowd out the rows that end up better.
+        own_genes = space.genes // 4 if space.batches > 1 else 0
+        self._tables = space.allowed, np.cumsum(self._appeal), branches, neighbours, own_genes
+        self._branches = branches
         self._run_starts = np.empty(space.genes + 1, dtype=np.int64)
 
         self._speed = 1 / np.maximum(space.gene_ms.sum(axis=0), 1e-12)
@@ -119,6 +123,16 @@ class Terrain:
         nearby = (cuts[:, None] + np.arange(-reach, reach + 1)).clip(0, space.genes)
         cuts = nearby[np.arange(len(cuts)), (self._appeal[nearby] * rng.random(nearby.shape)).argmax(axis=1)]
         return np.repeat(devices, np.diff([0, *np.sort(cuts), space.genes]))
+
+    def touch_ups(self, row: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """`row` with one gene, or one branch, on another device. The numbers go round all such changes."""
+        space = self._space
+        whole_branch, device, gene = np.unravel_index(
+            numbers % (2 * len(space.allowed) * space.genes), (2, len(space.allowed), space.genes)
+        )
+        low, high = np.where(whole_branch, self._branches[gene].T, (gene, gene + 1))[..., None]
+        inside = (low <= np.arange(space.genes)) & (np.arange(space.genes) < high)
+        return np.where(inside, space.allowed[device, None], row)
 
     def moved(self, rows: np.ndarray, rng: Generator) -> np.ndarray:
         """Each row after a move, or a few. A row that a move left as it was is moved again."""
