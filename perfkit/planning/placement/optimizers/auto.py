@@ -19,8 +19,8 @@ from perfkit.planning.placement.search import Optimizer, Search, Space
 from perfkit.planning.placement.simulator import Scores
 
 # The budget counts simulated work, never seconds, so that a seed fixes the result.
-_JOBS = 2e8
-_SURVEY_SHARE, _SURVEY_SHARE_OF_ONE_BATCH = 0.7, 0.03  # beside the walk's steps
+_JOBS = 1.4e8
+_SURVEY_SHARE, _SURVEY_SHARE_OF_ONE_BATCH = 0.9, 0.03  # beside the walk's steps
 _FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_CHOICE = 2_000, 400_000, 2_000
 _MOST_SPLITS, _TOUCH_UP_ROUNDS, _TOUCH_UP_BATCH = 2_000, 3, 64
 _ROUNDS, _SMALLEST_POPULATION, _LARGEST_POPULATION = 1_500, 8, 320
