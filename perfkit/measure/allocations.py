@@ -42,6 +42,7 @@ class Block:
 @dataclass
 class Timeline:
     length: int = 0
+    has_gaps: bool = False  # Another profiler took over for a while.
     blocks: list[Block] = field(default_factory=list)
     marks: dict[int, int] = field(default_factory=dict)  # mark -> position
     _at_address: dict[int, list[Block]] = field(default_factory=lambda: defaultdict(list))
@@ -101,6 +102,7 @@ class AllocationLog:
     def stop(self) -> Timeline:
         if self in _open_logs:
             try:
+                self.mark()
                 _drain()
             finally:
                 _open_logs.remove(self)
@@ -164,4 +166,6 @@ def _drain() -> None:
             device = str(fields.device)
             for log in _open_logs:
                 log._timeline.add_event(address, nbytes, device)
+    for log in _open_logs:
+        log._timeline.has_gaps |= any(_unread_marks.values())
     _unread_marks.clear()

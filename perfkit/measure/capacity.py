@@ -20,7 +20,6 @@ from torch.optim import Optimizer
 from perfkit.formats.sizes import MIB
 from perfkit.measure.memory import MemoryMeter, bytes_by_device
 from perfkit.runtime.tensors import distinct_storages, tensors_in
-from perfkit.runtime.untouched import same_random_state
 
 # The share of free memory that tensors can really use, after the allocator's fragmentation.
 _USABLE = {"cuda": 0.92, "cpu": 0.8}
@@ -148,27 +147,32 @@ def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
 def _probe(
     optimizer: Optimizer, group: dict, device: torch.device, dtype: torch.dtype
 ) -> tuple[float, float]:
-    """Steps a twin of the optimizer on small weights: its state a byte, and its temporaries in weights."""
+    """Steps a twin of the optimizer on small weights: its state a byte, and its temporaries in weights.
+
+    One that cannot be probed is taken for Adam.
+    """
+    kind = type(optimizer)
+    if not kind.__module__.startswith("torch.optim."):  # Its step might communicate, or count its calls.
+        return (0.0 if optimizer.state else 2.0), 3.0
     weights = nn.ParameterList(
         torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device, dtype=dtype) for _ in range(_PROBE_COUNT)
     )
     for weight in weights:
         weight.grad = torch.ones_like(weight)
+    settings = copy.deepcopy(
+        {name: item for name, item in group.items() if name not in ("params", "param_names")}
+    )
+    twin = copy.copy(optimizer)
+    twin.param_groups, twin.state = [{**settings, "params": list(weights)}], defaultdict(dict)
+    step: Any = kind.step.__wrapped__  # type: ignore[attr-defined]  # below the user's hooks
+    meter = MemoryMeter(weights, [twin])
     try:
-        with same_random_state({device}, []):
-            twin = copy.copy(optimizer)  # Optimizers copy their groups and state, and leave their hooks.
-            twin.param_groups, twin.state = [{**group, "params": list(weights)}], defaultdict(dict)
-            if any(isinstance(item, Optimizer) for item in vars(twin).values()):
-                raise TypeError("a wrapper would step the real optimizer inside it")
-            step: Any = type(optimizer).step
-            step(twin, lambda: torch.zeros(()))
-            meter = MemoryMeter(weights, [twin])
-            meter.start()
-            try:
-                step(twin, lambda: torch.zeros(()))
-            finally:
-                temporary = meter.stop().activation_bytes.get(str(device), 0)
-    except Exception:  # An optimizer that cannot be copied is taken for Adam.
+        step(twin)
+        meter.start()
+        step(twin)
+    except (RuntimeError, TypeError, AttributeError):  # It needs a closure, or sparse gradients.
         return 2.0, 3.0
+    finally:
+        temporary = meter.stop_for_ledger().reading().activation_bytes.get(str(device), 0)
     state = sum(storage.nbytes() for storage in distinct_storages(tensors_in(twin.state)))
     return state / (_PROBE_COUNT * weights[0].nbytes), temporary / weights[0].nbytes

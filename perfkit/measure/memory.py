@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
+from perfkit.errors import PerfkitError
 from perfkit.measure.allocations import AllocationLog, Block, Timeline
 from perfkit.runtime.tensors import distinct_storages, storages_of, tensors_in
 
@@ -126,7 +127,10 @@ class MemoryMeter:
             self._optimizer_marks.append(self.log.mark())
 
     def stop(self) -> MemoryReading:
-        return self.stop_for_ledger().reading()
+        ledger = self.stop_for_ledger()
+        if ledger.timeline.has_gaps:
+            raise PerfkitError("Another torch profiler ran during the step, so its memory is unknown.")
+        return ledger.reading()
 
     def stop_for_ledger(self) -> Ledger:
         while self._undo:

@@ -43,7 +43,9 @@ def trace_step(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> Step
         finally:
             recording.stop()
             ledger = meter.stop_for_ledger()
-    return build_graph(tape.log, ledger if measured else None, tape.findings, {})
+    return build_graph(
+        tape.log, ledger if measured and not ledger.timeline.has_gaps else None, tape.findings, {}
+    )
 
 
 class _Watched:

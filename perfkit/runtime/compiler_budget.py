@@ -19,7 +19,10 @@ LEAST = 0.01  # At 0 the partitioner saves inputs alone, and draws random number
 def is_compiled(model: nn.Module) -> bool:
     """True where a module, or one of its methods, went through `torch.compile`."""
     for module in model.modules():
-        members = (*vars(module).values(), module.forward, getattr(module, "training_step", None))
+        members = (
+            *vars(module).values(),
+            *(getattr(module, name, None) for name in ("forward", "training_step")),
+        )
         if any(callable(m) and not isinstance(m, nn.Module) and _is_compiled_function(m) for m in members):
             return True
     return False

@@ -2,65 +2,113 @@
 
 from __future__ import annotations
 
-import copy
+import operator
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.utils.data import DataLoader, Dataset
 
 from perfkit.runtime.recompute.values import RandomState
-from perfkit.runtime.tensors import distinct_storages, flat_view, tensors_in
+from perfkit.runtime.tensors import PLAIN_TYPES, distinct_storages, flat_view
+
+_MAX_DEPTH = 5
+_NOT_STATE = (type, ModuleType, DataLoader, Dataset, str, bytes, int, float)
+_MACHINERY = ("logging", "threading", "queue", "torch._dynamo", "torch.distributed", "perfkit", "mlflow")
+_LIGHTNING = ("pytorch_lightning", "lightning")
 
 
 @contextmanager
 def untouched(model: nn.Module, batch: object = None) -> Iterator[None]:
-    """Restores weights, buffers, gradients, modules' attributes, the batch and every random state.
+    """Restores all that the model and the batch hold, and every random state.
 
     Inside, gradients start as None. The copies wait in host memory.
     """
-    modules = list(model.modules())
-    attributes = [dict(vars(module)) for module in modules]
-    held = [item for fields in attributes for name, item in fields.items() if name != "_trainer"]
-    containers = [
-        (item, copy.copy(item)) for item in (*held, batch) if isinstance(item, list | dict | set | deque)
-    ]
-    tensors = tensors_in([[item for item in held if isinstance(item, Tensor | list | tuple | dict)], batch])
-    tensors = [tensor for tensor in tensors if not tensor.is_meta]
-    contents = [(s, flat_view(s).to("cpu", copy=True)) for s in distinct_storages(tensors)]
-    aliases = [(t, t.data) for t in tensors if type(t) in (Tensor, nn.Parameter) and t.is_leaf]
-    gradients = [(p, p.grad, p.requires_grad) for p in model.parameters()]
-    generators = [item for item in held if isinstance(item, torch.Generator)]
-    with same_random_state({tensor.device for tensor in tensors}, generators):
-        for parameter, _, _ in gradients:
+    found = _reachable([*model.modules(), *model.parameters(), *model.buffers(), batch])
+    tensors = [item for item in found if isinstance(item, Tensor) and not item.is_meta]
+    with ExitStack() as undo:
+        for item in (*found, *distinct_storages(tensors), random, np.random):
+            if restore := _restorer(item):
+                undo.callback(restore)
+        for device in {torch.device("cpu"), *(tensor.device for tensor in tensors)}:
+            state = RandomState(None, device)
+            undo.callback(state.set, state.state)
+        for parameter in model.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
             parameter.grad = None
-        try:
-            yield
-        finally:
-            for module, fields in zip(modules, attributes, strict=True):
-                vars(module).clear()
-                vars(module).update(fields)
-            for container, before in containers:
-                container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(before)
-            for tensor, data in aliases:
-                tensor.data = data
-            for storage, before_bytes in contents:
-                flat_view(storage).copy_(before_bytes)
-            for parameter, gradient, trainable in gradients:
-                parameter.grad, parameter.requires_grad = gradient, trainable
-
-
-@contextmanager
-def same_random_state(devices: set[torch.device], generators: list[torch.Generator]) -> Iterator[None]:
-    states = [RandomState(None, device) for device in {torch.device("cpu"), *devices}]
-    states += [RandomState(generator, generator.device) for generator in generators]
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for state in states:
-            stack.callback(state.set, state.state)
         yield
+
+
+def _reachable(roots: list[Any]) -> list[Any]:
+    found: dict[int, Any] = {}
+    for _ in range(_MAX_DEPTH):
+        new = {id(item): item for item in roots if id(item) not in found and _is_state(item)}
+        found |= new
+        roots = [part for item in new.values() for part in _parts(item)]
+    return list(found.values())
+
+
+def _is_state(item: Any) -> bool:
+    if isinstance(item, nn.Module | dict):
+        return True
+    return not isinstance(item, _NOT_STATE) and not type(item).__module__.startswith(_MACHINERY + _LIGHTNING)
+
+
+def _parts(item: Any) -> list[Any]:
+    if isinstance(item, dict):
+        return list(item.values())
+    if isinstance(item, list | tuple | set | deque):
+        return list(item)
+    fields = None if isinstance(item, Tensor) else getattr(item, "__dict__", None)
+    return [fields] if isinstance(fields, dict) else []
+
+
+def _restorer(item: Any) -> Callable[[], Any] | None:
+    """Each writes only what changed, because some of these are read-only."""
+    if isinstance(item, list | dict | set | deque):
+        return _container_restorer(item)
+    if isinstance(item, UntypedStorage):
+        content = flat_view(item).to("cpu", copy=True)
+        return lambda: torch.equal(flat_view(item).cpu(), content) or flat_view(item).copy_(content)
+    if type(item) in PLAIN_TYPES and item.is_leaf:
+        data = item.data
+        return lambda: setattr(item, "data", data)
+    if isinstance(item, np.ndarray) and item.flags.writeable and not isinstance(item, np.memmap):
+        array = item.copy()
+        return lambda: np.copyto(item, array)
+    if isinstance(item, np.random.Generator):
+        bits = item.bit_generator.state
+        return lambda: setattr(item.bit_generator, "state", bits)
+    if item is np.random or isinstance(item, torch.Generator | np.random.RandomState):
+        state = item.get_state()
+        return lambda: item.set_state(state)
+    if item is random or type(item) is random.Random:
+        state = item.getstate()
+        return lambda: item.setstate(state)
+    return None
+
+
+def _container_restorer(container: Any) -> Callable[[], None]:
+    def members() -> list[Any]:
+        return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+    before, contents = members(), dict(container) if isinstance(container, dict) else list(container)
+
+    def restore() -> None:
+        now = members()
+        if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            container.clear()
+            if isinstance(container, dict):
+                for key, value in contents.items():  # type: ignore[union-attr]
+                    container[key] = value
+            else:
+                (container.update if isinstance(container, set) else container.extend)(contents)
+
+    return restore

@@ -28,7 +28,7 @@ class Rows:
         self.count = count
 
     def __iter__(self):
-        return (torch.randn(self.count, WIDTH) for _ in range(3))
+        return (torch.randn(self.count, WIDTH, WIDTH) for _ in range(3))
 
 
 def trainer(*callbacks):
@@ -46,13 +46,13 @@ def trains(batch_size, *callbacks):
 
 def largest(*callbacks):
     return Tuner(trainer(*callbacks)).scale_batch_size(
-        Sized(2**14), init_val=2**14, steps_per_trial=2, max_val=2**17
+        Sized(128), init_val=128, steps_per_trial=2
     )
 
 
 if __name__ == "__main__":
     torch.backends.mkldnn.enabled = False  # Lightning does not know its way of saying that memory ran out.
-    trains(64, ActivationCheckpointing(0.5))  # Loads what is loaded lazily.
+    trains(8, ActivationCheckpointing(0.5))  # Loads what is loaded lazily.
     limit = psutil.Process().memory_info().data + ROOM
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     without, with_callback = largest(), largest(ActivationCheckpointing())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -51,6 +51,11 @@ class _RecordingMode(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+def rare_ops_mended() -> AbstractContextManager[None]:
+    """For a whole fit, since a step may begin to use one of them at any time."""
+    return transparency.mended(transparency.RARE_OPS, unseen, set())
+
+
 class Recording:
     """Active from `start` to `stop`, except while switched off and in any backward pass."""
 
@@ -71,9 +76,10 @@ class Recording:
         patches = Patches()
         self._installed.callback(self.tape.close)
         self._installed.callback(patches.undo)
-        self._installed.enter_context(transparency.mended(self._mends, _unseen, self.mends_used))
+        self._installed.enter_context(transparency.mended(self._mends, unseen, self.mends_used))
         # Every backward pass goes through here: Lightning's, `loss.backward()` and `autograd.grad`.
         patches.wrap(torch.autograd, "_engine_run_backward", self._run_backward)
+        patches.wrap(torch.autograd.graph, "disable_saved_tensors_hooks", self._without_hooks)
         self._switch(on=True)
 
     def stop(self) -> None:
@@ -99,11 +105,25 @@ class Recording:
             stack, self._on = self._on, None
             stack.close()
 
+    @contextmanager
+    def _without_hooks(self, disable: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+        """`torch.func` refuses to run under saved-tensor hooks, so what it saves is kept."""
+        top = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        with ExitStack() as stack:
+            if top is not None and top[0] is self._hooks.pack_hook:
+                self._hooks.__exit__()
+                stack.callback(self._hooks.__enter__)
+            stack.enter_context(disable(*args, **kwargs))
+            yield
+
     def _run_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or self._on is None:
             return run(roots, *args, **kwargs)
         # The hooks stay: what `create_graph=True` saves is kept, and the user's own hooks may lie above.
-        with _without(self._mode), self.tape.in_backward(roots):
+        with _without(self._mode), self.tape.in_backward(roots), ExitStack() as stack:
+            if torch.cuda.is_initialized() and torch.backends.cudnn.benchmark:
+                # cuDNN remembers its choice of kernel for each thread, and a replay needs forward's.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             return run(roots, *args, **kwargs)
 
 
@@ -127,7 +147,7 @@ def _swap(top: list[TorchDispatchMode], new_top: list[TorchDispatchMode]) -> Non
 
 
 @contextmanager
-def _unseen() -> Iterator[None]:
+def unseen() -> Iterator[None]:
     """Lifts any recording's mode for a while. What is made meanwhile is kept."""
     with ExitStack() as stack:
         for mode in _get_current_dispatch_mode_stack():

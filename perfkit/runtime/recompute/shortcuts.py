@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,8 +94,10 @@ def _apply_dropout(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
     x, p, training = args
     if training is False or not 0 < p < 1:
         return None
+    # CUDA's kernel rounds the probability to float32 before it divides.
+    kept = float(np.float32(1 - p)) if x.is_cuda and x.dtype is not torch.float64 else 1 - p
     # Dropout's backward kernel is its forward without the draw: input * mask * scale.
-    return torch.ops.aten.native_dropout_backward.default, (x, outputs[1], 1 / (1 - p))
+    return torch.ops.aten.native_dropout_backward.default, (x, outputs[1], 1 / kept)
 
 
 def _skip_the_guard(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:

@@ -80,6 +80,7 @@ class Tape:
         self.paths = paths
         self._decisions = decisions
         self.unknown_bytes = 0  # of outputs that no decision covers
+        self.saved_elements = 0  # It grows with the step, also where the batch's shapes do not.
         self.allowance: float | None = None
         self._occurrences: dict[tuple[str, str], int] = {}
         self._snapshots = False  # whether the op being recorded reads small outside state
@@ -276,6 +277,7 @@ class Tape:
         kind = type(tensor)
         if kind is nn.Parameter:
             return tensor, tensor._version
+        self.saved_elements += tensor.numel()
         inner = tensor if kind is Tensor and _has_storage(tensor) else dense(tensor)
         value = None if inner is None else self._value_to_save(tensor, inner.untyped_storage())
         if value is not None and (inner := dense(tensor)) is not None:

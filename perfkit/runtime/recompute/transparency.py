@@ -36,8 +36,14 @@ _OTHER_KERNEL_WHEN: dict[str, Callable[..., bool]] = {
     "linalg_svdvals": _needs_no_vectors,
     "linalg_eigvalsh": _needs_no_vectors,
 }
-_CALL_OTHER_OPS = ("_trilinear", "linalg_pinv.atol_rtol_tensor", "linalg_polar")
+_CALL_OTHER_OPS = (
+    *("_trilinear", "affine_grid_generator", "_euclidean_dist"),
+    *("linalg_matrix_exp", "linalg_pinv.atol_rtol_tensor", "linalg_polar"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+)
 ALL_MENDS = frozenset((*_OTHER_KERNEL_WHEN, *_CALL_OTHER_OPS))
+RARE_OPS = ALL_MENDS - {"matmul"}  # Mending these costs nothing to a model that does not use them.
+_installed: set[str] = set()
 
 
 def _overload(name: str) -> Any:
@@ -69,6 +75,7 @@ def mended(
                 keys = keys.remove(DispatchKey.Python)
             return _overload(name).redispatch(keys, *args, **kwargs)
 
+    names = set(names) - _installed
     if not names:
         yield
         return
@@ -82,7 +89,11 @@ def mended(
                 if not _overload(name).has_kernel_for_dispatch_key(key):
                     kernel = functools.partial(under_autocast, name, key)
                     library.impl(name, kernel, key.name, with_keyset=True)
-        yield
+        _installed.update(names)
+        try:
+            yield
+        finally:
+            _installed.difference_update(names)
 
 
 def _dispatches_in_python(argument: Any) -> bool:

@@ -23,6 +23,7 @@ from perfkit.runtime.tensors import copy_of
 
 # Backward runs on a thread for each device, and a replay borrows process-wide random state.
 _REPLAY_LOCK = threading.RLock()
+_VMAP_MODE: Any = torch._C._parse_dispatch_key("VmapMode")
 _AS_IT_IS = nullcontext()
 _NO_DATA = torch.empty(0, device="cpu")
 
@@ -187,7 +188,8 @@ class Recipe:
     @contextmanager
     def _as_recorded(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.random is not None:
+            if self.random is not None:  # A batched backward pass forbids new draws, and this is an old one.
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(_VMAP_MODE, True))
                 stack.enter_context(self.random.restored())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.default_dtype)

@@ -25,9 +25,9 @@ def fit_compiled_code(controller: Controller, rehearsal: Rehearsal) -> None:
     budget = compiler_budget.users_budget()
     planner, users_draws = _trace(controller, rehearsal)
     if planner is not None:
-        controller.plain_bytes = planner.plain.activation_bytes
+        controller.known.plain_bytes = planner.plain.activation_bytes
     for compiles_left in reversed(range(_MOST_COMPILES)):
-        shortfall = 2.0 if planner is None else _shortfall(controller, planner)
+        shortfall = rehearsal.highest(2.0 if planner is None else _shortfall(controller, planner))
         if (shortfall <= 1 and not controller.budget.least) or budget <= compiler_budget.LEAST:
             return
         # The peak falls more slowly than the budget, so each step goes a little further.

@@ -8,35 +8,40 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from perfkit.errors import BudgetError, PerfkitWarning
-from perfkit.formats.checkpoint_plan import CheckpointPlan, Hold
+from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import format_size
 from perfkit.measure.capacity import standing_costs
 from perfkit.measure.memory import MemoryMeter, bytes_by_device
-from perfkit.measure.trace_to_graph import ShortcutCost, build_graph
+from perfkit.measure.trace_to_graph import build_graph
 from perfkit.measure.tracer import TracingTape
 from perfkit.planning.checkpoint.planner import Planner, Solution
 from perfkit.runtime.recompute import transparency
-from perfkit.runtime.recompute.checked import CheckedTape, Findings, Output
+from perfkit.runtime.recompute.checked import CheckedTape
 from perfkit.runtime.recompute.frugal import FrugalRule
-from perfkit.runtime.recompute.tape import Decisions, ModulePaths, Tape
+from perfkit.runtime.recompute.tape import Tape
 from perfkit.runtime.tensors import distinct_storages, shapes_in, tensors_in
 from perfkit.training.checkpointing.budget import AIM, Budget, Room
-from perfkit.training.checkpointing.growth import Growth, Shapes, growth
-from perfkit.training.checkpointing.plans import plan_of, wanted_by
+from perfkit.training.checkpointing.growth import Shapes, growth
+from perfkit.training.checkpointing.knowledge import Choice, Knowledge
+from perfkit.training.checkpointing.plans import plan_of
 from perfkit.training.checkpointing.step import Step
 
 _RETRACE_GROWTH = 1.1
+_HIDDEN_GROWTH = 1.25  # more than a batch that was not traced can have grown
 # Each plan that growth forces leaves more room, so that there are no more than three.
 _SLACK_FOR_A_SHARE, _SLACK_FOR_A_SIZE = (0.92, 0.8), (0.7, 0.45)
 _CORRECTIONS = 2
+_REGIMES_REMEMBERED = 8
+_LOOK_EVERY = 256  # steps, after looking at each power of two, while nothing is dropped
 _UNKNOWN_SHARE = 0.02  # of the plain peak, in ops that the plan has never seen
 _SEARCH_STEPS, _MOST_SEARCH_STEPS = 4, 24
 
@@ -52,19 +57,6 @@ class Setting:
     can_measure: bool = True  # False while a profiler of the user's may start
 
 
-@dataclass(eq=False)
-class Choice:
-    """A set of values to drop, and how far it has been verified."""
-
-    recompute: Mapping[str, Hold]
-    wanted: dict[Output, bool] = field(init=False)
-    decisions: Decisions | None = None
-    checked: list[Shapes] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.wanted = wanted_by(self.recompute)
-
-
 @dataclass(frozen=True)
 class Planned:
     plan: CheckpointPlan
@@ -76,78 +68,74 @@ class Planned:
 class Controller:
     def __init__(self, budget: Budget, setting: Setting) -> None:
         self.budget, self.setting = budget, setting
-        self.plan: CheckpointPlan | None = None
         self.on_plan: Callable[[Planned], None] = lambda planned: None
         self.on_measured: Callable[[int], None] = lambda nbytes: None
         self.may_refuse = True  # Once training is under way, a warning takes BudgetError's place.
+        self.insists_on_share = True
         self.is_planning = False
         self.compiler: float | None = None
-        self.plain_bytes = 0  # of the largest batch seen
         self.solve_seconds = 0.0
         self._is_fixed = False
         self._parameters = list(setting.model.parameters())
         self._modules = list(setting.model.modules())
         self._steps = 0
         self._warned: set[str] = set()
-        self._forget()
+        self.known = Knowledge(setting.model)
+        self._by_regime = {self._regime(): self.known}
 
-    def _forget(self) -> None:
-        self._regime = self._present_regime()
-        self._paths = ModulePaths(self.setting.model)
-        self._findings = Findings()
-        self._shortcut_costs: dict[Output, ShortcutCost] = {}
-        self._mends: set[str] = set()
-        self._choice: Choice | None = None
-        self._fallbacks: list[Choice] = []  # the curve, for batches that the plan is not known to fit
-        self._covered: list[Shapes] = []
-        self._planned_keys: set[str] = set()
-        self._traced: list[tuple[Shapes, int]] = []  # with their plain peaks
-        self._planner: Planner | None = None  # of the largest batch
-        self._room: Room | None = None
-        self._error_bytes = 0  # how far measured peaks were above predicted ones
-        self._corrections = self._growth_plans = self._search_steps = self._search_steps_spent = 0
+    @property
+    def plan(self) -> CheckpointPlan | None:
+        return self.known.plan
 
     def adopt(self, plan: CheckpointPlan, fixed: bool) -> None:
         """Starts from a stored plan. A fixed one stays, whatever the batches do."""
-        self.plan, self._is_fixed = plan, fixed
-        self._choice = Choice(plan.recompute)
-        self._covered = [plan.input_shapes]
-        self.compiler, self.plain_bytes = plan.compiler_budget, plan.plain_activation_bytes
+        self.known.plan, self._is_fixed = plan, fixed
+        self.known.choice = Choice(plan.recompute)
+        self.known.covered = [plan.input_shapes]
+        self.compiler, self.known.plain_bytes = plan.compiler_budget, plan.plain_activation_bytes
         self.may_refuse = False
 
-    def _present_regime(self) -> tuple[list[bool], list[bool]]:
-        return [p.requires_grad for p in self._parameters], [module.training for module in self._modules]
+    def _regime(self) -> tuple[bool, ...]:
+        return *(p.requires_grad for p in self._parameters), *(module.training for module in self._modules)
+
+    def _enter_regime(self) -> None:
+        """Freezing a layer or switching its mode changes what a step saves."""
+        regime, plan = self._regime(), self.plan
+        is_new = regime not in self._by_regime
+        self.known = self._by_regime[regime] = self._by_regime.pop(regime, None) or Knowledge(
+            self.setting.model
+        )
+        if len(self._by_regime) > _REGIMES_REMEMBERED:
+            del self._by_regime[next(iter(self._by_regime))]
+        if is_new and self._is_fixed and plan is not None:
+            self.adopt(plan, fixed=True)
 
     # Before the step.
 
     def begin(self, batch: Any) -> Step:
         self._steps += 1
         self._shapes = shapes = shapes_in(batch)
-        if (regime := self._present_regime()) != self._regime:  # Layers were frozen or thawed.
-            choice, covered = self._choice, self._covered
-            self._forget()
-            self._regime = regime
-            if self._is_fixed or self._steps == 1:
-                self._choice, self._covered = choice and Choice(choice.recompute), covered
-            else:
-                self.plain_bytes = 0
-        self._running = self._choose(shapes)
+        self._enter_regime()
+        self._running = self.known.choice if self._is_fixed else self.known.choose(shapes)
         self.is_planning = True
         if self._running is None or self._needs_trace(shapes):
             return self.traced_step(batch, self._running)
         choice = self._running
         if not choice.recompute:
-            self.is_planning = False
-            return Step(compiler=self.compiler)
-        if self._search_steps or not any(growth(shapes, s).most <= _RETRACE_GROWTH for s in choice.checked):
-            tape = CheckedTape(self._paths, self._findings, choice.wanted)
+            self.is_planning = self._steps.bit_count() == 1 or self._steps % _LOOK_EVERY == 0
+            looks = self.is_planning and self.setting.can_measure and not self._is_fixed
+            return Step(meter=self._meter(batch, looks), compiler=self.compiler)
+        if self.known.search_steps or not any(
+            growth(shapes, s).most <= _RETRACE_GROWTH for s in choice.checked
+        ):
+            tape = CheckedTape(self.known.paths, self.known.findings, choice.wanted)
             return Step(
                 tape, self._meter(batch, self.setting.can_measure), transparency.ALL_MENDS, self.compiler
             )
         self.is_planning = False
         if choice.decisions is None:
-            choice.decisions = self._findings.decisions(choice.wanted)
-        return Step(Tape(self._paths, choice.decisions), mends=self._mends, compiler=self.compiler)
+            choice.decisions = self.known.findings.decisions(choice.wanted)
+        return Step(Tape(self.known.paths, choice.decisions), mends=self.known.mends, compiler=self.compiler)
 
     def traced_step(self, batch: Any, choice: Choice | None = None) -> Step:
         model, setting = self.setting.model, self.setting
@@ -156,72 +144,64 @@ class Controller:
         self._step_room = room = Room(self.budget, costs, batch_bytes, setting.processes)
         if self.may_refuse and self.budget.fits_what_there_is and (device := room.overfull_device({})):
             raise room.whole_peak_error(device, 0)  # The step would only run out of memory.
-        self._known_ops = len(self._findings.seen)
+        self._known_ops = len(self.known.findings.seen)
         meter = MemoryMeter(model, setting.optimizers(), batch)
         rule = FrugalRule(room.tightest(), 0.0 if self.budget.least else self.budget.share or 1.0)
-        tape = TracingTape(model, batch, meter, self._findings, choice.wanted if choice else rule)
+        tape = TracingTape(model, batch, meter, self.known.findings, choice.wanted if choice else rule)
         return Step(tape, meter if setting.can_measure else None, transparency.ALL_MENDS, self.compiler)
 
     def _meter(self, batch: Any, wanted: bool) -> MemoryMeter | None:
         return MemoryMeter(self.setting.model, self.setting.optimizers(), batch) if wanted else None
 
-    def _is_covered(self, shapes: Shapes) -> bool:
-        return self._is_fixed or any(growth(shapes, covered).most <= 1 for covered in self._covered)
-
-    def _growth(self, shapes: Shapes) -> Growth:
-        """Over the largest batch traced."""
-        assert self._planner is not None
-        largest = max(self._planner.plain.activation_bytes, 1)
-        bounds = [(growth(shapes, traced), plain / largest) for traced, plain in self._traced]
-        return Growth(*(min(max(1.0, max(g[kind], 1.0) * ratio) for g, ratio in bounds) for kind in range(2)))
-
-    def _choose(self, shapes: Shapes) -> Choice | None:
-        """None where nothing is known to fit, which calls for the frugal rule."""
-        if self._choice is None or self._is_covered(shapes):
-            return self._choice
-        if self._planner is None or self._room is None:
-            return None
-        if self.budget.least:
-            return self._choice
-        grown = self._growth(shapes)
-        limits = self._room.limits(self._planner.graph.devices, self.plain_bytes * grown.linear, grown.linear)
-        scaled = [int((limit - self._error_bytes) / grown.most) for limit in limits]
-        choices = [self._choice, *self._fallbacks]
-        fitting = (
-            c for c in choices if self._planner.excess(self._planner.following(c.recompute), scaled) <= 0
-        )
-        return next(fitting, choices[-1])
-
     def _needs_trace(self, shapes: Shapes) -> bool:
         if self._is_fixed:
             return False
-        if self._search_steps:
+        if self.known.search_steps:
             return True
-        return not self._is_covered(shapes) and self._growth(shapes).most > _RETRACE_GROWTH
+        return not self.known.covers(shapes) and self.known.growth(shapes).most > _RETRACE_GROWTH
 
     # After it.
 
     def finish(self, step: Step) -> None:
         tape = step.tape
         if tape is None or step.recording is None:
+            self._watch_growth(step)
             return
-        self._mends |= step.recording.mends_used
+        self.known.mends |= step.recording.mends_used
         if isinstance(tape, CheckedTape):
-            self._search_steps = max(0, self._search_steps - 1)
-            for choice in (self._choice, *self._fallbacks):
+            if isinstance(tape, TracingTape) or self.known.planner is None:
+                self.known.saved_elements = max(self.known.saved_elements, tape.saved_elements)
+            self.known.search_steps = max(0, self.known.search_steps - 1)
+            for choice in (self.known.choice, *self.known.fallbacks):
                 if choice is not None:
                     choice.decisions = None
         if isinstance(tape, TracingTape):
-            if tape.log.nodes:  # Without a backward pass there is nothing to plan.
+            if tape.log.nodes and not self._was_cudnns_search():  # Without backward there is nothing to plan.
                 self._learn(self.planner_for(step))
         elif isinstance(tape, CheckedTape):
             self._check_peak(step)
         elif (
-            tape.unknown_bytes > _UNKNOWN_SHARE * self.plain_bytes
-            and self._search_steps_spent < _MOST_SEARCH_STEPS
+            tape.unknown_bytes > _UNKNOWN_SHARE * self.known.plain_bytes
+            and self.known.search_steps_spent < _MOST_SEARCH_STEPS
         ):
-            self._search_steps = _SEARCH_STEPS  # Layers ran that were skipped before: look for them.
-            self._search_steps_spent += _SEARCH_STEPS
+            self.known.search_steps = _SEARCH_STEPS  # Layers ran that were skipped before: look for them.
+            self.known.search_steps_spent += _SEARCH_STEPS
+
+        if not self._is_fixed and tape.saved_elements > _HIDDEN_GROWTH * self.known.saved_elements > 0:
+            self.known.search_steps = max(self.known.search_steps, 1)
+
+    def _watch_growth(self, step: Step) -> None:
+        """A step can grow while its batch's shapes stay, as when a loss term sets in or the batch is text."""
+        if step.ledger is not None and not (self.setting.has_buckets and self._steps <= 2):
+            measured = max(step.ledger.reading().activation_bytes.values(), default=0)
+            if measured > _HIDDEN_GROWTH * self.known.plain_bytes:
+                self.known.search_steps = 1
+
+    def _was_cudnns_search(self) -> bool:
+        """Its trial workspaces would pass for the step's own, so the next step is traced instead."""
+        return (
+            self._steps == 1 and torch.backends.cudnn.benchmark and any(p.is_cuda for p in self._parameters)
+        )
 
     def planner_for(self, step: Step) -> Planner:
         assert isinstance(step.tape, TracingTape)
@@ -231,42 +211,46 @@ class Controller:
                 "Another torch profiler is in use, so perfkit estimates memory and cannot check the peak. "
                 "Plan in a run without it, and give that plan with plan=.",
             )
-        graph = build_graph(step.tape.log, step.ledger, self._findings, self._shortcut_costs)
+        graph = build_graph(step.tape.log, step.ledger, self.known.findings, self.known.shortcut_costs)
         return Planner(graph.model_copy(update={"optimizer_state_share": self._step_room.costs.state_share}))
 
     def limits_for(self, planner: Planner, room: Room | None = None) -> list[int]:
-        plain_bytes = max(self.plain_bytes, planner.plain.activation_bytes)
+        plain_bytes = max(self.known.plain_bytes, planner.plain.activation_bytes)
         limits = (room or self._step_room).limits(planner.graph.devices, plain_bytes)
-        return [limit - self._error_bytes for limit in limits]
+        return [limit - self.known.error_bytes for limit in limits]
 
     def _learn(self, planner: Planner) -> None:
         room, plain = self._step_room, planner.plain.activation_bytes
-        self.plain_bytes = max(self.plain_bytes, plain)
-        self._traced.append((self._shapes, plain))
-        if self._planner is None or plain >= self._planner.plain.activation_bytes:
-            self._planner, self._room = planner, room
-        if self._choice is None:
+        self.known.plain_bytes = max(self.known.plain_bytes, plain)
+        self.known.traced.append((self._shapes, plain))
+        if self.known.planner is None or plain >= self.known.planner.plain.activation_bytes:
+            self.known.planner, self.known.room = planner, room
+        if self.known.choice is None:
             self._solve(planner, room, 1.0)
-        elif len(self._findings.seen) > self._known_ops and self._has_new_values(planner):
-            self._solve(planner, room, min(1.0, plain / self.plain_bytes) if self.budget.share else 1.0)
+        elif len(self.known.findings.seen) > self._known_ops and self._has_new_values(planner):
+            self._solve(planner, room, min(1.0, plain / self.known.plain_bytes) if self.budget.share else 1.0)
         elif (
             self.budget.least
-            or planner.excess(planner.following(self._choice.recompute), self.limits_for(planner)) <= 0
+            or planner.excess(planner.following(self.known.choice.recompute), self.limits_for(planner)) <= 0
         ):
-            self._covered.append(self._shapes)
-        elif self._growth_plans < len(_SLACK_FOR_A_SIZE):
+            self.known.covered.append(self._shapes)
+        elif self.known.growth_plans < len(_SLACK_FOR_A_SIZE):
             slacks = _SLACK_FOR_A_SHARE if self.budget.share else _SLACK_FOR_A_SIZE
-            self._growth_plans += 1
-            self._solve(planner, room, slacks[self._growth_plans - 1])
-        elif planner is self._planner:
-            self._fallbacks = [Choice(planner.problem.recompute_of(point.states)) for point in planner.curve]
+            self.known.growth_plans += 1
+            self._solve(planner, room, slacks[self.known.growth_plans - 1])
+        elif self.known.covers(self._shapes):  # Its shapes give no warning, so no fallback would be chosen.
+            self._solve(planner, room, 1.0)
+        elif planner is self.known.planner:
+            self.known.fallbacks = [
+                Choice(planner.problem.recompute_of(point.states)) for point in planner.curve
+            ]
             self.refuse_or_warn(planner, planner.least, room)
-        self._planned_keys.update(value.key for value in planner.graph.values)
+        self.known.planned_keys.update(value.key for value in planner.graph.values)
         self.may_refuse = False
 
     def _has_new_values(self, planner: Planner) -> bool:
-        new = (v.nbytes for v in planner.graph.values if v.replay and v.key not in self._planned_keys)
-        return bool(self._planned_keys) and sum(new) > _UNKNOWN_SHARE * self.plain_bytes
+        new = (v.nbytes for v in planner.graph.values if v.replay and v.key not in self.known.planned_keys)
+        return bool(self.known.planned_keys) and sum(new) > _UNKNOWN_SHARE * self.known.plain_bytes
 
     def _solve(self, planner: Planner, room: Room, slack: float) -> None:
         started = time.perf_counter()
@@ -279,14 +263,14 @@ class Controller:
             floor = 1.1 * planner.least.activation_bytes  # Slack is not worth the least plan's cost.
             solution = planner.solve([int(min(n * AIM, max(n * slack, floor))) for n in limits])
         self.refuse_or_warn(planner, solution, room)
-        plan = plan_of(planner, solution, self.setting.model, self.compiler, self.plain_bytes)
-        if self._choice is not None:  # Decisions about layers that this step skipped still stand.
+        plan = plan_of(planner, solution, self.setting.model, self.compiler, self.known.plain_bytes)
+        if self.known.choice is not None:  # Decisions about layers that this step skipped still stand.
             here = {value.key for value in planner.graph.values}
-            elsewhere = {key: hold for key, hold in self._choice.recompute.items() if key not in here}
+            elsewhere = {key: hold for key, hold in self.known.choice.recompute.items() if key not in here}
             plan = plan.model_copy(update={"recompute": {**plan.recompute, **elsewhere}})
-        self.plan, self._choice = plan, Choice(plan.recompute)
-        self._covered = [planner.graph.input_shapes]
-        self._fallbacks = [Choice(planner.problem.recompute_of(point.states)) for point in planner.curve]
+        self.known.plan, self.known.choice = plan, Choice(plan.recompute)
+        self.known.covered = [planner.graph.input_shapes]
+        self.known.fallbacks = [Choice(planner.problem.recompute_of(point.states)) for point in planner.curve]
         self.solve_seconds = time.perf_counter() - started
         self.on_plan(Planned(plan, planner, room, self.solve_seconds))
 
@@ -299,12 +283,12 @@ class Controller:
         self._warn("unmet", f"perfkit goes on with its least plan. {error}")
 
     def _budget_error(self, planner: Planner, least: Solution, room: Room) -> BudgetError | None:
-        peaks = {device: n + self._error_bytes for device, n in planner.device_peaks(least).items()}
+        peaks = {device: n + self.known.error_bytes for device, n in planner.device_peaks(least).items()}
         if device := room.overfull_device(peaks):
             return room.whole_peak_error(device, peaks.get(device, 0))
-        plain_bytes = max(self.plain_bytes, planner.plain.activation_bytes)
+        plain_bytes = max(self.known.plain_bytes, planner.plain.activation_bytes)
         share, peak = self.budget.share, max(peaks.values())
-        if share is not None and share < 1 and peak > share * plain_bytes:
+        if self.insists_on_share and share is not None and share < 1 and peak > share * plain_bytes:
             return room.share_error(peak, plain_bytes)
         return None
 
@@ -319,27 +303,35 @@ class Controller:
             return
         measured = step.ledger.reading().activation_bytes
         self.on_measured(max(measured.values(), default=0))
-        planner, room = self._planner, self._room
+        planner, room, plan = self.known.planner, self.known.room, self.plan
+        if (
+            planner is None
+            and plan
+            and not self._is_fixed
+            and max(measured.values()) > 1.03 * plan.activation_bytes
+        ):
+            self.known.choice = None  # The resumed run's step is not the one that was planned.
+            self.known.plain_bytes = 0
         if (
             planner is None
             or room is None
-            or choice is not self._choice
-            or not self._is_covered(self._shapes)
+            or choice is not self.known.choice
+            or not self.known.covers(self._shapes)
         ):
             return
         devices = planner.graph.devices
-        limits = room.limits(devices, self.plain_bytes)
+        limits = room.limits(devices, self.known.plain_bytes)
         over = max(measured.get(device, 0) - limit for device, limit in zip(devices, limits, strict=True))
         if over <= 0 or "unmet" in self._warned:
             return
-        if self._corrections == _CORRECTIONS:
+        if self.known.corrections == _CORRECTIONS:
             self._warn(
                 "over", f"The measured peak is {format_size(over)} over {self.budget}. Lower the budget."
             )
             return
-        self._corrections += 1
+        self.known.corrections += 1
         predicted_over = planner.excess(planner.following(choice.recompute), limits)
-        self._error_bytes = max(self._error_bytes + over, over - predicted_over)
+        self.known.error_bytes = max(self.known.error_bytes + over, over - predicted_over)
         self._solve(planner, room, 1.0)
 
     def _warn(self, kind: str, message: str) -> None:

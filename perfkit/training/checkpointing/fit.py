@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +15,7 @@ from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import MIB
 from perfkit.runtime import compiler_budget
 from perfkit.runtime.patches import Patches
+from perfkit.runtime.recompute.recording import rare_ops_mended, unseen
 from perfkit.runtime.tensors import shapes_in
 from perfkit.training.batches import evident_batch_size
 from perfkit.training.checkpointing import plan_log
@@ -42,9 +43,11 @@ class Fit:
         self._log = RunLog(trainer)
         self._step: Step | None = None
         self._in_training_step = False
-        self._trial_shapes: list[list[int]] | None = None
+        self._attempt: object = None
         self._batch_size: int | None = None
-        self._patches = Patches()
+        self._patches, self._for_controller = Patches(), Patches()
+        self._mends = ExitStack()
+        self._mends.enter_context(rare_ops_mended())
         self._patches.wrap(trainer.strategy, "training_step", self._training_step)
         self._patches.wrap(trainer.strategy, "backward", self._backward)
         self._patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
@@ -52,9 +55,11 @@ class Fit:
     def close(self) -> None:
         self._end_step()
         self._patches.undo()
+        self._mends.close()
         self._drop_controller()
 
     def _drop_controller(self) -> None:
+        self._for_controller.undo()
         if self.controller is not None and self.controller.compiler is not None:
             compiler_budget.forget_compiled_code()
         self.controller = None
@@ -63,19 +68,26 @@ class Fit:
     def _in_trial(self) -> bool:
         return self._callback not in self._trainer.callbacks  # type: ignore[attr-defined]
 
+    @property
+    def _in_search(self) -> bool:
+        return not self._trainer.callbacks  # type: ignore[attr-defined]
+
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._end_step()  # One that returned no loss, or failed before backward.
         batch = next(iter((*args, *kwargs.values())), None)
         batch = None if isinstance(batch, Iterator) else batch
-        trial_shapes = shapes_in(batch) if self._in_trial else None
-        if trial_shapes != self._trial_shapes:  # Each batch size is tried as if training began with it.
-            self._trial_shapes = trial_shapes
+        # The batch-size search tries each size as if training began with it.
+        attempt = self._in_trial, shapes_in(batch) if self._in_search else None
+        if attempt != self._attempt:
+            self._attempt = attempt
             self._drop_controller()
         with self._refusal_as_the_tuner_expects():
             if self.controller is None:
                 self._start(Rehearsal(self._trainer, args, kwargs, batch))
             assert self.controller is not None
             step = self.controller.begin(batch)
+        if not self._in_trial and self.controller.plan is not None:
+            self._callback._plan = self.controller.plan
         if self.controller.is_planning:
             self._batch_size = evident_batch_size(batch, self._trainer)
         self._step, self._in_training_step = step.__enter__(), True
@@ -122,6 +134,10 @@ class Fit:
         with step.optimizer_step():
             return original(optimizer, recorded_closure, *args, **kwargs)
 
+    def _zero_grad(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with unseen():  # It comes between forward and backward, with an op for each weight.
+            return original(*args, **kwargs)
+
     def _end_step(self) -> Step | None:
         step, self._step = self._step, None
         if step is not None:
@@ -138,8 +154,8 @@ class Fit:
     def _refusal_as_the_tuner_expects(self) -> Iterator[None]:
         try:
             yield
-        except BudgetError as error:
-            if not self._in_trial or self._callback._budget.share is not None:
+        except (BudgetError, MemoryError) as error:
+            if not self._in_search:
                 raise
             # Lightning's batch-size search knows a batch that is too large by these words alone.
             raise RuntimeError(f"DefaultCPUAllocator: can't allocate memory. {error}") from None
@@ -155,6 +171,9 @@ class Fit:
             can_measure=not isinstance(trainer.profiler, torch_profilers),  # type: ignore[attr-defined]
         )
         self.controller = controller = Controller(callback._budget, setting)
+        controller.insists_on_share = not self._in_trial
+        for optimizer in trainer.optimizers:
+            self._for_controller.wrap(optimizer, "zero_grad", self._zero_grad)
         self._batch_size = evident_batch_size(rehearsal.batch, trainer)
         stored = self._stored_plan(rehearsal.batch)
         if not self._in_trial:
@@ -167,7 +186,7 @@ class Fit:
             if not self._in_trial:
                 callback._plan = stored
                 plan_log.log_plan(self._log, stored, trainer.global_step)
-        elif compiler_budget.is_compiled(model):
+        elif compiler_budget.is_compiled(model) and not rehearsal.obstacle():
             fit_compiled_code(controller, rehearsal)
         if callback._verify and not self._in_trial:
             self._report(verify(controller, rehearsal))

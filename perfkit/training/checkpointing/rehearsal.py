@@ -33,6 +33,23 @@ class Rehearsal:
         self._trainer, self._model = trainer, trainer.lightning_module
         self._args, self._kwargs = args, kwargs
 
+    def obstacle(self) -> str | None:
+        """Why this step cannot be run and undone."""
+        if any(isinstance(argument, Iterator) for argument in (*self._args, *self._kwargs.values())):
+            return "training_step takes its batches from an iterator"
+        if any(nn.parameter.is_lazy(p) for p in (*self._model.parameters(), *self._model.buffers())):
+            return "the model has lazy layers that have not run yet"
+        return None
+
+    def highest(self, figure: float) -> float:
+        """Over all ranks: a step may communicate, so they must rehearse equally often."""
+        tensor = torch.tensor(figure, device=self._trainer.strategy.root_device)
+        return (
+            float(self._trainer.strategy.reduce(tensor, reduce_op="max"))
+            if self._trainer.world_size > 1
+            else figure
+        )
+
     def run(self, make_step: Callable[[], Step], outcome: Outcome | None = None) -> Step:
         """Afterwards, `ms` is how long it took."""
         with self._nothing_changes(outcome) as steps:

@@ -47,7 +47,8 @@ class Step:
         self._open.close()
 
     def _read_meter(self, meter: MemoryMeter) -> None:
-        self.ledger = meter.stop_for_ledger()
+        ledger = meter.stop_for_ledger()
+        self.ledger = None if ledger.timeline.has_gaps else ledger
 
     @contextmanager
     def optimizer_step(self) -> Iterator[None]:

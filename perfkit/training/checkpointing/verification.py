@@ -59,13 +59,15 @@ class Verification:
 
 def verify(controller: Controller, rehearsal: Rehearsal) -> Verification:
     """Plans on rehearsals, so that the step compared is the one that training will run."""
+    if obstacle := rehearsal.obstacle():
+        raise PerfkitError(f"verify=True cannot run a step and undo it, because {obstacle}. Leave it out.")
 
     def planned_step() -> Step:
         return controller.begin(rehearsal.batch)
 
     for _ in range(_MOST_PLANNING_STEPS):
         controller.finish(rehearsal.run(planned_step))
-        if not controller.is_planning:
+        if not rehearsal.highest(float(controller.is_planning)):
             break
 
     def plain_step() -> Step:
@@ -97,7 +99,7 @@ def verify(controller: Controller, rehearsal: Rehearsal) -> Verification:
     return Verification(
         _largest_difference(plain.outputs, planned.outputs),
         _largest_difference(plain.gradients, planned.gradients),
-        plain_bytes if controller.compiler is None else controller.plain_bytes,
+        plain_bytes if controller.compiler is None else controller.known.plain_bytes,
         planned_bytes,
         plain_ms,
         plain_ms * statistics.median(planned_ms / plain_ms for plain_ms, planned_ms in pairs),
