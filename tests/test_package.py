@@ -87,6 +87,8 @@ def test_a_plan_saved_by_another_editor_reads_the_same(encoding):
         ("#0", "", "MODULE:OP#OCCURRENCE"),
         ('"notes": []', '"notes": ' + "[" * 100 + "]" * 100, "nested deeper"),
         ("{", "", "not valid JSON"),
+        ('"compiler_budget": null', '"compiler_budget": NaN', "compiler_budget"),
+        ('"version": 1', '"version": 1, "model": "Other"', "given twice"),
     ],
 )
 def test_a_damaged_plan_is_refused_by_name(old, new, message):

@@ -62,9 +62,9 @@ _A_MODEL = object()
 
 def _read(name: str) -> Any:
     if name.strip().lower().startswith("runs:"):
-        from perfkit.tracking.plans import _download
+        from perfkit.tracking.plans import download
 
-        return parse_json(_download(name.strip()), name)
+        return parse_json(download(name.strip()), name)
     looks_like_a_file = name.lower().endswith(".json") or "/" in name or os.sep in name
     return read_json(name) if looks_like_a_file or os.path.isfile(name) else _A_MODEL
 

@@ -107,8 +107,9 @@ def parse_json(content: bytes, source: str) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, value in pairs:
-            if fields.setdefault(key, value) != value:
+            if key in fields and fields[key] != value:
                 raise PerfkitError(f"{source}: {key!r} is given twice, with different values. Keep one.")
+            fields[key] = value
         return fields
 
     try:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import ctypes
 import math
+import platform
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from perfkit.runtime.tensors import distinct_storages, tensors_in
 # The share of free memory that tensors can really use, after the allocator's fragmentation.
 _USABLE = {"cuda": 0.92, "cpu": 0.8}
 _RESERVE_BYTES = 64 * MIB
+_M_MMAP_THRESHOLD = -3
 _CGROUP = Path("/sys/fs/cgroup")
 _PROBE_COUNT, _PROBE_SIDE = 8, 64
 
@@ -56,6 +59,23 @@ def _rlimit_room() -> float:
     )
     rooms = [limit - size for limit, size in limits if limit != psutil.RLIM_INFINITY]
     return min(rooms) + _free_heap_bytes() if rooms else math.inf
+
+
+@contextmanager
+def unfragmented_heap() -> Iterator[None]:
+    """Under a `ulimit` that binds, has glibc map each tensor on its own.
+
+    Holes in its heap count against that limit, and can double what a step seems to need.
+    """
+    if _rlimit_room() >= psutil.virtual_memory().available or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)
+    try:
+        yield
+    finally:
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # Where glibc's own adjustment of it ends.
 
 
 class _Mallinfo(ctypes.Structure):

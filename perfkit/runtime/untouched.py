@@ -87,7 +87,7 @@ def _restorer(item: Any) -> Callable[[], Any] | None:
         bits = item.bit_generator.state
         return lambda: setattr(item.bit_generator, "state", bits)
     if item is np.random or isinstance(item, torch.Generator | np.random.RandomState):
-        state = item.get_state()
+        state: Any = item.get_state()
         return lambda: item.set_state(state)
     if item is random or type(item) is random.Random:
         state = item.getstate()

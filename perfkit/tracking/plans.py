@@ -23,7 +23,7 @@ def load_plan(source: str | os.PathLike[str]) -> Plan:
     if not isinstance(source, str | os.PathLike):
         raise PerfkitError(f"{source!r:.60} is not a plan's source. Give a path or a runs:/ URI.")
     name = os.fspath(source)
-    content = _download(name.strip()) if name.strip().lower().startswith("runs:") else read_bytes(name)
+    content = download(name.strip()) if name.strip().lower().startswith("runs:") else read_bytes(name)
     return plan_from_data(parse_json(content, name), name)
 
 
@@ -36,7 +36,7 @@ def resolve_plan(source: Any, kind: type[Kind]) -> Kind:
     return plan
 
 
-def _download(uri: str) -> bytes:
+def download(uri: str) -> bytes:
     match = re.fullmatch(r"runs:/+([\w-]+)/+(.+)", uri, re.IGNORECASE)
     if not match:
         raise PerfkitError(

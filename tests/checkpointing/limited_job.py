@@ -1,6 +1,8 @@
 """Trains under a real limit on the process's memory, and prints what happened as JSON."""
 
+import gc
 import json
+import multiprocessing
 import resource
 
 import psutil
@@ -11,7 +13,7 @@ from pytorch_lightning.tuner import Tuner
 from perfkit import ActivationCheckpointing
 from tests.checkpointing.support import QUIET, WIDTH, Task, stack
 
-ROOM = 200 * 2**20
+ROOM = 100 * 2**20
 
 
 class Sized(Task):
@@ -45,16 +47,33 @@ def trains(batch_size, *callbacks):
 
 
 def largest(*callbacks):
-    return Tuner(trainer(*callbacks)).scale_batch_size(
-        Sized(128), init_val=128, steps_per_trial=2
-    )
+    return Tuner(trainer(*callbacks)).scale_batch_size(Sized(128), init_val=128, steps_per_trial=2)
+
+
+def tuned_then_trained(make_callbacks):
+    size = largest(*make_callbacks())
+    gc.collect()
+    return size, trains(size, *make_callbacks())
+
+
+def under_the_limit(job, *arguments):
+    """In a process of its own, so that one job's heap is not the next one's."""
+
+    def limit():
+        size = psutil.Process().memory_info().data + ROOM
+        resource.setrlimit(resource.RLIMIT_DATA, (size, size))
+
+    with multiprocessing.get_context("fork").Pool(1, limit) as pool:
+        return pool.apply(job, arguments)
+
+
+def with_callback():
+    return [ActivationCheckpointing()]
 
 
 if __name__ == "__main__":
     torch.backends.mkldnn.enabled = False  # Lightning does not know its way of saying that memory ran out.
     trains(8, ActivationCheckpointing(0.5))  # Loads what is loaded lazily.
-    limit = psutil.Process().memory_info().data + ROOM
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-    without, with_callback = largest(), largest(ActivationCheckpointing())
-    outcome = {"without": without, "with": with_callback, "plain trains": trains(with_callback)}
-    print(json.dumps(outcome | {"planned trains": trains(with_callback, ActivationCheckpointing())}))
+    size, trained = under_the_limit(tuned_then_trained, with_callback)
+    outcome = {"without": under_the_limit(largest), "with": size, "planned trains": trained}
+    print(json.dumps(outcome | {"plain trains": under_the_limit(trains, size)}))

@@ -42,9 +42,7 @@ def test_sizing_the_optimizer_never_steps_it(kind):
 
     steps = []
     plain = train(Own, rows())
-    with register_optimizer_step_post_hook(
-        lambda optimizer, *_: steps.append(optimizer)
-    ):
+    with register_optimizer_step_post_hook(lambda optimizer, *_: steps.append(optimizer)):
         planned = train(Own, rows(), ActivationCheckpointing())
     assert_same_training(planned, plain)
     assert set(steps) == set(planned.trainer.optimizers)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import warnings
 from typing import Any
 
 import pytorch_lightning as pl
@@ -11,6 +9,7 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from perfkit.cli.demo_task.task import StripeClassifier, striped_images
+from perfkit.cli.models import without_lightnings_advice
 from perfkit.tracking.store import Store
 from perfkit.training.callbacks.activation_checkpointing import ActivationCheckpointing
 from perfkit.training.callbacks.step_profiler import StepProfiler
@@ -40,12 +39,9 @@ class _ShowProgress(pl.Callback):
 def train(store: Store, budget: float | None, steps: int) -> tuple[str, dict[str, torch.Tensor]]:
     """The run's id, and the weights and buffers that it ends with."""
     name = "plain" if budget is None else f"budget-{budget}"
-    for package in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
-        logging.getLogger(package).setLevel(logging.WARNING)
     columns = [TextColumn("{task.description:<10}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
     progress = Progress(*columns, TextColumn("{task.fields[note]}"), refresh_per_second=2)
-    with progress, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning")  # Advice for real jobs.
+    with progress, without_lightnings_advice():
         callbacks: list[pl.Callback] = [StepProfiler(), _ShowProgress(progress, name, steps)]
         if budget is not None:
             callbacks.append(ActivationCheckpointing(budget=budget))

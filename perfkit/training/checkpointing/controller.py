@@ -101,13 +101,11 @@ class Controller:
     def _enter_regime(self) -> None:
         """Freezing a layer or switching its mode changes what a step saves."""
         regime, plan = self._regime(), self.plan
-        is_new = regime not in self._by_regime
-        self.known = self._by_regime[regime] = self._by_regime.pop(regime, None) or Knowledge(
-            self.setting.model
-        )
+        known = self._by_regime.pop(regime, None)
+        self.known = self._by_regime[regime] = known or Knowledge(self.setting.model)
         if len(self._by_regime) > _REGIMES_REMEMBERED:
             del self._by_regime[next(iter(self._by_regime))]
-        if is_new and self._is_fixed and plan is not None:
+        if known is None and self._is_fixed and plan is not None:
             self.adopt(plan, fixed=True)
 
     # Before the step.
@@ -125,13 +123,12 @@ class Controller:
             self.is_planning = self._steps.bit_count() == 1 or self._steps % _LOOK_EVERY == 0
             looks = self.is_planning and self.setting.can_measure and not self._is_fixed
             return Step(meter=self._meter(batch, looks), compiler=self.compiler)
-        if self.known.search_steps or not any(
-            growth(shapes, s).most <= _RETRACE_GROWTH for s in choice.checked
-        ):
-            tape = CheckedTape(self.known.paths, self.known.findings, choice.wanted)
-            return Step(
-                tape, self._meter(batch, self.setting.can_measure), transparency.ALL_MENDS, self.compiler
-            )
+        known = self.known
+        is_checked = any(growth(shapes, checked).most <= _RETRACE_GROWTH for checked in choice.checked)
+        if known.search_steps or not is_checked:
+            tape = CheckedTape(known.paths, known.findings, choice.wanted)
+            meter = self._meter(batch, self.setting.can_measure)
+            return Step(tape, meter, transparency.ALL_MENDS, self.compiler)
         self.is_planning = False
         if choice.decisions is None:
             choice.decisions = self.known.findings.decisions(choice.wanted)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from perfkit.errors import BudgetError, PerfkitWarning
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import MIB
+from perfkit.measure.capacity import unfragmented_heap
 from perfkit.runtime import compiler_budget
 from perfkit.runtime.patches import Patches
 from perfkit.runtime.recompute.recording import rare_ops_mended, unseen
@@ -46,8 +47,10 @@ class Fit:
         self._attempt: object = None
         self._batch_size: int | None = None
         self._patches, self._for_controller = Patches(), Patches()
-        self._mends = ExitStack()
-        self._mends.enter_context(rare_ops_mended())
+        self._for_the_fit = ExitStack()
+        self._for_the_fit.enter_context(rare_ops_mended())
+        if callback._budget.fits_what_there_is:
+            self._for_the_fit.enter_context(unfragmented_heap())
         self._patches.wrap(trainer.strategy, "training_step", self._training_step)
         self._patches.wrap(trainer.strategy, "backward", self._backward)
         self._patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)
@@ -55,7 +58,7 @@ class Fit:
     def close(self) -> None:
         self._end_step()
         self._patches.undo()
-        self._mends.close()
+        self._for_the_fit.close()
         self._drop_controller()
 
     def _drop_controller(self) -> None:
