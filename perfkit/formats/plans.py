@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, get_args
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.files import format_of
+from perfkit.formats.parallel_plan import ParallelPlan
 from perfkit.formats.placement_plan import PlacementPlan
 
-Plan = CheckpointPlan | PlacementPlan
-_KINDS: dict[str | None, type[Plan]] = {kind.format_name(): kind for kind in (CheckpointPlan, PlacementPlan)}
+Plan = CheckpointPlan | PlacementPlan | ParallelPlan
+_KINDS: dict[str | None, type[Plan]] = {kind.format_name(): kind for kind in get_args(Plan)}
 
 
 def plan_from_data(data: Any, source: str) -> Plan:
