@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
@@ -13,7 +12,7 @@ import torch
 from perfkit.formats.device_graph import GB, Channel, Device, DeviceGraph, Link
 from perfkit.formats.sizes import MIB
 from perfkit.measure.capacity import free_bytes, usable_bytes
-from perfkit.runtime.placement.devices import synchronize
+from perfkit.measure.timing import Action, Timing, time_calls
 
 _UNKNOWN_BYTES = 2**50  # for a device that does not tell its memory
 _LONG_ENOUGH_MS, _REPEATS = 2.0, 3
@@ -37,19 +36,9 @@ def room_on(device: torch.device) -> float:
     return usable_bytes(str(device), min(free, _UNKNOWN_BYTES))
 
 
-def elapsed_ms(action: Callable[[], object], devices: Sequence[torch.device]) -> tuple[float, float]:
-    """Until `action` returns, and until the devices have done what it gave them."""
-    synchronize(devices)
-    start = time.perf_counter()
+def _fastest(action: Action, *devices: torch.device) -> Timing:
     action()
-    returned = time.perf_counter()
-    synchronize(devices)
-    return (returned - start) * 1000, (time.perf_counter() - start) * 1000
-
-
-def _fastest(action: Callable[[], object], *devices: torch.device) -> tuple[float, float]:
-    action()
-    return min((elapsed_ms(action, devices) for _ in range(_REPEATS)), key=lambda times: times[1])
+    return min(time_calls(action, devices) for _ in range(_REPEATS))
 
 
 def _sample(*devices: torch.device) -> torch.Tensor:
@@ -63,7 +52,7 @@ def probe_device(device: torch.device, dtype: torch.dtype) -> tuple[Device, bool
     room, side = room_on(device), _SMALLEST_SIDE
     while True:
         matrix = torch.ones(side, side, dtype=dtype).to(device)
-        launch_ms, product_ms = _fastest(lambda matrix=matrix: matrix @ matrix, device)  # type: ignore[misc]
+        product_ms, launch_ms = _fastest(lambda matrix=matrix: matrix @ matrix, device)  # type: ignore[misc]
         if product_ms > _LONG_ENOUGH_MS or side == _LARGEST_SIDE or 16 * matrix.nbytes > room:
             break
         side *= 2
@@ -76,15 +65,15 @@ def probe_device(device: torch.device, dtype: torch.dtype) -> tuple[Device, bool
         name=str(device),
         peak_gflops=2 * side**3 / product_ms / 10**6,
         memory=room / GB,
-        mem_bandwidth=2 * sample.nbytes / 2**30 / _fastest(sample.neg_, device)[1] * 1000,
+        mem_bandwidth=2 * sample.nbytes / 2**30 / _fastest(sample.neg_, device).ms * 1000,
     )
     return described, launch_ms < product_ms / 2
 
 
 def probe_link(sender: torch.device, receiver: torch.device) -> Channel:
     sample = _sample(sender, receiver)
-    latency_ms = _fastest(lambda: sample[:1].to(receiver), sender, receiver)[1]
-    whole_ms = _fastest(lambda: sample.to(receiver), sender, receiver)[1]
+    latency_ms = _fastest(lambda: sample[:1].to(receiver), sender, receiver).ms
+    whole_ms = _fastest(lambda: sample.to(receiver), sender, receiver).ms
     seconds = max(whole_ms - latency_ms, whole_ms / 10) / 1000
     return Channel(type="measured", bandwidth=8 * sample.nbytes / 2**30 / seconds, latency_ms=latency_ms)
 

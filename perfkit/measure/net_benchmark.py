@@ -14,8 +14,8 @@ from perfkit.formats.device_graph import GB
 from perfkit.formats.net import Devices, Net
 from perfkit.formats.placement_plan import ROOT
 from perfkit.formats.run_config import BenchmarkOptions
-from perfkit.measure.device_probe import elapsed_ms
 from perfkit.measure.memory import MemoryMeter
+from perfkit.measure.timing import time_calls
 from perfkit.planning.placement.net_graph import placed_net
 from perfkit.planning.placement.problem import Problem
 from perfkit.planning.placement.simulator import MISSING_LINK_MS, Scores
@@ -75,7 +75,7 @@ class NetBenchmark:
                 optimizer.step()
 
             times = [
-                elapsed_ms(step, assignment.devices)[1] for _ in range(options.drop_batches + options.batches)
+                time_calls(step, assignment.devices).ms for _ in range(options.drop_batches + options.batches)
             ]
             peaks: dict[str, int] = {}
             if options.gpu_memory_limit and (meter := MemoryMeter(model, [optimizer], batch)).start():
