@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,11 +16,15 @@ PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#F
 _STYLE = {
     "text.parse_math": False,  # A name with dollar signs is text.
     "text.usetex": False,
+    "svg.fonttype": "none",  # The browser draws the text, in any script, and the file is far smaller.
     "svg.hashsalt": "perfkit",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
 }
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+# MLflow's compare page gives each run about this many inches, and shrinks what is wider.
+COLUMN_WIDTH = 5.0
 
 
 @contextmanager
@@ -30,5 +36,7 @@ def figure(width: float, height: float) -> Iterator[Figure]:
 
 def to_svg(picture: Figure) -> str:
     text = io.StringIO()
-    picture.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
-    return text.getvalue()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        picture.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return _NOT_IN_XML.sub(" ", text.getvalue())

@@ -46,3 +46,15 @@ def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
     half = float(stdtrit(len(blocks) - 1, 0.975) * np.std(blocks, ddof=1)) / math.sqrt(len(blocks))
     median = float(np.median(values))
     return max(median - half, min(values)), min(median + half, max(values))
+
+
+def last_value_interval(values: Sequence[float], last: float) -> tuple[float, float] | None:
+    """A 95% interval around the last of values in time order, from their scatter about their trend."""
+    if len(values) < 5 or not np.isfinite([*values, last]).all() or np.abs(values).max() > 1e150:
+        return None
+    from scipy.special import stdtrit
+
+    at = np.arange(len(values))
+    residuals = values - np.polyval(np.polyfit(at, values, 1), at)
+    half = float(stdtrit(len(values) - 2, 0.975) * np.std(residuals, ddof=2))
+    return last - half, last + half

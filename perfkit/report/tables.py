@@ -1,4 +1,4 @@
-"""A table of text for a terminal, a spreadsheet or a browser. In each, users' text stays text."""
+"""A table of text for a terminal or a spreadsheet. In both, users' text stays text."""
 
 from __future__ import annotations
 
@@ -7,35 +7,13 @@ import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from jinja2 import Environment
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<title>{{ title }}</title>
-<style>
-body { font: 15px system-ui, sans-serif; margin: 2em; color: #1a1a1a; background: #fff }
-table { border-collapse: collapse; margin: 1.5em 0; font-variant-numeric: tabular-nums }
-caption { text-align: left; font-weight: 600; padding: .4em .8em }
-th, td { padding: .4em .8em; border-bottom: 1px solid #ddd; text-align: right; vertical-align: top;
-         white-space: pre-line }
-th:first-child, td:first-child { text-align: left }
-</style>
-<h1>{{ title }}</h1>
-{% for table in tables %}
-<table>
-<caption>{{ table.title }}</caption>
-<tr>{% for cell in table.header %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in table.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}</table>
-{% endfor %}
-{% for note in notes %}<p>{{ note }}</p>
-{% endfor %}</html>
-"""
+_UNBOUNDED, _GAP, _WIDEST_FIGURE, _LEAST_NAME_WIDTH = 10_000, 3, 30, 24
 
 
 @dataclass(frozen=True)
@@ -43,30 +21,70 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    text_columns: int = 1  # These come first and are set to the left. The rest hold figures.
 
 
 def printable(text: str) -> str:
     """Without the control characters that a terminal would obey."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def one_line(text: str, length: int | None = None) -> str:
+    """A name that can pass for no other line. A long one loses its middle."""
+    text = printable(text).replace("\n", "\\n")
+    if length is None or len(text) <= length:
+        return text
+    return f"{text[: (length - 1) // 2]}…{text[-(length // 2) :]}"
 
 
 def print_tables(tables: Iterable[Table], notes: Iterable[str] = ()) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:  # A file or a pipe has no edge to fold at.
-        console.width = 1000
+        console.width = _UNBOUNDED
+
+    def plain(text: str, style: str = "") -> Text:
+        return Text(printable(text).encode(console.encoding, "replace").decode(console.encoding), style)
+
     for table in tables:
-        shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-        for index, name in enumerate(table.header):
-            shown.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
-        for row in table.rows:
-            shown.add_row(*(Text(printable(cell)) for cell in row))
-        console.print(Text(printable(table.title), style="bold"), shown, "", sep="\n")
+        console.print(plain(table.title, "bold"))
+        for columns in _groups_that_fit(table, console.width):
+            shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+            for index, width in columns.items():
+                shown.add_column(
+                    plain(table.header[index]),
+                    justify="left" if index < table.text_columns else "right",
+                    overflow="fold",
+                    width=width,
+                )
+            for row in table.rows:
+                shown.add_row(*(plain(row[index]) for index in columns if index < len(row)))
+            console.print(shown, "", sep="\n")
     for note in notes:
-        console.print(Text(printable(note)))
+        console.print(plain(note))
 
 
-def as_page(title: str, tables: Iterable[Table], notes: Iterable[str] = ()) -> str:
-    return Environment(autoescape=True).from_string(_PAGE).render(title=title, tables=tables, notes=notes)
+def _groups_that_fit(table: Table, room: int) -> list[dict[int, int | None]]:
+    """Columns and their widths. Figures that do not fit go on below, because folding would garble them."""
+    widths = [1] * len(table.header)
+    for row in (table.header, *table.rows):
+        for index, cell in enumerate(row[: len(widths)]):
+            widths[index] = max(widths[index], *map(cell_len, printable(cell).split("\n")))
+    if sum(widths) + _GAP * (len(widths) - 1) <= room:
+        return [dict(enumerate(widths))]
+    names, figures = range(len(widths))[: table.text_columns], range(len(widths))[table.text_columns :]
+    room -= sum(min(widths[index], _LEAST_NAME_WIDTH) + _GAP for index in names) - _GAP
+    groups: list[dict[int, int | None]] = [dict.fromkeys(names)]
+    used = 0
+    for index in figures:
+        width = min(widths[index], _WIDEST_FIGURE)
+        if used and used + _GAP + width > room:
+            groups.append(dict.fromkeys(names))
+            used = 0
+        groups[-1][index] = width if width == widths[index] else None
+        used += _GAP + width
+    return groups
 
 
 def as_csv(rows: Iterable[Sequence[str | float | None]]) -> str:

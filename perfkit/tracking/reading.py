@@ -2,25 +2,65 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import difflib
 import functools
+import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from perfkit.errors import PerfkitError
-from perfkit.report.comparison import RunRecord
-from perfkit.tracking.store import Store
+from perfkit.formats.checkpoint_plan import CheckpointPlan
+from perfkit.formats.files import parse_json, read_bytes
+from perfkit.formats.parallel_plan import ParallelPlan
+from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.formats.plans import Plan
+from perfkit.report.runs import SERIES, RunRecord, loss_key
+from perfkit.tracking.histories import recent_points
+from perfkit.tracking.store import Store, brief
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
+_NOISE_POINTS, _SUMMARY_POINTS = 20, 100
+_PLAN_KINDS: dict[str, type[Plan]] = {
+    "checkpoint": CheckpointPlan,
+    "placement": PlacementPlan,
+    "parallel": ParallelPlan,
+}
+_DOWNLOADS_AT_ONCE = 8
+
+
+@contextlib.contextmanager
+def store_to_read(tracking_uri: str | None) -> Iterator[Store]:
+    """Like `Store.chosen`, but runs in MLflow's old file store can still be read."""
+    uri = (tracking_uri or "").strip() or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+    folder = url2pathname(urlparse(uri).path) if uri.lower().startswith("file:") else uri
+    holds_runs = os.path.isdir(folder) and any(Path(folder).glob("*/meta.yaml"))
+    with _setting("MLFLOW_ALLOW_FILE_STORE", "true") if holds_runs else contextlib.nullcontext():
+        yield Store.chosen(tracking_uri)
+
 
 def read_runs(
-    store: Store, wanted: Sequence[str] = (), *, experiment: str | None = None, baseline: str | None = None
+    store: Store,
+    wanted: Sequence[str] = (),
+    *,
+    experiment: str | None = None,
+    baseline: str | None = None,
+    metrics: Sequence[str] = (),
 ) -> list[RunRecord]:
-    """The runs `wanted`, by id or name, or else all of the experiment's, oldest first. The baseline leads."""
+    """The runs `wanted`, by id or name, or else all of the experiment's, oldest first. The baseline leads.
+
+    Some run must have each of `metrics`, whose recent points are read too.
+    """
     with store.reading() as client:
         finder = _Finder(client, store, experiment)
         runs = [finder.find(name) for name in wanted] if wanted else finder.runs
@@ -28,20 +68,86 @@ def read_runs(
             raise PerfkitError(f"{finder.scope} has no runs. Train with perfkit.mlflow_logger first.")
         if baseline is not None:
             runs = [finder.find(baseline), *runs]
+        runs = list({run.info.run_id: run for run in runs}.values())
+        logged = {key for run in runs for key in run.data.metrics}
+        for key in metrics:
+            if key not in logged:
+                nearest = _nearest(key, logged, "They logged none.")
+                raise PerfkitError(f"None of these runs has the metric {key!r}. {nearest}")
+        records = [_record(run) for run in runs]
+        noisy = {*metrics, loss_key(record.metrics for record in records) or ""}
+        unfinished = [run for run, record in zip(runs, records, strict=True) if not record.has_summary]
+        noise = recent_points(client, runs, noisy, _NOISE_POINTS)
+        steps = recent_points(client, unfinished, SERIES.values(), _SUMMARY_POINTS)
         return [
-            RunRecord(run_id, run.info.run_name or run_id, run.info.status, run.data.params, run.data.metrics)
-            for run_id, run in {run.info.run_id: run for run in runs}.items()
+            dataclasses.replace(record, recent=noise[record.run_id] | steps[record.run_id], plans=plans)
+            for record, plans in zip(records, _plans_of_each(runs, store), strict=True)
         ]
 
 
 def latest_experiment_id(store: Store) -> str | None:
-    """The experiment of the newest run."""
+    """The experiment of the newest run that StepProfiler timed, or else of the newest run."""
     with store.reading() as client:
         ids = [experiment.experiment_id for experiment in _all_pages(client.search_experiments)]
-        newest = (
-            client.search_runs(ids, max_results=1, order_by=["attributes.start_time DESC"]) if ids else []
-        )
-        return str(newest[0].info.experiment_id) if newest else None
+        for only in ("metrics.`time/step_ms` >= 0", "") if ids else ():
+            if newest := client.search_runs(
+                ids, only, max_results=1, order_by=["attributes.start_time DESC"]
+            ):
+                return str(newest[0].info.experiment_id)
+        return None
+
+
+def _record(run: Run) -> RunRecord:
+    from perfkit.tracking.delivery import CHANGED_PREFIX
+
+    info, tags = run.info, run.data.tags.items()
+    changed = {
+        key.removeprefix(CHANGED_PREFIX): value for key, value in tags if key.startswith(CHANGED_PREFIX)
+    }
+    status = info.status if info.lifecycle_stage == "active" else "DELETED"
+    params = run.data.params | changed
+    return RunRecord(info.run_id, info.run_name or info.run_id, status, params, run.data.metrics)
+
+
+def _plans_of_each(runs: Sequence[Run], store: Store) -> list[dict[str, Plan | str]]:
+    """Artifacts may lie where this machine cannot read them, and the figures are still worth showing."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    def plans_of(run: Run) -> dict[str, Plan | str]:
+        plans: dict[str, Plan | str] = {}
+        try:
+            files = get_artifact_repository(run.info.artifact_uri, tracking_uri=store.uri)
+            present = {file.path for file in files.list_artifacts("plans")}
+            for kind in _PLAN_KINDS:
+                if (path := f"plans/{kind}.json") not in present:
+                    continue
+                with tempfile.TemporaryDirectory() as folder:
+                    content = read_bytes(files.download_artifacts(path, folder))
+                try:
+                    plans[kind] = _PLAN_KINDS[kind].from_data(parse_json(content, path), path)
+                except PerfkitError as error:
+                    plans[kind] = str(error).rstrip(".")
+        except Exception as error:
+            return {"": f"the plans cannot be read ({brief(error)})"}
+        return plans
+
+    with (
+        _setting("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false"),
+        ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
+    ):
+        return list(pool.map(plans_of, runs))
+
+
+@contextlib.contextmanager
+def _setting(name: str, value: str) -> Iterator[None]:
+    """One of MLflow's environment variables, unless the user has set it."""
+    is_ours = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[name]
 
 
 class _Finder:
@@ -101,6 +207,6 @@ def _all_pages(search: Callable[..., Any]) -> list[Any]:
     return found
 
 
-def _nearest(name: str, known: Iterable[str]) -> str:
+def _nearest(name: str, known: Iterable[str], otherwise: str = "Check the tracking URI.") -> str:
     nearest = difflib.get_close_matches(name, sorted(known), n=3, cutoff=0)
-    return f"The nearest: {', '.join(map(repr, nearest))}." if nearest else "Check the tracking URI."
+    return f"The nearest: {', '.join(map(repr, nearest))}." if nearest else otherwise

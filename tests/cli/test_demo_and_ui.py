@@ -20,7 +20,7 @@ def test_the_demo_meets_its_budgets_and_the_ui_serves_its_runs():
     client = ready_store().client()
     output, status = perfkit("demo", "--steps", 12)
     assert status == 0, output
-    assert all(text in output for text in ("12/12", "peak MiB", "final loss", "bit-identical", "perfkit ui"))
+    assert all(text in output for text in ("12/12", "peak MiB", "last loss", "bit-identical", "perfkit ui"))
     runs = {run.info.run_name: run for run in runs_in(client, "perfkit-demo")}
     plain = runs["plain"].data.metrics
     losses = [point.value for point in client.get_metric_history(runs["plain"].info.run_id, "train_loss")]

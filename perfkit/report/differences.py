@@ -1,0 +1,119 @@
+"""What differs between a run's parameters and plans and the baseline's, a line each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from perfkit.formats.checkpoint_plan import CheckpointPlan, split_key
+from perfkit.formats.parallel_plan import ParallelPlan
+from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.report.runs import RunRecord
+from perfkit.report.tables import one_line
+
+if TYPE_CHECKING:
+    from perfkit.formats.plans import Plan
+
+_LONGEST_VALUE, _MOST_NAMED = 60, 3
+
+
+def parameter_differences(run: RunRecord, baseline: RunRecord) -> list[str]:
+    return [
+        f"{one_line(key)}: {_change(baseline.params.get(key), run.params.get(key))}"
+        for key in sorted({*run.params, *baseline.params})
+        if run.params.get(key) != baseline.params.get(key)
+    ]
+
+
+def plan_differences(run: RunRecord, baseline: RunRecord) -> list[str]:
+    if "" in run.plans or "" in baseline.plans:
+        return []
+    lines = []
+    for kind in sorted({*run.plans, *baseline.plans}):
+        ours, theirs = run.plans.get(kind), baseline.plans.get(kind)
+        if isinstance(ours, str) or isinstance(theirs, str):
+            continue
+        if ours is not None and theirs is not None:
+            found = _between(theirs, ours)
+        else:
+            found = [f"{_outline(theirs)} → {_outline(ours)}"]
+        lines += [f"{kind} plan: {one_line(text)}" for text in found]
+    return lines
+
+
+def _outline(plan: Plan | None) -> str:
+    if plan is None:
+        return "none"
+    if isinstance(plan, CheckpointPlan):
+        return f"recomputes {_ops(plan.recompute)}, for {plan.share:.2f} of the activation peak"
+    uses = Counter(_choices(plan).values()).most_common()
+    return _some(f"{choice} for {count} layer{'s' * (count > 1)}" for choice, count in uses) or "empty"
+
+
+def _between(old: Plan, new: Plan) -> list[str]:
+    if isinstance(old, CheckpointPlan) and isinstance(new, CheckpointPlan):
+        return _recompute_changes(old, new)
+    before, after = _choices(old), _choices(new)
+    changes = [
+        f"{layer or '(root)'}: {_change(before.get(layer), after.get(layer))}"
+        for layer in after | before
+        if before.get(layer) != after.get(layer)
+    ]
+    return (
+        [f"differs in {len(changes)} of {len(after | before)} layers ({_some(changes)})"] if changes else []
+    )
+
+
+def _recompute_changes(old: CheckpointPlan, new: CheckpointPlan) -> list[str]:
+    more = [key for key in new.recompute if key not in old.recompute]
+    fewer = [key for key in old.recompute if key not in new.recompute]
+    held = sum(old.recompute.get(key, hold) != hold for key, hold in new.recompute.items())
+    lines = [f"also recomputes {_ops(more)}"] if more else []
+    if fewer:
+        lines.append(f"no longer recomputes {_ops(fewer)}")
+    if held:
+        lines.append(f"holds {held} of the recomputed values differently")
+    if old.compiler_budget != new.compiler_budget:
+        lines.append(f"compiler budget: {_change(old.compiler_budget, new.compiler_budget)}")
+    if lines:
+        lines.insert(0, f"{old.share:.2f} → {new.share:.2f} of the activation peak")
+    return lines
+
+
+def _choices(plan: Plan) -> dict[str, str]:
+    """Each layer's device or split."""
+    if isinstance(plan, ParallelPlan):
+        return {layer.name: str(layer.split) for layer in plan.layers}
+    assert isinstance(plan, PlacementPlan)
+    # The ranks of a pipeline may each call their device "cpu".
+    names = [
+        name if plan.devices.count(name) == 1 else f"{name} #{at}" for at, name in enumerate(plan.devices)
+    ]
+    return {
+        layer: "+".join(names[at] for at in plan.shards.get(layer, [first]))
+        for layer, first in plan.placement.items()
+    }
+
+
+def _ops(keys: Iterable[str]) -> str:
+    ops = Counter(split_key(key)[0][1] for key in keys)
+    if not ops:
+        return "nothing"
+    kinds = _some(f"{count} {op}" for op, count in ops.most_common())
+    return f"{ops.total()} value{'s' * (ops.total() > 1)} ({kinds})"
+
+
+def _some(items: Iterable[str]) -> str:
+    listed = list(items)
+    return ", ".join(listed[:_MOST_NAMED]) + (", …" if len(listed) > _MOST_NAMED else "")
+
+
+def _change(old: object, new: object) -> str:
+    """Long values are cut around the first place where they differ."""
+    texts = ["unset" if value is None else one_line(str(value)) or '""' for value in (old, new)]
+    same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False)))
+    if max(map(len, texts)) > _LONGEST_VALUE and same > 20:
+        texts = ["…" + text[same - 15 :] for text in texts]
+    return " → ".join(text[:_LONGEST_VALUE] + "…" * (len(text) > _LONGEST_VALUE) for text in texts)

@@ -1,0 +1,150 @@
+"""A run's figures, each with its interval, and their ratios to another run's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import TYPE_CHECKING
+
+from perfkit.report.statistics import last_value_interval, median_interval
+
+if TYPE_CHECKING:
+    from perfkit.formats.plans import Plan
+
+PARTS = {f"{part}_ms": part for part in ("data", "transfer", "forward", "backward", "optimizer", "other")}
+THROUGHPUT = {"samples_per_s": "samples/s", "tokens_per_s": "tokens/s", "tflops": "TFLOP/s", "mfu": "MFU"}
+MEMORY = {"peak_mib": "peak MiB", "activation_mib": "activations MiB"}
+# The metric of each batch that a summary figure sums up.
+SERIES = (
+    {key: f"time/{key}" for key in ("step_ms", *PARTS)}
+    | {key: f"throughput/{key}" for key in THROUGHPUT}
+    | {key: f"memory/{key}" for key in MEMORY}
+)
+LOSS_KEYS = ("train_loss", "train/loss", "loss", "train_loss_step", "train/loss_step", "loss_step")
+_WARM_UP_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None = None
+
+    def times(self, factor: float) -> Estimate:
+        ends = self.interval and (self.interval[0] * factor, self.interval[1] * factor)
+        return Estimate(self.value * factor, ends)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What a store holds of a run. Each metric has its last value."""
+
+    run_id: str
+    name: str
+    status: str
+    params: Mapping[str, str]
+    metrics: Mapping[str, float]
+    # The last few steps and values of some metrics, in order.
+    recent: Mapping[str, Sequence[tuple[int, float]]] = field(default_factory=dict)
+    # By kind, such as "checkpoint". Text says why that plan, or with the kind "" every plan, is unknown.
+    plans: Mapping[str, Plan | str] = field(default_factory=dict)
+
+    @property
+    def has_summary(self) -> bool:
+        return "summary/step_ms" in self.metrics
+
+    def figure(self, key: str) -> Estimate | None:
+        """A summary figure. A run that has no summary yet is summed up by its last steps."""
+        if found := self.last(f"summary/{key}"):
+            return found if math.isfinite(found.value) else None
+        points = () if self.has_summary else self.recent.get(SERIES[key], ())
+        points = [point for point in points if math.isfinite(point[1])]
+        values = [value for step, value in points if step >= _WARM_UP_STEPS] or [value for _, value in points]
+        if not values:
+            return None
+        return Estimate(max(values)) if key in MEMORY else Estimate(median(values), median_interval(values))
+
+    def last(self, key: str) -> Estimate | None:
+        """A metric's last value, within the interval logged beside it or else its recent noise."""
+        if key not in self.metrics:
+            return None
+        value, low, high = self.metrics[key], self.metrics.get(f"{key}_low"), self.metrics.get(f"{key}_high")
+        if low is not None and high is not None and low <= value <= high:
+            return Estimate(value, (low, high))
+        return Estimate(value, last_value_interval([point[1] for point in self.recent.get(key, ())], value))
+
+    @property
+    def batch(self) -> tuple[str, str] | None:
+        """The size of a batch and the number of ranks, as logged."""
+        size = self.params.get("batch_size")
+        return None if size is None else (size, self.params.get("world_size", "1"))
+
+    @property
+    def samples_per_step(self) -> float | None:
+        """On all ranks together."""
+        rate, step = self.figure("samples_per_s"), self.figure("step_ms")
+        if rate and step and rate.value > 0 and step.value > 0:
+            return rate.value * step.value / 1000
+        # Whether several ranks share one batch or each has its own, the parameters do not say.
+        if self.batch and self.batch[1] == "1" and self.batch[0].isdecimal():
+            return int(self.batch[0]) or None
+        return None
+
+    def per_sample(self, key: str) -> Estimate | None:
+        found, samples = self.figure(key), self.samples_per_step
+        return found.times(1 / samples) if found and samples else None
+
+
+def batches_differ(run: RunRecord, other: RunRecord) -> bool:
+    if run.batch and other.batch:
+        return run.batch != other.batch
+    ours, theirs = run.samples_per_step, other.samples_per_step
+    return bool(ours and theirs and not math.isclose(ours, theirs, rel_tol=0.02))
+
+
+def ratio(ours: Estimate | None, theirs: Estimate | None) -> Estimate | None:
+    """None where it would mislead. The errors are independent, so on a log scale they add in quadrature."""
+    if not (ours and theirs and 0 <= ours.value < math.inf and 0 < theirs.value < math.inf):
+        return None
+    value = ours.value / theirs.value
+    if not (ours.interval and theirs.interval and ours.interval[0] > 0 and theirs.interval[0] > 0):
+        return Estimate(value)
+    (our_low, our_high), (their_low, their_high) = ours.interval, theirs.interval
+    down = math.hypot(math.log(ours.value / our_low), math.log(their_high / theirs.value))
+    up = math.hypot(math.log(our_high / ours.value), math.log(theirs.value / their_low))
+    return Estimate(value, (value * math.exp(-down), value * math.exp(min(up, 700))))
+
+
+def loss_key(metrics_of_runs: Iterable[Mapping[str, float]]) -> str | None:
+    """The training loss of the first run that has a loss."""
+    for metrics in metrics_of_runs:
+        others = sorted(
+            (key for key in metrics if "loss" in key.lower()), key=lambda k: ("train" not in k, k)
+        )
+        if found := [key for key in LOSS_KEYS if key in metrics] or others:
+            return found[0]
+    return None
+
+
+def frontier(costs: Sequence[tuple[float, float] | None]) -> list[bool | None]:
+    """For each pair of costs, whether no other pair is lower in one and as low in the other."""
+    known = [cost for cost in costs if cost]
+    return [
+        cost and not any(other != cost and other[0] <= cost[0] and other[1] <= cost[1] for other in known)
+        for cost in costs
+    ]
+
+
+def number(figure: Estimate | float | None) -> str:
+    if figure is None:
+        return "-"
+    value = figure.value if isinstance(figure, Estimate) else figure
+    if 0 < abs(value) < 0.1:
+        return f"{value:.3g}"
+    return f"{value:.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def ratio_text(found: Estimate, separator: str = " ") -> str:
+    ends = "{}({:.2f}–{:.2f})".format(separator, *found.interval) if found.interval else ""
+    return f"{found.value:.2f}×{ends}"

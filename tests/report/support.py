@@ -1,0 +1,53 @@
+"""Runs with known figures, written as perfkit's logger would write them."""
+
+from pathlib import Path
+
+from mlflow.entities import Metric, Param
+
+from perfkit.formats.checkpoint_plan import CheckpointPlan
+from perfkit.formats.placement_plan import PlacementPlan
+
+NASTY = "=SUM(A1) <script>document.title='ran'</script>'\"`%[bold]$x$\x1b[2J"
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+def summary(step_ms, peak_mib=400, *, batch=32, noise=0.01, forward_ms=None):
+    forward_ms = 0.3 * step_ms if forward_ms is None else forward_ms
+    medians = {
+        "step_ms": step_ms,
+        "forward_ms": forward_ms,
+        "backward_ms": step_ms - forward_ms,
+        "samples_per_s": 1000 * batch / step_ms,
+    }
+    ends = {"": 1, "_low": 1 - noise, "_high": 1 + noise}
+    figures = {key + end: value * factor for key, value in medians.items() for end, factor in ends.items()}
+    return {f"summary/{key}": value for key, value in (figures | {"peak_mib": peak_mib}).items()}
+
+
+def checkpoint_plan(**changes):
+    return CheckpointPlan.load(SAMPLES / "checkpoint-plan-v1.json").model_copy(update=changes)
+
+
+def placement_plan(cut, layers=6):
+    placement = {f"blocks.{index}": int(index >= cut) for index in range(layers)}
+    return PlacementPlan(model="Net", devices=["cuda:0", "cuda:1"], placement=placement)
+
+
+def add_run(client, experiment, name, metrics=(), params=(), *, files=(), series=(), status="FINISHED"):
+    """`series` maps a key to its steps and values."""
+    found = client.get_experiment_by_name(experiment)
+    experiment_id = found.experiment_id if found else client.create_experiment(experiment, _artifacts(client))
+    start = len(client.search_runs([experiment_id])) + 1
+    run_id = client.create_run(experiment_id, start, run_name=name).info.run_id
+    points = [Metric(key, value, 0, 0) for key, value in dict(metrics).items()]
+    points += [Metric(key, value, step, step) for key, own in dict(series).items() for step, value in own]
+    client.log_batch(run_id, points, [Param(key, str(value)) for key, value in dict(params).items()])
+    for path, text in dict(files).items():
+        client.log_text(run_id, text, path)
+    client.set_terminated(run_id, status)
+    return run_id
+
+
+def _artifacts(client):
+    database = client.tracking_uri.removeprefix("sqlite:///")
+    return (Path(database).parent / "artifacts").as_uri() if database != client.tracking_uri else None
