@@ -29,6 +29,7 @@ import perfkit
 from perfkit.tracking.store import Store
 
 TURN_S = 0.2
+SATURATED_TURN_S = 1.2  # Long enough for the writer to see that training has every core.
 
 
 class Mlp(pl.LightningModule):
@@ -150,8 +151,9 @@ def main():
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    shape, turns = shape_for(arguments.case), round(arguments.seconds / TURN_S)
-    steps_a_turn = 200 if arguments.case == "tiny" else 4
+    turn_s = TURN_S if arguments.threads == 1 else SATURATED_TURN_S
+    shape, turns = shape_for(arguments.case), round(arguments.seconds / turn_s)
+    steps_a_turn = round(turn_s * (1000 if arguments.case == "tiny" else 20))
     sides = [("perfkit", steps_a_turn, turns), ("stock", min(steps_a_turn, 20), 10)]
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

@@ -36,5 +36,5 @@ profiler = perfkit.StepProfiler()
 trainer = pl.Trainer(max_epochs=1, devices=1, callbacks=[profiler], logger=False, enable_checkpointing=False)
 trainer.fit(Classifier(), DataLoader(SlowDataset(), batch_size=32))
 
-waiting = profiler.summary["summary/data_ms"] / profiler.summary["summary/step_ms"]
-print(f"{waiting:.0%} of the step waits for data.")
+print(profiler.report())
+print(f"A step takes {profiler.summary['summary/step_ms']:.1f} ms.")

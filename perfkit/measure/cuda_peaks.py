@@ -12,6 +12,11 @@ class CudaPeaks:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.devices = [device for device in devices if device.type == "cuda"]
+        self.retries = 0  # As of the last `read`: how often an allocation had to empty the cache first.
+        self._earlier_retries = {
+            device: torch.cuda.memory_stats_as_nested_dict(device).get("num_alloc_retries", 0)
+            for device in self.devices
+        }
 
     def reset(self) -> None:
         if self.devices and torch.cuda.is_initialized():
@@ -20,9 +25,11 @@ class CudaPeaks:
 
     def read(self) -> tuple[dict[str, int], dict[str, int]]:
         """The peaks since `reset` of allocated and of reserved bytes, by device."""
-        allocated, reserved = {}, {}
+        allocated, reserved, retries = {}, {}, 0
         for device in self.devices:
             if stats := torch.cuda.memory_stats_as_nested_dict(device):
                 allocated[str(device)] = stats["allocated_bytes"]["all"]["peak"]
                 reserved[str(device)] = stats["reserved_bytes"]["all"]["peak"]
+                retries += max(0, stats["num_alloc_retries"] - self._earlier_retries[device])
+        self.retries = retries
         return allocated, reserved

@@ -33,7 +33,9 @@ def event_recorders(devices: Iterable[torch.device]) -> list[Callable[[], Any]]:
 
 
 class StepClock(Generic[Note]):
-    def __init__(self, devices: Iterable[torch.device]) -> None:
+    def __init__(self, devices: Iterable[torch.device], paused: int = PAUSED) -> None:
+        """The phases are the numbers below `paused`."""
+        self._paused = paused
         self._recorders = event_recorders(devices)
         self._phases: list[int] = []  # Innermost last; empty between steps.
         self._marks: list[Mark] = []
@@ -49,8 +51,8 @@ class StepClock(Generic[Note]):
     def depth(self) -> int:
         return len(self._phases)
 
-    def begin(self) -> None:
-        self._phases, self._marks = [OTHER], []
+    def begin(self, phase: int = OTHER) -> None:
+        self._phases, self._marks = [phase], []
         self._mark()
 
     def enter(self, phase: int) -> None:
@@ -91,12 +93,12 @@ class StepClock(Generic[Note]):
                     return
                 marks = list(self._as_the_devices_saw(marks))
             self._unread.popleft()
-            parts = [0.0] * (PAUSED + 1)
+            parts = [0.0] * (self._paused + 1)
             phase, since, _ = marks[0]
             for next_phase, at, _ in marks:
                 parts[phase] += (at - since) * 1000
                 phase, since = next_phase, at
-            yield note, parts[:PAUSED]
+            yield note, parts[: self._paused]
 
     def _mark(self) -> None:
         events = []

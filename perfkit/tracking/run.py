@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -51,7 +52,7 @@ class TrackedRun:
         tags: Mapping[str, object] | None = None,
     ) -> None:
         self.store = store or Store.chosen()
-        self.header = SpoolHeader(
+        self._header = SpoolHeader(
             tracking_uri=self.store.uri,
             experiment=experiment,
             run_key=run_id or os.urandom(16).hex(),
@@ -64,7 +65,20 @@ class TrackedRun:
         self._ids: tuple[str, str] | None = None
         self._settled = run_id is not None
         self._said: set[str] = set()
+        self._maker = os.getpid()
+        self._notes = [root / f"{self._header.run_key}.continued" for root in self._roots]
+        weakref.finalize(self, _remove_notes, self._notes, self._maker)
         self._detach()
+
+    @property
+    def header(self) -> SpoolHeader:
+        """Only a spawned trainer sees the checkpoint that it resumes, so it leaves a note of the run."""
+        for note in () if self._settled or self._maker != os.getpid() else self._notes:
+            with contextlib.suppress(PerfkitError):
+                continued = SpoolHeader.load(note)
+                _remove_notes(self._notes, self._maker)
+                self.continue_run(continued.run_key, continued.run_name)
+        return self._header
 
     def _detach(self) -> None:
         self._pid = os.getpid()
@@ -77,8 +91,8 @@ class TrackedRun:
         self._outage_told = False
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("store", "header", "_roots", "_ids", "_settled", "_said")
-        return {name: getattr(self, name) for name in kept}
+        kept = ("store", "_roots", "_ids", "_settled", "_said", "_maker", "_notes")
+        return {"_header": self.header} | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -94,10 +108,13 @@ class TrackedRun:
     def continue_run(self, run_key: str, run_name: str | None) -> None:
         """Logs to an earlier run instead, unless this one may be in the store already."""
         if not self._settled:
-            self.header = self.header.model_copy(update={"run_key": run_key, "run_name": run_name})
+            self._header = self._header.model_copy(update={"run_key": run_key, "run_name": run_name})
             with self._guarded():
+                if self._maker != os.getpid():
+                    note = self._notes[self._roots.index(self._open().folder.parent)]
+                    self._header.model_copy(update={"tracking_uri": str(self.store)}).save(note)
                 if self._spool:
-                    self._spool.write_header(self.header)
+                    self._spool.write_header(self._header)
 
     def begin(self) -> None:
         """Shows the run as running."""
@@ -208,7 +225,7 @@ class TrackedRun:
 
     def _start_writer(self) -> None:
         if self._writer is None:
-            self._settled = True
+            self._header, self._settled = self.header, True
             self._writer = WriterProcess(self._open(), live=True)
 
     def _listen(self) -> None:
@@ -266,6 +283,12 @@ class TrackedRun:
             except Exception as error:
                 message = f"Something could not be logged to MLflow, and may be lost ({brief(error)})."
                 self._warn_once(message, topic=type(error).__name__)
+
+
+def _remove_notes(notes: list[Path], maker: int) -> None:
+    for note in notes if maker == os.getpid() else ():
+        with contextlib.suppress(OSError):
+            note.unlink()
 
 
 def status_after(error: BaseException | None) -> str:

@@ -20,10 +20,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock
 
 from perfkit.formats.files import Document, write_atomically
 from perfkit.formats.sizes import MIB
+from perfkit.tracking.locks import spool_lock
 from perfkit.tracking.store import Store
 
 # The kinds of record, and what follows the time in each.
@@ -83,8 +84,7 @@ class Spool:
         return [cls(header.parent) for header in sorted(root.glob("*/header.json"))]
 
     def lock(self, holder: str) -> BaseFileLock:
-        """Held for as long as the "producer", or the "writer", is alive."""
-        return FileLock(self.folder / f"{holder}.lock", thread_local=False)
+        return spool_lock(self.folder, holder)
 
     def write_header(self, header: SpoolHeader) -> None:
         database = Store(header.tracking_uri).database

@@ -13,17 +13,13 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from perfkit.tracking.spool import Spool
+from perfkit.tracking.locks import spool_lock
+from perfkit.tracking.spare_core import SpareCore
 from perfkit.tracking.store import brief
-from perfkit.tracking.system_metrics import SystemSampler
 from perfkit.tracking.writer_process import HURRY
 
 SEND_EVERY_S = 3.0
 RETRY_EVERY_S = 1.0
-# Loading MLflow takes seconds of CPU. Where training has every core, that would slow its steps.
-SPARE_CORE_WAIT_S = 30.0
 GIVE_UP_S = 9.0  # Leaves a second of the promised ten for the two processes to end.
 GAVE_UP = 3
 _TICK_S = 0.1
@@ -32,10 +28,11 @@ _IDLE_WINDOW_S, _IDLE_CPU_S = 3.0, 0.02
 
 
 class Writer:
-    def __init__(self, spool: Spool, parent: int, reports: int) -> None:
-        self._spool, self._parent, self._reports = spool, parent, reports
+    def __init__(self, folder: Path, parent: int, reports: int) -> None:
+        self._folder, self._parent, self._reports = folder, parent, reports
         self._closing = threading.Event()
         self._awaited = threading.Event()  # The process that logs is waiting for this one.
+        self._spare_core = SpareCore(parent, self._awaited)
         self._said: set[str] = set()
         self._trouble: str | None = None
         self._failed = False
@@ -44,11 +41,15 @@ class Writer:
 
     def run(self, live: bool) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
-        sampler = SystemSampler(self._spool)
         self._wait_for_a_spare_core()
+        from perfkit.tracking.spool import Spool
+        from perfkit.tracking.system_metrics import SystemSampler
+
+        spool = Spool(self._folder)
+        sampler = SystemSampler(spool)
         from perfkit.tracking.delivery import Delivery
 
-        delivery = Delivery(self._spool, self.report)
+        delivery = Delivery(spool, self.report)
         if live:
             sampler.start()
         while True:
@@ -61,6 +62,9 @@ class Writer:
                 self._needs_store = True
                 while delivery.send_some():
                     self._progress_at, self._failed = time.monotonic(), False
+                    if self._spare_core.training_has_all:
+                        self._wait_for_a_spare_core()
+                        self._needs_store = True
                 if last_round:
                     delivery.end_abandoned_run()
             except Exception as error:
@@ -71,18 +75,16 @@ class Writer:
             self._needs_store = self._failed = False
             self._set_trouble(None)
             if last_round:
-                self._spool.remove()
+                spool.remove()
                 return
             if not self._closing.wait(SEND_EVERY_S):
                 self._awaited.clear()
                 self._wait_for_a_spare_core()
 
     def _wait_for_a_spare_core(self) -> None:
-        deadline, look_s = time.monotonic() + SPARE_CORE_WAIT_S, 0.5
-        while time.monotonic() < deadline and not self._closing.is_set():
-            before = _idle_seconds()
-            if self._awaited.wait(look_s) or _idle_seconds() - before > look_s / 2:
-                break
+        self._needs_store = False
+        if not self._closing.is_set():
+            self._spare_core.wait()
         self._progress_at = time.monotonic()
 
     def report(self, kind: str, value: Any) -> None:
@@ -129,21 +131,13 @@ class Writer:
         return False
 
 
-def _idle_seconds() -> float:
-    """Summed over the cores that this process may use."""
-    cores = psutil.cpu_times(percpu=True)
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
-    return sum(core.idle for index, core in enumerate(cores) if index in allowed)
-
-
 def main(folder: str, parent: str, mode: str) -> None:
     reports = os.dup(1)
     os.set_blocking(reports, False)
     os.dup2(2, 1)  # MLflow prints.
-    spool = Spool(Path(folder))
-    writer = Writer(spool, int(parent), reports)
+    writer = Writer(Path(folder), int(parent), reports)
     try:
-        with spool.lock("writer").acquire(timeout=1):
+        with spool_lock(Path(folder), "writer").acquire(timeout=1):
             writer.run(live=mode == "live")
     except Exception as error:
         writer.report("trouble", brief(error))

@@ -8,9 +8,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import FAIL_FAST
+
+if TYPE_CHECKING:
+    from perfkit.tracking.spool import Spool
 
 HURRY, FINISH = b"!", b"."
 # A scheduler signals every process of a job. The writer leaves by itself once its work is done.

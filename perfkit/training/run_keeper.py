@@ -79,7 +79,8 @@ class RunKeeper(LightCallback):
 
     def __init__(self) -> None:
         self.destinations: list[MLflowDestination | OtherDestination] = []
-        self._params: set[str] = set()
+        self.params: dict[str, str] = {}
+        self.pictures: dict[str, str] = {}  # These two are for the run's report.
         self._faults: set[str] = set()
 
     @classmethod
@@ -101,14 +102,23 @@ class RunKeeper(LightCallback):
                 with self._guarded(logger):
                     self.destinations.append(known.get(id(logger)) or kind(logger))
 
+    @property
+    def run_name(self) -> str | None:
+        return next((destination.run.header.run_name for destination in self._mlflow()), None)
+
     def send(self, method: str, *args: Any) -> None:
         for destination in self.destinations:
             with self._guarded(destination.logger):
                 getattr(destination, method)(*args)
 
     def log_params(self, params: Mapping[str, object]) -> None:
-        self._params.update(params)
+        self.params |= {key: str(value) for key, value in params.items()}
         self.send("log_params", params)
+
+    def log_artifact(self, path: str, content: str | bytes) -> None:
+        if path.endswith(".svg") and self.destinations:
+            self.pictures[path] = as_bytes(content).decode(errors="replace")
+        self.send("log_artifact", path, content)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._connect(trainer)
@@ -158,7 +168,7 @@ class RunKeeper(LightCallback):
     ) -> None:
         self.on_train_batch_end = None
         with self._guarded(self):
-            if "batch_size" not in self._params and (size := evident_batch_size(batch, trainer)):
+            if "batch_size" not in self.params and (size := evident_batch_size(batch, trainer)):
                 self._log_unless_the_users({"batch_size": size}, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -28,6 +28,20 @@ class RunLog:
         """False where an artifact would go nowhere, so that drawing it can be skipped."""
         return any(destination.keeps_artifacts for destination in self._keeper.destinations)
 
+    @property
+    def run_name(self) -> str | None:
+        return self._keeper.run_name
+
+    @property
+    def params(self) -> Mapping[str, str]:
+        """Those that perfkit has logged with this trainer."""
+        return self._keeper.params
+
+    @property
+    def pictures(self) -> Mapping[str, str]:
+        """The latest SVG logged at each path."""
+        return self._keeper.pictures
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self.log_points([(now_ms(), step or 0, metrics)])
 
@@ -41,4 +55,4 @@ class RunLog:
 
     def log_artifact(self, path: str, content: str | bytes) -> None:
         """`path` is such as "plans/checkpoint.json". Logging a path again replaces it."""
-        self._keeper.send("log_artifact", path, content)
+        self._keeper.log_artifact(path, content)

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from perfkit import StepProfiler
+
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
 PARTS = ("data", "transfer", "forward", "backward", "optimizer", "other")
 
@@ -85,6 +87,16 @@ class FakeTime:
 
     def spend(self, ms):
         self.now += ms / 1000
+
+
+def profile_of(*callbacks, profiler=None, **options):
+    """The trainer, and what StepProfiler found in its fit."""
+    profiler = profiler or StepProfiler()
+    return fit(profiler, *callbacks, **options), profiler._profile
+
+
+def topics(profile):
+    return {finding.topic: str(finding) for finding in profile.findings}
 
 
 class Straggler(Regression):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import threading
 from pathlib import Path
 
@@ -9,11 +10,14 @@ import lightning.pytorch
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch._dynamo import callback_handler
 
 from perfkit import PerfkitError, StepProfiler
 from perfkit.errors import PerfkitWarning
+from perfkit.measure.allocations import AllocationLog
 from perfkit.measure.memory import MemoryMeter
 from perfkit.report.statistics import Reservoir, median_interval
+from perfkit.runtime.recompute import values as replays
 from perfkit.training.run_log import RunLog
 from tests.profiler.support import MemoryLogger, Regression, fit, loader, make_trainer, same_weights
 
@@ -21,8 +25,10 @@ from tests.profiler.support import MemoryLogger, Regression, fit, loader, make_t
 def patches_left(trainer):
     loop = trainer.fit_loop
     owners = [trainer, trainer.strategy, loop.epoch_loop, loop.epoch_loop._results, loop._data_fetcher]
+    owners += [loop.epoch_loop.val_loop, torch.autograd, replays, AllocationLog]
+    assert sys.getprofile() is None and not callback_handler.start_callbacks
     values = [value for owner in owners if owner is not None for value in vars(owner).values()]
-    return [value for value in values if hasattr(value, "perfkit_patch")]
+    return [value for value in values if "perfkit_patch" in getattr(value, "__dict__", ())]
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "bf16-mixed", "gradient_clip_val": 0.1}])
@@ -45,7 +51,7 @@ def test_training_is_unchanged(options):
     assert params["hardware"] and params["torch_version"] == torch.__version__
 
 
-@pytest.mark.parametrize("failing_batch", [5, 7], ids=["while metered", "while not"])
+@pytest.mark.parametrize("failing_batch", [2, 5, 7], ids=["while surveyed", "while metered", "while neither"])
 def test_a_fit_that_raises_keeps_its_steps_and_leaves_nothing(failing_batch):
     class Failing(Regression):
         def training_step(self, batch, batch_idx):

@@ -6,14 +6,7 @@ import torch
 
 from perfkit import StepProfiler
 from perfkit.measure import step_clock
-from tests.profiler.support import PARTS, FakeTime, Regression, fit, loader, make_trainer
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    fake = FakeTime()
-    monkeypatch.setattr(step_clock, "time", fake)
-    return fake
+from tests.profiler.support import PARTS, Regression, fit, loader, make_trainer
 
 
 def slow_loader(spend, samples=40):

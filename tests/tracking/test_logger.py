@@ -67,6 +67,8 @@ def test_a_fit_is_whole_in_the_store_when_it_returns(client):
     assert expected.items() <= run.data.params.items()
     artifacts = Path("mlruns/artifacts", run.info.run_id, "artifacts")
     assert (artifacts / "plans/a.json").read_text() == "new"
+    assert "&lt;first&gt;" in (artifacts / "report.html").read_text() and "summary/fit_s" in run.data.metrics
+    assert (artifacts / "profile/modules.svg").exists()
     assert (artifacts / "epoch=0-step=10/epoch=0-step=10.ckpt").exists()
     assert Path(trainer.checkpoint_callback.best_model_path).is_relative_to(Path("mlruns").absolute())
     assert [path.name for path in Path().iterdir()] == ["mlruns"]

@@ -98,7 +98,8 @@ def test_a_server_that_is_down_from_the_start_gets_it_all_through_sync(gateway, 
     assert sync() == ("Nothing is waiting to be sent.\n", 0)
     run = only_run(client, "down")
     assert run.info.status == "FINISHED" and steps_of(client, run, "time/step_ms") == list(range(10))
-    assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["epoch=0-step=10"]
+    artifacts = {file.path for file in client.list_artifacts(run.info.run_id)}
+    assert artifacts == {"epoch=0-step=10", "profile", "report.html"}
 
 
 def test_a_server_that_stops_answering_is_given_up_on(gateway):

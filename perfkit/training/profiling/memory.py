@@ -83,6 +83,8 @@ class StepMemory:
         peaks, reserved = self._cuda.read()
         counted = list(peaks)
         metrics = {"memory/reserved_mib": max(reserved.values()) / MIB} if reserved else {}
+        if reserved:
+            metrics["memory/allocator_retries"] = self._cuda.retries
         if self.meter is not None:
             stopping_at = time.perf_counter()
             meter, self.meter = self.meter, None
@@ -108,3 +110,38 @@ class StepMemory:
         meter, self.meter = self.meter, None
         if meter is not None:
             meter.stop()
+
+
+class ValidationMemory:
+    """A validation's peak: all of it on CUDA, and elsewhere the highest of the batches that are sampled."""
+
+    def __init__(self, trainer: Trainer, devices: Sequence[torch.device], *, blocked: bool) -> None:
+        self._trainer = trainer
+        self._cuda = CudaPeaks(devices)
+        self._samples = not blocked and not self._cuda.devices
+        self._meter: MemoryMeter | None = None
+        self._largest: dict[int, int] = {}  # by loader
+        self._due_at = self._started_at = 0.0
+        self._peak = 0
+
+    def begin(self) -> None:
+        self._cuda.reset()
+        self._peak = 0
+        if time.perf_counter() >= self._due_at:
+            self._largest.clear()
+
+    def batch_started(self, batch: Any, elements: int, loader: int) -> None:
+        if self._samples and elements > self._largest.get(loader, -1) * _LARGER:
+            self._largest[loader], self._started_at = elements, time.perf_counter()
+            meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
+            self._meter = meter if meter.start() else None
+
+    def batch_ended(self) -> None:
+        meter, self._meter = self._meter, None
+        if meter is not None:
+            self._peak = max([self._peak, *meter.stop().peak_bytes.values()])
+            now = time.perf_counter()
+            self._due_at = now + _METERED_SLOWDOWN * (now - self._started_at) / _TIME_SHARE
+
+    def peak_mib(self) -> float | None:
+        return max([self._peak, *self._cuda.read()[0].values()]) / MIB or None

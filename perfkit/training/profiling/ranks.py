@@ -5,11 +5,16 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import deque
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
 
 from perfkit.training.profiling.steps import Step, keep_highest
 
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+Item = TypeVar("Item")
 _GATHER_EVERY_S = 2.0
 _MOST_BATCHES_BETWEEN = 200
 
@@ -18,10 +23,16 @@ def several_ranks(world_size: int) -> bool:
     return world_size > 1 and dist.is_available() and dist.is_initialized()
 
 
+def share_batch(trainer: Trainer) -> bool:
+    """Whether all ranks work on the same batch, as a pipeline's do."""
+    return getattr(trainer.strategy, "ranks_share_batch", False)
+
+
 class Ranks:
     """Gathering is collective, so when it happens depends only on a count of batches that all ranks share."""
 
-    def __init__(self) -> None:
+    def __init__(self, share_batch: bool) -> None:
+        self._share_batch = share_batch
         self._own: list[Step] = []
         self._waiting: list[deque[Step]] = [deque() for _ in range(dist.get_world_size())]
         self._batches = 0
@@ -39,10 +50,7 @@ class Ranks:
     def gather(self, *, measuring: bool) -> list[Step]:
         """On rank 0, the steps that all ranks have finished. One that gave up measuring still takes part."""
         own, self._own = self._own, []
-        everyones: list[list[Step] | None] | None = (
-            [None] * len(self._waiting) if dist.get_rank() == 0 else None
-        )
-        dist.gather_object(own if measuring else None, everyones, dst=0)
+        everyones = self.collect(own if measuring else None)
         now = time.monotonic()
         due = [self._due_after]
         if self._batches >= self._due_after:
@@ -50,7 +58,7 @@ class Ranks:
             due = [max(1, min(int(pace * _GATHER_EVERY_S), 4 * self._due_after, _MOST_BATCHES_BETWEEN))]
         dist.broadcast_object_list(due, src=0)
         self._batches, self._due_after, self._gathered_at = 0, due[0], now
-        if everyones is None:
+        if not everyones:
             return []
         present = {rank: self._waiting[rank] for rank, steps in enumerate(everyones) if steps is not None}
         for rank, queue in present.items():
@@ -64,6 +72,12 @@ class Ranks:
                 queue.clear()
         return merged
 
+    def collect(self, own: Item) -> list[Item]:
+        """Every rank's item, on rank 0. All ranks must call this together."""
+        everyones: list[Any] | None = [None] * len(self._waiting) if dist.get_rank() == 0 else None
+        dist.gather_object(own, everyones, dst=0)
+        return everyones or []
+
     def remainder(self) -> list[Step]:
         """Rank 0's own steps that were never gathered. After an exception, the others may not answer."""
         own, self._own = [*self._waiting[0], *self._own], []
@@ -73,7 +87,7 @@ class Ranks:
     def _merge(self, steps: dict[int, Step]) -> Step:
         """Rank 0's times, all ranks' samples, and the fullest device's memory."""
 
-        def total(counts: list[int | None]) -> int | None:
+        def total(counts: list[Any]) -> Any:
             known = [count for count in counts if count is not None]
             return sum(known) if len(known) == len(self._waiting) else None
 
@@ -86,8 +100,12 @@ class Ranks:
             steps[0],
             steady=all(step.steady for step in steps.values()),
             metered=any(step.metered for step in steps.values()),
-            samples=total([step.samples for step in steps.values()]),
-            tokens=total([step.tokens for step in steps.values()]),
+            samples=steps[0].samples
+            if self._share_batch
+            else total([step.samples for step in steps.values()]),
+            tokens=steps[0].tokens if self._share_batch else total([step.tokens for step in steps.values()]),
+            flops=total([step.flops for step in steps.values()]),
+            peak_tflops=total([step.peak_tflops for step in steps.values()]),
             memory=memory,
             rank_parts={rank: step.parts for rank, step in steps.items()},
         )

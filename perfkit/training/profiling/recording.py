@@ -10,21 +10,29 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from perfkit.errors import PerfkitWarning
+from perfkit.formats.sizes import MIB
+from perfkit.formats.step_profile import Finding, ModuleCost
+from perfkit.measure.memory_growth import GrowthWatch
 from perfkit.measure.step_clock import PAUSED, StepClock
+from perfkit.report.findings import growth_finding, retries_finding
 from perfkit.tracking.spool import now_ms
 from perfkit.tracking.store import brief
 from perfkit.training.batches import collated_shapes, evident_batch_size
-from perfkit.training.profiling.memory import StepMemory
+from perfkit.training.profiling.flop_model import BatchShape
+from perfkit.training.profiling.memory import StepMemory, ValidationMemory
+from perfkit.training.profiling.peak_rate import peak_tflops_of
 from perfkit.training.profiling.phases import Phases
-from perfkit.training.profiling.ranks import Ranks, several_ranks
+from perfkit.training.profiling.ranks import Ranks, several_ranks, share_batch
 from perfkit.training.profiling.series import Series
-from perfkit.training.profiling.steps import WARM_UP_BATCHES, Step
+from perfkit.training.profiling.steps import WARM_UP_BATCHES, Step, keep_highest
 from perfkit.training.profiling.summary import Summary
+from perfkit.training.profiling.surveys import Surveys, slowest_of
 from perfkit.training.run_log import RunLog
 from perfkit.training.run_params import devices_in_use
 
@@ -33,8 +41,28 @@ if TYPE_CHECKING:
 
 Counter = Callable[[Any], int]
 _LOG_EVERY_S = 1.0
+_RANKS_SURVEYED = 64
 # A new trainer counts its batches from 0, even if its logger has seen an earlier fit.
 _BATCHES_LOGGED: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Options:
+    log_every: int | None
+    batch_size_fn: Counter | None
+    length_fn: Counter | None
+    peak_tflops: float | None
+
+
+@dataclass
+class Results:
+    summary: dict[str, float] = field(default_factory=dict)
+    last_batch: int = 0
+    mean_parts: dict[str, float] = field(default_factory=dict)
+    history: list[tuple[int, float]] = field(default_factory=list)
+    modules: list[ModuleCost] = field(default_factory=list)
+    surveys: int = 0
+    warnings: list[Finding] = field(default_factory=list)
 
 
 def _harmless(method: Callable[..., None]) -> Callable[..., None]:
@@ -50,17 +78,11 @@ def _harmless(method: Callable[..., None]) -> Callable[..., None]:
 
 
 class Recording:
-    def __init__(
-        self,
-        trainer: Trainer,
-        log_every: int | None,
-        batch_size_fn: Counter | None,
-        length_fn: Counter | None,
-    ) -> None:
+    def __init__(self, trainer: Trainer, options: Options) -> None:
         self._trainer, self._log = trainer, RunLog(trainer)
-        self._batch_size_fn, self._length_fn = batch_size_fn, length_fn
-        self._series, self._summary = Series(log_every), Summary()
-        self._ranks = Ranks() if several_ranks(trainer.world_size) else None
+        self._batch_size_fn, self._length_fn = options.batch_size_fn, options.length_fn
+        self._series, self._summary = Series(options.log_every), Summary()
+        self._ranks = Ranks(share_batch(trainer)) if several_ranks(trainer.world_size) else None
         self._step: Step | None = None
         self._batches = 0
         self._trained = False
@@ -72,12 +94,20 @@ class Recording:
         devices = devices_in_use(trainer)
         self._clock: StepClock[Step] = StepClock(devices)
         self._memory = StepMemory(trainer, devices)
+        self._validation = ValidationMemory(trainer, devices, blocked=self._memory.blocked)
+        self._surveys = Surveys(trainer, devices, may_count=not self._memory.blocked)
+        self._shape = BatchShape((), None)
+        self._may_have_changed = True
+        self._figures: dict[str, float] = {}  # For the summary, beside those of the steps.
+        self._warnings: dict[str, Finding] = {}
         self._phases = Phases(trainer, self._clock, self)
-        self._begin()
+        self._begin(devices, options.peak_tflops)
 
     @_harmless
-    def _begin(self) -> None:
+    def _begin(self, devices: list[torch.device], peak_tflops: float | None) -> None:
         trainer = self._trainer
+        self._growth = GrowthWatch(devices)
+        self._peak_tflops = peak_tflops_of(trainer, devices, peak_tflops)
         self._loop = trainer.fit_loop.epoch_loop
         self._planners = [callback for callback in trainer.callbacks if hasattr(callback, "_planning")]  # type: ignore[attr-defined]
         self._index_offset = 0
@@ -90,7 +120,11 @@ class Recording:
 
     @_harmless
     def batch_started(self, batch: Any) -> None:
-        steady = self._batches >= WARM_UP_BATCHES and not self._is_planning()
+        planning = self._is_planning()
+        steady = self._batches >= WARM_UP_BATCHES and not planning
+        if self._may_have_changed or self._loop.batch_idx == 0:
+            self._may_have_changed = False
+            self._surveys.note_regime(self._planners)
         step = self._step = Step(self._loop.total_batch_idx + self._index_offset, steady)
         self._batches += 1
         self._trained = False
@@ -105,23 +139,67 @@ class Recording:
             step.metered = self._memory.meter is not None
         if steady and not step.metered and self._batches == WARM_UP_BATCHES + 1:
             self._warn_once("Another torch profiler is running, so StepProfiler cannot measure exact memory.")
+        if not (step.metered or planning) and self._surveys.is_due(self._batches, self._shape):
+            self._clock.enter(PAUSED)
+            self._surveys.start(self._batches, batch)
+            self._clock.leave()
+            step.metered = self._surveys.running is not None
 
     @_harmless
     def batch_ended(self, batch: Any) -> None:
         if (step := self._step) is None:
             return
         self._trained = True
+        if self._fetches_by_itself():
+            self._count(step, batch, collated_shapes(batch))
+        self._may_have_changed = self._is_planning()
         if step.metered:
             self._clock.enter(PAUSED)
+            self._surveys.end(None if self._may_have_changed else self._shape)
         step.memory = self._memory.end()
         if step.metered:
             self._clock.leave()
-        if self._fetches_by_itself():
-            self._count(step, batch, collated_shapes(batch))
+        step.flops, step.peak_tflops = self._surveys.flop_model.flops(self._shape), self._peak_tflops
+        if step.steady and not self._growth.found:
+            self._growth.look(self._batches, batch)
+            self._tell_of_growth()
+        if retries := step.memory.get("memory/allocator_retries"):
+            self._warn_of(retries_finding(int(retries)))
         if self._batches == 1 and (size := self._samples(step)):
             self._log.log_params({"batch_size": size})
 
+    def validation_started(self) -> None:
+        self.flush()  # Validation may be long, and a kill during it should cost no training steps.
+        self._begin_validation()
+
+    @_harmless
+    def _begin_validation(self) -> None:
+        self._validation.begin()
+
+    @_harmless
+    def validation_batch_started(self, batch: Any, loader: int) -> None:
+        self._validation.batch_started(batch, sum(map(math.prod, collated_shapes(batch))), loader)
+
+    @_harmless
+    def validation_batch_ended(self) -> None:
+        self._validation.batch_ended()
+
+    def validation_ended(self) -> None:
+        """With several ranks, all must call this together."""
+        peaks: list[float | None] = []
+        self._read_validation(peaks)
+        if known := [peak for own in self._from_each_rank(peaks) for peak in own if peak]:
+            batch = max(0, self._loop.total_batch_idx + self._index_offset)
+            self._log.log_metrics({"memory/validation_peak_mib": max(known)}, batch)
+            keep_highest(self._figures, {"summary/validation_peak_mib": max(known)})
+
+    @_harmless
+    def _read_validation(self, peaks: list[float | None]) -> None:
+        peaks.append(self._validation.peak_mib())
+
     def optimizer_works(self, works: bool) -> None:
+        if survey := self._surveys.running:
+            survey.set_aside(works)
         if meter := self._memory.meter:
             try:
                 meter.begin_optimizer() if works else meter.end_optimizer()
@@ -144,6 +222,7 @@ class Recording:
     @_harmless
     def _close_step(self, completed: bool) -> None:
         step, self._step = self._step, None
+        self._surveys.end(None)
         self._memory.abandon()
         # An exception in a later hook does not undo a batch that was trained on.
         if step and (completed or self._trained):
@@ -172,32 +251,79 @@ class Recording:
         if points := self._series.take():
             self._log.log_points(points)
 
-    def finish(self, *, together: bool) -> dict[str, float]:
+    def _from_each_rank(self, own: Any) -> list[Any]:
+        if self._ranks:
+            try:
+                return self._ranks.collect(own)
+            except Exception as error:
+                self._ranks = None
+                self.give_up(error)
+        return [own]
+
+    def finish(self, *, together: bool) -> Results:
         """Logs what is left, and the summary. `together`: every rank is sure to be here too."""
         self._phases.remove()
         self._close_step(False)
+        self.validation_batch_ended()
         self._read_clock(True)
+        own = Results()
+        self._conclude(own)
         if together:
             self.flush()
+        everyones: list[Results] = self._from_each_rank(own) if together else [own]
         try:
             if self._ranks:
                 self._take(self._ranks.remainder())
             self._series.close_window()
             self._log.log_points(self._series.take())
-            summary = self._summary.metrics()
+            results = self._merge(everyones)
             if last := self._summary.last:
-                self._log.log_metrics(summary, last.index)
+                results.last_batch = last.index
+                self._log.log_metrics(results.summary, last.index)
                 with contextlib.suppress(TypeError):
                     _BATCHES_LOGGED[self._trainer.logger] = last.index + 1
         except Exception as error:
             self.give_up(error)
-            return {}
-        return summary
+            return Results()
+        return results
+
+    @_harmless
+    def _conclude(self, own: Results) -> None:
+        self._growth.judge()
+        self._tell_of_growth()
+        own.summary, own.warnings = self._figures, list(self._warnings.values())
+        if self._trainer.global_rank < _RANKS_SURVEYED:
+            own.modules, own.surveys = self._surveys.modules(wait=True)
+
+    def _merge(self, everyones: list[Results]) -> Results:
+        summary = self._summary
+        if summary.last is None:
+            return Results()
+        merged = Results(summary.metrics(), 0, summary.mean_parts(), summary.history())
+        for own in everyones:
+            keep_highest(merged.summary, own.summary)
+        merged.modules = slowest_of([own.modules for own in everyones], self._trainer.lightning_module)
+        merged.surveys = max(own.surveys for own in everyones)
+        merged.warnings = list({one.topic: one for own in everyones[::-1] for one in own.warnings}.values())
+        if recompute_ms := max(sum(cost.recompute_ms for cost in own.modules) for own in everyones):
+            merged.summary["summary/recompute_ms"] = recompute_ms
+        return merged
+
+    def _tell_of_growth(self) -> None:
+        if growth := self._growth.found:
+            self._figures["summary/growth_mib_per_step"] = growth.bytes_per_step / MIB
+            rank = f" of rank {self._trainer.global_rank}" if self._trainer.world_size > 1 else ""
+            self._warn_of(growth_finding(growth.device + rank, growth.bytes_per_step, growth.steps))
+
+    def _warn_of(self, finding: Finding) -> None:
+        self._warnings[finding.topic] = finding
+        self._warn_once(str(finding), finding.topic, any_rank=True)
 
     def give_up(self, error: Exception) -> None:
         self.measuring = False
-        with contextlib.suppress(Exception):
-            self._memory.abandon()
+        for stop in (lambda: self._surveys.end(None), self._memory.abandon, self._validation.batch_ended):
+            with contextlib.suppress(Exception):
+                stop()
         self._warn_once(f"StepProfiler stopped measuring ({brief(error)}). Training goes on.", any_rank=True)
 
     @_harmless
@@ -226,6 +352,7 @@ class Recording:
             step.samples = self._ask(self._batch_size_fn, "batch_size_fn", batch)
         else:
             self._evident_size = evident_batch_size(batch, self._trainer, shapes)
+        self._shape = BatchShape(tuple(shapes), step.samples or self._evident_size)
         if self._length_fn:
             step.tokens = self._ask(self._length_fn, "length_fn", batch)
 

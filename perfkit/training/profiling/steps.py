@@ -20,7 +20,9 @@ class Step:
     parts: list[float] = field(default_factory=list)  # Milliseconds, in the order of PARTS.
     samples: int | None = None
     tokens: int | None = None
-    metered: bool = False  # The memory meter ran, and slowed it.
+    flops: float | None = None
+    peak_tflops: float | None = None  # Of all the devices that `flops` ran on.
+    metered: bool = False  # The memory meter or a survey of the modules ran, and slowed it.
     memory: dict[str, float] = field(default_factory=dict)  # By metric key.
     rank_parts: dict[int, list[float]] = field(default_factory=dict)
 
@@ -28,14 +30,24 @@ class Step:
     def ms(self) -> float:
         return sum(self.parts)
 
+    def throughput(self) -> dict[str, float]:
+        rates: dict[str, float] = {}
+        if not (ms := self.ms):
+            return rates
+        if self.samples is not None:
+            rates["throughput/samples_per_s"] = self.samples * 1000 / ms
+        if self.tokens is not None:
+            rates["throughput/tokens_per_s"] = self.tokens * 1000 / ms
+        if self.flops:
+            tflops = rates["throughput/tflops"] = self.flops / ms / 1e9
+            if self.peak_tflops:
+                rates["throughput/mfu"] = tflops / self.peak_tflops
+        return rates
+
     def time_metrics(self) -> dict[str, float]:
-        ms = self.ms
         metrics = dict(zip(_PART_KEYS, self.parts, strict=True))
-        metrics["time/step_ms"] = ms
-        if self.samples is not None and ms:
-            metrics["throughput/samples_per_s"] = self.samples * 1000 / ms
-        if self.tokens is not None and ms:
-            metrics["throughput/tokens_per_s"] = self.tokens * 1000 / ms
+        metrics["time/step_ms"] = self.ms
+        metrics |= self.throughput()
         if len(self.rank_parts) <= MAX_RANKS_CHARTED:
             for rank, parts in self.rank_parts.items():
                 metrics |= named_parts(parts, f"time/rank{rank}/")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 from collections import defaultdict
 
 import numpy as np
 
+from perfkit.measure.step_clock import PARTS
 from perfkit.report.statistics import Reservoir, median_interval
 from perfkit.training.profiling.steps import Step, keep_highest, named_parts
 
 _SAMPLE_SIZE = 2048
 _RANK_SAMPLE_SIZE = 256
-Timing = tuple[list[float], int | None, int | None]  # parts, samples, tokens
 
 
 class Summary:
@@ -41,11 +43,25 @@ class Summary:
             if step.steady:
                 keep_highest(self._steady_memory, step.memory)
 
+    @property
+    def _timings(self) -> _Timings:
+        return next((group for group in (self._clean, self._unclean) if group.sample.count), self._first)
+
+    def mean_parts(self) -> dict[str, float]:
+        """Unlike the medians, these show a loader that stalls only now and then."""
+        timings = self._timings
+        return {
+            part: ms / max(1, timings.sample.count) for part, ms in zip(PARTS, timings.totals, strict=True)
+        }
+
+    def history(self) -> list[tuple[int, float]]:
+        return [(step.index, step.ms) for step in self._timings.sample.in_order()]
+
     def metrics(self) -> dict[str, float]:
         if not self._batches:
             return {}
-        timings = next(group for group in (self._clean, self._unclean, self._first) if group.sample.count)
-        figures = timings.figures() | {"batches": self._batches, "steady_batches": self._clean.sample.count}
+        figures = self._timings.figures()
+        figures |= {"batches": self._batches, "steady_batches": self._clean.sample.count}
         if self._samples is not None:
             figures["samples"] = self._samples
         for key, value in (self._latest_memory | self._steady_memory).items():
@@ -55,28 +71,24 @@ class Summary:
 
 class _Timings:
     def __init__(self) -> None:
-        self.sample: Reservoir[Timing] = Reservoir(_SAMPLE_SIZE)
-        self._total_ms = 0.0
+        self.sample: Reservoir[Step] = Reservoir(_SAMPLE_SIZE)
+        self.totals = [0.0] * len(PARTS)
         self._ranks: dict[int, Reservoir[list[float]]] = defaultdict(lambda: Reservoir(_RANK_SAMPLE_SIZE))
 
     def add(self, step: Step) -> None:
-        self.sample.add((step.parts, step.samples, step.tokens))
-        self._total_ms += step.ms
+        self.sample.add(dataclasses.replace(step, memory={}, rank_parts={}) if step.rank_parts else step)
+        self.totals = list(map(operator.add, self.totals, step.parts))
         for rank, parts in step.rank_parts.items():
             self._ranks[rank].add(parts)
 
     def figures(self) -> dict[str, float]:
         columns: dict[str, list[float]] = defaultdict(list)
-        for parts, samples, tokens in self.sample.in_order():
-            row = named_parts(parts)
-            for key, count in (("samples_per_s", samples), ("tokens_per_s", tokens)):
-                if count is not None and row["step_ms"]:
-                    row[key] = count * 1000 / row["step_ms"]
-            for key, value in row.items():
-                columns[key].append(value)
+        for step in self.sample.in_order():
+            for key, value in (named_parts(step.parts) | step.throughput()).items():
+                columns[key.removeprefix("throughput/")].append(value)
         figures = {
             "step_p95_ms": float(np.percentile(columns["step_ms"], 95)),
-            "step_mean_ms": self._total_ms / self.sample.count,
+            "step_mean_ms": sum(self.totals) / self.sample.count,
         }
         for key, values in columns.items():
             figures[key] = float(np.median(values))

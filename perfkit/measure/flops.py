@@ -1,0 +1,136 @@
+"""Counts a step's floating-point operations from the ops and shapes that torch's profiler saw.
+
+`FlopCounterMode` would not do: a dispatch mode changes some results, and stops compiled code.
+As is usual, only matrix products, convolutions, attention and recurrent layers count.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._C._profiler import _RecordFunctionFast
+
+from perfkit.measure.allocations import AllocationLog
+
+Shape = list[int]
+# What counts from a mark on. Backward itself records no graph, so an op there that does is recompute.
+EVERYTHING, GRADIENTS, NOTHING = "perfkit::everything", "perfkit::gradients", "perfkit::nothing"
+
+
+def _product(left: Shape, right: Shape) -> int:
+    return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
+
+
+def _convolution(shapes: list[Shape], values: list[Any]) -> int:
+    (batch, _, *sizes), weight = shapes[0], shapes[1]
+    if not values[6]:  # A transposed one applies its kernel at each place of its input instead.
+        stride, padding, dilation = (each * len(sizes) if len(each) == 1 else each for each in values[3:6])
+        sizes = [
+            (size + 2 * pad - spread * (kernel - 1) - 1) // step + 1
+            for size, kernel, step, pad, spread in zip(
+                sizes, weight[2:], stride, padding, dilation, strict=True
+            )
+        ]
+    return 2 * batch * math.prod(sizes) * math.prod(weight)
+
+
+def _convolution_backward(shapes: list[Shape], values: list[Any]) -> int:
+    batch, _, *sizes = shapes[1] if values[7] else shapes[0]
+    return 2 * batch * math.prod(sizes) * math.prod(shapes[2]) * sum(values[10][:2])
+
+
+def _attention(query: Shape, key: Shape, value: Shape) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _recurrent(steps: Shape, weights: Iterable[Shape]) -> int:
+    return 2 * math.prod(steps[:-1]) * sum(math.prod(weight) for weight in weights if len(weight) == 2)
+
+
+_ATTENTIONS = [
+    f"_scaled_dot_product_{kind}"
+    for kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+]
+_FORMULAS: dict[str, Callable[[Any, list[Any]], int]] = {
+    f"aten::{name}": formula
+    for names, formula in [
+        (("mm", "bmm", "mv", "dot", "_scaled_mm", "_int_mm"), lambda shapes, _: _product(*shapes[:2])),
+        (
+            ("addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "_addmm_activation"),
+            lambda shapes, _: _product(*shapes[1:3]),
+        ),
+        (("convolution",), _convolution),
+        (("convolution_backward",), _convolution_backward),
+        (_ATTENTIONS, lambda shapes, _: _attention(*shapes[:3])),
+        ([f"{name}_backward" for name in _ATTENTIONS], lambda shapes, _: 2 * _attention(*shapes[1:4])),
+        (("mkldnn_rnn_layer",), lambda shapes, _: _recurrent(shapes[0], shapes[1:3])),
+        (("mkldnn_rnn_layer_backward",), lambda shapes, _: 2 * _recurrent(shapes[0], shapes[1:3])),
+        (("_cudnn_rnn",), lambda shapes, _: _recurrent(*shapes[:2])),
+        (("_cudnn_rnn_backward",), lambda shapes, _: 2 * _recurrent(*shapes[:2])),
+    ]
+    for name in names
+}
+_MARKS = (EVERYTHING, GRADIENTS, NOTHING)
+
+
+class FlopCount:
+    """It takes the one profiler that a process can run, so no memory meter may start meanwhile."""
+
+    def __init__(self) -> None:
+        self._profile: Any = None
+
+    def start(self) -> bool:
+        """False while another profiler runs."""
+        log = AllocationLog()  # It knows whether one does, and its first start quietens the profiler.
+        if not log.start():
+            return False
+        log.stop()
+        if torch.autograd._profiler_enabled():
+            return False
+        self._profile = torch.autograd.profiler.profile(record_shapes=True).__enter__()
+        return True
+
+    def mark(self, counted: str) -> None:
+        if self._profile is not None:
+            with _RecordFunctionFast(counted):
+                pass
+
+    def abandon(self) -> None:
+        profile, self._profile = self._profile, None
+        if profile is not None:
+            profile.__exit__(None, None, None)
+
+    def stop(self) -> int | None:
+        profile = self._profile
+        self.abandon()
+        if profile is None:
+            return None
+        try:
+            return sum(
+                _FORMULAS[op.name()](op.structured_input_shapes(), op.concrete_inputs())
+                for op in _counted(profile.kineto_results.events())
+            )
+        except (ValueError, TypeError, LookupError):  # An operand without a shape, such as a nested tensor.
+            return None
+
+
+def _counted(events: Iterable[Any]) -> list[Any]:
+    """Of ops that call each other, the outermost, unless it calls itself, as a sharded op does."""
+    known = [event for event in events if (name := event.name()) in _FORMULAS or name in _MARKS]
+    counted: list[Any] = []
+    state = NOTHING
+    outermost: dict[int, tuple[Any, int | None]] = {}  # by thread, with its place in `counted`
+    for event in sorted(known, key=lambda event: (event.start_ns(), -event.end_ns())):
+        outer, place = outermost.get(event.start_thread_id(), (None, None))
+        if event.name() in _MARKS:
+            state = event.name()
+        elif outer is None or event.start_ns() >= outer.end_ns():
+            counts = state == EVERYTHING or (state == GRADIENTS and event.sequence_nr() < 0)
+            outermost[event.start_thread_id()] = event, len(counted) if counts else None
+            counted += [event] * counts
+        elif place is not None and event.name() == outer.name():
+            counted[place] = event
+    return counted

@@ -1,0 +1,77 @@
+"""What an autograd graph holds for backward. It only looks: nothing is unpacked or recomputed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+from torch._C._autograd import SavedTensor
+
+from perfkit.runtime.recompute.values import Source
+from perfkit.runtime.tensors import storages_of
+
+
+def nodes_under(roots: Iterable[Any]) -> list[Any]:
+    """The backward nodes behind tensors or gradient edges, in forward's order, without the weights' own."""
+    tops = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
+    seen = {node for node in tops if node is not None and not hasattr(node, "variable")}
+    pending = list(seen)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in seen and not hasattr(node, "variable"):
+                seen.add(node)
+                pending.append(node)
+    return sorted(seen, key=lambda node: node._sequence_nr())
+
+
+def kept_storages(
+    nodes: Iterable[Any], left_out: Iterable[UntypedStorage]
+) -> Iterator[tuple[Any, UntypedStorage]]:
+    """Each storage once, with the first node that keeps it."""
+    seen: dict[int, Any] = {id(storage): storage for storage in left_out}
+    for node in nodes:
+        pending = _saved_by(node)
+        while pending:
+            item = pending.pop()
+            if id(item) in seen:
+                continue
+            seen[id(item)] = item
+            if isinstance(item, UntypedStorage):
+                yield node, item
+            else:
+                pending += _held_by(item)
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _saved_by(node: Any) -> list[Any]:
+    held = []
+    for name in _saved_attributes(node.__class__):
+        with contextlib.suppress(RuntimeError):  # An earlier backward pass has freed it.
+            held.append(getattr(node, name))
+    return held
+
+
+def _held_by(item: Any) -> Iterable[Any]:
+    if isinstance(item, Tensor):
+        return storages_of(item)
+    if isinstance(item, SavedTensor):
+        return item.data, item.unpack_hook  # type: ignore[attr-defined]
+    if isinstance(item, tuple | list):
+        return item
+    if isinstance(item, Source):  # A dropped value holds what its replay will read.
+        value = item.value
+        return [value.storage] if value.recipe is None else value.recipe.sources
+    if getattr(item, "__module__", None) == "torch.utils.checkpoint":  # Its hook holds the block's inputs.
+        cells = getattr(item, "__closure__", None) or ()
+        return [getattr(cell.cell_contents, "saved_args", None) for cell in cells]
+    return [
+        getattr(item, "packed", None),
+        getattr(item, "source", None),
+    ]  # A traced or checked step's handle.

@@ -1,0 +1,13 @@
+import pytest
+
+from perfkit.measure import step_clock
+from perfkit.training.profiling import fit_clock
+from tests.profiler.support import FakeTime
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    fake = FakeTime()
+    monkeypatch.setattr(step_clock, "time", fake)
+    monkeypatch.setattr(fit_clock, "time", fake)
+    return fake
