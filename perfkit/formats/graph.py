@@ -21,6 +21,17 @@ class Weight(Record):
     trainable: bool
 
 
+class Operand(Record):
+    """A tensor as an op saw it, which may be a view of a value or of a weight."""
+
+    shape: list[NonNegativeInt]
+    dtype: str  # "float32"
+    itemsize: NonNegativeInt
+    value: NonNegativeInt | None = None
+    weight: NonNegativeInt | None = None
+    needs_gradient: bool = False
+
+
 class Op(Record):
     """A forward op that made or overwrote a value. Views are not ops."""
 
@@ -31,6 +42,9 @@ class Op(Record):
     forward_ms: NonNegativeFloat
     backward_ms: NonNegativeFloat = 0.0
     flops: NonNegativeInt = 0  # forward only, for the ops that torch's flop counter knows
+    operands: list[Operand] = Field(default_factory=list)
+    # Its positional arguments that are whole numbers or lists of them, such as strides. Others are None.
+    settings: list[int | list[int] | None] = Field(default_factory=list)
 
 
 class Replay(Record):
@@ -90,8 +104,8 @@ class StepGraph(Document):
                 raise ValueError(f"{what} {wrong[0]} is referred to, but there are only {count}")
 
         for op in self.ops:
-            check("value", [*op.inputs], len(self.values))
-            check("weight", [*op.weights], len(self.weights))
+            check("value", [*op.inputs, *(operand.value for operand in op.operands)], len(self.values))
+            check("weight", [*op.weights, *(operand.weight for operand in op.operands)], len(self.weights))
         for value in self.values:
             replay = value.replay
             replayed = [*replay.inputs, replay.overwrites] if replay else []

@@ -73,7 +73,8 @@ class PlannedLayer(Record):
     transfer_ms: NonNegativeFloat = 0.0
     compute_ms: NonNegativeFloat = 0.0
     sync_ms: NonNegativeFloat = 0.0
-    estimated: list[str] = Field(default_factory=list)  # its kernels whose time is no measurement
+    estimated: list[str] = Field(default_factory=list)  # its kernels that the profile lacks
+    scaled: list[str] = Field(default_factory=list)  # those that it has, but not at this shard's shape
 
     @property
     def key(self) -> LayerKey:

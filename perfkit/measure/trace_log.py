@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from perfkit.formats.checkpoint_plan import OpKey
-from perfkit.formats.graph import Weight
+from perfkit.formats.graph import Operand, Weight
 from perfkit.runtime.recompute.checked import Output
 from perfkit.runtime.tensors import storages_of
 
@@ -48,6 +48,8 @@ class OpEntry:
     signature: Any  # Ops with the same signature do the same work.
     flops: int
     end_mark: int
+    operands: list[Operand]
+    settings: list[int | list[int] | None]
 
 
 @dataclass(slots=True)

@@ -74,6 +74,8 @@ def build_graph(
             forward_ms=times.forward_ms(index),
             backward_ms=times.backward_ms(index),
             flops=entry.flops,
+            operands=entry.operands,
+            settings=entry.settings,
         )
         for index, entry in enumerate(log.ops)
     ]

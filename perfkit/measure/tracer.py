@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils.flop_counter import flop_registry
 
 from perfkit.formats.checkpoint_plan import OpKey
-from perfkit.formats.graph import StepGraph
+from perfkit.formats.graph import Operand, StepGraph
 from perfkit.measure.memory import MemoryMeter
 from perfkit.measure.trace_log import OpEntry, ReplayEntry, Stamp, TraceLog, Trial, ValueEntry, weights_of
 from perfkit.measure.trace_to_graph import build_graph
@@ -147,6 +147,7 @@ class TracingTape(CheckedTape):
         read = [storage for tensor in tensors for storage in storages_of(tensor)]
         inputs = [self._indices[storage] for storage in read if storage in self._indices]
         weights = [self._weight_indices[s._cdata] for s in read if s._cdata in self._weight_indices]
+        arguments = [self._operand(tensor) for tensor in tensors], [_setting(arg) for arg in args]
         number = len(self.log.ops)
         written = [
             (t, s) for t in (info.written(args, kwargs) if info.writes else ()) for s in storages_of(t)
@@ -163,7 +164,9 @@ class TracingTape(CheckedTape):
         timing = start, Stamp(device)
         signature = info.func, *((tuple(t.shape), t.dtype) for t in tensors if not t.is_nested)
         flops = _count_flops(info, args, kwargs, result)
-        self.log.ops.append(OpEntry(self._key, inputs, weights, timing, signature, flops, self._mark()))
+        self.log.ops.append(
+            OpEntry(self._key, inputs, weights, timing, signature, flops, self._mark(), *arguments)
+        )
         self._ops_by_node.setdefault(torch.autograd._get_sequence_nr() - 1, number)
         for tensor, storage in written:
             self._add_value(storage, tensor, self._key, 0, number)
@@ -174,6 +177,17 @@ class TracingTape(CheckedTape):
                 if storage.nbytes() and storage not in self._indices and all(storage is not s for s in read):
                     self._add_value(storage, tensor, self._key, output, number)
         return result
+
+    def _operand(self, tensor: Tensor) -> Operand:
+        storage = next(storages_of(tensor), None)
+        return Operand(
+            shape=[] if tensor.is_nested else list(tensor.shape),
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            itemsize=tensor.dtype.itemsize,
+            value=None if storage is None else self._indices.get(storage),
+            weight=None if storage is None else self._weight_indices.get(storage._cdata),
+            needs_gradient=tensor.requires_grad,
+        )
 
     def _source(self, tensor: Tensor) -> Source:
         source = super()._source(tensor)
@@ -279,6 +293,12 @@ def _nodes_under(roots: Sequence[Any]) -> list[Any]:
                 seen[node] = None
                 pending.append(node)
     return list(seen)
+
+
+def _setting(argument: Any) -> int | list[int] | None:
+    if isinstance(argument, list | tuple) and all(isinstance(item, int) for item in argument):
+        return [int(item) for item in argument]
+    return int(argument) if isinstance(argument, int) else None
 
 
 def _count_flops(info: OpInfo, args: Args, kwargs: Kwargs, result: Any) -> int:

@@ -1,0 +1,1 @@
+"""Gives each layer its own split over the devices."""

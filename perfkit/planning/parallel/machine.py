@@ -1,0 +1,33 @@
+"""What the costs need to know besides kernels' times. Rates are bytes a millisecond."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_BUCKET_BYTES = 25 * 2**20  # DDP's
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Equal devices, each of which can send and receive at `bandwidth` at once."""
+
+    devices: int
+    bandwidth: float
+    latency_ms: float
+    reduce_bandwidth: float | None = None  # of gradients, where it differs
+    update_bandwidth: float | None = None  # the optimizer's; None leaves its step out
+    kernel_overhead_ms: float = 0.0
+    step_overhead_ms: float = 0.0
+
+    def exchange_ms(self, nbytes: float) -> float:
+        return self.latency_ms + nbytes / self.bandwidth
+
+    def gradient_sync_ms(self, nbytes: float, devices: int) -> float:
+        """A ring all-reduce. Layers share a bucket, and so its latency."""
+        if devices == 1:
+            return 0.0
+        sent = 2 * (devices - 1) / devices * nbytes
+        return sent / (self.reduce_bandwidth or self.bandwidth) + self.latency_ms * nbytes / _BUCKET_BYTES
+
+    def update_ms(self, nbytes: float) -> float:
+        return nbytes / self.update_bandwidth if self.update_bandwidth else 0.0

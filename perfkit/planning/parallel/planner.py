@@ -1,0 +1,181 @@
+"""A network in, a plan out: the best one, or the predicted times of a given one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.parallel_plan import LayerKey, ParallelPlan, PlannedLayer, Split, layer_name
+from perfkit.planning.parallel.configurations import Configuration, can_split, configurations_of, home
+from perfkit.planning.parallel.costs import Block, Costs, shards_of
+from perfkit.planning.parallel.layers import Network
+from perfkit.planning.parallel.machine import Machine
+from perfkit.planning.parallel.search import Method, Prices, Schedule, Search
+from perfkit.planning.parallel.structure import Link, Part, Stop, contents, structure_of
+from perfkit.planning.parallel.times import Shard, Timer
+
+Allows = Callable[[LayerKey, Split], bool]
+_ROUNDING = 1 + 1e-9
+
+
+def shards_to_time(network: Network, devices: int, allows: Allows | None = None) -> list[Shard]:
+    """All that a search asks its timer for, with each kernel once."""
+    shards = shards_of(network, _candidates(network, devices, allows))
+    return list({shard.kernel: shard for shard in shards}.values())
+
+
+def plan_parallel(
+    network: Network,
+    machine: Machine,
+    timer: Timer,
+    *,
+    amplification_limit: float | None = None,
+    side_by_side: bool = True,
+    allows: Allows | None = None,
+) -> ParallelPlan:
+    """The multi-chain search's plan, or without `side_by_side` Jia's, with every search's time."""
+    if amplification_limit is not None and not amplification_limit >= 1:
+        raise PerfkitError(f"The amplification limit is {amplification_limit}. Give 1 or more, such as 2.")
+    costs = Costs(network, machine, timer, _candidates(network, machine.devices, allows))
+    whole = structure_of(network)
+    prices = prices_of(costs, whole, amplification_limit)
+    methods: list[Method] = ["chain", "jia", "multi_chain"] if side_by_side else ["chain", "jia"]
+    searches = [Search(whole, prices, method) for method in methods]
+    if math.isinf(searches[-1].best_ms):
+        raise PerfkitError(
+            f"Some layer of {network.model} fits in no configuration on {machine.devices} devices. "
+            "Use a smaller batch, more devices or a higher amplification limit."
+        )
+    totals = {"data_parallel": float(costs.layer_ms[:, costs.home].sum())}
+    totals |= {method: search.best_ms for method, search in zip(methods, searches, strict=True)}
+    # The same plan's sum differs in its last bits from one search to the next.
+    least = math.inf
+    for method, ms in totals.items():
+        totals[method] = least = least if least <= ms <= least * _ROUNDING else ms
+    schedule = searches[-1].best_schedule()
+    schedule.ms = totals[methods[-1]]
+    return _plan_of(costs, schedule, totals)
+
+
+def predict(
+    network: Network, machine: Machine, timer: Timer, splits: Mapping[LayerKey, Split]
+) -> ParallelPlan:
+    """A layer that `splits` omits follows its first input, or goes home where it cannot."""
+    chosen = _completed(network, machine.devices, splits)
+    candidates = [[Configuration(split.by, split.devices)] for split in chosen]
+    costs = Costs(network, machine, timer, candidates)
+    whole = structure_of(network)
+    prices = prices_of(costs, whole, None)
+    anywhere = prices.layer_ms
+    prices.layer_ms = lambda layer, block: (
+        anywhere(layer, block) + (0 if block.first == chosen[layer].first else np.inf)
+    )
+    search = Search(whole, prices, "multi_chain")
+    schedule = _one_after_another(costs, chosen) if math.isinf(search.best_ms) else search.best_schedule()
+    if math.isinf(schedule.ms):
+        raise PerfkitError(f"A layer of {network.model} ran out of memory under this plan. Split it further.")
+    return _plan_of(costs, schedule, {})
+
+
+def prices_of(costs: Costs, whole: Part, limit: float | None) -> Prices:
+    """Under a limit, a layer's time with its inputs' moves, times its devices, is at most `limit` times
+    its time on one device. Fixed layers have no choice, so they and their moves are exempt.
+    """
+    layers = costs.network.layers
+    allowed_ms = np.full(costs.layer_ms.shape, np.inf)
+    exempt = {0, len(layers) - 1}
+    if limit is not None:
+        for stop in (item for item in contents(whole) if isinstance(item, Stop)):
+            exempt.update(stop.layers if any(layers[at].is_fixed for at in stop.layers) else ())
+        allowed_ms = costs.layer_ms[:, :1] * limit * _ROUNDING / costs.counts
+        allowed_ms[list(exempt)] = np.inf
+    layer_ms = np.where(costs.layer_ms <= allowed_ms, costs.layer_ms, np.inf)
+
+    def link_ms(link: Link, sender: Block, receiver: Block) -> np.ndarray:
+        ms = costs.move_ms(link.target, link.moved, sender, receiver)
+        if limit is None or link.moved.source in exempt:
+            return ms
+        own = link.target, slice(costs.fitting(receiver))
+        within = layer_ms[own] + ms * len(layers[link.target].inputs) <= allowed_ms[own]
+        return np.where(within, ms, np.inf)
+
+    return Prices(costs, lambda layer, block: layer_ms[layer, : costs.fitting(block)], link_ms)
+
+
+def _candidates(network: Network, devices: int, allows: Allows | None) -> list[list[Configuration]]:
+    return [
+        [
+            each
+            for each in configurations_of(layer, devices)
+            if allows is None or each == home(devices) or allows(layer.key, each.at(0))
+        ]
+        for layer in network.layers
+    ]
+
+
+def _completed(network: Network, devices: int, splits: Mapping[LayerKey, Split]) -> list[Split]:
+    chosen: list[Split] = []
+    for layer in network.layers:
+        split = None if layer.is_fixed else splits.get(layer.key)
+        if split is not None and (split.ranks.stop > devices or not can_split(layer, split.by)):
+            raise PerfkitError(
+                f"{layer_name(*layer.key)} cannot be {split} on {devices} devices. Give it another split."
+            )
+        if split is None and not layer.is_fixed:
+            split = chosen[layer.inputs[0].source]
+            split = split.model_copy(update={"by": "channel"}) if split.by == "filter" else split
+        chosen.append(split if split and can_split(layer, split.by) else Split.data_parallel(devices))
+    return chosen
+
+
+def _one_after_another(costs: Costs, chosen: list[Split]) -> Schedule:
+    """For splits that no search would place so."""
+    schedule = Schedule(0.0)
+    for index, (layer, split) in enumerate(zip(costs.network.layers, chosen, strict=True)):
+        own, block = (
+            costs.configurations.index(Configuration(split.by, split.devices)),
+            Block(split.first, split.devices),
+        )
+        schedule.chosen[index] = own, block
+        moves = [(moved, *schedule.chosen[moved.source]) for moved in layer.inputs]
+        schedule.transfer_ms[index] = sum(
+            float(costs.move_ms(index, moved, sender, block, shared=False)[source, own])
+            for moved, source, sender in moves
+        )
+        schedule.start_ms[index] = schedule.ms + schedule.transfer_ms[index]
+        schedule.ms = schedule.start_ms[index] + float(costs.layer_ms[index, own])
+    return schedule
+
+
+def _plan_of(costs: Costs, schedule: Schedule, totals: Mapping[str, float]) -> ParallelPlan:
+    network, overhead = costs.network, costs.machine.step_overhead_ms
+    planned = []
+    for index, layer in enumerate(network.layers):
+        configuration, block = schedule.chosen[index]
+        cost = costs.of_layer(index, costs.configurations[configuration])
+        planned.append(
+            PlannedLayer(
+                module=layer.key[0],
+                op=layer.key[1],  # type: ignore[arg-type]
+                call=layer.key[2],
+                split=costs.configurations[configuration].at(block.first),
+                inputs=list(dict.fromkeys(moved.source for moved in layer.inputs)),
+                start_ms=schedule.start_ms[index],
+                transfer_ms=schedule.transfer_ms.get(index, 0.0),
+                compute_ms=cost.compute_ms,
+                sync_ms=cost.sync_ms,
+                estimated=cost.estimated,
+                scaled=cost.scaled,
+            )
+        )
+    return ParallelPlan(
+        model=network.model,
+        input_shapes=network.input_shapes,
+        devices=costs.machine.devices,
+        layers=planned,
+        predicted_ms=schedule.ms + overhead,
+        searches_ms={method: ms + overhead for method, ms in totals.items() if math.isfinite(ms)},
+    )
