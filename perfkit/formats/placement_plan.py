@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import groupby
 from typing import Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from perfkit.formats.files import Document
 from perfkit.formats.sizes import format_size
@@ -25,6 +25,10 @@ class PlacementPlan(Document):
     placement: dict[str, NonNegativeInt]  # layer name to index into `devices`
     # Layers of a net whose output channels are divided. `placement` has the first of their devices.
     shards: dict[str, list[NonNegativeInt]] = Field(default_factory=dict)
+    # Of a pipeline, whose devices are ranks: the modules that begin stages 1, 2, …, and what it was made for.
+    split: list[str] | None = None
+    schedule: str | None = None
+    microbatches: PositiveInt | None = None
     # What the simulator expects, where a search made the plan.
     predicted_ms: NonNegativeFloat | None = None
     predicted_peak_bytes: list[NonNegativeInt] | None = None
@@ -60,6 +64,10 @@ class PlacementPlan(Document):
             if len(own) > _RUNS_SHOWN:
                 spans.append(f"and {len(own) - _RUNS_SHOWN} more runs")
             lines.append(f"{line} ({', '.join(spans)})" if spans else line)
+        if self.split is not None:
+            lines.append(
+                f"  split={self.split}, microbatches={self.microbatches}, schedule={self.schedule!r}"
+            )
         if self.shards:
             lines.append(f"  sharded layers: {len(self.shards)}")
         return "\n".join(lines)

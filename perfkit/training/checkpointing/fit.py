@@ -51,6 +51,14 @@ class Fit:
         self._for_the_fit.enter_context(rare_ops_mended())
         if callback._budget.fits_what_there_is:
             self._for_the_fit.enter_context(unfragmented_heap())
+        if (pipeline := getattr(trainer.strategy, "pipeline", None)) is not None:
+            from perfkit.training.strategies.pipeline.recompute import (
+                StagePlans,
+            )  # It imports torch's pipelining.
+
+            pipeline.recompute = StagePlans(callback, pipeline, self._report)
+            self._log.log_params(callback._budget.params() | ({"budget": "plan"} if callback._given else {}))
+            return
         self._patches.wrap(trainer.strategy, "training_step", self._training_step)
         self._patches.wrap(trainer.strategy, "backward", self._backward)
         self._patches.wrap(trainer.strategy, "optimizer_step", self._optimizer_step)

@@ -56,16 +56,20 @@ class Rehearsal:
             start = _when_idle(self._model)
             steps.append(make_step())
             with steps[0]:
-                with self._trainer.precision_plugin.train_step_context():
-                    output = self._model.training_step(*self._args, **self._kwargs)
-                loss = output.get("loss") if isinstance(output, Mapping) else output
-                if self._model.automatic_optimization and loss is not None:
-                    loss.backward()
+                output = self._forward_and_backward()
             self.ms = (_when_idle(self._model) - start) * 1e3
             if outcome is not None:
                 outcome.outputs += [_on_host(tensor) for tensor in tensors_in(output)]
                 self._copy_gradients(outcome)
         return steps[0]
+
+    def _forward_and_backward(self) -> Any:
+        with self._trainer.precision_plugin.train_step_context():
+            output = self._model.training_step(*self._args, **self._kwargs)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if self._model.automatic_optimization and loss is not None:
+            loss.backward()
+        return output
 
     def _copy_gradients(self, outcome: Outcome) -> None:
         outcome.gradients += [_on_host(p.grad) for p in self._model.parameters() if p.grad is not None]

@@ -1,0 +1,1 @@
+"""Runs an unchanged training step in stages, one or more on each rank."""

@@ -1,0 +1,115 @@
+"""A stage's part of the autograd graph: where it begins and ends, and its backward, whole or in two halves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+        return None, gradient
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return torch.zeros((), device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Tensor:  # type: ignore[override]
+        return ctx.gradient
+
+
+def enter(tensor: Tensor) -> Tensor:
+    """Makes `tensor` need a gradient, which the returned leaf collects. A leaf could not be written to."""
+    with torch._C.DisableTorchFunction(), torch.enable_grad():
+        anchor = torch.empty_strided(
+            tensor.shape, [0] * tensor.dim(), dtype=tensor.dtype, device=tensor.device, requires_grad=True
+        )
+        _Enter.apply(tensor.detach_() if tensor.requires_grad else tensor, anchor)
+    return anchor
+
+
+class Graph:
+    """One micro-batch's. It holds none of the outputs' memory."""
+
+    def __init__(self, anchors: Mapping[int, Tensor], outputs: Mapping[int, Tensor]) -> None:
+        self._anchors = dict(anchors)
+        with torch.enable_grad():
+            self._ends = {n: _Leave.apply(output) for n, output in outputs.items() if output.requires_grad}
+        self._root: Tensor | None = None
+        self._groups: list[dict[str, Any]] | None = None
+        self._inputs_are_done = False
+
+    def take(self, gradients: Mapping[int, Tensor]) -> None:
+        ends = [end for number, end in self._ends.items() if number in gradients]
+        for number, end in self._ends.items():
+            end.grad_fn.gradient = gradients.get(number)
+        with torch.enable_grad():
+            self._root = sum(ends[1:], ends[0]) if ends else None
+        self._ends.clear()
+
+    def backward(self) -> dict[int, Tensor]:
+        """The gradients of the inputs that have one."""
+        root, self._root = self._root, None
+        if root is not None:
+            root.backward()
+        return self._input_gradients()
+
+    def backward_inputs(self, weights: Sequence[Tensor]) -> dict[int, Tensor]:
+        if self._root is not None and self._anchors:
+            with torch.enable_grad():
+                root, anchors = self._root.clone(), list(self._anchors.values())
+                _, groups = stage_backward_input([root], None, anchors, iter(weights))
+            self._inputs_are_done = True
+            # Torch's second half miscounts a weight that serves several ops, and misses one that it
+            # cannot reach from the inputs. One pass for the weights takes its place then.
+            simple = all(len(g["intermediates"]) == 1 and _has_gradients(g) for g in groups)
+            members = [weight for group in groups for weight in group["params"]]
+            if simple and self._input_gradients() and len(members) == len(set(members)):
+                self._groups = groups
+        return self._input_gradients()
+
+    def backward_weights(self, weights: Sequence[Tensor]) -> None:
+        root, self._root = self._root, None
+        if root is None or not weights:
+            return
+        if not self._groups or _weights_under(root) - {w for g in self._groups for w in g["params"]}:
+            root.backward(inputs=list(weights) if self._inputs_are_done else None)
+            return
+        with torch.enable_grad():
+            for weight in (node.variable for group in self._groups for node in group["params"]):
+                if weight.grad is None:  # Torch would take a tensor that others still use, and add to it.
+                    weight.grad = torch.zeros_like(weight)
+            stage_backward_weight(iter(weights), self._groups, retain_graph=True)
+
+    def _input_gradients(self) -> dict[int, Tensor]:
+        return {number: anchor.grad for number, anchor in self._anchors.items() if anchor.grad is not None}
+
+
+def _has_gradients(group: dict[str, Any]) -> bool:
+    (gradients,) = group.get("grads") or [()]
+    is_torchs_own = not isinstance(group["intermediates"][0], torch.autograd.function.BackwardCFunction)
+    return is_torchs_own and any(gradient is not None for gradient in gradients)
+
+
+def _weights_under(root: Tensor) -> set[Any]:
+    seen, pending = set(), [root.grad_fn]
+    while pending:
+        for node, _ in pending.pop().next_functions:  # type: ignore[union-attr]
+            if node is not None and node not in seen:
+                seen.add(node)
+                pending.append(node)
+    return {node for node in seen if isinstance(getattr(node, "variable", None), torch.nn.Parameter)}

@@ -1,0 +1,49 @@
+"""Refuses a collective in the user's step, which only some stages would reach."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from perfkit.errors import PerfkitError
+from perfkit.runtime.patches import Patches
+
+_METHODS = (
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "send", "recv", "recv_anysource"),
+    *("allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"),
+    *("gather", "gather_single", "scatter", "alltoall", "all_to_all_single"),
+    *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
+)
+
+
+def guard_collectives(patches: Patches, is_forbidden: Callable[[], bool]) -> None:
+    """Every collective of `torch.distributed` ends in a method of the process group."""
+
+    def guarded(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if is_forbidden():
+            raise collective_error(_called_name())
+        return original(*args, **kwargs)
+
+    for method in _METHODS:
+        patches.wrap(dist.ProcessGroup, method, guarded)
+
+
+def _called_name() -> str:
+    """The outermost function of `torch.distributed` that leads here."""
+    frame: Any = sys._getframe(3)
+    name = "a process group's method"
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("torch.", "perfkit.")):
+        if frame.f_globals["__name__"].endswith("distributed_c10d") and frame.f_code.co_name[0] != "_":
+            name = f"torch.distributed.{frame.f_code.co_name}"
+        frame = frame.f_back
+    return name
+
+
+def collective_error(name: str) -> PerfkitError:
+    return PerfkitError(
+        f"training_step runs a collective ({name}). Under PipelineStrategy the ranks are stages of one model "
+        "and not copies of it, so there is nothing to gather or reduce, and the call would hang. Leave it out."
+    )

@@ -1,0 +1,66 @@
+"""The global random generators that a step may draw from."""
+
+from __future__ import annotations
+
+import random
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+TorchState = tuple[bytes, ...]
+HostState = tuple[Any, ...]
+
+
+class Randomness:
+    """States are plain values, which compare with `==` and travel in a note."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            torch.cuda.init()
+            self._generators.append(torch.cuda.default_generators[device.index or 0])
+
+    def of_torch(self) -> TorchState:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return tuple(generator.get_state().numpy().tobytes() for generator in self._generators)
+
+    def set_torch(self, states: TorchState) -> None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def of_host(self) -> HostState:
+        """Python's and NumPy's."""
+        version, words, gauss = random.getstate()
+        kind, keys, *rest = np.random.get_state()
+        return version, array("I", words), gauss, kind, keys.tobytes(), rest  # type: ignore[attr-defined]
+
+    def set_host(self, state: HostState) -> None:
+        version, words, gauss, kind, keys, rest = state
+        random.setstate((version, tuple(words), gauss))
+        np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))
+
+    def of_all(self) -> tuple[TorchState, HostState]:
+        return self.of_torch(), self.of_host()
+
+    def set_all(self, states: tuple[TorchState, HostState]) -> None:
+        self.set_torch(states[0])
+        self.set_host(states[1])
+
+    def seed(self, seed: int) -> None:
+        for generator in self._generators:
+            generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+
+    @contextmanager
+    def forked(self) -> Iterator[None]:
+        states = self.of_all()
+        try:
+            yield
+        finally:
+            self.set_all(states)

@@ -1,0 +1,102 @@
+"""The modules that a stage runs or skips as a whole. All code between their calls is glue."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+_LONG_SEQUENCE = 4
+Handler = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+def is_metric(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("torchmetrics.") for kind in type(module).__mro__)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def find_units(model: nn.Module, named: Collection[nn.Module], stages: int) -> dict[str, nn.Module]:
+    """Blocks, and the layers beside them. Each module in `named` is a unit, or is made of units."""
+
+    @functools.cache
+    def has_tensors(module: nn.Module) -> bool:
+        own = not is_metric(module) and any(b is not None for b in module._buffers.values())
+        return own or next(module.parameters(), None) is not None or bool(parts(module))
+
+    @functools.cache
+    def parts(module: nn.Module) -> list[nn.Module]:
+        if parametrize.is_parametrized(module) or isinstance(module, nn.MultiheadAttention):
+            return []
+        return [child for child in module.children() if has_tensors(child)]
+
+    @functools.cache
+    def has_blocks(module: nn.Module) -> bool:
+        return is_stack(module) or any(map(has_blocks, parts(module)))
+
+    def is_stack(module: nn.Module) -> bool:
+        blocks = sum(bool(parts(part)) for part in parts(module))
+        is_long = blocks > 1 or len(parts(module)) >= _LONG_SEQUENCE
+        return isinstance(module, (nn.Sequential, *_LISTS)) and is_long
+
+    def size(module: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in module.parameters())
+
+    def is_opened(module: nn.Module, parent: nn.Module) -> bool:
+        if isinstance(module, _LISTS) or is_metric(module):
+            return True
+        if any(inner is not module and inner in named for inner in module.modules()):
+            return True
+        if not parts(module) or is_compiled(module):
+            return False
+        is_block = is_stack(parent) and len(parts(parent)) >= stages
+        return has_blocks(module) or size(module) > total / stages / (1 if is_block else 2)
+
+    def visit(module: nn.Module, path: str) -> None:
+        for name, child in module.named_children():
+            if child in seen:
+                continue
+            seen.add(child)
+            if is_opened(child, module):
+                visit(child, f"{path}{name}.")
+            elif has_tensors(child) or child in named:
+                units[f"{path}{name}"] = child
+
+    total, seen, units = size(model), {model}, dict[str, nn.Module]()
+    visit(model, "")
+    return units
+
+
+def glue_modules(model: nn.Module, units: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    inside = {module for unit in units.values() for module in unit.modules()}
+    return {name: module for name, module in model.named_modules() if module not in inside}
+
+
+@contextmanager
+def intercepted(units: Mapping[str, nn.Module], handler: Handler) -> Iterator[None]:
+    """Each call of a unit, its hooks included, becomes `handler(name, call, args, kwargs)`.
+
+    It takes the place that `Module.compile` uses, which copies and pickles leave out.
+    """
+
+    def detour(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: handler(name, call, args, kwargs)
+
+    before = [(vars(unit), unit._compiled_call_impl) for unit in units.values()]
+    for name, unit in units.items():
+        vars(unit)["_compiled_call_impl"] = detour(name, unit._compiled_call_impl or unit._call_impl)
+    try:
+        yield
+    finally:
+        for attributes, compiled in before:
+            if compiled is None:
+                del attributes["_compiled_call_impl"]
+            else:
+                attributes["_compiled_call_impl"] = compiled

@@ -1,0 +1,268 @@
+"""Which ranks hold each parameter: moving it between them, lending it to all, and making the model whole."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from perfkit.runtime.pipeline.absent import Absence, Absent
+from perfkit.runtime.pipeline.skeleton import CPU, Spec
+from perfkit.runtime.pipeline.wire import Wire
+from perfkit.runtime.placement.weights import move_optimizer_state
+
+Ranks = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Weight:
+    parameter: Any
+    name: str
+    holders: Ranks
+    spec: Spec
+    kind: type
+    content: Tensor | None = None  # the holder's, while the parameter is absent on every rank
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.spec.shape).numel() * self.spec.dtype.itemsize
+
+
+class Weights:
+    """Every method but `own` is collective. A parameter stays the same object throughout."""
+
+    def __init__(self, model: nn.Module, wire: Wire) -> None:
+        self.model, self.wire = model, wire
+        self.by_id: dict[int, Weight] = {}
+        # Every rank has every buffer, and that of its home rank counts.
+        self.buffer_homes: dict[str, int] = {}
+        self.buffers_agree = False
+        self.is_open, self.shows_shapes = True, True
+        self.is_lending = self.is_in_step = False
+        self.may_not_be_whole = False
+        self._lends_copies = False
+        self._long_loans: list[Weight] | None = None
+
+    def __iter__(self) -> Iterator[Weight]:
+        return iter(self.by_id.values())
+
+    def own(self) -> list[nn.Parameter]:
+        return [weight.parameter for weight in self if self.wire.rank in weight.holders]
+
+    @contextmanager
+    def shapes_shown(self) -> Iterator[None]:
+        """An absent weight tells the shape that it has on its holder."""
+        before, self.shows_shapes = self.shows_shapes, True
+        try:
+            yield
+        finally:
+            self.shows_shapes = before
+
+    def take_stock(self) -> None:
+        """Lists the model's parameters. Rank 0's values count for those that are new, as under DDP."""
+        known, self.by_id = self.by_id, {}
+        for name, parameter in self.model.named_parameters():
+            weight = known.get(id(parameter)) or Weight(
+                parameter, name, (0,), Spec.of(parameter), type(parameter)
+            )
+            weight.name, self.by_id[id(parameter)] = name, weight
+            if isinstance(parameter, Absent):
+                parameter.absence = Absence(name, parameter.absence.shape, self)
+
+    def adopt(self, parameter: nn.Parameter, name: str) -> None:
+        """While the weights are lent, gives a parameter that was just made to the rank that holds least."""
+        if id(parameter) not in self.by_id:
+            loads = [0] * self.wire.size
+            for weight in self:
+                loads[weight.holders[0]] += weight.nbytes
+            holder = loads.index(min(loads))
+            weight = Weight(parameter, name, (holder,), Spec.of(parameter), type(parameter))
+            self.by_id[id(parameter)] = weight
+            self._take_back(weight)
+
+    # Moving.
+
+    def move(self, holders: Mapping[str, Ranks], optimizers: Sequence[Optimizer]) -> None:
+        """Each weight goes to its new holders' devices, with its gradient and optimizer state."""
+        wire, rank = self.wire, self.wire.rank
+        self.agree_on_buffers()
+        for ranks in sorted({ranks for ranks in holders.values() if len(ranks) > 1}):
+            wire.form_group(ranks)
+        with _plainly():
+            for weight in self:
+                parameter, source = weight.parameter, weight.holders[0]
+                for receiver in (other for other in holders[weight.name] if other not in weight.holders):
+                    if rank == source:
+                        states = [optimizer.state.get(parameter) for optimizer in optimizers]
+                        wire.send((parameter.data, parameter.grad, states), receiver)
+                    elif rank == receiver:
+                        self._arrive(weight, optimizers, *wire.receive(source))
+                weight.holders = holders[weight.name]
+                weight.spec = weight.spec._replace(on_host=wire.device.type == "cpu")
+                if rank in weight.holders:
+                    _put_on(parameter, wire.device)
+                    continue
+                parameter.grad = None
+                self._empty(weight)
+                for optimizer in optimizers:
+                    optimizer.state.pop(parameter, None)
+            move_optimizer_state(optimizers)
+
+    def _arrive(
+        self, weight: Weight, optimizers: Sequence[Optimizer], data: Tensor, gradient: Any, states: list[Any]
+    ) -> None:
+        _fill(weight, data)
+        weight.parameter.grad = gradient
+        for optimizer, state in zip(optimizers, states, strict=True):
+            optimizer.state.pop(weight.parameter, None)
+            if state is not None:
+                optimizer.state[weight.parameter] = state
+
+    def _empty(self, weight: Weight) -> None:
+        parameter = weight.parameter
+        with _plainly():
+            parameter.data = torch.empty(
+                0, dtype=weight.spec.dtype, device=weight.spec.home(self.wire.device)
+            )
+        parameter.__class__ = Absent
+        parameter.absence = Absence(weight.name, torch.Size(weight.spec.shape), self)
+
+    def agree_on_buffers(self) -> None:
+        if self.buffers_agree:
+            return
+        buffers = dict(self.model.named_buffers())
+        own = {name: b for name, b in buffers.items() if self.buffer_homes.get(name, 0) == self.wire.rank}
+        with _plainly():
+            for rank, theirs in enumerate(self.wire.everyones(own)):
+                for name, buffer in theirs.items() if rank != self.wire.rank else ():
+                    mine = buffers.get(name)
+                    if mine is not None and mine.shape == buffer.shape and mine.is_contiguous():
+                        mine.copy_(buffer)
+                    else:
+                        path, _, attribute = name.rpartition(".")
+                        self.model.get_submodule(path)._buffers[attribute] = buffer
+        self.buffers_agree = True
+
+    # Lending: all ranks run the same code, and each weight visits them all while it is used.
+
+    @contextmanager
+    def lending(self, *, copies: bool = False, keeps_for_backward: bool = False) -> Iterator[None]:
+        """With `copies`, what is written to a weight is forgotten."""
+        before = self.shows_shapes
+        self._lends_copies, self._long_loans = copies, [] if keeps_for_backward else None
+        for weight in self:
+            self._take_back(weight)
+        self.is_lending = self.shows_shapes = True
+        try:
+            yield
+        finally:
+            self.is_lending, self.shows_shapes = False, before
+            for weight in self._long_loans or ():
+                self._take_back(weight)
+            for weight in self:
+                if weight.content is not None:
+                    _fill(weight, weight.content)
+                    weight.content = None
+                else:
+                    weight.parameter.grad = None
+
+    @contextmanager
+    def lent(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+        known = (self.by_id.get(id(parameter)) for parameter in parameters if isinstance(parameter, Absent))
+        weights = [weight for weight in dict.fromkeys(known) if weight is not None]
+        try:
+            for weight in weights:
+                with _plainly():
+                    data = self.wire.share(weight.content, weight.spec, weight.holders[0])
+                    _fill(weight, data.clone() if self._lends_copies and data is weight.content else data)
+            yield
+        finally:
+            if self._long_loans is not None and torch.is_grad_enabled():
+                self._long_loans += weights
+            else:
+                for weight in weights:
+                    self._take_back(weight)
+
+    def _take_back(self, weight: Weight) -> None:
+        if isinstance(weight.parameter, Absent):
+            return
+        with _plainly():
+            if not (self._lends_copies and self.is_lending):
+                weight.spec = Spec.of(weight.parameter)
+                if self.wire.rank in weight.holders:
+                    weight.content = weight.parameter.data
+        self._empty(weight)
+
+    # Making the model whole.
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        """Of a model that may not be whole on any rank, the copy is a mapped file that the system pages."""
+        if not self.may_not_be_whole or tensor.dim() == 0 or not tensor.numel():
+            return tensor.cpu()
+        with tempfile.NamedTemporaryFile() as file:
+            mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
+        return mapped.view(tensor.shape).copy_(tensor)
+
+    @contextmanager
+    def whole_on_rank_0(self) -> Iterator[None]:
+        self.agree_on_buffers()
+        visitors = [weight for weight in self if 0 not in weight.holders]
+        try:
+            with _plainly():
+                for weight in visitors:
+                    if self.wire.rank == weight.holders[0]:
+                        self.wire.send(weight.parameter.data, 0)
+                    elif self.wire.rank == 0:
+                        _fill(weight, self.on_host(self.wire.receive(weight.holders[0])))
+            yield
+        finally:
+            for weight in visitors if self.wire.rank == 0 else ():
+                self._empty(weight)
+
+    def make_whole(self) -> None:
+        """On every rank's host."""
+        self.agree_on_buffers()
+        with _plainly():
+            for weight in self:
+                holds = self.wire.rank in weight.holders
+                data = weight.parameter.data if holds else None
+                if len(weight.holders) < self.wire.size:
+                    data = self.wire.share(data, weight.spec, weight.holders[0])
+                if holds:
+                    _put_on(weight.parameter, CPU)
+                else:
+                    assert data is not None
+                    _fill(weight, self.on_host(data))
+
+
+@contextmanager
+def _plainly() -> Iterator[None]:
+    """Outside inference mode, or the weights could never be trained again."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _fill(weight: Weight, data: Tensor) -> None:
+    parameter = weight.parameter
+    parameter.__class__ = weight.kind
+    vars(parameter).pop("absence", None)
+    with _plainly():
+        parameter.data = data
+
+
+def _put_on(parameter: nn.Parameter, device: torch.device) -> None:
+    if parameter.device.type != device.type:
+        gradient, parameter.grad = parameter.grad, None
+        parameter.data = parameter.data.to(device)
+        parameter.grad = None if gradient is None else gradient.to(device)

@@ -1,0 +1,76 @@
+"""In float64, a pipeline learns what one process does that accumulates the same micro-batches."""
+
+import functools
+
+import pytest
+
+from tests.pipeline.models import DeepMlp, Gpt2, Llama, Mlp, ResNet, UNet, Vit
+from tests.pipeline.support import Launch, assert_matches, piped, plain
+
+pytestmark = pytest.mark.slow
+LAUNCHES = {2: Launch(2), 4: Launch(4)}
+H, LAYERS = "net.transformer.h.", "net.encoder.layers.encoder_layer_"
+CLIPPED = {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
+
+# The ranks, the model, the strategy's arguments and the trainer's.
+CASES = {
+    "uneven-chunks": (2, Mlp, {"split": ["blocks.2"]}, {}),
+    "gpipe": (2, Gpt2, {"split": [H + "2"], "schedule": "gpipe"}, CLIPPED),
+    "1f1b": (2, Gpt2, {"split": [H + "1"]}, CLIPPED),
+    "interleaved": (2, Gpt2, {"split": [H + "0", H + "2", H + "3"], "schedule": "interleaved"}, CLIPPED),
+    "zero-bubble": (2, Gpt2, {"split": [H + "3"], "schedule": "zero-bubble"}, CLIPPED),
+    "looped-gpipe": (2, Mlp, {"split": ["blocks.1", "blocks.2", "head"], "schedule": "gpipe"}, {}),
+    "looped-zero-bubble": (2, UNet, {"split": ["down.1", "up.0", "out"], "schedule": "zero-bubble"}, {}),
+    "inside-a-block": (2, Gpt2, {"split": [H + "1.mlp"]}, {}),
+    "rotary": (2, Llama, {"split": ["net.model.layers.1"]}, {}),
+    "one-microbatch": (2, Mlp, {"split": ["head"], "microbatches": 1}, {}),
+    "more-microbatches-than-samples": (2, Mlp, {"split": ["blocks.1.1"], "microbatches": 12}, {}),
+    "odd-count": (2, DeepMlp, {"schedule": "interleaved", "microbatches": 5}, {}),
+    "resnet": (2, ResNet, {"split": ["net.layer2.1"]}, {}),
+    "in-place-at-the-cut": (2, ResNet, {"split": ["net.layer2.0.conv2"], "schedule": "zero-bubble"}, {}),
+    "vit": (2, Vit, {"split": [LAYERS + "2"]}, {}),
+    "unet": (2, UNet, {"split": ["middle"]}, {}),
+    "resnet-4": (4, ResNet, {"split": ["net.layer1", "net.layer2.1", "net.layer4"]}, {}),
+    "gpt2-4": (4, Gpt2, {"split": [H + "1", H + "2", H + "3"]}, CLIPPED),
+    "vit-4": (4, Vit, {"split": [LAYERS + "0", LAYERS + "2", "net.heads"], "schedule": "zero-bubble"}, {}),
+    "unet-4": (4, UNet, {"split": ["down.1", "middle", "up.1"], "schedule": "gpipe"}, {}),
+    "interleaved-4": (
+        4,
+        DeepMlp,
+        {"split": [f"blocks.{n}" for n in range(1, 8)], "schedule": "interleaved"},
+        {},
+    ),
+}
+for name, (count, kind, arguments, options) in CASES.items():
+    LAUNCHES[count].add(name, piped, kind, **arguments, **options)
+
+
+@functools.cache
+def reference(kind, microbatches, **options):
+    return plain(kind, microbatches, **options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_weights_and_gradients_match(name):
+    count, kind, arguments, options = CASES[name]
+    assert_matches(LAUNCHES[count][name], reference(kind, arguments.get("microbatches", 4), **options))
+
+
+def test_a_rank_holds_only_its_stage_and_a_tied_weight():
+    first, *middle, last = LAUNCHES[4]["gpt2-4"]
+    assert first.held & last.held == {"net.transformer.wte.weight"}
+    for stage, result in enumerate(middle, 1):
+        assert result.held == result.with_state == result.gradients.keys()
+        assert all(name.startswith(f"{H}{stage}.") for name in result.held)
+
+
+def test_it_warns_once_of_each_way_that_the_step_differs_from_the_whole_batchs():
+    def topics(name):
+        first, second = LAUNCHES[2][name]
+        assert "world_size" in first.warnings[0] and not second.warnings
+        return first.warnings[1:]
+
+    assert topics("vit") == topics("uneven-chunks") == []
+    (tokens,), (norm,) = topics("1f1b"), topics("resnet")
+    assert "averaged over tokens" in tokens
+    assert "Batch normalisation (in net.bn1)" in norm
