@@ -103,15 +103,13 @@ def inspect_step(pipeline: Pipeline, batch: Any, pieces: list[Microbatch]) -> Fi
     written = {change.name for change in changes} | inspection.written
     written = {name for name in written if not name.startswith(norms + metrics)}
     in_glue = [change for change in changes if change.kind == "fill" and change.holder[0] in pipeline.glue]
+    may_be_saved = inspection.saved_buffers | {change.name for change in in_glue}
     findings = Findings(
         outline,
         {position.call: position.held for position in outline.positions},
         {(*change.holder, change.key) for change in in_glue},
-        sorted(
-            written
-            & (inspection.saved_buffers | {c.name for c in in_glue})
-            & dict(pipeline.module.named_buffers()).keys()
-        ),
+        sorted(written & may_be_saved & dict(pipeline.module.named_buffers()).keys()),
+        any(not weights[name].is_buffer for name in inspection.written),
     )
     if pipeline.request.microbatches > 1:
         findings.cautions += [cautions.writes(sorted(written))] if written else []
