@@ -1,27 +1,52 @@
-"""A checkpoint plan's picture: memory over the step, and what each budget would cost."""
+"""A checkpoint plan's picture: memory over the step, what each budget would cost, and what is recomputed."""
 
 from __future__ import annotations
+
+import re
+from collections import Counter
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from perfkit.formats.checkpoint_plan import CheckpointPlan
+from perfkit.formats.checkpoint_plan import CheckpointPlan, split_key
 from perfkit.formats.sizes import MIB
-from perfkit.report.pictures import PALETTE, figure, to_svg
+from perfkit.report.pictures import COLUMN_WIDTH, PALETTE, figure, to_svg
+from perfkit.report.placement_picture import shortened
+
+_MOST_LINES, _LINE_HEIGHT, _LINE_LENGTH = 6, 0.19, 56
 
 
 def checkpoint_picture(plan: CheckpointPlan) -> str:
-    with figure(9, 3.6) as picture:
-        over_the_step, trade_off = picture.subplots(1, 2)
+    lines = _recomputed(plan)
+    heights = (4.3, _LINE_HEIGHT * (len(lines) + 1))
+    with figure(COLUMN_WIDTH, sum(heights)) as picture:
+        above, below = picture.subfigures(2, 1, height_ratios=heights, squeeze=False).flat
+        over_the_step, trade_off = above.subplots(2, 1)
         _draw_profiles(over_the_step, plan)
         _draw_curve(trade_off, plan)
-        picture.suptitle(f"{plan.model}: activation peak {plan.share:.2f} of plain training's")
+        below.text(0.02, 0.95, "\n".join(lines), size=9, va="top", linespacing=1.35, in_layout=False)
+        picture.suptitle(f"{shortened(plan.model, 22)}: {plan.share:.2f} of plain's activation peak", size=11)
         return to_svg(picture)
+
+
+def _recomputed(plan: CheckpointPlan) -> list[str]:
+    """Repeated blocks share a line, so that a model of any size takes a few."""
+    ops = (split_key(key)[0] for key in plan.recompute)
+    kinds = Counter((re.sub(r"(?<![^.])\d+(?![^.])", "*", module), op) for module, op, _ in ops).most_common()
+    lines = [f"Values recomputed: {len(plan.recompute)}"]
+    for (module, op), count in kinds[:_MOST_LINES]:
+        start = f"  {count} × {shortened(op, 26)} in "
+        lines.append(start + shortened(module, _LINE_LENGTH - len(start)))
+    if rest := sum(count for _, count in kinds[_MOST_LINES:]):
+        lines.append(f"  {rest} others, which the plan's JSON lists")
+    if plan.compiler_budget is not None:
+        lines.append(f"Compiled code keeps {plan.compiler_budget:.2f} of its activations")
+    return lines
 
 
 def _draw_profiles(axes: Axes, plan: CheckpointPlan) -> None:
     lines = (
-        ("plain", plan.plain_profile, PALETTE[1], "--"),
+        ("plain", plan.plain_profile, PALETTE[3], "--"),
         ("with the plan", plan.profile, PALETTE[0], "-"),
     )
     for label, levels, colour, dashes in lines:
@@ -46,7 +71,7 @@ def _draw_curve(axes: Axes, plan: CheckpointPlan) -> None:
         markersize=4,
         label="other budgets",
     )
-    axes.plot(*chosen, "*", color=PALETTE[0], markersize=14, label=f"this plan: +{chosen[1]:.0f}%")
-    axes.set(xlabel="budget (share of plain's activation peak)", ylabel="predicted added time (%)")
+    axes.plot(*chosen, "*", color=PALETTE[0], markersize=14, label=f"this plan: +{chosen[1]:.0f}% predicted")
+    axes.set(xlabel="budget (share of plain's activation peak)", ylabel="added time (%)")
     axes.set(xlim=(0, 1.05), ylim=(0, None))
     axes.legend()

@@ -57,17 +57,18 @@ class Page:
     notes: Sequence[str] = ()
 
     def render(self) -> str:
-        return _template().render(page=self, part_names=PARTS.values())
+        return template("page.html").render(page=self, part_names=PARTS.values())
 
 
 @functools.cache
-def _template() -> Template:
+def template(name: str) -> Template:
+    """In it, all text is escaped."""
     from jinja2 import Environment
 
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_shown)
     environment.filters |= {"number": number, "image": _image}
     return environment.from_string(
-        resources.files(__package__).joinpath("templates/page.html").read_text("utf-8")
+        resources.files(__package__).joinpath(f"templates/{name}").read_text("utf-8")
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from perfkit.errors import PerfkitWarning
 from perfkit.report.pages import Line, Page, StepBar
 from perfkit.report.runs import MEMORY, PARTS, THROUGHPUT, Estimate, RunRecord, number
+from perfkit.report.sheets import PLAN_SHEET, SUMMARY_SHEET
 from perfkit.report.tables import Table, one_line
 
 _LINE_POINTS, _LONGEST_VALUE = 400, 200
@@ -118,7 +119,8 @@ def _line(steps: Sequence[tuple[int, float]]) -> Line | None:
 def _fitting(pictures: Mapping[str, str | bytes]) -> tuple[list[tuple[str, str]], list[str]]:
     """The captions and pictures that the page has room for, and a note for each of the rest."""
     shown, notes, room = [], [], _MOST_PICTURE_BYTES
-    for path in sorted(pictures, key=lambda path: (path.startswith("search/"), path not in _CAPTIONS, path)):
+    paths = set(pictures) - {PLAN_SHEET, SUMMARY_SHEET}  # These only repeat the others.
+    for path in sorted(paths, key=lambda path: (path.startswith("search/"), path not in _CAPTIONS, path)):
         content = pictures[path]
         if len(content) > room:
             notes.append(f"{path} is too large for this page, and is among the run's artifacts.")

@@ -33,11 +33,13 @@ def placement_plan(cut, layers=6):
     return PlacementPlan(model="Net", devices=["cuda:0", "cuda:1"], placement=placement)
 
 
-def add_run(client, experiment, name, metrics=(), params=(), *, files=(), series=(), status="FINISHED"):
+def add_run(
+    client, experiment, name, metrics=(), params=(), *, files=(), series=(), status="FINISHED", start=None
+):
     """`series` maps a key to its steps and values."""
     found = client.get_experiment_by_name(experiment)
     experiment_id = found.experiment_id if found else client.create_experiment(experiment, _artifacts(client))
-    start = len(client.search_runs([experiment_id])) + 1
+    start = start or len(client.search_runs([experiment_id])) + 1
     run_id = client.create_run(experiment_id, start, run_name=name).info.run_id
     points = [Metric(key, value, 0, 0) for key, value in dict(metrics).items()]
     points += [Metric(key, value, step, step) for key, own in dict(series).items() for step, value in own]

@@ -1,12 +1,15 @@
 import os
 import socket
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from perfkit.cli.options import TrackingUri
 from perfkit.errors import PerfkitError
+
+if TYPE_CHECKING:
+    from perfkit.tracking.store import Store
 
 HOST = "127.0.0.1"
 
@@ -16,10 +19,15 @@ def ui(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Start the MLflow UI on the store, on loopback."""
-    from perfkit.tracking.reading import latest_experiment_id
-    from perfkit.tracking.store import Store
+    from perfkit.tracking.reading import store_to_read
 
-    store = Store.chosen(tracking_uri)
+    with store_to_read(tracking_uri) as store:
+        _serve(store, port)
+
+
+def _serve(store: "Store", port: int) -> None:
+    from perfkit.tracking.reading import latest_experiment_id
+
     if store.uri.lower().startswith(("http://", "https://", "databricks")):
         typer.echo(f"The store is a server, which has its own UI: {store}")
         return
@@ -34,9 +42,11 @@ def ui(
     page = f"experiments/{experiment}/runs" if experiment else "experiments"
     typer.echo(f"Open http://{HOST}:{port}/#/{page}?workflowType=machine_learning once MLflow has started.")
     typer.echo("Ctrl-C stops it.")
-    arguments = ["--backend-store-uri", store.uri, "--host", HOST, "--port", str(port), "--workers", "1"]
+    # A line for each request would push that address off the screen.
+    arguments = ["--host", HOST, "--port", str(port), "--workers", "1", "--uvicorn-opts=--no-access-log"]
     if store.database:
         arguments += ["--default-artifact-root", str(store.artifact_root), "--no-serve-artifacts"]
     # The job runner starts a process for each kind of GenAI job, and viewing runs needs none.
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | dict(os.environ)
+    environment["MLFLOW_BACKEND_STORE_URI"] = store.uri  # In an argument, a password would show in `ps`.
     os.execve(sys.executable, [sys.executable, "-P", "-m", "mlflow", "server", *arguments], environment)

@@ -1,0 +1,58 @@
+"""Pictures of a 500-module model, at the size at which MLflow's compare page shows them."""
+
+import base64
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from perfkit.report.checkpoint_picture import checkpoint_picture
+from perfkit.report.comparison import Comparison
+from perfkit.report.placement_picture import placement_svg
+from perfkit.report.runs import RunRecord
+from perfkit.report.sheets import plan_sheet, summary_sheet
+from tests.report.support import NASTY, checkpoint_plan, placement_plan, summary
+
+COLUMN_PIXELS = 393
+NAME = NASTY + "模型"
+
+
+def texts_of(svg):
+    picture = ElementTree.fromstring(svg)
+    assert not list(picture.iter("{http://www.w3.org/2000/svg}script"))
+    width, height = (float(picture.get(side).removesuffix("pt")) for side in ("width", "height"))
+    smallest = min(map(float, re.findall(r"font-size: ([\d.]+)px", svg)))
+    assert smallest * COLUMN_PIXELS / width >= 9 and height * COLUMN_PIXELS / width < 1000
+    return "\n".join(text.text for text in picture.iter("{http://www.w3.org/2000/svg}text"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_checkpoint_plan_names_what_it_recomputes():
+    recompute = {f"blocks.{index}.act:gelu#0": "once" for index in range(250)}
+    recompute |= {f"{NAME}{index}:relu#0": "once" for index in range(250)}
+    text = texts_of(checkpoint_picture(checkpoint_plan(model=NAME, recompute=recompute)))
+    assert "250 × gelu in blocks.*.act" in text and "245 others" in text and "[bold]$x$" in text
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_placement_in_hundreds_of_pieces_names_its_longest():
+    placement = {f"{NAME}.{index}": int(index % 2 or index >= 400) for index in range(500)}
+    text = texts_of(placement_svg(placement_plan(0).model_copy(update={"placement": placement})))
+    assert "cuda:1 (300 of 500)" in text and "longest of 400 stretches" in text and "99 more" in text
+
+
+def test_the_frontier_of_200_runs_names_only_the_baseline_and_the_best():
+    costs = [(150, 500), (100, 600), (180, 200)] + [(190 + index / 10, 650) for index in range(197)]
+    runs = [RunRecord(str(at), f"run-{at}", "FINISHED", {}, summary(*cost)) for at, cost in enumerate(costs)]
+    (image,) = re.findall(r"base64,([^\"]+)", Comparison(runs).to_html())
+    assert re.findall(r"run-\d+", texts_of(base64.b64decode(image).decode())) == ["run-0", "run-1", "run-2"]
+
+
+def test_every_run_has_sheets_that_name_it():
+    plans = {"plans/checkpoint.svg": checkpoint_picture(checkpoint_plan()), "search/scores.svg": "<svg/>"}
+    sheet = plan_sheet("half", plans)
+    (image,) = re.findall(r"base64,([^\"]+)", sheet)
+    assert base64.b64decode(image).decode() == plans["plans/checkpoint.svg"] and texts_of(sheet) == "half"
+    assert "No plan" in plan_sheet("plain", {})
+    text = texts_of(summary_sheet(NAME, summary(125, 200), plans))
+    assert text.startswith("=SUM(A1) <script>") and "ms a step\n125.0" in text and "peak MiB\n200.0" in text
