@@ -13,6 +13,8 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from perfkit.runtime.recompute import transparency
+from perfkit.runtime.recompute.recording import unseen
 from perfkit.runtime.recompute.tape import Decisions, ModulePaths, Tape
 from tests.recompute.support import NO_MODULES, recording
 
@@ -63,7 +65,7 @@ def test_results_that_a_mode_changes_are_mended(name):
 
 
 def outputs_and_gradients(op, sample, autocast, context):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     with torch.autocast("cpu", enabled=autocast), context():
         outputs = [
             out
@@ -99,16 +101,25 @@ def changed_ops():
     changed, compared = set(), 0
     usable = [op for op in op_db if "empty" not in op.name and torch.float32 in op.supported_dtypes("cpu")]
     for op, gradients in itertools.product(usable, (False, True)):
-        samples = op.sample_inputs("cpu", torch.float32, requires_grad=gradients and op.supports_autograd)
+        # `sample_inputs` would walk the call stack for each sample, which takes minutes in all.
+        samples = op.sample_inputs_func(op, "cpu", torch.float32, gradients and op.supports_autograd)
+        plain = []
         for sample in itertools.islice(samples, 4):
-            try:
-                plain = outputs_and_gradients(op.op, sample, gradients, contextlib.nullcontext)
-            except (RuntimeError, AssertionError):  # Not every op runs on a CPU, or under autocast.
-                continue
-            compared += 1
-            if not same(plain, outputs_and_gradients(op.op, sample, gradients, recorded)):
-                again = outputs_and_gradients(op.op, sample, gradients, contextlib.nullcontext)
-                changed |= {op.name} if same(plain, again) else set()
+            # Not every op runs on a CPU, or under autocast.
+            with contextlib.suppress(RuntimeError, AssertionError):
+                plain.append(
+                    (sample, outputs_and_gradients(op.op, sample, gradients, contextlib.nullcontext))
+                )
+        compared += len(plain)
+        with transparency.mended(transparency.ALL_MENDS, unseen, set()):  # once, for all of the samples
+            differing = [
+                (sample, expected)
+                for sample, expected in plain
+                if not same(expected, outputs_and_gradients(op.op, sample, gradients, recorded))
+            ]
+        for sample, expected in differing:
+            again = outputs_and_gradients(op.op, sample, gradients, contextlib.nullcontext)
+            changed |= {op.name} if same(expected, again) else set()
     assert compared > 3000
     return sorted(changed)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkit.runtime.recompute import drawing
 from perfkit.runtime.recompute.shortcuts import SHORTCUTS, Shortcut
 
 Args = tuple[Any, ...]
@@ -57,6 +58,7 @@ _BINDINGS: dict[str, Callable[..., Any]] = {
         *("detach.default", "select.int", "split.Tensor", "unsqueeze.default"),
     )
 }
+_BINDINGS["aten.bernoulli_.float"] = drawing.bernoulli_
 
 
 @dataclass(frozen=True, slots=True)
