@@ -8,20 +8,29 @@ from typing import Any
 
 SHARED = {
     "ActivationCheckpointing": "perfkit.training.callbacks.activation_checkpointing",
+    "BenchmarkReport": "perfkit.report.bench_report",
+    "BenchmarkResult": "perfkit.measure.benchmark",
     "BudgetError": "perfkit.errors",
     "CheckpointPlan": "perfkit.formats.checkpoint_plan",
+    "ParallelPlan": "perfkit.formats.parallel_plan",
     "PerfkitError": "perfkit.errors",
     "PlacementPlan": "perfkit.formats.placement_plan",
+    "PlacementTuner": "perfkit.training.callbacks.placement_tuner",
     "StepProfiler": "perfkit.training.callbacks.step_profiler",
+    "benchmark": "perfkit.measure.benchmark",
     "load_plan": "perfkit.tracking.plans",
     "mlflow_logger": "perfkit.training.logger",
 }
-# A strategy class can serve only one Lightning package, so each package has a module of them.
-STRATEGIES = ("PlacementStrategy",)
+# A strategy class can serve only one Lightning package, so each of these folders has a module for each.
+STRATEGIES = {
+    "LayerParallelStrategy": "perfkit.training.strategies.layer_parallel",
+    "PipelineStrategy": "perfkit.training.strategies.pipeline",
+    "PlacementStrategy": "perfkit.training.strategies",
+}
 
 
-def homes(strategies_module: str) -> dict[str, str]:
-    return SHARED | dict.fromkeys(STRATEGIES, strategies_module)
+def homes(package: str) -> dict[str, str]:
+    return SHARED | {name: f"{folder}.for_{package}" for name, folder in STRATEGIES.items()}
 
 
 def load(name: str, homes: Mapping[str, str], asked_of: str) -> Any:

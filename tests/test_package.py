@@ -28,7 +28,7 @@ def test_both_namespaces_have_every_public_name():
     different = [
         name for name in perfkit.__all__ if getattr(perfkit, name) is not getattr(perfkit.lightning, name)
     ]
-    assert different == ["PlacementStrategy"]
+    assert different == ["LayerParallelStrategy", "PipelineStrategy", "PlacementStrategy"]
     with pytest.raises(AttributeError, match="Planner"):
         perfkit.Planner  # noqa: B018
 
