@@ -25,7 +25,7 @@ def read_placement(
     The name of a block or a module stands for everything in it that is not named itself.
     """
     data, source, separator = read_json(path), str(path), "/" if of_net else "."
-    given = _mapping_in(data, source)
+    given = mapping_in(data, source)
     lineages = {layer: lineage(layer, separator) for layer in layers}
     # A real model's plan also names modules that computed nothing, and so are in no graph.
     known = (
@@ -50,7 +50,7 @@ def read_placement(
     return placement
 
 
-def _mapping_in(data: Any, source: str) -> dict[str, Devices]:
+def mapping_in(data: Any, source: str) -> dict[str, Devices]:
     if format_of(data):
         plan = PlacementPlan.from_data(data, source)
         return {**plan.placement, **plan.shards}

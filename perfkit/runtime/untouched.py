@@ -30,20 +30,27 @@ def untouched(model: nn.Module, batch: object = None) -> Iterator[None]:
 
     Inside, gradients start as None. The copies wait in host memory.
     """
-    found = _reachable([*model.modules(), *model.parameters(), *model.buffers(), batch])
-    tensors = [item for item in found if isinstance(item, Tensor) and not item.is_meta]
-    with ExitStack() as undo:
-        for item in (*found, *distinct_storages(tensors), random, np.random):
-            if restore := _restorer(item):
-                undo.callback(restore)
-        for device in {torch.device("cpu"), *(tensor.device for tensor in tensors)}:
-            state = RandomState(None, device)
-            undo.callback(state.set, state.state)
+    with snapshot(model, batch) as undo:
         for parameter in model.parameters():
             undo.callback(setattr, parameter, "grad", parameter.grad)
-            undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
             parameter.grad = None
         yield
+
+
+def snapshot(model: nn.Module, *others: object) -> ExitStack:
+    """Closing it restores all but gradients that these hold, and every random state. It may be dropped."""
+    found = _reachable([*model.modules(), *model.parameters(), *model.buffers(), *others])
+    tensors = [item for item in found if isinstance(item, Tensor) and not item.is_meta]
+    undo = ExitStack()
+    for item in (*found, *distinct_storages(tensors), random, np.random):
+        if restore := _restorer(item):
+            undo.callback(restore)
+    for device in {torch.device("cpu"), *(tensor.device for tensor in tensors)}:
+        state = RandomState(None, device)
+        undo.callback(state.set, state.state)
+    for parameter in model.parameters():
+        undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+    return undo
 
 
 def _reachable(roots: list[Any]) -> list[Any]:

@@ -22,10 +22,11 @@ _PERCENT_STEP = 5
 _LEAST_SHARE_MARGIN = 1.1  # Recompute saves less once its stretches are divided among devices.
 
 
-def quick_search(problem: Problem) -> Search:
-    """About a second's worth of `auto`."""
+def quick_search(problem: Problem, seconds: float = 1.0) -> Search:
+    """About so many seconds' worth of `auto`."""
     search = Search(problem.space, problem.evaluate)
-    Auto(steps=int(np.clip(_JOBS / problem.space.jobs_per_placement, _FEWEST_STEPS, _MOST_STEPS))).run(search)
+    steps = np.clip(_JOBS / problem.space.jobs_per_placement, _FEWEST_STEPS, _MOST_STEPS)
+    Auto(steps=int(steps * seconds)).run(search)
     return search
 
 

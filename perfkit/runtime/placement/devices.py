@@ -29,11 +29,16 @@ def accelerators() -> list[torch.device]:
 
 def parse_device(name: Any, purpose: str) -> torch.device:
     """The device as its tensors report it. `purpose` says, in a refusal, where the name was given."""
+    written = str(name).strip().lower()
+    numbered = {str(index): device for index, device in enumerate(accelerators() or [CPU])}
+    if written in numbered:
+        return numbered[written]
     try:
-        device = torch.device(name.strip().lower()) if isinstance(name, str) else name
-    except RuntimeError:
+        device = torch.device(written)
+    except (RuntimeError, ValueError):
         device = None
-    if isinstance(device, torch.device) and (device.index or 0) < _count(device.type):
+    # torch keeps an index in one byte, and so reads "cuda:256" as "cuda:0".
+    if device is not None and str(device) == written and (device.index or 0) < _count(device.type):
         return CPU if device.type == "cpu" else torch.device(device.type, device.index or 0)
     present = [str(device) for device in (CPU, *accelerators())]
     raise PerfkitError(

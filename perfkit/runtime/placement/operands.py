@@ -106,10 +106,17 @@ class OperandMover(TorchFunctionMode):
         super().__init__()
         self._rank: dict[torch.device, int] = {}
         self._tied: Collection[int] = ()
+        self._host_holds_data = False
         self._twins: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = []
 
-    def configure(self, devices: Sequence[torch.device], tied: Collection[int]) -> None:
-        """`devices` are in the order that the model reaches them, and `tied` holds ids of weights."""
+    def configure(
+        self, devices: Sequence[torch.device], tied: Collection[int], others: Collection[torch.device] = ()
+    ) -> None:
+        """`devices` are in the order that the model reaches them, and `tied` holds ids of weights.
+
+        `others` are devices that the model has left.
+        """
+        self._host_holds_data = CPU in devices or CPU in others
         self._rank = {device: rank for rank, device in enumerate(devices)}
         self._tied = tied
         self._twins = []
@@ -196,7 +203,7 @@ class OperandMover(TorchFunctionMode):
                 return items if isinstance(value, list) else tuple(items)
             if not isinstance(value, Tensor) or value.device == device:
                 return value
-            if value.device == CPU and value.dim() == 0 and CPU not in self._rank:
+            if value.device == CPU and value.dim() == 0 and not self._host_holds_data:
                 return value  # A plain number, which every device takes as it is.
             if id(value) not in copies:
                 copies[id(value)] = value.to(device)

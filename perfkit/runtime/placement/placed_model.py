@@ -25,6 +25,8 @@ class PlacedModel:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        # Where tensors of earlier placements may still be, such as a cache or a list of losses.
+        self.other_devices: list[torch.device] = []
         self._mover: OperandMover | None = None
         self._hooks: list[RemovableHandle] = []
         self._patches = Patches()
@@ -33,26 +35,30 @@ class PlacedModel:
         """Moves the weights, their gradients and their optimizer state. One device needs nothing more."""
         while self._hooks:
             self._hooks.pop().remove()
-        if len(assignment.devices) == 1 and self._mover:
+        others = [device for device in self.other_devices if device not in assignment.devices]
+        is_spread = len(assignment.devices) + len(others) > 1
+        if not is_spread and self._mover:
             self._mover.leave()
             self._patches.undo()
             self._mover = None
         move_weights(assignment)
         move_optimizer_state(optimizers)
-        if len(assignment.devices) > 1:
-            self._follow(assignment)
+        if is_spread:
+            self._follow(assignment, others)
 
     def release(self, optimizers: Iterable[Optimizer] = ()) -> None:
         """Leaves a plain model on the CPU."""
+        self.other_devices = []
         self.apply(assign(self.model, {}, CPU), optimizers)
 
-    def _follow(self, assignment: Assignment) -> None:
+    def _follow(self, assignment: Assignment, others: list[torch.device]) -> None:
         if self._mover is None:
             self._mover = OperandMover().__enter__()
             self._patches.wrap(BackwardCFunction, "apply", _return_gradients_home)
         holders = Counter(id(tensor) for module in self.model.modules() for tensor in own_tensors(module))
-        self._mover.configure(_in_running_order(assignment), {key for key, n in holders.items() if n > 1})
-        for module, device in assignment.undivided_modules():
+        tied = {key for key, count in holders.items() if count > 1}
+        self._mover.configure(_in_running_order(assignment), tied, others)
+        for module, device in assignment.undivided_modules() if len(assignment.devices) > 1 else ():
             # Through the base class, since a scripted module hides the method and still runs the hook.
             hook = _InputMover(self._mover, device)
             self._hooks.append(

@@ -40,19 +40,14 @@ def move_weights(assignment: Assignment) -> None:
 def _move_parameter(parameter: nn.Parameter, device: torch.device) -> None:
     if parameter.device == device:
         return
-    gradient, parameter.grad = parameter.grad, None
-    try:
-        data = parameter.data.to(device)
-        if (
-            _is_plain(parameter)
-            and _is_plain(data)
-            and torch._has_compatible_shallow_copy_type(parameter, data)
-        ):
-            parameter.data = data
-        else:
-            _swap_in(parameter, data)
-    finally:
-        parameter.grad = None if gradient is None else gradient.to(parameter.device)
+    # Both copies come first, so that running out of memory loses nothing.
+    data, gradient = parameter.data.to(device), None if parameter.grad is None else parameter.grad.to(device)
+    parameter.grad = None
+    if _is_plain(parameter) and _is_plain(data) and torch._has_compatible_shallow_copy_type(parameter, data):
+        parameter.data = data
+    else:
+        _swap_in(parameter, data)
+    parameter.grad = gradient
 
 
 def _is_plain(tensor: Tensor) -> bool:

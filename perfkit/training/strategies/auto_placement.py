@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,11 +80,15 @@ def trace_where_it_fits(
     return trace_training_step(trainer, move_to_host(), batch_idx)
 
 
-def find_placement(
-    trainer: Any, step: StepGraph, traced_under: Assignment, devices: list[torch.device], dtype: torch.dtype
-) -> Found:
-    """Call it with the model on the host, so that the devices show all their room."""
-    budget, given_share = _checkpointing(trainer)
+def measured_problem(
+    trainer: Any,
+    step: StepGraph,
+    traced_under: Assignment,
+    devices: list[torch.device],
+    dtype: torch.dtype,
+    held: Mapping[torch.device, int],
+) -> Problem:
+    """The traced step on the devices as they are now. `held` is what the model already takes of each."""
     survey = survey_devices(devices, dtype)
     speeds = dict(zip(devices, survey.hardware.devices, strict=True))
     speeds |= {
@@ -94,11 +98,21 @@ def find_placement(
     def timed_on(owner: str) -> Device:
         return speeds[next(traced_under.by_name[at] for at in lineage(owner) if at in traced_under.by_name)]
 
-    hardware = _with_true_room(survey.hardware, sum(weight.nbytes for weight in step.weights), budget)
+    budget, _ = _checkpointing(trainer)
+    hardware = _with_true_room(survey.hardware, [held.get(device, 0) for device in devices], budget)
     update_share = float(step.optimizer_state_share > 1.5 and _steps_all_weights_at_once(trainer, devices))
     graph = graph_of_step(step, hardware, SimulatorOptions(), timed_on=timed_on, update_share=update_share)
     schedule = None if survey.runs_behind_host else one_job_at_a_time(len(graph.layers))
-    problem = Problem(graph, hardware, schedule=schedule)
+    return Problem(graph, hardware, schedule=schedule)
+
+
+def find_placement(
+    trainer: Any, step: StepGraph, traced_under: Assignment, devices: list[torch.device], dtype: torch.dtype
+) -> Found:
+    """Call it with the model on the host, so that the devices show all their room."""
+    budget, given_share = _checkpointing(trainer)
+    weights = sum(weight.nbytes for weight in step.weights)
+    problem = measured_problem(trainer, step, traced_under, devices, dtype, {CPU: weights})
     if share := given_share or (budget and (fitting.least_share(step) if budget.least else budget.share)):
         problem = fitting.under_budget(problem, share)
     search = fitting.quick_search(problem)
@@ -128,14 +142,12 @@ def _checkpointing(trainer: Any) -> tuple[Budget | None, float | None]:
     return None, None
 
 
-def _with_true_room(hardware: DeviceGraph, weights: int, budget: Budget | None) -> DeviceGraph:
-    """The host already holds the weights, and `max_memory` caps every device."""
+def _with_true_room(hardware: DeviceGraph, held: list[int], budget: Budget | None) -> DeviceGraph:
+    """What the model holds is room too, and `max_memory` caps every device."""
     limit = budget.max_bytes / GB if budget and budget.max_bytes else float("inf")
     devices = [
-        device.model_copy(
-            update={"memory": min(limit, device.memory + (device.type == "cpu") * weights / GB)}
-        )
-        for device in hardware.devices
+        device.model_copy(update={"memory": min(limit, device.memory + nbytes / GB)})
+        for device, nbytes in zip(hardware.devices, held, strict=True)
     ]
     return hardware.model_copy(update={"devices": devices})
 

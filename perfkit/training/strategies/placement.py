@@ -106,12 +106,12 @@ class PlacementMixin(_Strategy):
     def model_to_device(self) -> None:
         request, devices = self._request, self._candidate_devices()
         self._must_search = request.mapping is None and self._module.trainer.state.fn == "fit"
-        if request.mapping is not None and request.plan is None:
+        if self._searched and self._searched[0] is self._module and self._module.trainer.state.fn != "fit":
+            self._place_as_planned(self._searched[1])
+        elif request.mapping is not None and request.plan is None:
             self._place(assign(self._module, request.mapping, devices[0]))
         elif request.mapping is not None:
             self._place(assign_plan(self._module, request.mapping), None if request.devices else request.plan)
-        elif self._searched is not None and self._searched[0] is self._module and not self._must_search:
-            self._place_as_planned(self._searched[1])
         else:
             from perfkit.training.strategies.auto_placement import first_assignment  # numba is slow to import
 
@@ -125,21 +125,20 @@ class PlacementMixin(_Strategy):
     def _search(self, batch: Any, batch_idx: int) -> None:
         from perfkit.training.strategies import auto_placement
 
-        trainer, precision = self._module.trainer, self.precision_plugin.precision
+        trainer, devices = self._module.trainer, self._candidate_devices()
 
         def move_to_host() -> Any:
             self._place(assign(self._module, {}, CPU))
             return _on(CPU, batch)
 
-        with self._autocast([*self._candidate_devices(), CPU]):
+        with self._autocast([*devices, CPU]):
             step = auto_placement.trace_where_it_fits(trainer, batch, batch_idx, move_to_host)
         traced_under = self._assignment
         assert traced_under is not None
         move_to_host()
-        dtype = _AUTOCAST_DTYPES.get(precision, next(self._module.parameters(), torch.zeros(())).dtype)
-        found = auto_placement.find_placement(trainer, step, traced_under, self._candidate_devices(), dtype)
+        found = auto_placement.find_placement(trainer, step, traced_under, devices, self._compute_dtype())
         self._place_as_planned(found.plan)
-        self._searched, self._must_search, self._batch_lags = (self._module, found.plan), False, True
+        self._searched, self._must_search = (self._module, found.plan), False
         logging.getLogger("perfkit").info("%s", found.plan)
         if self._log is not None:
             log_search(self._log, found)
@@ -148,6 +147,7 @@ class PlacementMixin(_Strategy):
         """Moves the live model and its optimizer state. Call it between steps."""
         self._check_precision(assignment.devices)
         self._placed = self._placed or PlacedModel(self._module)
+        self._batch_lags |= self._assignment is not None and assignment.root_device != self.root_device
         self._placed.apply(assignment, self.optimizers)
         self._assignment, self._devices = assignment, assignment.devices
         _tell_modules(assignment.modules())
@@ -163,10 +163,18 @@ class PlacementMixin(_Strategy):
             placement={name: devices.index(device) for name, device in layers.items()},
         )
 
+    def _compute_dtype(self) -> torch.dtype:
+        weight = next(self._module.parameters(), torch.zeros(()))
+        return _AUTOCAST_DTYPES.get(self.precision_plugin.precision, weight.dtype)
+
+    def _has_precision(self, device: torch.device) -> bool:
+        dtype = _AUTOCAST_DTYPES.get(self.precision_plugin.precision)
+        return dtype is None or can_autocast(device, dtype)
+
     def _check_precision(self, devices: list[torch.device]) -> None:
         precision = self.precision_plugin.precision
-        for device in devices if precision in _AUTOCAST_DTYPES else ():
-            if not can_autocast(device, _AUTOCAST_DTYPES[precision]):
+        for device in devices:
+            if not self._has_precision(device):
                 raise PerfkitError(
                     f"precision={precision!r} needs autocast, which {device} does not have. "
                     'Use precision="32-true" or "bf16-true", or leave that device out.'
@@ -190,11 +198,17 @@ class PlacementMixin(_Strategy):
             self._plan_is_logged = True
             log_plan(self._log, self.plan)
 
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        self._batch_lags = False
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    def _at_root(self, batch: Any) -> Any:
+        """The root may have moved since the batch arrived."""
+        return _on(self.root_device, batch) if self._batch_lags else batch
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._batch_lags:  # It came before the search chose the root's device.
-            self._batch_lags, args = False, _on(self.root_device, args)
         with self._autocast():
-            return super().training_step(*args, **kwargs)
+            return super().training_step(*self._at_root(args), **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._autocast():

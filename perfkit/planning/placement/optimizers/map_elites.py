@@ -80,6 +80,10 @@ class MapElites(Optimizer):
         return self.steps + self.benchmarking_steps
 
     def run(self, search: Search) -> None:
+        self.run_from(search, search.space.trivial()[:0])
+
+    def run_from(self, search: Search, known: np.ndarray) -> None:
+        """`known` are rows of genes to begin with, besides the usual ones."""
         space = search.space
         full = space.device_count, space.device_count, len(space.edges) + 1
         a, b, c = (
@@ -88,6 +92,7 @@ class MapElites(Optimizer):
         )
         archive = search.archive = Archive((a, b, c), {})
         starts = space.trivial() if self.include_trivial_solutions else space.random(1, search.rng)
+        starts = np.concatenate([known, starts])
         starts = np.concatenate([starts, space.random(max(0, self.initial_size - len(starts)), search.rng)])
         self._breed(archive, starts, self.steps, _BROOD, search)
         self._log("1_simulation_finished", archive, search)

@@ -1,0 +1,1 @@
+"""What `PlacementTuner` does: `course` decides, a ground moves the model, and `session` times it."""
