@@ -1,4 +1,4 @@
-"""Traces a command's MODEL on the host, so that no accelerator has to hold it."""
+"""Traces a command's MODEL, by default on the host, so that no accelerator has to hold it."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ class _Tracer(Callback):
         raise _Traced(trace_training_step(trainer, batch, batch_idx))
 
 
-def trace_model(name: str, batch_size: int | None) -> StepGraph:
+def trace_model(name: str, batch_size: int | None, accelerator: str = "cpu") -> StepGraph:
     # Whatever the user's code prints must stay out of the command's JSON.
     with contextlib.redirect_stdout(sys.stderr), without_lightnings_advice():
         module, batch = load_model(name, batch_size)
         package = next(p for p in map(import_module, PACKAGES) if isinstance(module, p.LightningModule))
         trainer = package.Trainer(
-            accelerator="cpu",
+            accelerator=accelerator,
             devices=1,
             max_epochs=1,
             limit_val_batches=0,

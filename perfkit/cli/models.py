@@ -97,7 +97,9 @@ def _from_torchvision(name: str, batch_size: int) -> tuple[LightningModule, Any]
         raise PerfkitError(f"--batch-size is {batch_size}. Give 1 or more.")
     pixels = models.get_model_weights(name).DEFAULT.transforms().crop_size[0]
     batch = torch.randn(batch_size, 3, pixels, pixels), torch.randint(10, (batch_size,))
-    return Classifier(models.get_model(name)), batch
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The default weight initialization", FutureWarning)
+        return Classifier(models.get_model(name)), batch
 
 
 def _from_function(name: str) -> tuple[LightningModule, Any]:

@@ -9,42 +9,25 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import torch
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
-from perfkit.cli.model_tracing import trace_model
 from perfkit.cli.parallel_request import Request
+from perfkit.cli.parallel_sources import machine_and_timer, network_of
 from perfkit.formats.parallel_plan import ParallelPlan, PlannedLayer
-from perfkit.measure.local_link import measure_local_link
-from perfkit.measure.shard_timing import ShardTimer
 from perfkit.planning.parallel.configurations import count_configurations, device_counts
-from perfkit.planning.parallel.layers import Network, layers_of
-from perfkit.planning.parallel.machine import Machine
-from perfkit.planning.parallel.planner import plan_parallel, shards_to_time
-from perfkit.planning.parallel.times import Timer
+from perfkit.planning.parallel.layers import Network
+from perfkit.planning.parallel.planner import plan_parallel
 from perfkit.report.tables import Table, print_tables, printable
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.store import Store
 from perfkit.training.strategies.parallel_log import log_plan
 
 EXPERIMENT = "perfkit-parallelize"
-_DEFAULT_BATCH_SIZE = 32  # DeepPool's
-_TRACED_BATCH_SIZE = 2  # The least that batch norm takes. Shapes are then scaled to the real one.
 _SEARCHES = {"data_parallel": "data parallel", "chain": "chain", "jia": "Jia", "multi_chain": "multi-chain"}
 
 
-def _network_of(request: Request) -> Network:
-    if ":" in request.model:
-        return layers_of(trace_model(request.model, None), request.batch_size)
-    return layers_of(
-        trace_model(request.model, _TRACED_BATCH_SIZE), request.batch_size or _DEFAULT_BATCH_SIZE
-    )
-
-
 def show_configurations(request: Request, as_json: bool) -> None:
-    network, rows = _network_of(request), []
+    network, rows = network_of(request.model, request.batch_size), []
     for devices in device_counts(request.devices):
         counts = count_configurations(network, devices)
         rows.append((devices, max(counts, default=0), sum(counts), round(sum(map(math.log10, counts)), 1)))
@@ -59,64 +42,41 @@ def show_configurations(request: Request, as_json: bool) -> None:
 
 def run_search(request: Request, output: Path | None, as_json: bool, tracking_uri: str | None) -> None:
     store = Store.chosen(tracking_uri)
-    network = _network_of(request)
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    machine = _machine_of(request, device)
-    timer: Timer = request.profile or _after_measuring(network, request.devices, device)
-    started = time.perf_counter()
-    plan = plan_parallel(network, machine, timer, amplification_limit=request.amplification_limit)
-    seconds = time.perf_counter() - started
-    settings = {
-        "model": request.model,
-        "devices": request.devices,
-        "batch_size": network.batch_size,
-        "profile": request.profile_path and str(request.profile_path),
-        "bandwidth_bytes_per_us": machine.bandwidth / 1000,
-        "latency_us": machine.latency_ms * 1000,
-        "amplification_limit": request.amplification_limit,
-    }
-    notes = _notes(request, plan)
-    if as_json:
-        typer.echo(json.dumps(settings | _summary(plan) | {"search_seconds": seconds}))
-        for note in notes:
-            typer.echo(printable(note), err=True)
-    else:
-        link = f"Links of {machine.bandwidth / 1e6:.4g} GB/s and {machine.latency_ms * 1000:.4g} µs."
-        spent = f"Devices used: {plan.devices_used}, for {plan.device_ms:.2f} device-ms."
-        print_tables(
-            _tables(request.model, network, plan), [f"{link} {spent} Searched in {seconds:.2f} s.", *notes]
-        )
-    # The run gets the plan first, so that a path that cannot be written loses nothing.
+    network = network_of(request.model, request.batch_size, timed_here=request.profile is None)
+    machine, timer = machine_and_timer(request, network)  # before the run's writer could disturb it
     with TrackedRun(EXPERIMENT, run_name=f"{request.model} on {request.devices}", store=store) as run:
+        settings = {
+            "model": request.model,
+            "devices": request.devices,
+            "batch_size": network.batch_size,
+            "profile": request.profile_path and str(request.profile_path),
+            "bandwidth_bytes_per_us": machine.bandwidth / 1000,
+            "latency_us": machine.latency_ms * 1000,
+            "amplification_limit": request.amplification_limit,
+        }
         run.log_params(settings)
+        started = time.perf_counter()
+        plan = plan_parallel(network, machine, timer, amplification_limit=request.amplification_limit)
+        seconds = time.perf_counter() - started
+        notes = _notes(request, plan)
+        if as_json:
+            typer.echo(json.dumps(settings | _summary(plan) | {"search_seconds": seconds}))
+            for note in notes:
+                typer.echo(printable(note), err=True)
+        else:
+            totals = (
+                f"Links of {machine.bandwidth / 1e6:.4g} GB/s and {machine.latency_ms * 1000:.4g} µs. "
+                f"Devices used: {plan.devices_used}, for {plan.device_ms:.2f} device-ms. "
+                f"Searched in {seconds:.2f} s."
+            )
+            print_tables(_tables(request.model, network, plan), [totals, *notes])
+        # The run gets the plan first, so that a path that cannot be written loses nothing.
         run.log_metrics({"search/seconds": seconds, "parallel/device_ms": plan.device_ms})
         log_plan(run, plan)
-    if output is not None:
-        plan.save(output)
-        typer.echo(printable(f"Saved as {output}"), err=as_json)
+        if output is not None:
+            plan.save(output)
+            typer.echo(printable(f"Saved as {output}"), err=as_json)
     typer.echo(f"The plan is logged in the MLflow experiment {EXPERIMENT}: see `perfkit ui`.", err=as_json)
-
-
-def _machine_of(request: Request, device: torch.device) -> Machine:
-    bandwidth, latency_ms = request.bandwidth, request.latency_ms
-    if bandwidth is None or latency_ms is None:
-        measured = measure_local_link(device)
-        bandwidth, latency_ms = bandwidth or measured[0], measured[1] if latency_ms is None else latency_ms
-    return Machine(request.devices, bandwidth, latency_ms)
-
-
-def _after_measuring(network: Network, devices: int, device: torch.device) -> ShardTimer:
-    timer, console = ShardTimer(device), Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    # The bar is drawn between measurements, since a thread that drew it would disturb them.
-    options: dict[str, Any] = {"auto_refresh": False, "transient": True, "disable": not console.is_terminal}
-    with Progress(*columns, console=console, **options) as bar:
-        task = bar.add_task("Timing shards", total=None)
-        timer.times(
-            shards_to_time(network, devices),
-            lambda done, total: bar.update(task, completed=done, total=total, refresh=True),
-        )
-    return timer
 
 
 def _summary(plan: ParallelPlan) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from perfkit.formats.files import Document, Record
+from perfkit.formats.limits import MAX_DEVICES, MAX_LAYERS
 
 By = Literal["single", "sample", "height", "width", "filter", "channel"]
 LayerOp = Literal["conv", "linear", "pool", "add", "cat", "other"]
 LayerKey = tuple[str, str, int]  # module, op, call
 SPLITS: tuple[By, ...] = get_args(By)
-MAX_DEVICES = 1024
 
 
 def _tidy(word: Any) -> Any:
@@ -97,7 +97,7 @@ class ParallelPlan(Document):
     model: str
     input_shapes: list[list[NonNegativeInt]] = Field(default_factory=list)  # of the batch over all devices
     devices: int = Field(ge=1, le=MAX_DEVICES)
-    layers: list[PlannedLayer]
+    layers: list[PlannedLayer] = Field(max_length=MAX_LAYERS)
     predicted_ms: NonNegativeFloat | None = None
     searches_ms: dict[str, NonNegativeFloat] = Field(default_factory=dict)  # each search's best step time
 

@@ -8,7 +8,8 @@ from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 from perfkit import ParallelPlan, PerfkitError, load_plan
-from perfkit.cli import build_app, parallel_search
+from perfkit.cli import build_app, parallel_search, parallel_sources
+from perfkit.cli.model_tracing import trace_model
 from perfkit.cli.parallel_request import Request
 from perfkit.formats.parallel_plan import PlannedLayer, Split
 from perfkit.report.parallel_picture import parallel_svg
@@ -136,3 +137,12 @@ def test_a_plan_that_cannot_run_is_refused(change, message):
 def test_a_plan_without_times_is_drawn_and_its_names_stay_text():
     layer = PlannedLayer(module="<b>$x^$\x1b", op="conv", split=Split(by="single"))
     ElementTree.fromstring(parallel_svg(ParallelPlan(model="a -- <i>", devices=1, layers=[layer])))
+
+
+def test_a_torchvision_model_is_traced_once_for_any_batch_size(monkeypatch, tmp_path):
+    traces, step = [], trace_model(MODEL, None)
+    monkeypatch.setattr(parallel_sources, "_trace", lambda *arguments: traces.append(arguments) or step)
+    first, second = (parallel_sources.network_of("alexnet", size) for size in (None, 64))
+    assert (first.batch_size, second.batch_size, len(traces)) == (32, 64, 1)
+    next((tmp_path / "cache").glob("step-graph*")).write_text("{")
+    assert parallel_sources.network_of("AlexNet", None) == first and len(traces) == 2

@@ -90,13 +90,14 @@ def test_a_move_costs_what_its_busiest_device_sends_or_receives(window, stride, 
     geometry = {"window": (window,) * 2, "stride": (stride,) * 2, "padding": (padding,) * 2}
     network = two_convolutions((7, 8, 16, 13), **geometry)
     costs, (_, before, after, _) = costs_of(network, 4), network.layers
-    table = costs.move_ms(2, after.inputs[0], Block(0, 4), receiver, shared=False)
+    table = costs.move_ms(2, after.inputs[0], Block(0, 4), receiver)
     ways = [each for each in configurations_of(after, 4) if each.devices <= receiver.size]
     for made, read in itertools.product(configurations_of(before, 4), ways):
         held = torch.stack([part(before.shape, made, rank).bool() for rank in range(4)])
         needed = torch.stack([read_by(after.kernels[0], read, rank - receiver.first) for rank in range(4)])
         flows = (held[:, None] & needed[None]).flatten(2).sum(2).fill_diagonal_(0)
         sent, received = (2 * 4 * flows.sum(axis).max().item() for axis in (1, 0))  # both ways, in float32
+        sent *= 4 / receiver.size  # It shares the senders' links with its sibling branches.
         found = table[costs.configurations.index(made), costs.configurations.index(read)]
         if window > 1 and read.by in ("height", "width") and made.by == read.by:
             # Which device sends a halo is averaged.

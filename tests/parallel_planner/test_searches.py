@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 from perfkit import PerfkitError
-from perfkit.formats.parallel_plan import Split
 from perfkit.planning.parallel.configurations import SINGLE, configurations_of, home
 from perfkit.planning.parallel.costs import Block, Costs
 from perfkit.planning.parallel.machine import Machine
-from perfkit.planning.parallel.planner import plan_parallel, predict
+from perfkit.planning.parallel.planner import plan_parallel
 from tests.parallel_planner.support import Builder, WorkTimer
 
 
@@ -196,8 +195,10 @@ def test_any_graph_gets_a_plan_that_is_never_slower_than_a_simpler_searchs(seed)
     totals = list(plan.searches_ms.values())
     assert len(totals) == 4 and totals == sorted(totals, reverse=True)
     assert_can_run(plan)
-    assert predict(network, machine, timer, plan.splits()).predicted_ms == pytest.approx(plan.predicted_ms)
-    assert predict(network, machine, timer, {}).predicted_ms == pytest.approx(totals[0])
+    last = plan.layers[-1]
+    assert last.start_ms + last.compute_ms + last.sync_ms == pytest.approx(plan.predicted_ms)
+    only_home = plan_parallel(network, machine, timer, allows=lambda key, split: False)
+    assert only_home.predicted_ms == pytest.approx(totals[0])
     assert_can_run(plan_parallel(network, machine, timer, amplification_limit=1.2))
 
 
@@ -246,14 +247,3 @@ def test_the_amplification_limit_trades_time_for_device_time():
     assert plans[0].device_ms < plans[1].device_ms < plans[3].device_ms
     with pytest.raises(PerfkitError, match="Give 1 or more"):
         plan_parallel(network, machine, timer, amplification_limit=0.5)
-
-
-def test_a_given_plan_may_put_layers_anywhere_and_the_rest_follow():
-    network, timer = fork_of(1), WorkTimer()
-    given = {("layer1", "conv", 0): Split(by="filter", devices=3, first=1)}
-    plan = predict(network, FAST_LINKS, timer, given)
-    assert [str(layer.split) for layer in plan.layers[1:3]] == ["filter over 1-3", "channel over 1-3"]
-    assert plan.predicted_ms == pytest.approx(sum(layer.total_ms for layer in plan.layers))
-    assert len(timer.asked) <= 4  # It times that plan's shards, and no others.
-    with pytest.raises(PerfkitError, match="layer4:add cannot be filter"):
-        predict(network, FAST_LINKS, timer, {("layer4", "add", 0): Split(by="filter", devices=2)})

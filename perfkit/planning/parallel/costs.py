@@ -103,13 +103,11 @@ class Costs:
         )
         return LayerCost(compute, sync, estimated, scaled)
 
-    def move_ms(
-        self, target: int, moved: Input, sender: Block, receiver: Block, shared: bool = True
-    ) -> np.ndarray:
+    def move_ms(self, target: int, moved: Input, sender: Block, receiver: Block) -> np.ndarray:
         """The source's configuration × the target's: the slowest device's time, forward and backward.
 
-        Branches side by side all talk to their fork's devices at once. So with `shared`, a block that is
-        a quarter of the other gets a quarter of that one's bandwidth.
+        Branches side by side all talk to their fork's devices at once. So a block that is a quarter
+        of the other gets a quarter of that one's bandwidth.
         """
         if not moved.shape:
             return np.zeros((self.fitting(sender), self.fitting(receiver)))
@@ -127,7 +125,7 @@ class Costs:
             sender.size,
             receiver.size,
         )
-        if (key, shared) not in self._moves:
+        if key not in self._moves:
             held = self._stack(made, sender, lambda each: held_boxes(made, each), len(made))
             needed = self._stack(
                 (head, moved.shape),
@@ -136,14 +134,16 @@ class Costs:
                 len(moved.shape),
             )
             sent, received = _busiest(held, needed, offset)
-            ratio = sender.size / receiver.size if shared else 1.0
+            ratio = sender.size / receiver.size
             nbytes = np.maximum(sent * max(1, ratio), received * max(1, 1 / ratio))
             nbytes *= prod(moved.shape) * moved.itemsize
             ms = (self.machine.latency_ms + nbytes / self.machine.bandwidth) * (1 + moved.needs_gradient)
-            # Batches may differ in size, so devices tell each other theirs before a tensor leaves home.
+            # Devices compare their batches' sizes, or their places in the code, as a tensor leaves or
+            # comes home.
             ms[self.home : self.home + 1] += self.machine.latency_ms
-            self._moves[key, shared] = np.where(received > 1e-12, ms, 0.0)
-        return self._moves[key, shared]
+            ms[:, self.home : self.home + 1] += self.machine.latency_ms
+            self._moves[key] = np.where(received > 1e-12, ms, 0.0)
+        return self._moves[key]
 
     def _stack(
         self, key: Any, block: Block, boxes_of: Callable[[Configuration], np.ndarray], dimensions: int

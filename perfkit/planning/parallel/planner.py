@@ -1,4 +1,4 @@
-"""A network in, a plan out: the best one, or the predicted times of a given one."""
+"""A network in, the best plan out."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from perfkit.errors import PerfkitError
-from perfkit.formats.parallel_plan import LayerKey, ParallelPlan, PlannedLayer, Split, layer_name
-from perfkit.planning.parallel.configurations import Configuration, can_split, configurations_of, home
+from perfkit.formats.parallel_plan import LayerKey, ParallelPlan, PlannedLayer, Split
+from perfkit.planning.parallel.configurations import Configuration, configurations_of, home
 from perfkit.planning.parallel.costs import Block, Costs, shards_of
 from perfkit.planning.parallel.layers import Network
 from perfkit.planning.parallel.machine import Machine
@@ -60,26 +60,6 @@ def plan_parallel(
     return _plan_of(costs, schedule, totals)
 
 
-def predict(
-    network: Network, machine: Machine, timer: Timer, splits: Mapping[LayerKey, Split]
-) -> ParallelPlan:
-    """A layer that `splits` omits follows its first input, or goes home where it cannot."""
-    chosen = _completed(network, machine.devices, splits)
-    candidates = [[Configuration(split.by, split.devices)] for split in chosen]
-    costs = Costs(network, machine, timer, candidates)
-    whole = structure_of(network)
-    prices = prices_of(costs, whole, None)
-    anywhere = prices.layer_ms
-    prices.layer_ms = lambda layer, block: (
-        anywhere(layer, block) + (0 if block.first == chosen[layer].first else np.inf)
-    )
-    search = Search(whole, prices, "multi_chain")
-    schedule = _one_after_another(costs, chosen) if math.isinf(search.best_ms) else search.best_schedule()
-    if math.isinf(schedule.ms):
-        raise PerfkitError(f"A layer of {network.model} ran out of memory under this plan. Split it further.")
-    return _plan_of(costs, schedule, {})
-
-
 def prices_of(costs: Costs, whole: Part, limit: float | None) -> Prices:
     """Under a limit, a layer's time with its inputs' moves, times its devices, is at most `limit` times
     its time on one device. Fixed layers have no choice, so they and their moves are exempt.
@@ -114,40 +94,6 @@ def _candidates(network: Network, devices: int, allows: Allows | None) -> list[l
         ]
         for layer in network.layers
     ]
-
-
-def _completed(network: Network, devices: int, splits: Mapping[LayerKey, Split]) -> list[Split]:
-    chosen: list[Split] = []
-    for layer in network.layers:
-        split = None if layer.is_fixed else splits.get(layer.key)
-        if split is not None and (split.ranks.stop > devices or not can_split(layer, split.by)):
-            raise PerfkitError(
-                f"{layer_name(*layer.key)} cannot be {split} on {devices} devices. Give it another split."
-            )
-        if split is None and not layer.is_fixed:
-            split = chosen[layer.inputs[0].source]
-            split = split.model_copy(update={"by": "channel"}) if split.by == "filter" else split
-        chosen.append(split if split and can_split(layer, split.by) else Split.data_parallel(devices))
-    return chosen
-
-
-def _one_after_another(costs: Costs, chosen: list[Split]) -> Schedule:
-    """For splits that no search would place so."""
-    schedule = Schedule(0.0)
-    for index, (layer, split) in enumerate(zip(costs.network.layers, chosen, strict=True)):
-        own, block = (
-            costs.configurations.index(Configuration(split.by, split.devices)),
-            Block(split.first, split.devices),
-        )
-        schedule.chosen[index] = own, block
-        moves = [(moved, *schedule.chosen[moved.source]) for moved in layer.inputs]
-        schedule.transfer_ms[index] = sum(
-            float(costs.move_ms(index, moved, sender, block, shared=False)[source, own])
-            for moved, source, sender in moves
-        )
-        schedule.start_ms[index] = schedule.ms + schedule.transfer_ms[index]
-        schedule.ms = schedule.start_ms[index] + float(costs.layer_ms[index, own])
-    return schedule
 
 
 def _plan_of(costs: Costs, schedule: Schedule, totals: Mapping[str, float]) -> ParallelPlan:

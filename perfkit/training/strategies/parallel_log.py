@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import warnings
+from typing import TYPE_CHECKING
 
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.parallel_plan import ParallelPlan
 from perfkit.tracking.run import TrackedRun
-from perfkit.training.run_log import RunLog
+
+if TYPE_CHECKING:
+    from perfkit.training.run_log import RunLog
 
 
 def log_plan(log: RunLog | TrackedRun, plan: ParallelPlan) -> None:
     if plan.predicted_ms is not None:
         searches = {f"parallel/{name}_ms": ms for name, ms in plan.searches_ms.items()}
         log.log_metrics({"parallel/predicted_ms": plan.predicted_ms, **searches})
-    if isinstance(log, RunLog) and not log.keeps_artifacts:
+    if not isinstance(log, TrackedRun) and not log.keeps_artifacts:
         return
     try:
         log.log_artifact("plans/parallel.json", plan.to_json())

@@ -1,0 +1,59 @@
+"""Measures what the ranks' collectives cost, through the routines that a split model itself uses."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from perfkit.formats.sizes import MIB
+from perfkit.measure.timing import time_calls
+from perfkit.planning.parallel.machine import Machine
+from perfkit.runtime.parallel.exchange import exchange
+from perfkit.runtime.parallel.gradients import BUCKET_BYTES, averaging
+from perfkit.runtime.parallel.groups import everyone, numbers_of_all
+from perfkit.runtime.parallel.layouts import Cut, layout_of
+
+_MOVED_BYTES, _RUNS, _SMALL_REPEATS = 4 * MIB, 5, 10
+_NS_PER_MS = 10**6
+
+
+def _slowest_ranks_ms(action: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    action()
+    own = statistics.median(time_calls(action, [device], repeats).ms for _ in range(_RUNS))
+    return max(numbers_of_all([int(own * _NS_PER_MS)]))[0] / _NS_PER_MS
+
+
+def _exchange_ms(columns: int, device: torch.device, repeats: int = 1) -> float:
+    """From a split by sample to one by channel: each rank sends each other `columns` floats."""
+    world = dist.get_world_size()
+    shape, rows = (world, world * columns), (1,) * world
+    source, target = (layout_of(shape, rows, Cut(dim, range(world))) for dim in (0, 1))
+    local = torch.ones(1, shape[1], dtype=torch.float32, device=device)
+    return _slowest_ranks_ms(lambda: exchange(local, source, target), device, repeats)
+
+
+def _averaging_ms(device: torch.device) -> float:
+    weight = torch.empty(BUCKET_BYTES // 4, dtype=torch.float32, device=device, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+
+    def average() -> None:
+        with averaging([(weight, everyone("gradients"))]):
+            pass
+
+    return _slowest_ranks_ms(average, device)
+
+
+def probe_ranks(device: torch.device) -> Machine:
+    """Every rank calls it, and gets the same figures. It draws no random numbers."""
+    world = dist.get_world_size()
+    columns = _MOVED_BYTES // 4 // (world - 1)
+    latency_ms, large_ms = _exchange_ms(1, device, _SMALL_REPEATS), _exchange_ms(columns, device)
+    return Machine(
+        devices=world,
+        bandwidth=_MOVED_BYTES / max(large_ms - latency_ms, large_ms / 10),
+        latency_ms=latency_ms,
+        reduce_bandwidth=2 * (world - 1) / world * BUCKET_BYTES / _averaging_ms(device),
+    )

@@ -1,0 +1,125 @@
+"""Runs a model's training steps under splits. The model gets no hooks: a torch function mode sees its ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from perfkit.formats.parallel_plan import LayerKey, Split
+from perfkit.runtime.parallel import followers, layers
+from perfkit.runtime.parallel.choices import Choices
+from perfkit.runtime.parallel.gradients import BUCKET_BYTES, averaging
+from perfkit.runtime.parallel.groups import everyone
+from perfkit.runtime.parallel.step import Forks, Step
+from perfkit.runtime.parallel.weights import Weights
+from perfkit.runtime.recompute.tape import ModulePaths
+from perfkit.runtime.tensors import PLAIN_TYPES
+
+_RULES = layers.RULES | followers.RULES
+_BACKWARD = frozenset({Tensor.backward, torch.autograd.backward})
+
+
+class _Splitting(TorchFunctionMode):
+    def __init__(self, step: Step, around_backward: Callable[[], Any]) -> None:
+        super().__init__()
+        self._step, self._around_backward = step, around_backward
+        self._is_in_backward = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, result = kwargs or {}, None
+        if (rule := _RULES.get(func)) is not None:
+            if self._step.may_split:
+                result = rule(self._step, func, *args, **kwargs)
+        elif func is F.batch_norm:
+            result = followers.batch_norm(self._step, func, *args, **kwargs)
+        elif func in _BACKWARD and not self._is_in_backward:
+            self._is_in_backward = True
+            try:
+                with self._around_backward():
+                    return self._differentiate(func, types, args, kwargs)
+            finally:
+                self._is_in_backward = False
+        elif func in _BACKWARD or func is torch.autograd.grad:
+            return self._differentiate(func, types, args, kwargs)
+        return func(*args, **kwargs) if result is None else result
+
+    def _differentiate(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not self._step.may_rerun or any(kind not in PLAIN_TYPES for kind in types):
+            return func(*args, **kwargs)
+        with self:  # A checkpoint's second run of BatchNorm must share its statistics too.
+            return redispatch_function(func, types, args, kwargs)
+
+
+class SplitModel:
+    """Every rank makes one, and calls it alike. `obstacle` is a reason to keep all weights whole."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Callable[[], Sequence[Optimizer]],
+        obstacle: str | None = None,
+    ) -> None:
+        self.choices, self.home = Choices(), Split.data_parallel(dist.get_world_size())
+        self.weights = Weights(model, optimizers, obstacle)
+        self.averages_gradients = True
+        self.ran: dict[LayerKey, Split] = {}  # in the last step
+        self._model, self._paths = model, ModulePaths(model)
+        self._forks: Forks = {}
+        self._mode: _Splitting | None = None
+        self._is_in_step = False
+        modules = list(model.modules())
+        self._sparse = {
+            id(m.weight) for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
+        }
+        self._with_buffers = [m for m in modules if m._buffers and not isinstance(m, _BatchNorm)]
+        self._everyone = everyone("gradients")
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self.weights.begin_step()
+        self._copy_first_ranks_buffers()
+        step = Step(self.choices, self._paths, self.weights, self._forks)
+        self._mode, self._is_in_step = _Splitting(step, self._around_backward), True
+        try:
+            with self._mode, torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self._is_in_step = False
+        step.close()
+        self.ran = step.ran
+
+    def backward(self) -> Any:
+        """Around a backward that may follow its step, or be a part of it."""
+        return nullcontext() if self._is_in_step or self._mode is None else self._mode
+
+    @contextmanager
+    def _around_backward(self) -> Iterator[None]:
+        averages = self.averages_gradients and self._everyone.size() > 1
+        with averaging(*self._replicated()) if averages else nullcontext():
+            yield
+        self.weights.leave_graph(gradients_differ=not averages)
+
+    def _replicated(self) -> tuple[list[tuple[Tensor, Any]], list[tuple[Tensor, Any]]]:
+        dense, sparse, rank = [], [], dist.get_rank()
+        for parameter in reversed([p for p in self._model.parameters() if p.requires_grad]):
+            if (shard := self.weights.shards.get(id(parameter))) is None:
+                (sparse if id(parameter) in self._sparse else dense).append((parameter, self._everyone))
+            elif len(shard.replicas) > 1 and rank in shard.replicas:
+                dense.append((parameter, shard.gradient_group))
+        return dense, sparse
+
+    def _copy_first_ranks_buffers(self) -> None:
+        """As DDP does. BatchNorm's are the same on all ranks already."""
+        if buffers := [
+            buffer.data for module in self._with_buffers for buffer in module.buffers(recurse=False)
+        ]:
+            dist._broadcast_coalesced(self._everyone, buffers, BUCKET_BYTES, 0)  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""`LayerParallelStrategy`: each layer split its own way over the ranks."""

@@ -1,0 +1,17 @@
+"""`LayerParallelStrategy` for `pytorch_lightning`."""
+
+from __future__ import annotations
+
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
+
+from perfkit.training.strategies.layer_parallel.strategy import LayerParallelMixin, ReturnsPlan
+
+
+class _Spawner(ReturnsPlan, _MultiProcessingLauncher):
+    pass
+
+
+class LayerParallelStrategy(LayerParallelMixin, DDPStrategy):  # type: ignore[misc]
+    __doc__ = LayerParallelMixin.__doc__
+    _spawner = _Spawner
