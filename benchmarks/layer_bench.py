@@ -1,10 +1,11 @@
-"""Whether layer benchmarks can be believed, on every built-in layer with the default settings.
+"""Whether layer benchmarks can be believed, on every built-in layer.
 
     python benchmarks/layer_bench.py agreement   # target: within 5% of torch.utils.benchmark's median
     python benchmarks/layer_bench.py itself      # target: called different in at most 1 of 10 trials
 
-For `agreement` the two tools take turns on the same layer, inputs and threads, and each side's figure
-is the median of its medians. For `itself` a sweep runs the control twice, under two names.
+For `agreement` the two tools time the same layer, inputs and threads. They take short turns, because a
+shared machine's speed changes within a second, and the ratio is the median over the turns. For `itself`
+a sweep with the default settings runs the control twice, under two names.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from perfkit.report.bench_report import Row
 
 
 def agreement(options):
-    print(f"{'layer':14}{'perfkit ms':>12}{'torch ms':>12}{'ratio':>8}   each turn")
+    print(f"{'layer':14}{'perfkit ms':>12}{'torch ms':>12}{'ratio':>8}   quartiles of the turns")
     worst = 0.0
     for name in options.layers:
         work = builder_of(name, {}, name)(options.batch_size).to(torch.device(options.device))
@@ -33,12 +34,13 @@ def agreement(options):
         )
         ours, theirs = [], []
         for _ in range(options.turns):
-            ours.append(perfkit.benchmark(work.module, *work.inputs, loss_fn=work.loss_fn).wall.median_ms)
-            theirs.append(timer.blocked_autorange().median * 1000)
-        turns = " ".join(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
-        our_ms, their_ms = statistics.median(ours), statistics.median(theirs)
-        worst = max(worst, abs(our_ms / their_ms - 1))
-        print(f"{name:14}{our_ms:12.4f}{their_ms:12.4f}{our_ms / their_ms:8.3f}   {turns}")
+            result = perfkit.benchmark(work.module, *work.inputs, loss_fn=work.loss_fn, runs=3)
+            ours.append(result.wall.median_ms)
+            theirs.append(timer.blocked_autorange(min_run_time=0.03).median * 1000)
+        low, ratio, high = statistics.quantiles(a / b for a, b in zip(ours, theirs, strict=True))
+        worst = max(worst, abs(ratio - 1))
+        medians = f"{statistics.median(ours):12.4f}{statistics.median(theirs):12.4f}"
+        print(f"{name:14}{medians}{ratio:8.3f}   {low:.3f} to {high:.3f}")
     print(f"The largest difference is {worst:.1%}.")
     return worst <= 0.05
 
@@ -78,7 +80,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=25)
     parser.add_argument("--trials", type=int, default=10)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)

@@ -2,18 +2,19 @@
 
     python benchmarks/profiler_overhead.py tiny     # target: under 0.3 ms
     python benchmarks/profiler_overhead.py 50ms     # target: under 2%
+    python benchmarks/profiler_overhead.py 50ms --threads 2  # the same, with no core to spare on 2 cores
 
-A plain trainer and a measured one run in two processes and take short turns, so that the machine's
-drift hits both alike. Every step but Lightning's first counts, memory samples included. The writer is
-held still in the plain side's turns, so that whatever it costs falls on the measured side. The peer,
-measured likewise, is Lightning's SimpleProfiler with the stock MLFlowLogger logging each step's time.
+A plain trainer and a measured one take short turns on the same weights, so that the machine's drift hits
+both alike. They share a thread, since two processes differ by more than the target, by their heaps alone.
+Every step but Lightning's first counts, memory samples and module surveys included. The writer is held
+still in the plain side's turns, so that whatever it costs falls on the measured side. The peer, measured
+likewise, is Lightning's SimpleProfiler with the stock MLFlowLogger logging each step's time.
 """
 
 import argparse
 import contextlib
 import logging
 import math
-import multiprocessing
 import os
 import statistics
 import tempfile
@@ -23,19 +24,20 @@ import warnings
 import psutil
 import pytorch_lightning as pl
 import torch
+from greenlet import getcurrent, greenlet
 from torch import nn
 
 import perfkit
 from perfkit.tracking.store import Store
 
-TURN_S = 0.2
-SATURATED_TURN_S = 1.2  # Long enough for the writer to see that training has every core.
+TURN_S = 0.05
+PEER_TURNS = 60
 
 
-class Mlp(pl.LightningModule):
-    def __init__(self, width, depth):
+class Task(pl.LightningModule):
+    def __init__(self, net):
         super().__init__()
-        self.net = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(depth)))
+        self.net = net
 
     def training_step(self, batch, batch_idx):
         return self.net(batch).square().mean()
@@ -53,31 +55,25 @@ class LogStepTime(pl.Callback):
 
 
 class Batches:
-    """Waits for its side's turn, and reports how long the turn's steps took."""
+    """Hands the thread back after each turn, with the seconds that the turn's steps took."""
 
-    def __init__(self, batch, steps_a_turn, turns, pipe):
-        self.batch, self.steps_a_turn, self.turns, self.pipe = batch, steps_a_turn, turns, pipe
+    def __init__(self, batch, steps_a_turn, turns):
+        self.batch, self.steps_a_turn, self.turns = batch, steps_a_turn, turns
 
     def __len__(self):
         return self.steps_a_turn * self.turns + 2
 
     def __iter__(self):
         yield self.batch
-        self.pipe.send("ready")
+        getcurrent().parent.switch()
         for _ in range(self.turns):
-            self.pipe.recv()
             began = time.perf_counter()
             yield from [self.batch] * self.steps_a_turn
-            self.pipe.send(time.perf_counter() - began)
-        self.pipe.recv()
+            getcurrent().parent.switch(time.perf_counter() - began)
         yield self.batch
 
 
-def train(side, shape, threads, steps_a_turn, turns, pipe):
-    torch.set_num_threads(threads)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    rows, width, depth = shape
+def train(side, net, batches):
     options = {"logger": False}
     if side == "perfkit":
         options = {"logger": perfkit.mlflow_logger("overhead"), "callbacks": [perfkit.StepProfiler()]}
@@ -90,83 +86,78 @@ def train(side, shape, threads, steps_a_turn, turns, pipe):
             "log_every_n_steps": 1,
         }
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-    trainer = pl.Trainer(accelerator="cpu", max_epochs=1, **quiet, **options)
-    trainer.fit(Mlp(width, depth), Batches(torch.randn(rows, width), steps_a_turn, turns, pipe))
+    pl.Trainer(accelerator="cpu", max_epochs=1, **quiet, **options).fit(Task(net), batches)
 
 
-def shape_for(case):
-    """Rows, width and depth of a model whose step is tiny, or takes about 50 ms here."""
-    if case == "tiny":
-        return 4, 8, 1
-    model, rows = Mlp(256, 12), 256
-    optimizer = model.configure_optimizers()
-    for _ in range(4):
+def workload(case):
+    """A network and a batch whose step is tiny, or takes about 50 ms here."""
+    width, depth, rows = (8, 1, 4) if case == "tiny" else (256, 12, 256)
+    net = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(depth)))
+    for _ in range(0 if case == "tiny" else 4):
         times = []
-        for batch in [torch.randn(rows, 256)] * 5:
+        for batch in [torch.randn(rows, width)] * 5:
             began = time.perf_counter()
-            optimizer.zero_grad()
-            model.training_step(batch, 0).backward()
-            optimizer.step()
+            net.zero_grad()
+            net(batch).square().mean().backward()
             times.append(time.perf_counter() - began)
         rows = round(rows * 0.05 / statistics.median(times))
-    return rows, 256, 12
+    return net, torch.randn(rows, width)
 
 
-def measure(side, shape, threads, steps_a_turn, turns):
+def measure(side, net, batches):
     """Milliseconds a step in each turn, plain and with `side`."""
-    context = multiprocessing.get_context("spawn")
-    pipes, processes = {}, {}
-    for name in ("plain", side):  # One after the other, so that the writer's start is not got over early.
-        pipes[name], theirs = context.Pipe()
-        processes[name] = context.Process(
-            target=train, args=(name, shape, threads, steps_a_turn, turns, theirs)
-        )
-        processes[name].start()
-        theirs.close()
-        pipes[name].recv()
-    writers = psutil.Process(processes[side].pid).children()
-    times = {name: [] for name in pipes}
+    fits = {name: greenlet(train) for name in ("plain", side)}
+    for name, fit in fits.items():
+        fit.switch(name, net, batches)
+    writers = psutil.Process().children()
+    times = {name: [] for name in fits}
     try:
-        for turn in range(turns):
-            for name in sorted(pipes, reverse=turn % 2 == 1):
+        for turn in range(batches.turns):
+            for name in sorted(fits, reverse=turn % 2 == 1):
                 for writer in writers:
                     writer.suspend() if name == "plain" else writer.resume()
-                time.sleep(0.01)  # The other side's threads spin for a moment before they sleep.
-                pipes[name].send("go")
-                times[name].append(1000 * pipes[name].recv() / steps_a_turn)
+                times[name].append(1000 * fits[name].switch() / batches.steps_a_turn)
     finally:
         for writer in writers:
             writer.resume()
-    for name, process in processes.items():
-        pipes[name].send("end")
-        process.join()
+    used, began = sum(sum(writer.cpu_times()[:2]) for writer in writers), time.perf_counter()
+    for fit in reversed(fits.values()):
+        fit.switch()
+    if writers:
+        waited = time.perf_counter() - began
+        print(f"{side}: its writer used {used:.1f} s of CPU meanwhile; the end of fit took {waited:.1f} s")
     return times["plain"], times[side]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("case", choices=["tiny", "50ms"])
+    parser.add_argument("cases", nargs="+", choices=["tiny", "50ms"])
     parser.add_argument("--seconds", type=float, default=20, help="about how long each side trains")
     parser.add_argument("--threads", type=int, default=1, help="torch's threads; 1 leaves the writer a core")
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    turn_s = TURN_S if arguments.threads == 1 else SATURATED_TURN_S
-    shape, turns = shape_for(arguments.case), round(arguments.seconds / turn_s)
-    steps_a_turn = round(turn_s * (1000 if arguments.case == "tiny" else 20))
-    sides = [("perfkit", steps_a_turn, turns), ("stock", min(steps_a_turn, 20), 10)]
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Store.chosen().create()
-        for side, steps, count in sides[: 1 if arguments.no_peer else None]:
-            plain, measured = measure(side, shape, arguments.threads, steps, count)
-            added = [ours - theirs for ours, theirs in zip(measured, plain, strict=True)]
-            base, mean = statistics.mean(plain), statistics.mean(added)
-            error = 2 * statistics.stdev(added) / math.sqrt(count)
-            print(
-                f"{side}: {steps * count} steps of {base:.2f} ms; adds {mean:.3f} ± {error:.3f} ms "
-                f"({mean / base:.1%}); in the median turn {statistics.median(added):.3f} ms"
-            )
+        for case in arguments.cases:
+            net, batch = workload(case)
+            steps_a_turn = round(TURN_S * (1000 if case == "tiny" else 20))
+            sides = [
+                ("perfkit", steps_a_turn, round(arguments.seconds / TURN_S)),
+                ("stock", min(steps_a_turn, 4), PEER_TURNS),
+            ]
+            for side, steps, turns in sides[: 1 if arguments.no_peer else None]:
+                plain, measured = measure(side, net, Batches(batch, steps, turns))
+                added = [ours - theirs for ours, theirs in zip(measured, plain, strict=True)]
+                base, mean = statistics.mean(plain), statistics.mean(added)
+                error = 2 * statistics.stdev(added) / math.sqrt(turns)
+                print(
+                    f"{side}: {steps * turns} steps of {base:.2f} ms; adds {mean:.3f} ± {error:.3f} ms "
+                    f"({mean / base:.1%}); in the median turn {statistics.median(added):.3f} ms"
+                )
 
 
 if __name__ == "__main__":

@@ -34,5 +34,8 @@ for batch_size in (32, 128):
     trainer.fit(Autoencoder(), DataLoader(torch.randn(3840, 256), batch_size=batch_size))
     run_ids.append(logger.run_id)
 
-# In a shell: perfkit compare --experiment batch-sizes
-subprocess.run([sys.executable, "-m", "perfkit", "compare", *run_ids], check=True)
+# In a shell: perfkit compare --experiment batch-sizes --html comparison.html
+# In CI, add --fail-if-slower 5%. These batch sizes differ, so it would go by time per sample.
+subprocess.run(
+    [sys.executable, "-m", "perfkit", "compare", *run_ids, "--html", "comparison.html"], check=True
+)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import sys
 import uuid
@@ -108,7 +109,7 @@ def _so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
         ) from None
     if saved.finished or restart:
         return fresh
-    before, now = (results.config.model_dump() | results.machine for results in (saved, fresh))
+    before, now = (json.loads(results.config.to_json()) | results.machine for results in (saved, fresh))
     if different := [name for name in now if before.get(name) != now[name]]:
         raise PerfkitError(
             f"{output} holds an unfinished sweep that differs in {', '.join(different)}. "

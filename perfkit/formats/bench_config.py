@@ -27,7 +27,7 @@ class SweepConfig(Settings, Document):
     version: int = 1
     # By name: its options, where "layer" says what it is if the name does not. None: the built-in ones.
     layers: dict[Name, dict[str, Any]] | None = Field(None, min_length=1)
-    batch_sizes: list[Annotated[int, Field(ge=1, le=2**31)]] = Field([16, 64], min_length=1)
+    batch_sizes: list[Annotated[int, Field(ge=1, le=2**31)]] = Field([8, 32], min_length=1)
     # By name: what is done to the layer, in order. None: the quick built-in ones.
     variants: dict[Name, Annotated[list[Name], Field(min_length=1)]] | None = None
     input_grad: bool = False

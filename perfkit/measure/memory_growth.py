@@ -44,16 +44,18 @@ class GrowthWatch:
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._cuda = [device for device in devices if device.type == "cuda"]
         self._readings: dict[str, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=_READINGS))
-        self._due_batch = 0
+        self.due_batch = 0
         self._due_at = time.perf_counter() - _FREE_S / _TIME_SHARE
         self._mallinfo = _glibcs_count()
         self.found: Growth | None = None
 
     def look(self, batches: int, batch: Any) -> None:
         """Call at the same point of each batch."""
-        if batches < self._due_batch or (began := time.perf_counter()) < self._due_at:
+        began = time.perf_counter()
+        # The first readings are taken whatever they cost, or a short fit's verdict would depend on the clock.
+        if batches < self.due_batch or (began < self._due_at and len(self._readings["cpu"]) == _READINGS):
             return
-        self._due_batch = batches + min(max(1, batches // _SPREAD), _MOST_BATCHES_BETWEEN)
+        self.due_batch = batches + min(max(1, batches // _SPREAD), _MOST_BATCHES_BETWEEN)
         levels = {str(device): torch.cuda.memory_allocated(device) for device in self._cuda}
         levels["cpu"] = self._host_bytes()
         in_batch = bytes_by_device(distinct_storages(tensors_in(batch)))  # Ever longer batches are no leak.
@@ -65,7 +67,7 @@ class GrowthWatch:
     def judge(self, fewest: int = _FEWEST_READINGS) -> None:
         for device, readings in self._readings.items():
             if self.found or len(readings) < fewest:
-                return
+                continue
             rises = [(b[1] - a[1], b[0] - a[0]) for a, b in itertools.pairwise(readings)]
             steady = sum(rise > 0 for rise, _ in rises) >= _RISING_SHARE * len(rises)
             if steady and statistics.median(rise for rise, _ in rises) * len(rises) >= _LEAST_GROWTH:

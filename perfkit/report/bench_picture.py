@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -21,7 +21,7 @@ _WIDTH, _LINE_HEIGHT, _NAME_LENGTH, _LEGEND_COLUMNS = 9.0, 0.11, 32, 4
 
 def ratios_svg(report: BenchmarkReport) -> str:
     variants = [name for name in report.variants if name != CONTROL] or [CONTROL]
-    styles = {
+    styles: dict[str, dict[str, Any]] = {
         name: {"color": PALETTE[at % len(PALETTE)], "marker": _MARKERS[at % len(_MARKERS)], "markersize": 5}
         for at, name in enumerate(variants)
     }
@@ -42,9 +42,9 @@ def ratios_svg(report: BenchmarkReport) -> str:
         panels["time"].set_yticks([(at + 0.5) * band for at in range(len(labels))], labels, fontsize=9)
         panels["time"].set_ylim(band * bands, 0)
         picture.legend(
-            [Line2D([], [], linestyle="", **style) for style in styles.values()],  # type: ignore[arg-type]
+            [Line2D([], [], linestyle="", **style) for style in styles.values()],
             [one_line(name, _NAME_LENGTH) for name in variants],
-            loc="outside upper center",
+            loc="outside upper left",
             ncols=min(len(variants), _LEGEND_COLUMNS),
         )
         return to_svg(picture)

@@ -16,6 +16,7 @@ BUSY_WAIT_S = 30.0  # While other processes have the cores, training among them.
 TRAINING_WAIT_S = 300.0  # While training alone has them all.
 _CPU_SHARE = 0.012  # of the run's age, which the writer may take from training meanwhile
 _LOOK_S = 0.5
+_LULL_S = 5.0  # Training that had every core will want them again after a shorter pause.
 
 
 class SpareCore:
@@ -31,12 +32,13 @@ class SpareCore:
         # Loading MLflow takes seconds of CPU, so the first wait is the longest.
         affordable = self._born + time.process_time() / _CPU_SHARE if self._has_run else float("inf")
         deadline, self._has_run, self.training_has_all = began + BUSY_WAIT_S, True, False
-        before = self._reading()
+        before, idle_for = self._reading(), 0.0
         while time.monotonic() < deadline and not self._awaited.wait(_LOOK_S):
             now = self._reading()
             seconds, idle, trained = (later - earlier for later, earlier in zip(now, before, strict=True))
             before = now
-            if idle > seconds / 2:
+            idle_for = idle_for + seconds if idle > seconds / 2 else 0.0
+            if idle_for > (_LULL_S if self.training_has_all else 0):
                 self.training_has_all = False
                 return
             if trained > 0.75 * seconds * len(_cores()):

@@ -162,7 +162,7 @@ def test_opacus_in_a_sweep():
 def test_without_opacus_it_is_left_out_or_asked_for(monkeypatch):
     monkeypatch.setattr(variants, "find_spec", lambda name: None)
     assert list(sweep_of().config.variants) == ["control", "fake_quant", "bf16"]
-    with pytest.raises(PerfkitError, match=r"pip install 'perfkit\[opacus\]'"):
+    with pytest.raises(PerfkitError, match="pip install opacus"):
         sweep_of(variants=["grad_sample"])
 
 

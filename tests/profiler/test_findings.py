@@ -85,7 +85,8 @@ class Hoarder(Regression):
 
 
 @pytest.mark.parametrize("steps", [18, 60])
-def test_memory_that_grows_is_warned_of_once(steps):
+def test_memory_that_grows_is_warned_of_once(steps, monkeypatch):
+    monkeypatch.setattr("perfkit.measure.memory_growth._FREE_S", -1)  # As if each reading were slow.
     with pytest.warns(PerfkitWarning, match="Memory on cpu grows by 1.0 MiB a step") as caught:
         _, profile = profile_of(model=Hoarder(), data=loader(4 * steps))
     assert sum(warning.category is PerfkitWarning for warning in caught) == 1
@@ -188,6 +189,7 @@ def test_the_files_hold_every_module_and_names_stay_text():
     assert [row["module"] for row in rows] == ["(outside modules)", "net", names[0], f"'{names[1]}", names[2]]
     own = sum(float(row["forward_ms"]) + float(row["backward_ms"]) for row in rows)
     assert float(rows[0]["ms_with_children"]) == pytest.approx(own, abs=0.01)
+    assert all(Path("logs", sheet).exists() for sheet in ("summary.svg", "plan.svg"))
     for path in ("report.html", "profile/modules.svg"):
         page = Path("logs", path).read_text()
         assert "&lt;script&gt;" in page and "<script>alert" not in page

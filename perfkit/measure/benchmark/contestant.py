@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,14 +49,16 @@ class Contestant:
             for tensor in workload.input_tensors():  # Without weights, backward is for the inputs.
                 tensor.requires_grad_(tensor.is_floating_point())
         called = DistributedDataParallel(module) if settings.ranks > 1 else module
-        self._step, self._stages = _step_of(workload, called, settings.forward_only)
         self._release = _gradient_release(workload)
+        self._step, self._stages = _step_of(workload, called, self._release, settings.forward_only)
 
     def warm_up(self) -> Entry:
         settings, workload = self._settings, self.workload
         seed_all(settings.seed, self._devices)
+        if settings.warmup:
+            self._step()  # Untimed: it may compile, which needs the garbage collector.
         # One more step says how many repeats fill a run.
-        count = settings.warmup + (settings.repeats is None)
+        count = max(settings.warmup - 1, 0) + (settings.repeats is None)
         times = [time_calls(self._step, self._devices).ms for _ in range(count)]
         self._release()
         return Entry(
@@ -114,7 +115,7 @@ class Contestant:
             torch.distributed.barrier()
 
 
-def _gradient_release(workload: Workload) -> Callable[[], None]:
+def _gradient_release(workload: Workload) -> Action:
     root = workload.module
     # Opacus frees its per-sample gradients in a `zero_grad` of its own, which no wrapper would call.
     special = [
@@ -134,10 +135,11 @@ def _gradient_release(workload: Workload) -> Callable[[], None]:
     return release
 
 
-def _step_of(workload: Workload, called: nn.Module, forward_only: bool) -> tuple[Action, list[Action]]:
+def _step_of(
+    workload: Workload, called: nn.Module, release: Action, forward_only: bool
+) -> tuple[Action, list[Action]]:
     """The step in one piece, and in three."""
     inputs, kwargs, loss_fn = workload.inputs, workload.kwargs, workload.loss_fn
-    release = _gradient_release(workload)
     outputs: list[Any] = []
 
     def step() -> None:

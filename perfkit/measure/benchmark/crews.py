@@ -120,7 +120,7 @@ class Workers(Crew):
             arguments = [theirs.fileno(), rank, self.ranks, self._device, self._threads, meeting]
             with theirs:
                 self._processes[ours] = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, arguments)],
+                    [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, *map(str, arguments)],
                     stdin=subprocess.PIPE,
                     pass_fds=[theirs.fileno()],
                     env=environment,

@@ -50,7 +50,7 @@ def bf16_true(workload: Workload) -> Workload:
 
 
 def compiled(workload: Workload) -> Workload:
-    module: Any = torch.compile(workload.module, dynamic=False, isolate_recompiles=True)
+    module: Any = torch.compile(workload.module, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
     return replace(workload, module=module)
 
 
@@ -157,5 +157,5 @@ def variant_named(typed: str, where: str) -> Variant:
     """`where` names the config's entry in a refusal."""
     name = built_in(typed, VARIANTS)
     if name in _OPACUS and not find_spec("opacus"):
-        raise PerfkitError(f"{where}: {typed!r} needs Opacus. Install it: pip install 'perfkit[opacus]'")
+        raise PerfkitError(f"{where}: {typed!r} needs Opacus. Install it: pip install opacus")
     return VARIANTS[name] if name else partial(_users_own, imported(typed, VARIANTS, where))

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.step_profile import OutOfMemory, StepProfile
 from perfkit.measure.memory_census import take_census
@@ -64,6 +66,7 @@ class FitReport:
     def _log_artifacts(self, profile: StepProfile) -> None:
         from perfkit.report.module_picture import module_picture
         from perfkit.report.run_page import run_page
+        from perfkit.report.sheets import PLAN_SHEET, SUMMARY_SHEET, plan_sheet, summary_sheet
 
         log, findings = self._log, [str(finding) for finding in profile.findings]
         log.log_artifact("profile/profile.json", profile.to_json())
@@ -71,9 +74,14 @@ class FitReport:
         if profile.modules:
             log.log_artifact("profile/modules.csv", profile_tables.modules_csv(profile.modules))
             log.log_artifact("profile/modules.svg", module_picture(profile))
+        name = log.run_name or profile.model
+        log.log_artifact(SUMMARY_SHEET, summary_sheet(name, profile.summary, log.pictures))
+        log.log_artifact(PLAN_SHEET, plan_sheet(name, log.pictures))
+        # Not `trainer.callback_metrics`, which may wait for the other ranks.
+        own = self._trainer._logger_connector._callback_metrics
         page = run_page(
-            log.run_name or profile.model,
-            profile.summary,
+            name,
+            {key: float(value) for key, value in own.items() if _is_scalar(value)} | profile.summary,
             params=log.params,
             findings=findings,
             pictures=log.pictures,
@@ -82,6 +90,10 @@ class FitReport:
         )
         if page:
             log.log_artifact("report.html", page)
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
 
 
 def _warn(message: str) -> None:

@@ -29,6 +29,7 @@ _LARGER = 1.05
 class StepMemory:
     def __init__(self, trainer: Trainer, devices: Sequence[torch.device]) -> None:
         self._trainer = trainer
+        self._has_peers = trainer.world_size > 1
         self._names = [str(device) for device in devices]
         self._cuda = CudaPeaks(devices)
         self.meter: MemoryMeter | None = None
@@ -52,7 +53,7 @@ class StepMemory:
             self._largest = 0
             return self._batches <= _FIRST_BATCHES
         since = self._batches - self._sampled_batch
-        if self._trainer.world_size > 1:
+        if self._has_peers:
             routine = self._batches % _BATCHES_BETWEEN_ON_RANKS == 0
         else:
             routine = since >= _LEAST_BATCHES_BETWEEN and time.perf_counter() >= self._due_at

@@ -96,7 +96,9 @@ class Recording:
         self._memory = StepMemory(trainer, devices)
         self._validation = ValidationMemory(trainer, devices, blocked=self._memory.blocked)
         self._surveys = Surveys(trainer, devices, may_count=not self._memory.blocked)
-        self._shape = BatchShape((), None)
+        # Of the latest batch. Most are shaped like the one before, and a step may be short.
+        self._shapes: list[tuple[int, ...]] | None = None
+        self._shape, self._elements = BatchShape((), None), 0
         self._may_have_changed = True
         self._figures: dict[str, float] = {}  # For the summary, beside those of the steps.
         self._warnings: dict[str, Finding] = {}
@@ -110,6 +112,8 @@ class Recording:
         self._peak_tflops = peak_tflops_of(trainer, devices, peak_tflops)
         self._loop = trainer.fit_loop.epoch_loop
         self._planners = [callback for callback in trainer.callbacks if hasattr(callback, "_planning")]  # type: ignore[attr-defined]
+        # If training_step takes the loader's iterator, its batch is known only afterwards.
+        self._fetches_by_itself = hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper")
         self._index_offset = 0
         with contextlib.suppress(TypeError):  # No logger, or one that cannot be a key.
             if trainer.ckpt_path is None:
@@ -123,16 +127,15 @@ class Recording:
         planning = self._is_planning()
         steady = self._batches >= WARM_UP_BATCHES and not planning
         if self._may_have_changed or self._loop.batch_idx == 0:
-            self._may_have_changed = False
+            self._may_have_changed, self._shapes = False, None  # A new epoch may have a new loader.
             self._surveys.note_regime(self._planners)
         step = self._step = Step(self._loop.total_batch_idx + self._index_offset, steady)
         self._batches += 1
         self._trained = False
-        shapes = collated_shapes(batch)
-        if not self._fetches_by_itself():
-            self._count(step, batch, shapes)
+        if not self._fetches_by_itself:
+            self._count(step, batch)
         self._memory.begin()
-        if self._memory.is_due(sum(map(math.prod, shapes)), steady):
+        if self._memory.is_due(self._elements, steady):
             self._clock.enter(PAUSED)
             self._memory.start_meter(batch)
             self._clock.leave()
@@ -150,8 +153,8 @@ class Recording:
         if (step := self._step) is None:
             return
         self._trained = True
-        if self._fetches_by_itself():
-            self._count(step, batch, collated_shapes(batch))
+        if self._fetches_by_itself:
+            self._count(step, batch)
         self._may_have_changed = self._is_planning()
         if step.metered:
             self._clock.enter(PAUSED)
@@ -160,7 +163,7 @@ class Recording:
         if step.metered:
             self._clock.leave()
         step.flops, step.peak_tflops = self._surveys.flop_model.flops(self._shape), self._peak_tflops
-        if step.steady and not self._growth.found:
+        if step.steady and self._batches >= self._growth.due_batch and not self._growth.found:
             self._growth.look(self._batches, batch)
             self._tell_of_growth()
         if retries := step.memory.get("memory/allocator_retries"):
@@ -222,8 +225,9 @@ class Recording:
     @_harmless
     def _close_step(self, completed: bool) -> None:
         step, self._step = self._step, None
-        self._surveys.end(None)
-        self._memory.abandon()
+        if step is None or step.metered:
+            self._surveys.end(None)
+            self._memory.abandon()
         # An exception in a later hook does not undo a batch that was trained on.
         if step and (completed or self._trained):
             step.samples, step.timestamp_ms = self._samples(step), now_ms()
@@ -341,18 +345,16 @@ class Recording:
             self._summary.add(step)
 
     def _is_planning(self) -> bool:
-        return any(planner._planning for planner in self._planners)
+        return bool(self._planners) and any(planner._planning for planner in self._planners)
 
-    def _fetches_by_itself(self) -> bool:
-        """Whether training_step takes the loader's iterator, so that its batch is known only afterwards."""
-        return hasattr(self._trainer.fit_loop._data_fetcher, "iterator_wrapper")
-
-    def _count(self, step: Step, batch: Any, shapes: list[tuple[int, ...]]) -> None:
+    def _count(self, step: Step, batch: Any) -> None:
+        if (shapes := collated_shapes(batch)) != self._shapes:
+            self._shapes, self._elements = shapes, sum(map(math.prod, shapes))
+            self._evident_size = evident_batch_size(batch, self._trainer, shapes)
+            self._shape = BatchShape(tuple(shapes), self._evident_size)
         if self._batch_size_fn:
             step.samples = self._ask(self._batch_size_fn, "batch_size_fn", batch)
-        else:
-            self._evident_size = evident_batch_size(batch, self._trainer, shapes)
-        self._shape = BatchShape(tuple(shapes), step.samples or self._evident_size)
+            self._shape = BatchShape(self._shape.shapes, step.samples)
         if self._length_fn:
             step.tokens = self._ask(self._length_fn, "length_fn", batch)
 

@@ -32,6 +32,7 @@ _BATCHES_BETWEEN_ON_RANKS = 1001
 class Surveys:
     def __init__(self, trainer: Trainer, devices: Sequence[torch.device], *, may_count: bool) -> None:
         self._trainer, self._devices, self._may_count = trainer, devices, may_count
+        self._has_peers = trainer.world_size > 1
         self.running: ModuleSurvey | None = None
         self._patches = Patches()
         self._tries = self._surveyed_batch = 0
@@ -67,7 +68,7 @@ class Surveys:
                 self._tries += 1
                 return True
         self._counts = self._may_count
-        if self._trainer.world_size > 1:
+        if self._has_peers:
             return batches % _BATCHES_BETWEEN_ON_RANKS == 0
         return (
             batches >= self._surveyed_batch + _LEAST_BATCHES_BETWEEN and time.perf_counter() >= self._due_at
