@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
 
 from perfkit.formats.files import Document, Record
+from perfkit.formats.limits import MAX_OPS
 from perfkit.formats.sizes import format_size
 
 OpKey = tuple[str, str, int]  # module path, op name, occurrence in the step
@@ -56,7 +57,7 @@ class CheckpointPlan(Document):
     notes: list[str] = Field(default_factory=list)
     # The share of each compiled region's activations that torch.compile may keep.
     compiler_budget: Annotated[float, Field(ge=0, le=1)] | None = None
-    recompute: dict[ValueKey, Hold]
+    recompute: dict[ValueKey, Hold] = Field(max_length=MAX_OPS)
 
     @property
     def share(self) -> float:

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from perfkit.formats.files import Document, Record, read_json
+from perfkit.formats.limits import MAX_DEVICES
 
 GB = 10**9
+
+
+def _not_tiny(rate: float) -> float:
+    if rate < 1e-12:
+        raise ValueError("it is so small that times would be infinite")
+    return rate
+
+
+Rate = Annotated[float, Field(gt=0), AfterValidator(_not_tiny)]
 
 
 class Channel(Record):
@@ -18,8 +28,8 @@ class Channel(Record):
 
     type: str = ""
     id: int | str | None = None
-    bandwidth: PositiveFloat  # 2**30 bits a second
-    latency_ms: NonNegativeFloat = 0.0
+    bandwidth: Rate  # 2**30 bits a second
+    latency_ms: float = Field(0.0, ge=0, le=1e12)
 
 
 class Link(Record):
@@ -32,10 +42,10 @@ class Device(Record):
     type: str = "gpu"
     id: int | str | None = None
     name: str | None = None  # what torch calls it
-    clock: PositiveFloat | None = None  # MHz; nothing takes less than one tick
-    peak_gflops: PositiveFloat
+    clock: Rate | None = None  # MHz; nothing takes less than one tick
+    peak_gflops: Rate
     memory: NonNegativeFloat  # 10**9 bytes
-    mem_bandwidth: PositiveFloat  # 2**30 bytes a second
+    mem_bandwidth: Rate  # 2**30 bytes a second
     neighbours: list[Link] = Field(default_factory=list)  # one way each; nothing is routed
 
     @property
@@ -46,7 +56,7 @@ class Device(Record):
 class DeviceGraph(Document):
     format: str = "perfkit.device-graph"
     version: int = 1
-    devices: list[Device] = Field(min_length=1)
+    devices: list[Device] = Field(min_length=1, max_length=MAX_DEVICES)
     comm_channels: list[Channel] = Field(default_factory=list)
 
     @classmethod

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import uuid
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, RootModel, ValidationError
 
 from perfkit.errors import PerfkitError
-from perfkit.formats.sizes import MIB, format_size
+from perfkit.formats.limits import MAX_FILE_BYTES, MAX_INTEGER, MAX_NESTING
+from perfkit.formats.sizes import format_size
 
-MAX_FILE_BYTES = 256 * MIB
-MAX_NESTING = 64
+_TELLTALES = {"format": str, "layers": dict}  # The fields that tell the kinds of file apart.
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -75,21 +77,67 @@ def format_of(data: Any) -> str | None:
 
 
 def validate(model: type[Model], data: Any, source: str) -> Model:
+    if isinstance(data, dict) and not issubclass(model, RootModel):
+        _check_spelling(data, model.model_fields, source)
     try:
-        return model.model_validate(data)
+        read = model.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"])) or "the top level"
-        cause = first["msg"].removeprefix("Value error, ").rstrip(".")
-        found = "" if isinstance(first["input"], dict | list) else f" (found {first['input']!r:.60})"
-        raise PerfkitError(f"{source}: {field}: {cause}{found}. Correct that field.") from None
+        faults = error.errors()
+        # A mistyped field is also a missing one, and the typo is the cause.
+        fault = next((fault for fault in faults if fault["type"] == "extra_forbidden"), faults[0])
+        raise _refusal(source, fault["loc"], _cause_of(fault)) from None
+    _check_numbers(data, read, source, ())
+    return read
+
+
+def _check_spelling(given: Iterable[str], known: Container[str], source: str) -> None:
+    """A reader that passes over other tools' fields would otherwise pass over `Stride` too."""
+    for field in given:
+        if field not in known and (meant := str(field).strip().lower()) in known:
+            raise PerfkitError(f"{source}: unknown field {field!r}. Write {meant!r}.")
+
+
+def _refusal(source: str, place: Sequence[object], cause: str) -> PerfkitError:
+    field = ".".join(map(str, place)) or "the top level"
+    return PerfkitError(f"{source}: {field:.200}: {cause}. Correct that field.")
+
+
+def _cause_of(fault: Any) -> str:
+    if fault["type"] == "extra_forbidden":
+        name = str(fault["loc"][-1])
+        untidy = name != name.strip().lower()
+        return "unknown field" + ("; names are in lower case, without spaces" if untidy else "")
+    if fault["type"] == "too_long":
+        return f"it has more entries than the limit of {fault['ctx']['max_length']:,}"
+    cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
+    return cause if isinstance(fault["input"], dict | list) else f"{cause} (found {fault['input']!r:.60})"
+
+
+def _check_numbers(given: Any, read: Any, source: str, place: tuple[object, ...]) -> None:
+    """pydantic takes `true` for 1, and whole numbers of any length."""
+    if isinstance(read, BaseModel):
+        read = read.root if isinstance(read, RootModel) else vars(read)
+    if isinstance(given, dict) and isinstance(read, dict):
+        parts: Any = ((key, item, read.get(key)) for key, item in given.items())
+    elif isinstance(given, list) and isinstance(read, list | tuple):
+        parts = zip(itertools.count(), given, read)
+    else:
+        return
+    for key, item, value in parts:
+        if type(value) not in (int, float):
+            if value and not isinstance(value, str):
+                _check_numbers(item, value, source, (*place, key))
+        elif isinstance(item, bool):
+            raise _refusal(source, (*place, key), f"{str(item).lower()} is not a number")
+        elif isinstance(value, int) and abs(value) > MAX_INTEGER:
+            raise _refusal(source, (*place, key), f"it is larger than the limit of {MAX_INTEGER:,}")
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:  # The last is for an unknown `~user`.
         cause = getattr(error, "strerror", None) or error
         raise PerfkitError(f"{path}: cannot be read ({cause}). Check the path.") from None
     if len(content) > MAX_FILE_BYTES:
@@ -122,18 +170,34 @@ def parse_json(content: bytes, source: str) -> Any:
         raise too_deep from None
     level = [data]
     for _ in range(MAX_NESTING + 1):
-        nested = (item for item in level if isinstance(item, dict | list))
+        nested = [item for item in level if isinstance(item, dict | list)]
+        keys = (key for item in nested if isinstance(item, dict) for key in item)
+        _check_text("".join([*keys, *(item for item in level if isinstance(item, str))]), source)
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
     if level:
         raise too_deep
+    for name, kind in _TELLTALES.items() if isinstance(data, dict) else ():
+        _check_spelling([key for key, item in data.items() if isinstance(item, kind)], [name], source)
     return data
+
+
+def _check_text(text: str, source: str) -> None:
+    """JSON can spell half a character, which could be neither printed nor saved again."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PerfkitError(f"{source}: {text[error.start]!r} is no Unicode character. Remove it.") from None
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """A reader, or a kill, sees the old file or the whole new one."""
-    target = Path(path).expanduser()
-    partial = target.parent / f".{uuid.uuid4().hex}.partial"
+    target = Path(os.path.expanduser(path))
     try:
+        if target.exists() and not target.is_file():  # Replacing would destroy a pipe or a device.
+            target.write_bytes(content)
+            return
+        target = Path(os.path.realpath(target))  # A link stays one.
+        partial = target.parent / f".{uuid.uuid4().hex}.partial"
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.write_bytes(content)

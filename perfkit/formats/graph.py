@@ -6,18 +6,24 @@ plan changes, so that the peak under any plan can be computed without running it
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from perfkit.formats.files import Document, Record
+from perfkit.formats.limits import MAX_DEVICES, MAX_OPS
+
+_MOST_BYTES = 2**46  # Sums of such sizes still fit in 64 bits.
+Bytes = Annotated[int, Field(ge=0, le=_MOST_BYTES)]
+SignedBytes = Annotated[int, Field(ge=-_MOST_BYTES, le=_MOST_BYTES)]
+Ms = Annotated[float, Field(ge=0, le=1e12)]
 
 
 class Weight(Record):
     """A parameter's or buffer's storage. Tied weights are one `Weight` with several names."""
 
     names: list[str]
-    nbytes: NonNegativeInt
+    nbytes: Bytes
     trainable: bool
 
 
@@ -39,8 +45,8 @@ class Op(Record):
     module: str  # "" is the LightningModule
     inputs: list[NonNegativeInt]  # values
     weights: list[NonNegativeInt] = Field(default_factory=list)
-    forward_ms: NonNegativeFloat
-    backward_ms: NonNegativeFloat = 0.0
+    forward_ms: Ms
+    backward_ms: Ms = 0.0
     flops: NonNegativeInt = 0  # forward only, for the ops that torch's flop counter knows
     operands: list[Operand] = Field(default_factory=list)
     # Its positional arguments that are whole numbers or lists of them, such as strides. Others are None.
@@ -51,10 +57,10 @@ class Replay(Record):
     """How a value can be made again."""
 
     inputs: list[NonNegativeInt]  # values; a shortcut's differ from its op's
-    ms: NonNegativeFloat
-    workspace_bytes: NonNegativeInt = 0
-    residue_bytes: NonNegativeInt = 0  # held in the value's place: a packed mask, a random state
-    prepare_ms: NonNegativeFloat = 0.0  # what making the residue adds to forward
+    ms: Ms
+    workspace_bytes: Bytes = 0
+    residue_bytes: Bytes = 0  # held in the value's place: a packed mask, a random state
+    prepare_ms: Ms = 0.0  # what making the residue adds to forward
     overwrites: NonNegativeInt | None = None  # the input that an in-place op writes
     shortcut: str | None = None
 
@@ -62,7 +68,7 @@ class Replay(Record):
 class Value(Record):
     key: str  # module path, op and occurrence: what plans go by
     op: NonNegativeInt | None  # None for a tensor of the batch
-    nbytes: NonNegativeInt
+    nbytes: Bytes
     shape: list[NonNegativeInt] = Field(default_factory=list)
     device: NonNegativeInt = 0  # index into StepGraph.devices
     overwrites: NonNegativeInt | None = None  # the storage's previous value
@@ -80,9 +86,9 @@ class Moment(Record):
     event: Literal["op", "save", "read", "release", "forget", "other"]
     subject: NonNegativeInt = 0
     # For each device: activation bytes that are not values, at the start and at the most.
-    start_bytes: list[int]
-    peak_bytes: list[int]
-    fixed_bytes: list[int]  # the part of the most that is sized like weights, and not by the batch
+    start_bytes: list[SignedBytes]
+    peak_bytes: list[SignedBytes]
+    fixed_bytes: list[SignedBytes]  # the part of the most that is sized like weights, and not by the batch
 
 
 class StepGraph(Document):
@@ -90,11 +96,11 @@ class StepGraph(Document):
     version: int = 1
     model: str  # the LightningModule's class
     input_shapes: list[list[NonNegativeInt]]
-    devices: list[str]
+    devices: list[str] = Field(max_length=MAX_DEVICES)
     weights: list[Weight]
-    optimizer_state_share: NonNegativeFloat = 0.0  # bytes of state for each trainable byte
-    ops: list[Op]
-    values: list[Value]
+    optimizer_state_share: float = Field(0.0, ge=0, le=1e6)  # bytes of state for each trainable byte
+    ops: list[Op] = Field(max_length=MAX_OPS)
+    values: list[Value] = Field(max_length=MAX_OPS)
     moments: list[Moment]
 
     @model_validator(mode="after")

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, Positive
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.files import read_json, validate
+from perfkit.formats.limits import MAX_LAYERS
 from perfkit.formats.names import nearest_names
 
 Devices = int | list[int]  # A list shards a layer's output channels over those devices.
@@ -50,13 +51,13 @@ class LayerSpec(BaseModel, frozen=True, allow_inf_nan=False):
     dropout_keep_prob: Annotated[float, Field(gt=0, le=1)] = 0.5
     activation_fn: str | None = "relu"
     normalizer_fn: str | None = None
-    layers: dict[str, Any] | None = None
+    layers: dict[str, Any] | None = Field(None, max_length=MAX_LAYERS)
     endpoint: str | None = None
 
 
 class _NetFile(BaseModel):
     name: str = "net"
-    layers: dict[str, Any] = Field(min_length=1)
+    layers: dict[str, Any] = Field(min_length=1, max_length=MAX_LAYERS)
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Net:
         for layer in _flatten(file.layers, source):
             if found.setdefault(layer.name, layer) is not layer:
                 raise PerfkitError(f"{source}: two layers are named {layer.name!r}. Rename one.")
+            if len(found) > MAX_LAYERS:
+                raise PerfkitError(f"{source}: more layers than the limit of {MAX_LAYERS:,}. Merge some.")
         layers = {
             name: replace(layer, parents=tuple(_resolve(at, layer, found, source) for at in layer.parents))
             for name, layer in found.items()

@@ -8,6 +8,7 @@ from typing import Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from perfkit.formats.files import Document
+from perfkit.formats.limits import MAX_DEVICES, MAX_LAYERS
 from perfkit.formats.sizes import format_size
 
 ROOT = ""
@@ -21,8 +22,8 @@ class PlacementPlan(Document):
     version: int = 1
     model: str
     input_shapes: list[list[NonNegativeInt]] = Field(default_factory=list)
-    devices: list[str] = Field(min_length=1)
-    placement: dict[str, NonNegativeInt]  # layer name to index into `devices`
+    devices: list[str] = Field(min_length=1, max_length=MAX_DEVICES)
+    placement: dict[str, NonNegativeInt] = Field(max_length=MAX_LAYERS)  # layer name to index into `devices`
     # Layers of a net whose output channels are divided. `placement` has the first of their devices.
     shards: dict[str, list[NonNegativeInt]] = Field(default_factory=dict)
     # Of a pipeline, whose devices are ranks: the modules that begin stages 1, 2, …, and what it was made for.

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from perfkit.errors import PerfkitError
+from perfkit.formats.device_graph import Rate
 from perfkit.formats.files import Model, Record, read_json, validate
 from perfkit.formats.names import nearest_names
 
@@ -25,8 +26,8 @@ class SimulatorOptions(Record):
     batches: PositiveInt = 1
     pipeline_batches: PositiveInt = 1  # how many may be in flight
     batch_size: PositiveInt = 128  # for a net; a traced step has its own
-    simulator_comp_penalty: PositiveFloat = 1.0  # efficiencies, which divide times
-    simulator_comm_penalty: PositiveFloat = 1.0
+    simulator_comp_penalty: Rate = 1.0  # efficiencies, which divide times
+    simulator_comm_penalty: Rate = 1.0
     device_memory_utilization: PositiveFloat = 1.0
     checkpoint_budget: Annotated[float, Field(gt=0, le=1)] = 1.0  # the budget= that training will use
 
@@ -118,7 +119,7 @@ class RunConfig:
             search_options=rest,
             simulator=simulator,
             shared=shared,
-            log_dir=Path(file.log_dir).expanduser() if file.log_dir else None,
+            log_dir=Path(os.path.expanduser(file.log_dir)) if file.log_dir else None,
             benchmark_solution=file.benchmark_solution,
             seed=file.seed,
             display_options=tuple(key for key in (*data, *file.optimizer_args) if key in DISPLAY_OPTIONS),
@@ -137,7 +138,7 @@ def read_options(kind: type[Model], options: dict[str, Any], source: str, *other
 
 
 def _find(written: str, field: str, config: str) -> Path:
-    path, folder = Path(written.strip()).expanduser(), Path(config).expanduser().resolve().parent
+    path, folder = Path(os.path.expanduser(written.strip())), Path(config).expanduser().resolve().parent
     for base in (Path(), folder, *folder.parents):
         if os.path.isfile(base / path):
             return base / path

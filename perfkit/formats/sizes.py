@@ -9,6 +9,7 @@ from numbers import Real
 from perfkit.errors import PerfkitError
 
 MIB = 2**20
+MAX_SIZE = 2**56
 _UNITS = {"b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -21,7 +22,7 @@ def parse_size(value: object, name: str) -> int:
     """Bytes, from text with a unit ("6GiB", "6 gb") or from a whole number of bytes."""
     remedy = f'Give a size with its unit, such as {name}="6GiB" or "500 MB".'
     if isinstance(value, Real) and not isinstance(value, bool):
-        size = float(value)
+        size = _as_float(value)
         if 0 < size < 1024:  # More likely GiB or MiB than bytes.
             raise PerfkitError(f"{name}={value!r} is ambiguous. {remedy}")
     else:
@@ -31,7 +32,9 @@ def parse_size(value: object, name: str) -> int:
         if not match or match[2] not in _UNITS:
             raise PerfkitError(f"{name}={value!r} is not a size. {remedy}")
         size = float(match[1]) * _UNITS[match[2]]
-    if not 1 <= size < math.inf:
+    if size > MAX_SIZE:
+        raise PerfkitError(f"{name}={value!r:.60} is more than any device holds. {remedy}")
+    if not size >= 1:
         raise PerfkitError(f"{name}={value!r} is not a positive size. {remedy}")
     return int(size)
 
@@ -40,7 +43,7 @@ def parse_share(value: object, name: str) -> float:
     """A share above 0 and up to 1, from 0.4, "0.4" or "40%"."""
     remedy = f'Give a share above 0 and up to 1, such as {name}=0.4 or "40%".'
     if isinstance(value, Real) and not isinstance(value, bool):
-        share, percent = float(value), False
+        share, percent = _as_float(value), False
     elif match := re.fullmatch(rf"{_NUMBER}\s*(%?)", str(value).strip()):
         percent = bool(match[2])
         share = float(match[1]) / (100 if percent else 1)
@@ -51,6 +54,13 @@ def parse_share(value: object, name: str) -> float:
     if not 0 < share <= 1:
         raise PerfkitError(f"{name}={value!r} is out of range. {remedy}")
     return share
+
+
+def _as_float(value: Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
 
 
 def format_size(size: float) -> str:

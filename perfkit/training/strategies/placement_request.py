@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +80,8 @@ def _read_devices(devices: Any) -> list[torch.device]:
 
 def _device(purpose: str, device: Any, listed: list[torch.device] | None) -> torch.device:
     """A number counts within `devices=`, else within this machine's accelerators."""
+    if isinstance(device, str) and re.fullmatch(r"[0-9]{1,9}", device.strip()):
+        device = int(device)
     if type(device) is not int:
         return parse_device(device, purpose)
     among = listed or accelerators() or [CPU]
