@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,14 @@ def compiled(function: Function) -> Function:
     """For loops that allocate nothing: without reference counts they compile and run much faster."""
     options: dict[str, Any] = {"nogil": True, "_nrt": False}
     try:
-        return cast(Function, numba.njit(function, cache=True, **options))
+        dispatcher: Any = numba.njit(function, cache=True, **options)
     except RuntimeError:  # No folder can take the cache.
         return cast(Function, numba.njit(function, **options))
+    save = dispatcher._cache.save_overload
+
+    def save_if_there_is_room(*args: Any) -> None:
+        with contextlib.suppress(OSError):  # numba would let a full disk end the training run.
+            save(*args)
+
+    dispatcher._cache.save_overload = save_if_there_is_room
+    return cast(Function, dispatcher)

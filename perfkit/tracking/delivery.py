@@ -70,7 +70,7 @@ class Delivery:
                     kind, ms, *rest = json.loads(line)
                     last_ms, closed = max(last_ms, ms), closed or kind == records.CLOSED
                     if kind == records.STATUS:
-                        began, ended = True, rest != ["RUNNING"]
+                        began, ended, closed = True, rest != ["RUNNING"], False
         if began and not ended and self.client.get_run(self._run_id).info.status == "RUNNING":
             self._set_status("FINISHED" if closed else "KILLED", last_ms)
 

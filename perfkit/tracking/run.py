@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import getpass
+import math
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ import threading
 import time
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -28,6 +30,8 @@ Point = tuple[int, int, Mapping[str, float]]  # milliseconds since the epoch, st
 _LISTEN_EVERY_S = 1.0
 _MAX_RESTARTS = 3
 _ID_TIMEOUT_S = 120.0
+_MAX_WAITING_LINES = 10_000
+_STILL_FAILING_S = 30.0  # For so long, a store that was given up on is taken to be failing unless it answers.
 
 
 class TrackedRun:
@@ -52,13 +56,14 @@ class TrackedRun:
         tags: Mapping[str, object] | None = None,
     ) -> None:
         self.store = store or Store.chosen()
+        tags = {**({} if run_id else _origin()), **(tags or {})}
         self._header = SpoolHeader(
             tracking_uri=self.store.uri,
-            experiment=experiment,
+            experiment=_whole_characters(experiment),
             run_key=run_id or os.urandom(16).hex(),
             must_exist=run_id is not None,
-            run_name=run_name,
-            tags=({} if run_id else _origin()) | {str(k): str(v) for k, v in (tags or {}).items()},
+            run_name=run_name and _whole_characters(run_name),
+            tags={_whole_characters(key): _whole_characters(value) for key, value in tags.items()},
             created_ms=now_ms(),
         )
         self._roots = spool_roots(self.store)
@@ -83,12 +88,18 @@ class TrackedRun:
     def _detach(self) -> None:
         self._pid = os.getpid()
         self._mutex = threading.RLock()
+        self._waiting: deque[list[Any]] = deque(maxlen=_MAX_WAITING_LINES)  # while no spool can be made
+        self._undelivered: Spool | None = None
+        self._gave_up_at = -math.inf
+        self._outage_told = False
+        self._forget_spool()
+
+    def _forget_spool(self) -> None:
         self._spool: Spool | None = None
         self._producer_lock: BaseFileLock | None = None
         self._writer: WriterProcess | None = None
         self._restarts = 0
         self._listened_at = 0.0
-        self._outage_told = False
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("store", "_roots", "_ids", "_settled", "_said", "_maker", "_notes")
@@ -162,22 +173,45 @@ class TrackedRun:
     def close(self, status: str | None = None) -> None:
         """Returns once a working store holds everything. A failing store is given up on within 10 s."""
         with self._guarded():
-            if self._spool is None:
+            if self._spool is None and not self._waiting:
                 return
             ending = [[records.STATUS, now_ms(), status]] if status else []
             self._append(*ending, [records.CLOSED, now_ms()])
             try:
-                self._start_writer()
-                assert self._writer
-                delivered = self._writer.finish()
-                self._relay(self._writer)
-                if not delivered and not self._outage_told:
-                    self._warn_of_outage(self._writer.trouble)
+                self._finish_writer()
             finally:
-                atexit.unregister(self.close)
-                if self._producer_lock:
-                    self._producer_lock.release()
-                self._detach()
+                self._release()
+
+    def _finish_writer(self) -> None:
+        # `fit`, then `test`, then the exit each close the run, and a dead store may delay only the first.
+        if self._is_still_failing():
+            if self._writer:
+                self._writer.abandon()
+            self._undelivered = self._spool
+            return
+        self._start_writer()
+        assert self._writer
+        delivered = self._writer.finish()
+        self._relay(self._writer)
+        self._undelivered, self._gave_up_at = (
+            (None, -math.inf) if delivered else (self._spool, time.monotonic())
+        )
+        if not delivered and not self._outage_told:
+            self._warn_of_outage(self._writer.trouble)
+
+    def _is_still_failing(self) -> bool:
+        if writer := self._writer:
+            writer.listen()
+            self._relay(writer)
+            if writer.trouble:
+                return self._gave_up_at > -math.inf
+        return time.monotonic() < self._gave_up_at + _STILL_FAILING_S
+
+    def _release(self) -> None:
+        atexit.unregister(self.close)
+        if self._producer_lock:
+            self._producer_lock.release()
+        self._forget_spool()
 
     def _numbers(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         numbers = {}
@@ -190,11 +224,15 @@ class TrackedRun:
 
     def _append(self, *lines: list[Any], deliver: bool = False) -> None:
         with self._guarded():
-            spool = self._open()
-            # Parameters and artifacts start no writer: a checkpoint may yet name the run to continue.
-            if deliver:
-                self._start_writer()
-            spool.append(*lines)
+            self._waiting += lines
+            spool, waiting = self._open(), list(self._waiting)
+            self._waiting.clear()
+            try:
+                spool.append(*waiting)
+            finally:
+                # Parameters and artifacts start no writer: a checkpoint may yet name the run to continue.
+                if deliver:
+                    self._start_writer()
             if self._writer and time.monotonic() > self._listened_at + _LISTEN_EVERY_S:
                 self._listen()
 
@@ -203,14 +241,37 @@ class TrackedRun:
             self._open().add_artifact(artifact_path(path), write)
 
     def _open(self) -> Spool:
+        if self._spool is not None and not self._spool.exists():
+            self._leave_lost_spool(self._spool)
         if self._spool is None:
-            try:
-                self._open_under(self._roots[0])
-            except (OSError, PerfkitError):
-                self._open_under(self._roots[1])
+            if not self._reopen():
+                try:
+                    self._open_under(self._roots[0])
+                except (OSError, PerfkitError):
+                    self._open_under(self._roots[1])
             atexit.register(self.close)
         assert self._spool
         return self._spool
+
+    def _leave_lost_spool(self, spool: Spool) -> None:
+        if self._writer:
+            self._writer.abandon()
+        self._release()
+        self._ids = None
+        self._warn_once(
+            f"{spool.folder.parent} was moved or deleted while the run was logging. The run goes on in a "
+            f"new one, to {self.store}. If it was moved, `perfkit sync` there sends what was waiting."
+        )
+
+    def _reopen(self) -> bool:
+        """What an earlier stage could not deliver goes first, unless `perfkit sync` has it."""
+        spool, self._undelivered = self._undelivered, None
+        if spool is not None and spool.exists():
+            with contextlib.suppress(OSError):
+                lock = spool.lock("producer")
+                lock.acquire(timeout=0)
+                self._spool, self._producer_lock = spool, lock
+        return self._spool is not None
 
     def _open_under(self, root: Path) -> None:
         spool = Spool.create(root)
@@ -248,8 +309,8 @@ class TrackedRun:
     def _relay(self, writer: WriterProcess) -> None:
         if writer.run_id and writer.experiment_id:
             self._ids = writer.run_id, writer.experiment_id
-        if not writer.trouble:
-            self._outage_told = False  # So that a later outage which outlasts the run is told of.
+        if writer.run_id and not writer.trouble:  # So that a later outage is told of, and waited for.
+            self._outage_told, self._gave_up_at = False, -math.inf
         while writer.notices:
             self._warn_once(writer.notices.pop(0))
 
@@ -306,6 +367,11 @@ def artifact_path(path: str) -> str:
 
 def as_bytes(content: str | bytes) -> bytes:
     return content.encode() if isinstance(content, str) else content
+
+
+def _whole_characters(value: object) -> str:
+    """A file name that is not UTF-8 reaches Python in halves of characters, which JSON cannot hold."""
+    return str(value).encode(errors="replace").decode()
 
 
 def _origin() -> dict[str, str]:

@@ -83,6 +83,9 @@ class Spool:
     def all_under(cls, root: Path) -> list[Spool]:
         return [cls(header.parent) for header in sorted(root.glob("*/header.json"))]
 
+    def exists(self) -> bool:
+        return os.path.exists(self._records)
+
     def lock(self, holder: str) -> BaseFileLock:
         return spool_lock(self.folder, holder)
 

@@ -37,7 +37,7 @@ class Store:
         """The store at `uri`, which stays the same store if the working directory changes."""
         if uri.lower().startswith(_SQLITE):
             path, mark, options = uri[len(_SQLITE) :].partition("?")
-            return cls(f"{_SQLITE}{Path(path).expanduser().absolute()}{mark}{options}")
+            return cls(f"{_SQLITE}{Path(os.path.expanduser(path)).absolute()}{mark}{options}")
         return cls(uri)
 
     @classmethod
@@ -76,6 +76,10 @@ class Store:
     def artifact_root(self) -> str | None:
         """None where the server decides."""
         return (self.folder / "artifacts").as_uri() if self.database else None
+
+    @property
+    def is_missing(self) -> bool:
+        return self.database is not None and not _holds_data(self.database)
 
     def create(self) -> None:
         """Makes an embedded database that is missing. Safe when many processes do so at once."""
@@ -123,7 +127,7 @@ class Store:
                 del os.environ[name]
 
     def require(self) -> None:
-        if self.database and not _holds_data(self.database):
+        if self.is_missing:
             raise PerfkitError(
                 f"There is no MLflow store at {self.database}. Work in the folder where you trained, "
                 "or name the store with MLFLOW_TRACKING_URI."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import select
 import sys
@@ -22,6 +23,8 @@ SEND_EVERY_S = 3.0
 RETRY_EVERY_S = 1.0
 GIVE_UP_S = 9.0  # Leaves a second of the promised ten for the two processes to end.
 GAVE_UP = 3
+# On a crowded machine loading MLflow can take all that time, and one failure proves little.
+_LEAST_FAILING_S = 2.5
 _TICK_S = 0.1
 # A writer that used this little CPU in this long is waiting for the store, not starting up or uploading.
 _IDLE_WINDOW_S, _IDLE_CPU_S = 3.0, 0.02
@@ -35,7 +38,8 @@ class Writer:
         self._spare_core = SpareCore(parent, self._awaited)
         self._said: set[str] = set()
         self._trouble: str | None = None
-        self._failed = False
+        self._failing_since = math.inf
+        self._has_run = False
         self._progress_at = time.monotonic()
         self._needs_store = False  # Whether a wait now would be a wait for the store.
 
@@ -58,21 +62,23 @@ class Writer:
                 sampler.stop()
             try:
                 self._needs_store = False
-                delivery.store.create()  # Takes seconds, in this process or in another job's.
+                if delivery.store.is_missing:
+                    delivery.store.create()  # Takes seconds, in this process or in another job's.
+                    self._progress_at = time.monotonic()
                 self._needs_store = True
                 while delivery.send_some():
-                    self._progress_at, self._failed = time.monotonic(), False
+                    self._progress_at, self._failing_since = time.monotonic(), math.inf
                     if self._spare_core.training_has_all:
                         self._wait_for_a_spare_core()
                         self._needs_store = True
                 if last_round:
                     delivery.end_abandoned_run()
             except Exception as error:
-                self._needs_store = self._failed = True
+                self._needs_store, self._failing_since = True, min(self._failing_since, time.monotonic())
                 self._set_trouble(brief(error))
                 time.sleep(RETRY_EVERY_S)
                 continue
-            self._needs_store = self._failed = False
+            self._needs_store, self._failing_since = False, math.inf
             self._set_trouble(None)
             if last_round:
                 spool.remove()
@@ -88,6 +94,8 @@ class Writer:
         self._progress_at = time.monotonic()
 
     def report(self, kind: str, value: Any) -> None:
+        if kind == "run" and not self._has_run:  # Only once: a failing store may show the run at each try.
+            self._has_run, self._progress_at = True, time.monotonic()
         if kind == "notice":
             if value in self._said:
                 return
@@ -116,7 +124,8 @@ class Writer:
             if not self._needs_store:
                 cpu_times.clear()
             idle = len(cpu_times) == cpu_times.maxlen and cpu_times[-1] - cpu_times[0] < _IDLE_CPU_S
-            if not (self._failed or idle) or time.monotonic() < self._progress_at + GIVE_UP_S:
+            failing = time.monotonic() > self._failing_since + _LEAST_FAILING_S
+            if not (failing or idle) or time.monotonic() < self._progress_at + GIVE_UP_S:
                 continue
             self._set_trouble(self._trouble or "it does not answer")
             if closed_at is not None and time.monotonic() >= closed_at + GIVE_UP_S:

@@ -73,6 +73,11 @@ class WriterProcess:
             with contextlib.suppress(BrokenPipeError):
                 self._orders.write(HURRY)
 
+    def abandon(self) -> None:
+        """Ends the writer at once. Whatever it was sending is still in the spool."""
+        self._process.kill()
+        self.finish()
+
     def finish(self) -> bool:
         """Waits until the store holds everything (True), or until the writer gives up on it."""
         # A byte, because forked data loaders hold the pipe open and no end of file would arrive.

@@ -3,6 +3,7 @@ import contextlib
 import functools
 import http.client
 import http.server
+import multiprocessing
 import os
 import shutil
 import signal
@@ -13,9 +14,14 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
+from pytorch_lightning.strategies import DDPStrategy
+
+from perfkit.tracking.delivery import Delivery
 from perfkit.tracking.spool import ROOT_NAME, Spool
 from perfkit.tracking.store import Store
+from tests import ranks
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -52,6 +58,31 @@ def steps_of(client, run, key):
 
 def spools():
     return Spool.all_under(Path("mlruns", ROOT_NAME))
+
+
+def deliver(spool):
+    """What `perfkit sync` has a writer do, without the cost of a process. It gives the notices."""
+    reports = []
+    delivery = Delivery(spool, lambda *report: reports.append(report))
+    while delivery.send_some():
+        pass
+    delivery.end_abandoned_run()
+    return [text for kind, text in reports if kind == "notice"]
+
+
+def forking_server():
+    """Its processes start with torch and Lightning loaded."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(ranks._PRELOADED)
+    return context
+
+
+@contextlib.contextmanager
+def spawning():
+    """`ddp_spawn`, which pickles the trainer just the same for ranks that the forking server starts."""
+    forking_server()
+    with mock.patch.dict(os.environ):  # Lightning leaves its port there.
+        yield DDPStrategy(start_method="forkserver")
 
 
 def wait_until(condition, seconds=120):

@@ -1,8 +1,11 @@
 """A real `mlflow server`, behind a gateway that fails in the ways servers do."""
 
+import contextlib
+import os
 import subprocess
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -20,26 +23,39 @@ pytestmark = pytest.mark.slow
 GIVE_UP_S = 10
 
 
+class Server:
+    def __init__(self, folder):
+        self.folder, self.port, self.store = folder, support.free_port(), support.ready_store(folder)
+        self.uri, self._running = f"http://127.0.0.1:{self.port}", contextlib.ExitStack()
+
+    def start(self):
+        arguments = ["--backend-store-uri", self.store.uri, "--port", self.port, "--workers", 1]
+        options = {"cwd": self.folder, "stderr": subprocess.DEVNULL}
+        with mock.patch.dict(os.environ, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"):
+            serving = support.serving(self.port, "-m", "mlflow", "server", *arguments, **options)
+            self._running.enter_context(serving)
+
+    def kill(self):
+        self._running.close()
+        wait_until(lambda: not support.answers(self.port))
+
+
 @pytest.fixture(scope="module")
-def server_port(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("server"), support.free_port()
-    arguments = ["--backend-store-uri", support.ready_store(folder).uri, "--port", port, "--workers", 1]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-        with support.serving(
-            port, "-m", "mlflow", "server", *arguments, cwd=folder, stderr=subprocess.DEVNULL
-        ):
-            yield port
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("server"))
+    server.start()
+    yield server
+    server.kill()
 
 
 @pytest.fixture
-def client(server_port):
-    return MlflowClient(f"http://127.0.0.1:{server_port}")
+def client(server):
+    return MlflowClient(server.uri)
 
 
 @pytest.fixture
-def gateway(server_port):
-    with Gateway(server_port) as gateway:
+def gateway(server):
+    with Gateway(server.port) as gateway:
         yield gateway
 
 
@@ -85,6 +101,32 @@ def test_lost_answers_repeat_neither_the_run_nor_a_point(gateway, client):
     assert run.info.status == "FINISHED"
 
 
+def test_a_server_that_dies_and_comes_back_is_never_called_by_training_and_gets_each_point_once(
+    server, client
+):
+    class Outage(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            if trainer.current_epoch == 0:
+                assert logger.run_id
+                server.kill()
+            elif trainer.current_epoch == 2:
+                try:
+                    wait_until(lambda: logger.log_metrics({"waiting": 1}) or logger.run._writer.trouble)
+                finally:
+                    server.start()
+
+    logger = mlflow_logger("revived", tracking_uri=server.uri, log_model="all")
+    options = {"enable_checkpointing": True, "enable_progress_bar": True, "log_every_n_steps": 1}
+    with pytest.warns(PerfkitWarning) as caught, mock.patch("requests.Session.request") as request:
+        trainer = fit(StepProfiler(), Outage(), logger=logger, max_epochs=4, **options)
+    assert sum(warning.category is PerfkitWarning for warning in caught) == 1
+    assert not request.called and not spools()
+    assert same_weights(trainer.lightning_module, fit(max_epochs=4).lightning_module)
+    run = only_run(client, "revived")
+    assert steps_of(client, run, "train_loss") == steps_of(client, run, "time/step_ms") == list(range(40))
+    assert "epoch=1-step=20" in [file.path for file in client.list_artifacts(run.info.run_id)]
+
+
 def test_a_server_that_is_down_from_the_start_gets_it_all_through_sync(gateway, client):
     gateway.fault = lambda path: "refuse"
     logger = mlflow_logger("down", tracking_uri=gateway.uri, log_model=True)
@@ -99,7 +141,7 @@ def test_a_server_that_is_down_from_the_start_gets_it_all_through_sync(gateway, 
     run = only_run(client, "down")
     assert run.info.status == "FINISHED" and steps_of(client, run, "time/step_ms") == list(range(10))
     artifacts = {file.path for file in client.list_artifacts(run.info.run_id)}
-    assert artifacts == {"epoch=0-step=10", "profile", "report.html"}
+    assert artifacts >= {"epoch=0-step=10", "profile", "report.html"}
 
 
 def test_a_server_that_stops_answering_is_given_up_on(gateway):

@@ -5,8 +5,10 @@ import errno
 import json
 import os
 import shutil
+import signal
 import sqlite3
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -14,14 +16,22 @@ import torch
 
 from perfkit import PerfkitError, mlflow_logger
 from perfkit.errors import PerfkitWarning
-from perfkit.tracking.delivery import Delivery
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import ROOT_NAME, Spool
 from perfkit.tracking.store import Store
 from perfkit.tracking.sync import deliver_leftovers
 from perfkit.training.run_keeper import RunKeeper
 from tests.profiler.support import make_trainer
-from tests.tracking.support import REPOSITORY, only_run, runs_in, spools, steps_of, wait_until
+from tests.tracking.support import (
+    REPOSITORY,
+    deliver,
+    only_run,
+    ready_store,
+    runs_in,
+    spools,
+    steps_of,
+    wait_until,
+)
 
 slow = pytest.mark.slow
 
@@ -31,15 +41,6 @@ def sample_spool():
     return Spool(
         shutil.copytree(REPOSITORY / "tests/samples/spool-v1", Path("mlruns", ROOT_NAME, "1").absolute())
     )
-
-
-def deliver(spool):
-    reports = []
-    delivery = Delivery(spool, lambda *report: reports.append(report))
-    while delivery.send_some():
-        pass
-    delivery.end_abandoned_run()
-    return [text for kind, text in reports if kind == "notice"]
 
 
 @slow
@@ -64,6 +65,18 @@ def test_a_damaged_line_or_a_refused_point_costs_only_itself(client):
     damaged, refused = deliver(spool)
     assert "damaged line" in damaged and "refused 'loss'" in refused
     assert steps_of(client, only_run(client, "sample"), "loss") == [0, 1, 3]
+
+
+@slow
+def test_values_that_are_no_numbers_can_be_sent_twice(client):
+    spool = sample_spool()
+    with (spool.folder / "records.jsonl").open("a") as file:
+        file.write('\n["metrics", 1700000005000, 3, {"nan": NaN, "large": Infinity, "small": -Infinity}]\n')
+    for _ in range(2):
+        deliver(spool)
+        (spool.folder / "delivered").unlink()
+    run = only_run(client, "sample")
+    assert [steps_of(client, run, key) for key in ("nan", "large", "small")] == [[3]] * 3
 
 
 def test_a_newer_spool_is_left_alone():
@@ -109,6 +122,46 @@ def test_a_locked_database_a_full_disk_and_a_killed_writer_lose_nothing(client, 
             run.log_metrics({"x": 2}, 2)
         monkeypatch.setattr(os, "write", write)
     assert steps_of(client, only_run(client, "trials"), "x") == [0, 1, 2]
+
+
+@slow
+def test_a_store_that_stays_locked_is_waited_for_once_and_a_later_stage_sends_it_all(client):
+    run = TrackedRun("stages")
+    with (
+        contextlib.closing(sqlite3.connect("mlruns/mlflow.db")) as database,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        database.execute("BEGIN EXCLUSIVE")
+        run.log_metrics({"x": 0}, 0)
+        run.close("FINISHED")
+        run.log_metrics({"x": 1}, 1)
+        writer = run._writer._process
+        run.close("FINISHED")
+    assert writer.returncode == -signal.SIGKILL  # It was not waited for.
+    assert [warning.category for warning in caught] == [PerfkitWarning] and len(spools()) == 1
+    run.log_metrics({"x": 2}, 2)
+    run.ids()
+    run.close("FINISHED")
+    assert steps_of(client, only_run(client, "stages"), "x") == [0, 1, 2] and not spools()
+
+
+@slow
+def test_a_run_goes_on_when_mlruns_is_moved_from_under_it(client):
+    store = ready_store("elsewhere")
+    with (
+        pytest.warns(PerfkitWarning, match="moved or deleted") as caught,
+        TrackedRun("moved", store=store) as run,
+    ):
+        run.log_metrics({"x": 0}, 0)
+        Path("mlruns").rename("unused")
+        Path("elsewhere").rename("mlruns")
+        ready_store("elsewhere")
+        run.log_metrics({"x": 1}, 1)
+    assert len(caught) == 1
+    assert steps_of(store.client(), only_run(store.client(), "moved"), "x") == [1]
+    (left,) = spools()
+    assert left.store() == Store.chosen() and b'{"x": 0.0}' in left.read(0)[0][-1]
 
 
 @slow
