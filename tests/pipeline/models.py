@@ -34,6 +34,7 @@ class Task(LightningModule):
         keys = list(batch) if isinstance(batch, dict) else range(len(batch))
         for columns in zip(*(batch[key].tensor_split(self.accumulates) for key in keys), strict=True):
             if len(columns[0]):
+                columns = [column.clone() for column in columns]
                 part = dict(zip(keys, columns, strict=True)) if isinstance(batch, dict) else columns
                 yield part, len(columns[0]) / len(batch[keys[0]])
 

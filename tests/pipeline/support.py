@@ -60,7 +60,9 @@ def make(kind, accumulates=None):
 
 def trainer_for(strategy=None, **options):
     options = {**QUIET, "accelerator": "cpu", "precision": "64-true", "max_epochs": 2, **options}
-    return Trainer(strategy=strategy or "auto", devices=ranks() if strategy else 1, **options)
+    if "devices" not in options:
+        options["devices"] = ranks() if strategy else 1
+    return Trainer(strategy=strategy or "auto", **options)
 
 
 def fit(model, loader, strategy=None, callbacks=(), ckpt_path=None, validation=None, **options):
@@ -139,10 +141,8 @@ class Launch:
     def __getitem__(self, name):
         name = getattr(name, "__name__", name)
         if self.outcomes is None:
-            only = os.environ.get("PIPELINE_CASES", "").split()  # for working on a few
-            cases = {key: case for key, case in self.cases.items() if not only or key in only}
             self.outcomes = []
-            self.outcomes = on_ranks(self.count, _run_cases, cases, seconds=400)
+            self.outcomes = on_ranks(self.count, _run_cases, self.cases, seconds=400)
         assert self.outcomes, "the launch failed"
         for rank, outcomes in enumerate(self.outcomes):
             assert outcomes[name][0], f"rank {rank}:\n{outcomes[name][1]}"

@@ -1,4 +1,4 @@
-"""A stage's part of the autograd graph: where it begins and ends, and its backward, whole or in two halves."""
+"""A stage's part of the autograd graph: where it begins and ends, and its backward, whole or in halves."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 
@@ -18,7 +18,7 @@ class _Enter(torch.autograd.Function):
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         return None, gradient
 
 
@@ -28,7 +28,7 @@ class _Leave(torch.autograd.Function):
         return torch.zeros((), device=tensor.device)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> Tensor:
         return ctx.gradient
 
 
@@ -68,7 +68,7 @@ class Graph:
             root.backward()
         return self._input_gradients()
 
-    def backward_inputs(self, weights: Sequence[Tensor]) -> dict[int, Tensor]:
+    def backward_inputs(self, weights: Sequence[nn.Parameter]) -> dict[int, Tensor]:
         if self._root is not None and self._anchors:
             with torch.enable_grad():
                 root, anchors = self._root.clone(), list(self._anchors.values())
@@ -82,7 +82,7 @@ class Graph:
                 self._groups = groups
         return self._input_gradients()
 
-    def backward_weights(self, weights: Sequence[Tensor]) -> None:
+    def backward_weights(self, weights: Sequence[nn.Parameter]) -> None:
         root, self._root = self._root, None
         if root is None or not weights:
             return
@@ -112,4 +112,4 @@ def _weights_under(root: Tensor) -> set[Any]:
             if node is not None and node not in seen:
                 seen.add(node)
                 pending.append(node)
-    return {node for node in seen if isinstance(getattr(node, "variable", None), torch.nn.Parameter)}
+    return {node for node in seen if isinstance(getattr(node, "variable", None), nn.Parameter)}

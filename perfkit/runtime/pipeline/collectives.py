@@ -45,5 +45,6 @@ def _called_name() -> str:
 def collective_error(name: str) -> PerfkitError:
     return PerfkitError(
         f"training_step runs a collective ({name}). Under PipelineStrategy the ranks are stages of one model "
-        "and not copies of it, so there is nothing to gather or reduce, and the call would hang. Leave it out."
+        "and not copies of it, so there is nothing to gather or reduce, and the call would hang. "
+        "Leave it out."
     )

@@ -65,7 +65,8 @@ def rows_of(data: Any, rows: slice | list[int]) -> Any:
             object.__setattr__(twin, field.name, rows_of(getattr(data, field.name), rows))
         return twin
     raise PerfkitError(
-        f"The batch holds a {type(data).__name__}, which cannot plainly be sliced into micro-batches. {_REMEDY}"
+        f"The batch holds a {type(data).__name__}, which cannot plainly be sliced into micro-batches. "
+        f"{_REMEDY}"
     )
 
 

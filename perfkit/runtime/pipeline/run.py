@@ -32,12 +32,13 @@ from perfkit.runtime.compiler_budget import never_compiled
 from perfkit.runtime.pipeline.absent import KIND_QUERIES, SHAPE_QUERIES, name_of, tensors_among
 from perfkit.runtime.pipeline.backward import enter
 from perfkit.runtime.pipeline.randomness import HostState, Randomness, TorchState
-from perfkit.runtime.pipeline.skeleton import put_together, take_apart
+from perfkit.runtime.pipeline.skeleton import CPU, put_together, take_apart
 from perfkit.runtime.pipeline.units import intercepted
 
 _QUERIES = SHAPE_QUERIES | KIND_QUERIES
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Call = tuple[str, int]  # a unit's name, and how often it was called before
 
 
@@ -136,8 +137,8 @@ class Run(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _BACKWARD_PASSES:
             raise PerfkitError(
-                f"training_step calls torch.autograd's {name}, as for a gradient penalty, and a backward pass "
-                "inside the step cannot cross pipeline stages. Use PlacementStrategy or DDP for this model."
+                f"training_step calls torch.autograd's {name}, as for a gradient penalty, and a backward "
+                "pass inside the step cannot cross pipeline stages. Use PlacementStrategy or DDP instead."
             )
         if self.on_op is not None:
             self.on_op(name, args, kwargs)
@@ -304,9 +305,9 @@ class Run(TorchFunctionMode):
         return original(noted) if isinstance(noted, tuple) else put_together(noted, original)
 
     def _ghost(self, maker: str, shape: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> Tensor:
-        device = "cpu" if on_host else self.model.device
+        device = CPU if on_host else self.model.device
         ghost = Tensor._make_wrapper_subclass(Ghost, shape, dtype=dtype, device=device)
-        ghost.maker = maker  # type: ignore[attr-defined]
+        ghost.maker = maker
         return ghost
 
     def _enter(self) -> None:
@@ -324,9 +325,9 @@ class Run(TorchFunctionMode):
 
     def _other_path(self, here: str) -> PerfkitError:
         return PerfkitError(
-            f"training_step takes another path on this stage than on the one before: it {here}, where that "
-            f"one ran {self.journal.entries[self._done][0]}. It must not branch on the rank, on the clock, or "
-            "on what a module of another stage stores in itself."
+            f"training_step takes another path on this stage than on the one before: it {here}, where "
+            f"that one ran {self.journal.entries[self._done][0]}. It must not branch on the rank, on the "
+            "clock, or on what a module of another stage stores in itself."
         )
 
 
@@ -348,4 +349,4 @@ def is_held(reference: weakref.ref[Tensor]) -> bool:
     if tensor is None:
         return False
     with torch._C.DisableTorchFunction():
-        return sys.getrefcount(tensor) - 2 > (tensor._use_count() > 1)
+        return sys.getrefcount(tensor) - 2 > (tensor._use_count() > 1)  # type: ignore[attr-defined]

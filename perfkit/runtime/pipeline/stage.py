@@ -91,7 +91,7 @@ class _Stage(_PipelineStageBase):
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         return self._sends(-1, bwd_chunk_id)
 
-    def forward_one_chunk(self, fwd_chunk_id: int, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def forward_one_chunk(self, fwd_chunk_id: int, *_: Any, **__: Any) -> None:
         arrived = self._arrived(1, fwd_chunk_id)
         self._outbox[1, fwd_chunk_id] = self.work.forward(self.stage_index, fwd_chunk_id, arrived)
 
@@ -114,10 +114,10 @@ class _Stage(_PipelineStageBase):
         """NCCL makes its connections in the first exchange, in which all must take part."""
         return [] if self.wire.uses_gloo or self.wire.size == 1 else super()._get_init_p2p_neighbors_ops()
 
-    def _prepare_forward_infra(self, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def _prepare_forward_infra(self, *_: Any, **__: Any) -> None:
         return None
 
-    _prepare_backward_infra = _prepare_forward_infra  # type: ignore[assignment]
+    _prepare_backward_infra = _prepare_forward_infra
 
     def _create_grad_recv_info(self, act_send_info: Any) -> tuple[()]:
         return ()

@@ -136,10 +136,10 @@ def _changes_in(path: Path, holder: _Holder) -> Iterator[Change]:
         if isinstance(value, list | deque | set) and key in contents and type(value) is type(before[key]):
             kept = sum(takewhile(bool, map(operator.is_, contents[key], value)))
             kept = 0 if isinstance(value, set) and kept < len(value) else kept
-            if not kept == len(value) == len(contents[key]) and _is_data(added := list(value)[kept:]):
+            if not kept == len(value) == len(contents[key]) and is_data(added := list(value)[kept:]):
                 yield Change(path, key, "extend", added, kept)
         elif not is_same:
-            if _is_data(value):
+            if is_data(value):
                 yield Change(path, key, "set", value)
         elif isinstance(value, Tensor):
             version, copy, is_compared = contents[key]
@@ -163,11 +163,11 @@ def _is_users_object(value: Any) -> bool:
     return is_plain and type(value).__module__.partition(".")[0] not in (*_LIBRARIES, "builtins")
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     if isinstance(value, list | tuple | deque | set):
-        return all(map(_is_data, value))
+        return all(map(is_data, value))
     if isinstance(value, dict):
-        return all(map(_is_data, value.values()))
+        return all(map(is_data, value.values()))
     if isinstance(value, Tensor):
         return is_dense(value) and not isinstance(value, nn.Parameter)
     return value is None or isinstance(value, Number | str | bytes | np.ndarray | np.generic)

@@ -57,7 +57,8 @@ def find_units(model: nn.Module, named: Collection[nn.Module], stages: int) -> d
         if not parts(module) or is_compiled(module):
             return False
         is_block = is_stack(parent) and len(parts(parent)) >= stages
-        return has_blocks(module) or size(module) > total / stages / (1 if is_block else 2)
+        is_large = size(module) > total / stages * (1.5 if is_block else 0.5)
+        return has_blocks(module) or (is_large and module not in named)
 
     def visit(module: nn.Module, path: str) -> None:
         for name, child in module.named_children():

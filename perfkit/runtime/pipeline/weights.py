@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from perfkit.runtime.pipeline.absent import Absence, Absent
 from perfkit.runtime.pipeline.skeleton import CPU, Spec
+from perfkit.runtime.pipeline.state import is_data
 from perfkit.runtime.pipeline.wire import Wire
 from perfkit.runtime.placement.weights import move_optimizer_state
 
@@ -42,6 +43,7 @@ class Weights:
         self.by_id: dict[int, Weight] = {}
         # Every rank has every buffer, and that of its home rank counts.
         self.buffer_homes: dict[str, int] = {}
+        self.attribute_homes: dict[tuple[str, str], int] = {}  # likewise, by module and attribute
         self.buffers_agree = False
         self.is_open, self.shows_shapes = True, True
         self.is_lending = self.is_in_step = False
@@ -147,7 +149,21 @@ class Weights:
                     else:
                         path, _, attribute = name.rpartition(".")
                         self.model.get_submodule(path)._buffers[attribute] = buffer
+            if self.attribute_homes:
+                self._agree_on_attributes()
         self.buffers_agree = True
+
+    def _agree_on_attributes(self) -> None:
+        """Such as a block's own step counter, which only the rank that runs the block has advanced."""
+        modules = dict(self.model.named_modules())
+        own = {
+            (path, name): vars(modules[path])[name]
+            for (path, name), home in self.attribute_homes.items()
+            if home == self.wire.rank and is_data(vars(modules[path]).get(name, NotImplemented))
+        }
+        for theirs in self.wire.everyones(own):
+            for (path, name), value in theirs.items():
+                vars(modules[path])[name] = value
 
     # Lending: all ranks run the same code, and each weight visits them all while it is used.
 

@@ -44,8 +44,8 @@ class Wire:
         self.is_talking = False
         self._unfinished: list[Any] = []
         self._groups: dict[tuple[int, ...], Any] = {}
-        self.notes = dist.new_group(backend="gloo", timeout=timeout)
-        self.tensors = self.notes if self.uses_gloo else dist.new_group(timeout=timeout)
+        self.notes: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self.tensors: Any = self.notes if self.uses_gloo else dist.new_group(timeout=timeout)
 
     def close(self) -> None:
         groups = {self.notes, self.tensors, *self._groups.values()}

@@ -207,7 +207,7 @@ class BatchStep:
         with self._failure_noted(), self._timed(stage):
             return self._pipeline.trainer.strategy.backward(work, None)
 
-    def _trained(self) -> list[Tensor]:
+    def _trained(self) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self._pipeline.weights.own() if parameter.requires_grad]
 
 
@@ -215,8 +215,8 @@ def loss_of(output: Any) -> Tensor | None:
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if output is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
         raise PerfkitError(
-            f"training_step returned a {type(output).__name__} that is or holds no loss. Return a tensor with "
-            'one element, or a mapping with one under "loss".'
+            f"training_step returned a {type(output).__name__} that is or holds no loss. Return a tensor "
+            'with one element, or a mapping with one under "loss".'
         )
     return loss
 
@@ -228,4 +228,4 @@ def _portable(error: BaseException, rank: int) -> BaseException:
     except Exception:
         twin = PerfkitError(f"{type(error).__name__}: {error}")
     twin.add_note(f"It was raised on rank {rank}:\n{''.join(traceback.format_tb(error.__traceback__)[-4:])}")
-    return twin  # type: ignore[no-any-return]
+    return twin

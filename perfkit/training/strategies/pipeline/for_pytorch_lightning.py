@@ -7,5 +7,5 @@ from pytorch_lightning.strategies import DDPStrategy
 from perfkit.training.strategies.pipeline.strategy import PipelineMixin
 
 
-class PipelineStrategy(PipelineMixin, DDPStrategy):  # type: ignore[misc]
+class PipelineStrategy(PipelineMixin, DDPStrategy):
     __doc__ = PipelineMixin.__doc__

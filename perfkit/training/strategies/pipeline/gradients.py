@@ -16,13 +16,14 @@ from perfkit.runtime.pipeline.weights import Weights
 class Gradients:
     """One batch's. Lightning zeroes gradients after `training_step`, by when the schedule has made them."""
 
-    def __init__(self, weights: Weights, is_zeroed: bool, keeps_old: bool) -> None:
+    def __init__(self, weights: Weights, zeroed: Collection[int], keeps_old: bool) -> None:
+        """`zeroed` has the ids of the parameters whose gradients Lightning is about to zero."""
         self._weights = weights
         # The others accumulate in place. A tied weight's earlier gradient must not be added up again.
         own = (weight for weight in weights if weights.wire.rank in weight.holders)
-        self._apart = [weight for weight in own if is_zeroed or len(weight.holders) > 1]
+        self._apart = [weight for weight in own if id(weight.parameter) in zeroed or len(weight.holders) > 1]
         self._aside = [
-            weight.parameter.grad if keeps_old or not is_zeroed else None for weight in self._apart
+            w.parameter.grad if keeps_old or id(w.parameter) not in zeroed else None for w in self._apart
         ]
         for weight in self._apart:
             weight.parameter.grad = None
@@ -44,8 +45,8 @@ class Gradients:
         def deliver(factor: Tensor) -> None:
             if expected is not None and not math.isclose(float(factor), expected, rel_tol=1e-2):
                 raise PerfkitError(
-                    "The model's own `backward` scales the loss, but under PipelineStrategy the gradients are "
-                    "made before it is called. Scale the loss in training_step."
+                    "The model's own `backward` scales the loss, but under PipelineStrategy the gradients "
+                    "are made before it is called. Scale the loss in training_step."
                 )
             while self._apart:
                 parameter, fresh = self._apart.pop().parameter, self._aside.pop()

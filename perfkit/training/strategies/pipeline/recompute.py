@@ -46,9 +46,16 @@ class _StageController(Controller):
     """It sees one micro-batch, while the rank's memory must hold `in_flight` of them."""
 
     in_flight = 1
+    crossing_bytes = 0  # of one micro-batch, into and out of the stage
 
     def limits_for(self, planner: Planner, room: Room | None = None) -> list[int]:
         limits = super().limits_for(planner, room)
+        if (share := self.budget.share or 1) < 1:
+            # The share is one of the rank's peak, where no plan shrinks what is on its way between stages.
+            plain = max(self.known.plain_bytes, planner.plain.activation_bytes)
+            plain += (self.in_flight - 1) * _kept_bytes(planner, planner.plain)
+            allowed = share * plain - (1 - share) * (self.in_flight + 1) * self.crossing_bytes
+            limits = [min(limit, max(0, int(allowed / self.in_flight))) for limit in limits]
         if self.budget.max_bytes is None and not self.budget.fits_what_there_is:
             return limits
         whole = (room or self._step_room).for_activations(planner.graph.devices)
@@ -191,6 +198,8 @@ class StagePlans:
         )
         controller = self._controllers[stage] = _StageController(budget, setting)
         controller.in_flight = in_flight
+        outline, cuts = pipeline.findings.outline, (pipeline.split or ())[max(0, stage - 1) : stage + 1]
+        controller.crossing_bytes = sum(outline.positions[outline.cuts[cut]].crossing_bytes for cut in cuts)
 
         def on_plan(planned: Planned) -> None:
             self._new[stage] = planned.plan

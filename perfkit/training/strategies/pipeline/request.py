@@ -41,8 +41,8 @@ class Request:
         if count % ranks:
             raise PerfkitError(
                 f"split={list(self.split or ())} makes {count} stages, which {ranks} ranks cannot share "
-                f"equally. List {ranks - 1} modules (or {2 * ranks - 1}, for two stages on each rank), or give "
-                'split="auto".'
+                f"equally. List {ranks - 1} modules (or {2 * ranks - 1}, for two stages on each rank), or "
+                'give split="auto".'
             )
         return count
 
@@ -60,7 +60,8 @@ class Request:
 def read_request(split: Any, microbatches: Any, schedule: Any, split_batch: Any, timeout: Any) -> Request:
     if type(microbatches) is not int or not 0 < microbatches <= MOST_MICROBATCHES:
         raise PerfkitError(
-            f"microbatches={microbatches!r:.60} is not a count. Give a whole number from 1 to {MOST_MICROBATCHES}."
+            f"microbatches={microbatches!r:.60} is not a count. Give a whole number from 1 to "
+            f"{MOST_MICROBATCHES}."
         )
     if split_batch is not None and not callable(split_batch):
         raise PerfkitError(
@@ -83,14 +84,15 @@ def _read_split(split: Any) -> tuple[tuple[str, ...] | None, PlacementPlan | Non
         is_name = isinstance(split, str) and not split.lower().endswith(".json") and "/" not in split
         if is_name and not os.path.exists(split):  # type: ignore[arg-type]
             raise PerfkitError(
-                f'split={split!r:.80} is neither "auto" nor a plan\'s file. For one cut, give split=[{split!r:.80}].'
+                f'split={split!r:.80} is neither "auto" nor a plan\'s file. '
+                f"For one cut, give split=[{split!r:.80}]."
             )
         plan = resolve_plan(split, PlacementPlan)
         return _cuts_of(plan), plan
     if not isinstance(split, Sequence) or not all(isinstance(name, str) and name.strip() for name in split):
         raise PerfkitError(
-            f'split={split!r:.80} is not a split. Give "auto", a plan or its path, or the names of the modules '
-            'that begin stages 1, 2 and so on, such as ["blocks.6"].'
+            f'split={split!r:.80} is not a split. Give "auto", a plan or its path, or the names of the '
+            'modules that begin stages 1, 2 and so on, such as ["blocks.6"].'
         )
     names = tuple(name.strip() for name in split)
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -116,8 +118,8 @@ def check_model(model: Any) -> None:
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise PerfkitError(
-                f"{path} belongs to a lazy layer that has not run, so its size is unknown. Run {name} once on "
-                "an example before fit, or give the layer its sizes."
+                f"{path} belongs to a lazy layer that has not run, so its size is unknown. Run {name} once "
+                "on an example before fit, or give the layer its sizes."
             )
         if isinstance(tensor, Absent):
             if tensor.absence.keeper is None or not tensor.absence.keeper.is_open:
@@ -132,8 +134,8 @@ def check_model(model: Any) -> None:
 def check_training(model: Any, precision: str) -> None:
     if not model.automatic_optimization:
         raise PerfkitError(
-            "PipelineStrategy runs backward itself, in turn with other micro-batches, so it cannot run a model "
-            "with automatic_optimization=False. Use automatic optimization, or PlacementStrategy."
+            "PipelineStrategy runs backward itself, in turn with other micro-batches, so it cannot run a "
+            "model with automatic_optimization=False. Use automatic optimization, or PlacementStrategy."
         )
     if "dataloader_iter" in inspect.signature(model.training_step).parameters:
         raise PerfkitError(
@@ -171,6 +173,6 @@ def check_loader(loader: Any) -> None:
     )
     if any(getattr(sampler, "num_replicas", 1) > 1 for sampler in samplers):
         raise PerfkitError(
-            "The loader's DistributedSampler gives each rank a part of the data, but every stage of a pipeline "
-            "needs the same batches, so the other parts would be lost. Remove the sampler."
+            "The loader's DistributedSampler gives each rank a part of the data, but every stage of a "
+            "pipeline needs the same batches, so the other parts would be lost. Remove the sampler."
         )

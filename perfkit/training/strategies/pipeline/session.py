@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from perfkit.training.strategies.pipeline.recompute import StagePlans
 
 _NEARLY_ALL = 0.95
+_GRADIENT_HOOKS = ("configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward")
 
 
 class StepTimes(NamedTuple):
@@ -95,7 +96,7 @@ class Pipeline:
                 self._until_the_end.callback(
                     setattr, metric, "distributed_available_fn", metric.distributed_available_fn
                 )
-                metric.distributed_available_fn = bool  # type: ignore[assignment]
+                metric.distributed_available_fn = bool
         if self.wire.size > 1:
             self.caution(cautions.counts_stages(self.wire.size))
 
@@ -225,8 +226,18 @@ class Pipeline:
             outline.check_room_for(self.stage_count)
             split = self._best_split(batch) if self.stage_count > 1 else ()
         self.move_to(split, log=True)
-        for message in self.findings.cautions:
+        for message in (*self.findings.cautions, *self._partial_views()):
             self.caution(message)
+
+    def _partial_views(self) -> Iterator[str]:
+        """Cautions about the user's code that may take one rank's gradients for the whole model's."""
+        if self.wire.size == 1:
+            return
+        if hook := next(filter(self._overrides, _GRADIENT_HOOKS), None):
+            yield cautions.own_gradients(hook)
+        for kind in map(type, self.trainer.optimizers):
+            if not kind.__module__.startswith(("torch.", "pytorch_lightning.", "lightning.")):
+                yield cautions.foreign_optimizer(kind.__name__)
 
     def costs(self, batch: Any) -> PipelineCosts:
         """Collective. They are measured once."""
@@ -243,7 +254,8 @@ class Pipeline:
             rank = max(range(costs.ranks), key=lambda rank: peaks[rank] - costs.capacity_bytes[rank])
             raise BudgetError(
                 f"No split of {type(self.module).__name__} fits in memory. Under the nearest, {list(split)}, "
-                f"rank {rank} needs {format_size(peaks[rank])} and has {format_size(costs.capacity_bytes[rank])}. "
+                f"rank {rank} needs {format_size(peaks[rank])} and has "
+                f"{format_size(costs.capacity_bytes[rank])}. "
                 "Use more ranks, more micro-batches or a smaller batch"
                 + ("." if self.recompute else ", or give the Trainer perfkit.ActivationCheckpointing()."),
                 peaks[rank],
@@ -263,6 +275,10 @@ class Pipeline:
             holders = {name: tuple(sorted(ranks)) for name, ranks in self.layout.holders.items()}
             self.weights.move(holders, self.trainer.optimizers)
             self.weights.buffer_homes = {name: ranks[0] for name, ranks in self.layout.holders.items()}
+            self.weights.attribute_homes = {
+                (path, attribute): self.layout.homes[unit] % self.wire.size
+                for unit, path, attribute in self.findings.unit_attributes
+            }
             self.split, self._did_extra_work = split, True
             self._check_shares()
             if self.recompute is not None:
@@ -297,8 +313,8 @@ class Pipeline:
             split=list(split),
             schedule=self.request.schedule,
             microbatches=self.request.microbatches,
-            predicted_ms=prediction and prediction.ms,  # type: ignore[arg-type]
-            predicted_peak_bytes=prediction and prediction.peak_bytes,  # type: ignore[arg-type]
+            predicted_ms=prediction and prediction.ms,
+            predicted_peak_bytes=prediction and prediction.peak_bytes,
         )
 
     # Training.
@@ -316,7 +332,8 @@ class Pipeline:
         accumulated = self.trainer.accumulate_grad_batches
         step = BatchStep(self, self.pieces_of(batch), rest)
         keeps_old = self._overrides("optimizer_zero_grad") or self._overrides("on_before_zero_grad")
-        gradients = Gradients(self.weights, self.batch_idx % accumulated == 0, keeps_old)
+        groups = self.trainer.optimizers[0].param_groups if self.batch_idx % accumulated == 0 else []
+        gradients = Gradients(self.weights, {id(p) for group in groups for p in group["params"]}, keeps_old)
         self.weights.buffers_agree = False
         own = step.run()
         own.tied_with_gradient = gradients.tied_with_gradient()
@@ -359,4 +376,4 @@ def overrides(kind: type, hook: str) -> bool:
 
 
 def _mean_loss(output: Any) -> torch.Tensor:
-    return output["loss"] if isinstance(output, Mapping) else output  # type: ignore[no-any-return]
+    return output["loss"] if isinstance(output, Mapping) else output

@@ -139,8 +139,9 @@ class PipelineMixin(_Strategy):
         self._leave_meta_device()
         if self._uninitialised:
             raise PerfkitError(
-                f"{self._uninitialised[0]} is on the meta device, and nothing gives it values. Give its module "
-                "a reset_parameters method that does, build the model in configure_model, or load a checkpoint."
+                f"{self._uninitialised[0]} is on the meta device, and nothing gives it values. Give its "
+                "module a reset_parameters method that does, build the model in configure_model, or load a "
+                "checkpoint."
             )
         with pipeline.weights.lending() if pipeline.weights.may_not_be_whole else contextlib.nullcontext():
             self.precision_plugin.convert_module(module)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,8 +25,9 @@ from perfkit.measure.tracer import trace_step
 from perfkit.planning.pipeline.outline import Call, Outline, Position, WeightInfo
 from perfkit.runtime.patches import Patches
 from perfkit.runtime.pipeline.microbatches import Microbatch
+from perfkit.runtime.pipeline.run import Model
 from perfkit.runtime.pipeline.skeleton import Spec, fresh_copy
-from perfkit.runtime.pipeline.state import Path, State
+from perfkit.runtime.pipeline.state import Change, Path, State
 from perfkit.runtime.pipeline.units import is_metric
 from perfkit.runtime.tensors import tensors_in
 from perfkit.runtime.untouched import snapshot
@@ -51,6 +53,7 @@ class Findings:
     written_state: set[Path]
     renewed_buffers: list[str]  # that the step both writes and saves for backward
     writes_parameters: bool
+    unit_attributes: list[tuple[str, str, str]]  # that the step writes: the unit, its module, the attribute
     cautions: list[str] = field(default_factory=list)
 
 
@@ -84,8 +87,8 @@ def inspect_step(pipeline: Pipeline, batch: Any, pieces: list[Microbatch]) -> Fi
         changes = state.changes()
     if not inspection.positions[0].call[0]:
         raise PerfkitError(
-            f"training_step calls no module of {type(pipeline.module).__name__} that holds a weight, so there "
-            "is nothing to cut. Call modules as `module(x)`, and not as `module.forward(x)`."
+            f"training_step calls no module of {type(pipeline.module).__name__} that holds a weight, so "
+            "there is nothing to cut. Call modules as `module(x)`, and not as `module.forward(x)`."
         )
     weights = {
         weight.name: WeightInfo(weight.spec.shape, weight.nbytes, weight.parameter.requires_grad, False)
@@ -110,6 +113,7 @@ def inspect_step(pipeline: Pipeline, batch: Any, pieces: list[Microbatch]) -> Fi
         {(*change.holder, change.key) for change in in_glue},
         sorted(written & may_be_saved & dict(pipeline.module.named_buffers()).keys()),
         any(not weights[name].is_buffer for name in inspection.written),
+        _unit_attributes(model, changes),
     )
     if pipeline.request.microbatches > 1:
         findings.cautions += [cautions.writes(sorted(written))] if written else []
@@ -120,10 +124,20 @@ def inspect_step(pipeline: Pipeline, batch: Any, pieces: list[Microbatch]) -> Fi
     return findings
 
 
+def _unit_attributes(model: Model, changes: list[Change]) -> list[tuple[str, str, str]]:
+    unit_of = {inner: name for name, unit in model.units.items() for inner in unit.modules()}
+    places = {(*change.holder, change.key)[:2] for change in changes}
+    return sorted(
+        (unit_of[model.modules[path]], path, attribute)
+        for path, attribute in places
+        if model.modules[path] in unit_of and attribute != "_buffers"
+    )
+
+
 def _is_mean_of_parts(
     pipeline: Pipeline, batch: Any, pieces: list[Microbatch], targets: cautions.TargetCounts
 ) -> bool:
-    """Without dropout, and with batch norm's running statistics, the loss should be a function of the batch."""
+    """With dropout off and batch norm's statistics fixed, the loss should be a function of the batch."""
     model = pipeline.model_view()
     indices = {id(piece.batch): index for index, piece in enumerate(pieces)}
 
@@ -139,7 +153,7 @@ def _is_mean_of_parts(
             except (ValueError, TypeError, KeyError, AttributeError, AssertionError, PerfkitError):
                 loss = None  # The model does something else when it is not training.
             value = None if loss is None or model.randomness.of_all() != before else float(loss)
-        return pipeline.wire.broadcast(value, 0)  # type: ignore[no-any-return]
+        return pipeline.wire.broadcast(value, 0)
 
     dtypes = {weight.spec.dtype for weight in pipeline.weights if weight.spec.dtype.is_floating_point}
     tolerance = max((_TOLERANCE.get(dtype, _HALF_TOLERANCE) for dtype in dtypes), default=0.0)
@@ -236,9 +250,7 @@ def _machine(pipeline: Pipeline) -> Machine:
         for source in (0, wire.size - 1):
             wire.share(tensor if source == wire.rank else None, Spec.of(tensor), source)
 
-    latency_ms, whole_ms = (
-        least_ms(lambda t=tensor: there_and_back(t)) / 2 for tensor in (sample[:1], sample)
-    )  # type: ignore[misc]
+    latency_ms, whole_ms = (least_ms(partial(there_and_back, tensor)) / 2 for tensor in (sample[:1], sample))
     pass_ms = least_ms(lambda: sample + sample)
     rows = wire.everyones(
         (int(capacity), standing.state_share, pass_ms / _SAMPLE_BYTES, latency_ms, whole_ms)
