@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
-from perfkit.errors import PerfkitError
+from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.files import parse_json
 from perfkit.tracking.plans import resolve_plan
@@ -86,19 +87,19 @@ class ActivationCheckpointing(Callback):
             fit.close()
 
     def state_dict(self) -> dict[str, Any]:
-        if self._plan is None or self._given is not None:
+        plan = self._plan or self._resumed  # A resumed run may save before its first step.
+        if plan is None or self._given is not None:
             return {}
-        return {
-            "version": _STATE_VERSION,
-            "budget": self._budget.params(),
-            "plan": self._plan.model_dump_json(),
-        }
+        return {"version": _STATE_VERSION, "budget": self._budget.params(), "plan": plan.model_dump_json()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The memory there is may be different now, and so may the budget; then it plans again.
-        same_budget = (
-            state_dict.get("budget") == self._budget.params() and not self._budget.fits_what_there_is
-        )
-        if state_dict.get("version") == _STATE_VERSION and same_budget:
-            source = "The checkpoint's plan"
-            self._resumed = CheckpointPlan.from_data(parse_json(state_dict["plan"].encode(), source), source)
+        """Under another budget it plans again. A plan that cannot be read costs no more than that."""
+        source = "The checkpoint's plan"
+        try:
+            if state_dict.get("version") != _STATE_VERSION:
+                raise PerfkitError(f"{source} is in a newer format than this perfkit reads. Upgrade perfkit.")
+            if state_dict.get("budget") == self._budget.params():
+                data = parse_json(str(state_dict.get("plan")).encode(), source)
+                self._resumed = CheckpointPlan.from_data(data, source)
+        except PerfkitError as error:
+            warnings.warn(f"ActivationCheckpointing plans again. {error}", PerfkitWarning, stacklevel=1)

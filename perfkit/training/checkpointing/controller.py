@@ -134,11 +134,15 @@ class Controller:
             choice.decisions = self.known.findings.decisions(choice.wanted)
         return Step(Tape(self.known.paths, choice.decisions), mends=self.known.mends, compiler=self.compiler)
 
+    def room_for(self, batch: Any) -> Room:
+        setting = self.setting
+        costs = standing_costs(setting.model, setting.optimizers(), setting.has_buckets)
+        batch_bytes = bytes_by_device(distinct_storages(tensors_in(batch)))
+        return Room(self.budget, costs, batch_bytes, setting.processes)
+
     def traced_step(self, batch: Any, choice: Choice | None = None) -> Step:
         model, setting = self.setting.model, self.setting
-        costs = standing_costs(model, setting.optimizers(), setting.has_buckets)
-        batch_bytes = bytes_by_device(distinct_storages(tensors_in(batch)))
-        self._step_room = room = Room(self.budget, costs, batch_bytes, setting.processes)
+        self._step_room = room = self.room_for(batch)
         if self.may_refuse and self.budget.fits_what_there_is and (device := room.overfull_device({})):
             raise room.whole_peak_error(device, 0)  # The step would only run out of memory.
         self._known_ops = len(self.known.findings.seen)

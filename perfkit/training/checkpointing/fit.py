@@ -204,10 +204,18 @@ class Fit:
 
     def _stored_plan(self, batch: Any) -> CheckpointPlan | None:
         given, resumed, model = self._callback._given, self._callback._resumed, self._trainer.lightning_module
-        if given is None:
-            return None if resumed is None or self._in_trial or differences(resumed, model) else resumed
-        check_made_for(given, model, shapes_in(batch))
-        return given
+        if given is not None:
+            check_made_for(given, model, shapes_in(batch))
+            return given
+        if resumed is None or self._in_trial or differences(resumed, model):
+            return None
+        if self._callback._budget.fits_what_there_is:  # That may be more or less now.
+            assert self.controller is not None
+            room = self.controller.room_for(batch).tightest()
+            is_needless = resumed.activation_bytes < resumed.plain_activation_bytes <= room
+            if is_needless or resumed.activation_bytes > room:
+                return None
+        return resumed
 
     def _on_plan(self, planned: Planned) -> None:
         self._callback._plan = planned.plan

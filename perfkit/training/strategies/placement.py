@@ -18,6 +18,7 @@ from perfkit.runtime.placement.devices import CPU, can_autocast
 from perfkit.runtime.placement.placed_model import PlacedModel
 from perfkit.runtime.placement.weights import move_optimizer_state
 from perfkit.runtime.tensors import shapes_in
+from perfkit.training.checkpointing.growth import growth
 from perfkit.training.run_log import RunLog
 from perfkit.training.strategies.placement_log import log_plan, log_search
 from perfkit.training.strategies.placement_request import DeviceName, PlacementSource, read_request
@@ -29,6 +30,7 @@ else:
     _Strategy = object
 
 _AUTOCAST_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+_OUTGROWN = 1.5  # A first batch this much larger than a resumed plan's was not meant by it.
 
 
 class PlacementMixin(_Strategy):
@@ -55,6 +57,7 @@ class PlacementMixin(_Strategy):
         self._devices: list[torch.device] = []
         self._placed: PlacedModel | None = None
         self._searched: tuple[LightningModule, PlacementPlan] | None = None
+        self._resumed: PlacementPlan | None = None  # until the first batch
         self._must_search = self._batch_lags = False
         self._log: RunLog | None = None
         self._plan_is_logged = False
@@ -108,6 +111,9 @@ class PlacementMixin(_Strategy):
         self._must_search = request.mapping is None and self._module.trainer.state.fn == "fit"
         if self._searched and self._searched[0] is self._module and self._module.trainer.state.fn != "fit":
             self._place_as_planned(self._searched[1])
+        elif self._must_search and self._resumed is not None:
+            self._place_as_planned(self._resumed)
+            self._searched, self._must_search = (self._module, self._resumed), False
         elif request.mapping is not None and request.plan is None:
             self._place(assign(self._module, request.mapping, devices[0]))
         elif request.mapping is not None:
@@ -189,7 +195,10 @@ class PlacementMixin(_Strategy):
         return stack
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._must_search:
+        resumed, self._resumed = self._resumed, None
+        if self._must_search or (
+            resumed and growth(shapes_in(batch), resumed.input_shapes).linear > _OUTGROWN
+        ):
             self._search(batch, batch_idx)
         if not self._plan_is_logged and self.plan is not None and self._log is not None:
             self.plan = self.plan.model_copy(
@@ -222,6 +231,14 @@ class PlacementMixin(_Strategy):
         with self._autocast():
             return super().predict_step(*args, **kwargs)
 
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict)
+        trainer = self._module.trainer
+        if self._request.mapping is None and trainer.state.fn == "fit" and self._placed is None:
+            from perfkit.training.strategies.placement_state import plan_in  # numba is slow to import
+
+            self._resumed = plan_in(checkpoint, trainer, self._candidate_devices())
+
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(state)
@@ -240,13 +257,17 @@ class PlacementMixin(_Strategy):
         return state
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """A checkpoint names no device, so it loads on any machine."""
+        """No tensor of a checkpoint is on a device, so it loads on any machine."""
+        if self._request.mapping is None and self._searched and self._searched[0] is self._module:
+            from perfkit.training.strategies.placement_state import note_of
+
+            checkpoint = checkpoint | note_of(self._searched[1], self._module.trainer)
         portable = {key: part if key == "state_dict" else _on_cpu(part) for key, part in checkpoint.items()}
         super().save_checkpoint(portable, filepath, storage_options)
 
     def teardown(self) -> None:
         """Lightning's own would move a model that was refused, and replace parameters as it moves them."""
-        placed, self._placed, self._assignment = self._placed, None, None
+        placed, self._placed, self._assignment, self._resumed = self._placed, None, None, None
         if placed is not None:
             placed.release(self.optimizers)
         if self.lightning_module is not None:
