@@ -16,7 +16,8 @@ from perfkit.runtime.placement.devices import CPU, accelerators, parse_device
 from perfkit.tracking.plans import resolve_plan
 
 DeviceName = str | int | torch.device
-PlacementSource = str | os.PathLike[str] | Mapping[str, DeviceName] | PlacementPlan
+# LightningCLI tries these in order, and would make a path of anything.
+PlacementSource = str | Mapping[str, DeviceName] | PlacementPlan | os.PathLike[str]
 
 
 @dataclass(frozen=True)

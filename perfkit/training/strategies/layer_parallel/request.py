@@ -14,7 +14,8 @@ from perfkit.runtime.compiler_budget import is_compiled
 from perfkit.tracking.plans import resolve_plan
 from perfkit.training.callbacks.activation_checkpointing import ActivationCheckpointing
 
-PlanSource = str | os.PathLike[str] | Mapping[str, str] | ParallelPlan
+# LightningCLI tries these in order, and would make a path of anything.
+PlanSource = str | Mapping[str, str] | ParallelPlan | os.PathLike[str]
 
 
 def read_request(plan: PlanSource) -> dict[str, By] | ParallelPlan | None:

@@ -21,7 +21,8 @@ from perfkit.runtime.pipeline.absent import Absent
 from perfkit.runtime.pipeline.microbatches import Splitter
 from perfkit.tracking.plans import resolve_plan
 
-SplitSource = str | os.PathLike[str] | Sequence[str] | PlacementPlan
+# LightningCLI tries these in order, and would make a path of anything.
+SplitSource = str | Sequence[str] | PlacementPlan | os.PathLike[str]
 MOST_MICROBATCHES = 4096
 
 
