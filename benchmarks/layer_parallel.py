@@ -120,8 +120,8 @@ def main():
     parser.add_argument("--size", type=int, default=224, help="of the images")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5, help="timed in each round")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=4, help="timed in each round")
     options = parser.parse_args()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

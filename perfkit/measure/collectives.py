@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from perfkit.formats.sizes import MIB
-from perfkit.measure.timing import time_calls
+from perfkit.measure.timing import repeats_to_fill, time_calls
 from perfkit.planning.parallel.machine import Machine
 from perfkit.runtime.parallel.exchange import exchange
 from perfkit.runtime.parallel.gradients import BUCKET_BYTES, averaging
@@ -17,6 +17,7 @@ from perfkit.runtime.parallel.groups import everyone, numbers_of_all
 from perfkit.runtime.parallel.layouts import Cut, layout_of
 
 _MOVED_BYTES, _RUNS, _SMALL_REPEATS = 4 * MIB, 5, 10
+_WORK_SIDE, _WAITS = 256, 40
 _NS_PER_MS = 10**6
 
 
@@ -26,13 +27,25 @@ def _slowest_ranks_ms(action: Callable[[], object], device: torch.device, repeat
     return max(numbers_of_all([int(own * _NS_PER_MS)]))[0] / _NS_PER_MS
 
 
-def _exchange_ms(columns: int, device: torch.device, repeats: int = 1) -> float:
+def _exchange_of(columns: int, device: torch.device) -> Callable[[], object]:
     """From a split by sample to one by channel: each rank sends each other `columns` floats."""
     world = dist.get_world_size()
     shape, rows = (world, world * columns), (1,) * world
     source, target = (layout_of(shape, rows, Cut(dim, range(world))) for dim in (0, 1))
     local = torch.ones(1, shape[1], dtype=torch.float32, device=device)
-    return _slowest_ranks_ms(lambda: exchange(local, source, target), device, repeats)
+    return lambda: exchange(local, source, target)
+
+
+def _after_work_ms(action: Callable[[], object], device: torch.device, work_ms: float) -> float:
+    """Its mean time when it follows equal work on all ranks, which they never finish at quite one time."""
+    matrix = torch.ones(_WORK_SIDE, _WORK_SIDE, dtype=torch.float32, device=device)
+    repeats = repeats_to_fill(work_ms, _slowest_ranks_ms(lambda: matrix @ matrix, device, _SMALL_REPEATS))
+    times = []
+    for _ in range(_WAITS):
+        time_calls(lambda: matrix @ matrix, [device], repeats)
+        times.append(time_calls(action, [device]).ms)
+    everyones = numbers_of_all([int(statistics.fmean(times) * _NS_PER_MS)])
+    return statistics.fmean(own[0] for own in everyones) / _NS_PER_MS
 
 
 def _averaging_ms(device: torch.device) -> float:
@@ -46,14 +59,15 @@ def _averaging_ms(device: torch.device) -> float:
     return _slowest_ranks_ms(average, device)
 
 
-def probe_ranks(device: torch.device) -> Machine:
-    """Every rank calls it, and gets the same figures. It draws no random numbers."""
+def probe_ranks(device: torch.device, work_ms: float) -> Machine:
+    """Every rank calls it, and gets the same figures. `work_ms` is the usual time between two collectives."""
     world = dist.get_world_size()
     columns = _MOVED_BYTES // 4 // (world - 1)
-    latency_ms, large_ms = _exchange_ms(1, device, _SMALL_REPEATS), _exchange_ms(columns, device)
+    small, large = _exchange_of(1, device), _exchange_of(columns, device)
+    small_ms, large_ms = _slowest_ranks_ms(small, device, _SMALL_REPEATS), _slowest_ranks_ms(large, device)
     return Machine(
         devices=world,
-        bandwidth=_MOVED_BYTES / max(large_ms - latency_ms, large_ms / 10),
-        latency_ms=latency_ms,
+        bandwidth=_MOVED_BYTES / max(large_ms - small_ms, large_ms / 10),
+        latency_ms=_after_work_ms(small, device, work_ms),
         reduce_bandwidth=2 * (world - 1) / world * BUCKET_BYTES / _averaging_ms(device),
     )

@@ -1,6 +1,7 @@
 """Model code that no rule splits gives the plain result, or is refused by name."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from perfkit.runtime.parallel import meetings
+from perfkit.runtime.parallel import batch_norm, meetings
 from tests.layer_parallel.models import CLASSES, IMAGE
 from tests.layer_parallel.support import (
     Task,
@@ -248,6 +249,39 @@ def left_waiting():
     return message
 
 
+def penalise_after_batch_norm(net, x):
+    x = net.norm(x).relu()
+    y = net.other(x).relu_()
+    (slope,) = torch.autograd.grad(y.tanh().sum(), x, create_graph=True)
+    return y + slope**2
+
+
+def late_weight_gradient(code):
+    """In what order backward sends BatchNorm's sums, finds the next weight's gradient, and receives."""
+    events, begin = [], batch_norm.begin_stacking
+
+    def sending(*arguments):
+        events.append("send")
+        receive = begin(*arguments)
+        return lambda: events.append("receive") or receive()
+
+    def make():
+        net = Around(code)
+        net.other.weight.register_hook(lambda _: events.append("weight"))
+        return net
+
+    with mock.patch.object(batch_norm, "begin_stacking", sending):
+        return compare(make, {}).difference, events[:3]
+
+
+def after_batch_norm():
+    return late_weight_gradient(lambda net, x: net.other(net.norm(x).relu_()).relu_())
+
+
+def twice_derived():
+    return late_weight_gradient(penalise_after_batch_norm)
+
+
 def windows(by):
     return compare(Windows, {"net.each": by, "net.heads": "channel"})
 
@@ -296,7 +330,8 @@ def results(tmp_path_factory):
     cases = {name: (right, name) for name in RIGHT} | {name: (refused, name) for name in REFUSED}
     cases |= {by: (windows, by) for by in ("height", "width")}
     cases |= {name: (parted, name) for name in PARTED}
-    others = grouped, named_followers, transformer, kept_by_a_hook, dropped, ragged, left_waiting
+    others = grouped, named_followers, transformer, kept_by_a_hook, dropped, ragged
+    others += after_batch_norm, twice_derived, left_waiting
     return run_cases(2, cases | {case.__name__: (case,) for case in others}, tmp_path_factory.mktemp("ranks"))
 
 
@@ -316,6 +351,11 @@ def test_what_cannot_be_right_is_refused_by_name(results, name):
 def test_ranks_that_part_ways_are_stopped_and_told_where(results, name):
     for message in results[name]:
         assert message.startswith("Rank 0 r") and "where rank 1 r" in message and "'net.other'" in message
+
+
+def test_a_weights_gradient_fills_batch_norms_wait(results):
+    for error, events in results["after_batch_norm"] + results["twice_derived"]:
+        assert error < 1e-9 and events == ["send", "weight", "receive"]
 
 
 def test_a_rank_that_reads_alone_does_not_wait_for_ever(results):

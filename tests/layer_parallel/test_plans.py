@@ -54,7 +54,7 @@ def searched(net, seed):
     with mock.patch.multiple(
         auto_plan,
         ShardTimer=lambda device: WorkTimer(0.001 if seed < 3 else 1, seed),
-        probe_ranks=lambda device: machine,
+        probe_ranks=lambda *_: machine,
         update_bandwidth=lambda *_: None,
     ):
         callbacks = iter([list(watching), []])

@@ -87,6 +87,7 @@ class Costs:
         for op in layer.traced:
             named.append((op.name, self._timer.traced_time(op, of_weights if op.on_weights else of_batch)))
         compute = sum(time.ms for _, time in named) + len(named) * machine.kernel_overhead_ms
+        compute *= 1 + machine.doubt * (configuration != home(machine.devices))
         compute += machine.update_ms(layer.weight_bytes * of_weights)
         sync = 0.0
         if not configuration.divides_weights and count > 1:

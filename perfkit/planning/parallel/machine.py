@@ -18,6 +18,7 @@ class Machine:
     update_bandwidth: float | None = None  # the optimizer's; None leaves its step out
     kernel_overhead_ms: float = 0.0
     step_overhead_ms: float = 0.0
+    doubt: float = 0.0  # the share added to the compute of any split but data parallelism
 
     def exchange_ms(self, nbytes: float) -> float:
         return self.latency_ms + nbytes / self.bandwidth

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import shard_range
-from perfkit.runtime.parallel.groups import everyone, stacked
+from perfkit.runtime.parallel.groups import begin_stacking, everyone, stacked
+from perfkit.runtime.parallel.late_gradient import reserve_turn
 from perfkit.runtime.parallel.layouts import Cut
 
 Running = tuple[Tensor | None, Tensor | None]
+Unfinished = list[Callable[[Tensor], Tensor]]
 
 
 class _SharedBatchNorm(torch.autograd.Function):
@@ -29,6 +32,7 @@ class _SharedBatchNorm(torch.autograd.Function):
         momentum: float,
         eps: float,
         group: Any,
+        unfinished: Unfinished,
     ) -> Tensor:
         own = weight.new_zeros(3, len(weight))  # mean, variance, count
         if count := x.numel() // len(weight):
@@ -48,7 +52,7 @@ class _SharedBatchNorm(torch.autograd.Function):
             if buffer is not None:
                 buffer.data.lerp_(value.to(buffer.dtype), momentum)
         ctx.save_for_backward(x, weight)
-        ctx.found = mean, variance, total, eps, group
+        ctx.found, ctx.unfinished = (mean, variance, total, eps, group), unfinished
         if not count:
             return torch.empty_like(x)
         return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
@@ -61,20 +65,39 @@ class _SharedBatchNorm(torch.autograd.Function):
                 "(create_graph=True). Use GroupNorm there, or another strategy."
             )
         (x, weight), (mean, variance, total, eps, group) = ctx.saved_tensors, ctx.found
-        inverse_deviation, sums, of_x = (variance + eps).rsqrt_(), [torch.zeros_like(mean)] * 2, None
+        inverse_deviation, sums = (variance + eps).rsqrt_(), [torch.zeros_like(mean)] * 2
         if x.numel():
             sums = torch.ops.aten.native_batch_norm_backward(
                 gradient, x, weight, None, None, mean, inverse_deviation, True, eps, [False, True, True]
             )[1:]
-        if ctx.needs_input_grad[0]:
+        if not ctx.needs_input_grad[0]:
+            return None, *sums, *[None] * 5
+        everyones_sums = begin_stacking(torch.stack(sums), group)
+
+        def finish(gradient: Tensor) -> Tensor:
             # dx = scale * (dy - mean(dy) - x̂ * mean(dy * x̂)), whose last two terms are a batch norm of x.
             scale = weight * inverse_deviation
-            slope, offset = stacked(torch.stack(sums), group).sum(0) * (-scale / total)
-            of_x = torch.empty_like(x)
-            if x.numel():
-                of_x = torch.native_batch_norm(x, slope, offset, mean, variance, False, 0.0, eps)[0]
-                of_x.addcmul_(gradient, scale.view(-1, *[1] * (x.dim() - 2)))
-        return of_x, *sums, None, None, None, None
+            slope, offset = everyones_sums().sum(0) * (-scale / total)
+            if not x.numel():
+                return torch.empty_like(x)
+            of_x = torch.native_batch_norm(x, slope, offset, mean, variance, False, 0.0, eps)[0]
+            return of_x.addcmul_(gradient, scale.view(-1, *[1] * (x.dim() - 2)))
+
+        ctx.unfinished[:] = [finish]
+        return gradient, *sums, *[None] * 5
+
+
+class _SecondHalf(torch.autograd.Function):
+    """Turns the output's gradient into the input's, once the ranks' sums have come."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, unfinished: Unfinished) -> Tensor:
+        ctx.unfinished = unfinished
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.unfinished.pop()(gradient), None
 
 
 def shared_batch_norm(
@@ -85,11 +108,14 @@ def shared_batch_norm(
     momentum: float,
     eps: float,
     group: Any,
-) -> Tensor:
+) -> tuple[Tensor, int]:
+    """With autograd's number for a node that is to run while backward waits for the other ranks."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     weight = x.new_ones(x.shape[1], dtype=dtype) if weight is None else weight.to(dtype)
     bias = torch.zeros_like(weight) if bias is None else bias.to(dtype)
-    return _SharedBatchNorm.apply(x, weight, bias, running, momentum, eps, group)
+    unfinished: Unfinished = []
+    x, turn = _SecondHalf.apply(x, unfinished), reserve_turn()
+    return _SharedBatchNorm.apply(x, weight, bias, running, momentum, eps, group, unfinished), turn
 
 
 class RunningStatistics:

@@ -151,10 +151,13 @@ def batch_norm(
     if source is None:
         if not shares:
             return None
-        return shared_batch_norm(at_home(input), weight, bias, running, momentum, eps, group)
+        output, step.free_turn = shared_batch_norm(
+            at_home(input), weight, bias, running, momentum, eps, group
+        )
+        return output
     local, box = _lay(step, source, cut, key), source.layout_under(cut)[step.rank]
     if shares and step.rank in cut.ranks:
-        local = shared_batch_norm(local, weight, bias, running, momentum, eps, group)
+        local, _ = shared_batch_norm(local, weight, bias, running, momentum, eps, group)
     elif volume(box):
         own = (None if t is None else t[slice(*box[1])] for t in (*running, weight, bias))
         local = func(local, *own, training, momentum, eps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -36,15 +36,29 @@ def everyone(purpose: Purpose) -> Any:
     return group_of(range(dist.get_world_size()), purpose)
 
 
-def all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: Any) -> Tensor:
+def _begin(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: Any) -> Tensor:
     """The functional collective, without the lazy wrapper that would cost more than a small message."""
-    return _functional.wait_tensor(_functional.all_to_all_single(outgoing, received, sent, group.group_name))
+    return _functional.all_to_all_single(outgoing, received, sent, group.group_name)
+
+
+def _wait(incoming: Tensor) -> Tensor:
+    return _functional.wait_tensor(incoming)
+
+
+def all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: Any) -> Tensor:
+    return _wait(_begin(outgoing, sent, received, group))
+
+
+def begin_stacking(tensor: Tensor, group: Any) -> Callable[[], Tensor]:
+    """Sends at once. The function that it returns waits for what `stacked` gives."""
+    sizes = [tensor.numel()] * group.size()
+    incoming = _begin(tensor.reshape(-1).repeat(len(sizes)), sizes, sizes, group)
+    return lambda: _wait(incoming).view(-1, *tensor.shape)
 
 
 def stacked(tensor: Tensor, group: Any) -> Tensor:
     """Each member's tensor, in one round of messages where a ring would take several."""
-    sizes = [tensor.numel()] * group.size()
-    return all_to_all(tensor.reshape(-1).repeat(len(sizes)), sizes, sizes, group).view(-1, *tensor.shape)
+    return begin_stacking(tensor, group)()
 
 
 def numbers_of_all(numbers: Sequence[int]) -> list[list[int]]:

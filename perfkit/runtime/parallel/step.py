@@ -47,6 +47,7 @@ class Step:
         self.statistics = RunningStatistics()
         self.ran: dict[LayerKey, Split] = {}
         self.ran_together: list[str] = []  # the modules for which ranks exchanged something
+        self.free_turn: int | None = None  # in the last BatchNorm's backward; see late_gradient.py
         self.is_open = True
         self.may_rerun = False  # Backward may run the model's code again.
         self._forks = forks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from perfkit.errors import PerfkitWarning
 from perfkit.formats.parallel_plan import LayerKey, ParallelPlan, Split
 from perfkit.measure.collectives import probe_ranks
 from perfkit.measure.shard_timing import ShardTimer, update_bandwidth
-from perfkit.planning.parallel.layers import layers_of
+from perfkit.planning.parallel.layers import Network, layers_of
 from perfkit.planning.parallel.planner import Allows, plan_parallel, shards_to_time
 from perfkit.runtime.parallel.meetings import from_everyone
 from perfkit.training.strategies.step_tracing import trace_training_step
@@ -22,6 +23,8 @@ from perfkit.training.strategies.step_tracing import trace_training_step
 Result = TypeVar("Result")
 # The host's time in the runtime's rules for one op, and in Lightning's loop for one batch.
 _KERNEL_OVERHEAD_MS, _STEP_OVERHEAD_MS = 0.05, 1.0
+# The least of a layer's many timings is partly luck, and a split must gain more than that.
+_DOUBT = 0.05
 
 
 class _PlanningFailed(Exception):
@@ -70,10 +73,14 @@ def _search(trainer: Any, batch: Any, batch_idx: int) -> ParallelPlan:
         return layers_of(step, batch_size=layers_of(step).batch_size * world) if rank == 0 else None
 
     network = _together(trace)
-    # All ranks measure at once, as they will compute at once.
-    _together(lambda: timer.times(shards_to_time(network, world, allows)[rank::world]) and None)
+    shards = shards_to_time(network, world, allows)
+    # All ranks measure at once, as they will compute at once. One layer's shards compete, so one rank
+    # times them all.
+    own = set(list(dict.fromkeys(shard.whole for shard in shards))[rank::world])
+    _together(lambda: timer.times([shard for shard in shards if shard.whole in own]) and None)
     machine = dataclasses.replace(
-        probe_ranks(device),
+        probe_ranks(device, _together(lambda: _layer_pass_ms(network, world, timer) if rank == 0 else 0.0)),
+        doubt=_DOUBT,
         update_bandwidth=_together(
             lambda: next((update_bandwidth(o, device) for o in trainer.optimizers), None)
         ),
@@ -81,6 +88,13 @@ def _search(trainer: Any, batch: Any, batch_idx: int) -> ParallelPlan:
         step_overhead_ms=_STEP_OVERHEAD_MS,
     )
     return _together(lambda: plan_parallel(network, machine, timer, allows=allows) if rank == 0 else None)  # type: ignore[return-value]
+
+
+def _layer_pass_ms(network: Network, world: int, timer: ShardTimer) -> float:
+    """The mean time of a layer's forward or backward under data parallelism."""
+    times = timer.times(shards_to_time(network, world, lambda *_: False))
+    finite = [time.ms for time in times.values() if math.isfinite(time.ms)]
+    return sum(finite) / max(1, 2 * sum(bool(shard.kernel.filters) for shard in times))
 
 
 def _what_runs(model: nn.Module) -> Allows:
