@@ -125,7 +125,7 @@ def _check_numbers(given: Any, read: Any, source: str, place: tuple[object, ...]
         return
     for key, item, value in parts:
         if type(value) not in (int, float):
-            if value and not isinstance(value, str):
+            if value and value is not item:  # What no field describes is passed on as it came.
                 _check_numbers(item, value, source, (*place, key))
         elif isinstance(item, bool):
             raise _refusal(source, (*place, key), f"{str(item).lower()} is not a number")

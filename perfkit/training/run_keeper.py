@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from perfkit.errors import PerfkitWarning
+from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.files import write_atomically
 from perfkit.tracking.run import Point, TrackedRun, artifact_path, as_bytes
 from perfkit.tracking.store import Store, brief
@@ -142,8 +142,10 @@ class RunKeeper(LightCallback):
         """A fit that resumes goes on in the checkpoint's run, unless its logger names another."""
         with self._guarded(self):
             saved = trainer._checkpoint_connector._loaded_checkpoint.get(CHECKPOINT_KEY)
-            if trainer.state.fn != "fit" or not saved or saved["version"] != _CHECKPOINT_FORMAT["version"]:
+            if trainer.state.fn != "fit" or not saved or not self._mlflow():
                 return
+            if saved["version"] != _CHECKPOINT_FORMAT["version"]:
+                raise PerfkitError("a newer perfkit named the checkpoint's run, so a new run begins")
             for destination in self._mlflow():
                 header = destination.run.header
                 for run in saved["runs"]:

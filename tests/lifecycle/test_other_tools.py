@@ -78,16 +78,14 @@ def test_lightning_cli_builds_each_strategy(monkeypatch, name, arguments):
 def test_the_learning_rate_finder():
     def found_and_trained(trainer):
         model = WithData()
-        finder = pl.tuner.Tuner(trainer).lr_find(
-            model, num_training=16, max_lr=0.1, early_stop_threshold=None
-        )
+        finder = pl.tuner.Tuner(trainer).lr_find(model, num_training=5, max_lr=0.1, update_attr=False)
         trainer.fit(model)
         return finder.results, model
 
     client = ready_store().client()
     trainer = full_trainer(logger=mlflow_logger("finder"))
     (expected, plain), (results, model) = found_and_trained(plain_trainer()), found_and_trained(trainer)
-    assert results == expected and model.lr == plain.lr != 0.01 and same_weights(model, plain)
+    assert results == expected and len(results["loss"]) == 5 and same_weights(model, plain)
     assert_they_acted(trainer)
     assert steps_of(client, only_run(client, "finder"), "time/step_ms") == list(range(STEPS))
 

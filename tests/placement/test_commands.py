@@ -240,7 +240,7 @@ def changed(data, path, value):
         (("stem", "filter"), [3, 3, 3, -8], r"'stem': filter: \[3, 3, 3, -8\] has a negative"),
         (("stem", "filter"), [3, 3, 4, 9], "'stem': its filter takes 4 channels, and its parent gives 3"),
         (("stem", "filter"), [3, 3, 3, 8], "'sum': its parents' shapes differ"),
-        (("stem", "filter"), [3, 3, 3, 10**30], "'stem': it has more than the limit"),
+        (("stem", "filter"), [3, 3, 3, 10**15], "'stem': it has more than the limit"),
         (("data", "tensor"), [1, -16, 16, 3], r"'data': tensor.1: .* \(found -16\)"),
         (("mix", "endpoint"), None, "its parent 'mix' is a block with no"),
     ],

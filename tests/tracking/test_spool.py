@@ -96,6 +96,10 @@ def test_the_sample_checkpoint_state_names_the_run():
     torch.save(checkpoint, "state.ckpt")
     assert torch.load("state.ckpt", weights_only=True) == state
 
+    state["perfkit_run"]["version"] = 2
+    with pytest.warns(PerfkitWarning, match="a newer perfkit"):
+        keeper.continue_checkpoints_run(trainer)
+
 
 @slow
 def test_a_locked_database_a_full_disk_and_a_killed_writer_lose_nothing(client, monkeypatch):
