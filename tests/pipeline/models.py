@@ -158,3 +158,20 @@ class Llama(Gpt2):
 
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
         self.net = LlamaForCausalLM(LlamaConfig(vocab_size=self.vocabulary, **sizes))
+
+
+class Mixtral(Gpt2):
+    """Its loss needs what the model collects from every block by hooks."""
+
+    def build(self):
+        from transformers import MixtralConfig, MixtralForCausalLM
+
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 3, "num_local_experts": 3}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 4}
+        self.net = MixtralForCausalLM(
+            MixtralConfig(vocab_size=self.vocabulary, **sizes, **heads, experts_implementation="eager")
+        )
+
+    def loss(self, batch, batch_idx):
+        output = self.net(**batch, output_router_logits=True, output_hidden_states=True)
+        return output.loss + sum(at * state.square().mean() for at, state in enumerate(output.hidden_states))

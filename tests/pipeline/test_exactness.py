@@ -3,8 +3,9 @@
 import functools
 
 import pytest
+from pytorch_lightning import Callback
 
-from tests.pipeline.models import DeepMlp, Gpt2, Llama, Mlp, ResNet, UNet, Vit
+from tests.pipeline.models import DeepMlp, Gpt2, Llama, Mixtral, Mlp, ResNet, UNet, Vit
 from tests.pipeline.support import Launch, assert_matches, piped, plain
 
 pytestmark = pytest.mark.slow
@@ -23,6 +24,7 @@ CASES = {
     "looped-zero-bubble": (2, UNet, {"split": ["down.1", "up.0", "out"], "schedule": "zero-bubble"}, {}),
     "inside-a-block": (2, Gpt2, {"split": [H + "1.mlp"]}, {}),
     "rotary": (2, Llama, {"split": ["net.model.layers.1"]}, {}),
+    "collected-by-hooks": (2, Mixtral, {"split": ["net.model.layers.2"]}, {}),
     "one-microbatch": (2, Mlp, {"split": ["head"], "microbatches": 1}, {}),
     "more-microbatches-than-samples": (2, Mlp, {"split": ["blocks.1.1"], "microbatches": 12}, {}),
     "odd-count": (2, DeepMlp, {"schedule": "interleaved", "microbatches": 5}, {}),
@@ -54,6 +56,28 @@ def reference(kind, microbatches, **options):
 def test_weights_and_gradients_match(name):
     count, kind, arguments, options = CASES[name]
     assert_matches(LAUNCHES[count][name], reference(kind, arguments.get("microbatches", 4), **options))
+
+
+class Cuts(Callback):
+    def on_train_end(self, trainer, model):
+        self.names = list(trainer.strategy.pipeline.findings.outline.cuts)
+
+
+def cuts_of(kind, cut):
+    cuts = Cuts()
+    piped(kind, [cut], callbacks=[cuts], max_steps=1)
+    return cuts.names
+
+
+DECODERS = {Gpt2: (H, 4), Llama: ("net.model.layers.", 3), Mixtral: ("net.model.layers.", 3)}
+for kind, (prefix, _) in DECODERS.items():
+    LAUNCHES[2].add(kind.__name__, cuts_of, kind, prefix + "1")
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_every_boundary_between_a_decoders_blocks_is_a_cut(kind):
+    prefix, blocks = DECODERS[kind]
+    assert {f"{prefix}{at}" for at in range(blocks)} <= set(LAUNCHES[2][kind][0])
 
 
 def test_a_rank_holds_only_its_stage_and_a_tied_weight():

@@ -155,6 +155,14 @@ def test_it_matches_one_process(name):
     assert_matches(launch[name], plain(EXACT[name][0]))
 
 
+BY_VALUE = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
+launch.add("clipped-by-value", piped, Frozen, ONE_CUT, **BY_VALUE)
+
+
+def test_clipping_by_value_passes_over_a_rank_without_gradients():
+    assert_matches(launch["clipped-by-value"], plain(Frozen, **BY_VALUE))
+
+
 class Logs(Mlp):
     def build(self):
         super().build()

@@ -78,7 +78,7 @@ class Outline:
 
     def resolve(self, given: Sequence[tuple[str, set[str]]]) -> Split:
         """From each name that the user gave, with the units that it is or holds, to the first of those."""
-        starts = []
+        starts: list[int] = []
         for name, units in given:
             at = next((at for at, position in enumerate(self.positions) if position.call[0] in units), None)
             if at is None:

@@ -40,9 +40,9 @@ class Randomness:
         return version, array("I", words), gauss, kind, keys.tobytes(), rest  # type: ignore[attr-defined]
 
     def set_host(self, state: HostState) -> None:
-        version, words, gauss, kind, keys, rest = state
+        version, words, gauss, kind, keys, (position, has_gauss, cached) = state
         random.setstate((version, tuple(words), gauss))
-        np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))
+        np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_gauss, cached))
 
     def of_all(self) -> tuple[TorchState, HostState]:
         return self.of_torch(), self.of_host()

@@ -31,6 +31,7 @@ from perfkit.errors import PerfkitError
 from perfkit.runtime.compiler_budget import never_compiled
 from perfkit.runtime.pipeline.absent import KIND_QUERIES, SHAPE_QUERIES, name_of, tensors_among
 from perfkit.runtime.pipeline.backward import enter
+from perfkit.runtime.pipeline.captures import with_captures
 from perfkit.runtime.pipeline.randomness import HostState, Randomness, TorchState
 from perfkit.runtime.pipeline.skeleton import CPU, put_together, take_apart
 from perfkit.runtime.pipeline.units import intercepted
@@ -159,7 +160,8 @@ class Run(TorchFunctionMode):
                 self._before_event()
                 self._cut(this)
                 raise Cut
-            return self._event(f"{name}()", call, args, kwargs, tensors_among((args, kwargs)))
+            operands = tensors_among((args, kwargs))
+            return with_captures(call, lambda func: self._event(f"{name}()", func, args, kwargs, operands))
 
     def number_of(self, tensor: Tensor) -> int | None:
         number, reference = self._numbers.get(id(tensor), (None, None))

@@ -17,7 +17,7 @@ def take_apart(data: Any, stand_in: Callable[[Any], Any]) -> bytes:
     """`stand_in` gives what to note in an object's place, or None for an object that is plain data."""
     file = io.BytesIO()
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.persistent_id = stand_in  # type: ignore[method-assign, assignment]
+    pickler.persistent_id = stand_in  # type: ignore[method-assign]
     pickler.dump(data)
     return file.getvalue()
 
@@ -25,7 +25,7 @@ def take_apart(data: Any, stand_in: Callable[[Any], Any]) -> bytes:
 def put_together(skeleton: bytes, original: Callable[[Any], Any]) -> Any:
     """Only for what a rank of the same job has just taken apart, never for a file."""
     unpickler = pickle.Unpickler(io.BytesIO(skeleton))
-    unpickler.persistent_load = original  # type: ignore[method-assign, assignment]
+    unpickler.persistent_load = original  # type: ignore[method-assign]
     return unpickler.load()
 
 
@@ -69,7 +69,7 @@ class Spec(NamedTuple):
     def of(cls, tensor: Tensor) -> Spec:
         order = tuple(range(tensor.dim()))
         if not tensor.is_contiguous():
-            by_stride = tuple(sorted(order, key=lambda dim: -tensor.stride(dim)))
+            by_stride = tuple(sorted(order, key=lambda dim: -tensor.stride()[dim]))
             order = by_stride if tensor.permute(by_stride).is_contiguous() else order
         return cls(tuple(tensor.shape), tensor.dtype, order, tensor.is_cpu)
 

@@ -58,6 +58,13 @@ class Gradients:
         return stand_in
 
 
+def clip_values(clip: Callable[..., None], parameters: Any, *args: Any, **kwargs: Any) -> None:
+    """In the place of `clip_grad_value_`, which fails without gradients, as on a frozen stage."""
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if any(parameter.grad is not None for parameter in parameters):
+        clip(parameters, *args, **kwargs)
+
+
 def global_norm(
     weights: Weights,
     local_norm: Callable[..., Tensor],

@@ -31,7 +31,7 @@ from perfkit.training.batches import evident_batch_size
 from perfkit.training.run_log import RunLog
 from perfkit.training.strategies.pipeline import cautions, survey
 from perfkit.training.strategies.pipeline.batch_step import BatchStep, Report
-from perfkit.training.strategies.pipeline.gradients import Gradients, global_norm
+from perfkit.training.strategies.pipeline.gradients import Gradients, clip_values, global_norm
 from perfkit.training.strategies.pipeline.logs import replay_logs
 from perfkit.training.strategies.pipeline.request import Request, check_loader, compiled_whole
 from perfkit.training.strategies.placement_log import log_plan
@@ -91,6 +91,7 @@ class Pipeline:
         self._until_the_end.callback(patches.undo)
         guard_collectives(patches, lambda: self.weights.is_in_step and not self.wire.is_talking)
         patches.wrap(torch.nn.utils.clip_grad, "_get_total_norm", self._total_norm)
+        patches.wrap(torch.nn.utils, "clip_grad_value_", clip_values)
         for metric in filter(is_metric, module.modules()):  # Each rank's is complete.
             if hasattr(metric, "distributed_available_fn"):
                 self._until_the_end.callback(
