@@ -23,7 +23,7 @@ _RISING_SHARE = 0.8
 _LEAST_GROWTH = 8 * MIB  # over the readings
 # Readings spread out as the fit goes on, so that a slow leak adds up.
 _SPREAD, _MOST_BATCHES_BETWEEN = 32, 256
-_TIME_SHARE, _FREE_S = 0.001, 0.02  # A reading is slow where the heap is in many pieces.
+_TIME_SHARE, _FREE_S = 0.0005, 0.01  # A reading is slow where the heap is in many pieces.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ PARTS = ("data", "transfer", "forward", "backward", "optimizer", "other")
 DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER, OTHER, PAUSED = range(7)
 
 Note = TypeVar("Note")
-Mark = tuple[int, float, list[Any]]  # phase, the host's seconds, an event for each device
+Mark = tuple[int, Sequence[Any], float]  # phase, an event for each device, the host's seconds
 
 
 def event_recorders(devices: Iterable[torch.device]) -> list[Callable[[], Any]]:
@@ -52,27 +52,29 @@ class StepClock(Generic[Note]):
         return len(self._phases)
 
     def begin(self, phase: int = OTHER) -> None:
-        self._phases, self._marks = [phase], []
-        self._mark()
+        self._phases, self._marks = (
+            [phase],
+            [(phase, self._recorders and self._events(), time.perf_counter())],
+        )
 
     def enter(self, phase: int) -> None:
-        if self._phases:
-            self._phases.append(phase)
-            self._mark()
+        if phases := self._phases:
+            phases.append(phase)
+            self._marks.append((phase, self._recorders and self._events(), time.perf_counter()))
 
     def leave(self, then: int | None = None) -> None:
         """Returns to the phase around this one, which becomes `then` if that is given."""
-        if len(self._phases) > 1:
-            self._phases.pop()
-        if self._phases:
+        if phases := self._phases:
+            if len(phases) > 1:
+                del phases[-1]
             if then is not None:
-                self._phases[-1] = then
-            self._mark()
+                phases[-1] = then
+            self._marks.append((phases[-1], self._recorders and self._events(), time.perf_counter()))
 
     def end(self, note: Note) -> None:
-        self._mark()
+        self.leave()
         self._unread.append((note, self._marks))
-        self.discard()
+        self._phases, self._marks = [], []
 
     def discard(self) -> None:
         self._phases, self._marks = [], []
@@ -85,7 +87,7 @@ class StepClock(Generic[Note]):
             note, marks = self._unread[0]
             if self._recorders:
                 # Every event is asked, since a step may switch streams.
-                events = [event for mark in reversed(marks) for event in mark[2]]
+                events = [event for mark in reversed(marks) for event in mark[1]]
                 if wait:
                     for event in events:
                         event.synchronize()
@@ -94,24 +96,22 @@ class StepClock(Generic[Note]):
                 marks = list(self._as_the_devices_saw(marks))
             self._unread.popleft()
             parts = [0.0] * (self._paused + 1)
-            phase, since, _ = marks[0]
-            for next_phase, at, _ in marks:
+            phase, _, since = marks[0]
+            for next_phase, _, at in marks:
                 parts[phase] += (at - since) * 1000
                 phase, since = next_phase, at
             yield note, parts[: self._paused]
 
-    def _mark(self) -> None:
-        events = []
-        if self._recorders:
-            try:
-                events = [record() for record in self._recorders]
-            except Exception as error:  # This runs inside the user's step; `finished` does not.
-                self._fault, self._recorders = error, []
-        self._marks.append((self._phases[-1], time.perf_counter(), events))
+    def _events(self) -> list[Any]:
+        try:
+            return [record() for record in self._recorders]
+        except Exception as error:  # This runs inside the user's step; `finished` does not.
+            self._fault, self._recorders = error, []
+            return []
 
     def _as_the_devices_saw(self, marks: list[Mark]) -> Iterator[Mark]:
         reached = 0.0
-        for phase, host, events in marks:
+        for phase, events, host in marks:
             for index, event in enumerate(events):
                 before, seconds = self._latest.get(index, (None, host))
                 if before is not None:
@@ -120,4 +120,4 @@ class StepClock(Generic[Note]):
                 seconds = max(seconds, host)
                 self._latest[index] = event, seconds
                 reached = max(reached, seconds)
-            yield phase, reached, events
+            yield phase, events, reached

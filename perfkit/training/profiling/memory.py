@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _TORCH_PROFILERS = from_each_package("profilers", "PyTorchProfiler")
 _FIRST_BATCHES = 2  # The second is the first to hold optimizer state throughout.
-_TIME_SHARE = 0.002  # What routine samples may cost.
+_TIME_SHARE = 0.001  # What routine samples may cost.
 _METERED_SLOWDOWN = 0.05
 _LEAST_BATCHES_BETWEEN = 20
 # Ranks sample on a count, not by their own clocks, so that they are all slowed in the same batch.

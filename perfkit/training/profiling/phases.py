@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Listener(Protocol):
+    watches_optimizer: bool
+
     def step_ended(self, completed: bool) -> None: ...
     def optimizer_works(self, works: bool) -> None: ...
     def logged_batch_size(self, size: Any) -> None: ...
@@ -131,11 +133,14 @@ class Phases:
     def _outside_optimizer(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """A closure is the work of whoever called the optimizer."""
         phase = self._clock.phase
+        during = functools.partial(self._during, OTHER if phase is None else phase, closure)
+        if not self._listener.watches_optimizer:
+            return during
 
         def outside() -> Any:
             self._listener.optimizer_works(False)
             try:
-                return self._during(OTHER if phase is None else phase, closure)
+                return during()
             finally:
                 self._listener.optimizer_works(True)
 
@@ -144,10 +149,12 @@ class Phases:
     def _enter_optimizer(self) -> None:
         self._optimizer_depth += 1
         self._clock.enter(OPTIMIZER)
-        self._listener.optimizer_works(True)
+        if self._listener.watches_optimizer:
+            self._listener.optimizer_works(True)
 
     def _leave_optimizer(self) -> None:
-        self._listener.optimizer_works(False)
+        if self._listener.watches_optimizer:
+            self._listener.optimizer_works(False)
         self._clock.leave()
         self._optimizer_depth -= 1
 

@@ -90,7 +90,7 @@ class Recording:
         self._logged_sizes: set[int] = set()
         self._logged_at = time.monotonic()
         self._said: set[str] = set()
-        self.measuring = True
+        self.measuring, self.watches_optimizer = True, False
         devices = devices_in_use(trainer)
         self._clock: StepClock[Step] = StepClock(devices)
         self._memory = StepMemory(trainer, devices)
@@ -147,6 +147,7 @@ class Recording:
             self._surveys.start(self._batches, batch)
             self._clock.leave()
             step.metered = self._surveys.running is not None
+        self.watches_optimizer = step.metered
 
     @_harmless
     def batch_ended(self, batch: Any) -> None:

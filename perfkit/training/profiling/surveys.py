@@ -23,7 +23,7 @@ _FIRST_BATCH, _FIRST_SURVEYS = 3, 3
 _PROMPT_COUNTS = 5  # for new shapes, and steps that differ. Reading the profiler's events takes long.
 _PROMPT_TRIES = 24  # in a whole fit; after those, whatever is wanted waits for a routine survey
 _SURVEYS_KEPT = 9
-_TIME_SHARE, _SURVEYED_SLOWDOWN = 0.001, 0.1
+_TIME_SHARE, _SURVEYED_SLOWDOWN = 0.0005, 0.1
 _LEAST_BATCHES_BETWEEN = 100
 # Ranks go by a count, so that they are all slowed in the same batch; the memory meter's is another.
 _BATCHES_BETWEEN_ON_RANKS = 1001
