@@ -2,8 +2,8 @@
 
     python benchmarks/layer_parallel.py [--models alexnet resnet18] [--batch-size 8] [--ranks 2]
 
-The two take turns, so that a busy spell of the machine falls on both. Layers are measured anew, into a
-cache of this run's own. It exits with 1 if a target is missed.
+Two trainers take turns step by step, so that a slow spell of the machine falls on both. Layers are measured
+anew, into a cache of this run's own. It exits with 1 if a target is missed.
 """
 
 import argparse
@@ -14,9 +14,10 @@ import socket
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import warnings
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -33,9 +34,12 @@ MOST_ERROR = 0.2
 
 
 class Classifier(pl.LightningModule):
-    def __init__(self, name):
+    """It trains only while it has its turn, and hands that to the other after each step."""
+
+    def __init__(self, name, turn, others_turn):
         super().__init__()
-        self.net, self.ends = torchvision.models.get_model(name), []
+        self.net, self.times_ms = torchvision.models.get_model(name), []
+        self.turn, self.others_turn, self.started = turn, others_turn, 0.0
 
     def training_step(self, batch, batch_idx):
         return F.cross_entropy(self.net(batch[0]), batch[1])
@@ -43,7 +47,11 @@ class Classifier(pl.LightningModule):
     def on_train_batch_end(self, *_):
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
+        self.times_ms.append((time.perf_counter() - self.started) * 1000)
+        self.others_turn.release()
+        self.turn.acquire()
+        self.trainer.strategy.barrier()
+        self.started = time.perf_counter()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-3, momentum=0.9)
@@ -52,31 +60,32 @@ class Classifier(pl.LightningModule):
 def step_times_ms(model, strategy, options):
     batch = torch.randn(options.batch_size, 3, options.size, options.size)
     batches = [(batch, torch.randint(1000, (len(batch),)))] * (WARM_UP_STEPS + options.steps)
-    model.ends = []
-    pl.Trainer(
-        accelerator=options.accelerator,
-        devices=options.ranks,
-        strategy=strategy,
-        max_epochs=1,
-        barebones=True,
-        use_distributed_sampler=False,
-    ).fit(model, torch.utils.data.DataLoader(batches, batch_size=None))
-    return [(end - start) * 1000 for start, end in pairwise(model.ends[WARM_UP_STEPS - 1 :])]
+    model.turn.acquire()
+    try:
+        pl.Trainer(
+            accelerator=options.accelerator,
+            devices=options.ranks,
+            strategy=strategy,
+            max_epochs=1,
+            barebones=True,
+            use_distributed_sampler=False,
+        ).fit(model, torch.utils.data.DataLoader(batches, batch_size=None))
+    finally:
+        model.others_turn.release(len(batches) + 1)
+    return model.times_ms[WARM_UP_STEPS:]
 
 
 def measure(name, options):
-    model, plan, ours, ddp = Classifier(name), "auto", [], []
-    for _ in range(options.rounds):
-        strategy = perfkit.LayerParallelStrategy(plan)
-        ours.append(step_times_ms(model, strategy, options))
-        plan = strategy.plan
-        ddp.append(step_times_ms(model, "ddp", options))
+    strategy, turns = perfkit.LayerParallelStrategy(), (threading.Semaphore(1), threading.Semaphore(0))
+    models = Classifier(name, *turns), Classifier(name, *reversed(turns))
+    with ThreadPoolExecutor(2) as threads:
+        ours, ddp = threads.map(step_times_ms, models, (strategy, "ddp"), (options, options))
     return {
-        "plan": str(plan),
-        "predicted_ms": plan.predicted_ms,
-        "ours_ms": statistics.median(ms for times in ours for ms in times),
-        "ddp_ms": statistics.median(ms for times in ddp for ms in times),
-        "rounds": [statistics.median(b) / statistics.median(a) for a, b in zip(ours, ddp, strict=True)],
+        "plan": str(strategy.plan),
+        "predicted_ms": strategy.plan.predicted_ms,
+        "ours_ms": statistics.median(ours),
+        "ddp_ms": statistics.median(ddp),
+        "ratios": [theirs / own for own, theirs in zip(ours, ddp, strict=True)],
     }
 
 
@@ -84,6 +93,8 @@ def rank_main(rank, options, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), PERFKIT_CACHE=folder)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
     torch.manual_seed(rank)
+    with torch.autograd.profiler.profile(use_kineto=True):  # Its first use must be in the main thread.
+        pass
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module=".*lightning.*")
     results = {name: measure(name, options) for name in options.models}
@@ -92,20 +103,18 @@ def rank_main(rank, options, folder):
 
 
 def report(results):
-    print(
-        "| Model | DDP, ms | Layer parallel, ms | Speed-up (each round) | Predicted, ms | Error | Targets |"
-    )
+    print("| Model | DDP, ms | Layer parallel, ms | Speed-up (range) | Predicted, ms | Error | Targets |")
     print("|---|---|---|---|---|---|---|")
     all_met = True
     for name, result in results.items():
-        speed_up = result["ddp_ms"] / result["ours_ms"]
+        speed_up = statistics.median(result["ratios"])
         error = result["predicted_ms"] / result["ours_ms"] - 1
         least = next((least for family, least in LEAST_SPEED_UP.items() if name.startswith(family)), 0)
         met = speed_up >= least and abs(error) <= MOST_ERROR
         all_met &= met
-        rounds = ", ".join(f"{ratio:.2f}" for ratio in result["rounds"])
+        spread = f"{min(result['ratios']):.2f}–{max(result['ratios']):.2f}"
         print(
-            f"| {name} | {result['ddp_ms']:.0f} | {result['ours_ms']:.0f} | {speed_up:.2f} ({rounds}) "
+            f"| {name} | {result['ddp_ms']:.0f} | {result['ours_ms']:.0f} | {speed_up:.2f} ({spread}) "
             f"| {result['predicted_ms']:.0f} | {error:+.0%} | {'met' if met else 'MISSED'} |"
         )
     for result in results.values():
@@ -120,8 +129,7 @@ def main():
     parser.add_argument("--size", type=int, default=224, help="of the images")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4, help="timed in each round")
+    parser.add_argument("--steps", type=int, default=12, help="timed, of each strategy")
     options = parser.parse_args()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
