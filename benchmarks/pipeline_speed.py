@@ -111,39 +111,41 @@ class Turns(pl.Callback):
 
     def __init__(self, net):
         self.net, self.steps, self.began = copy.deepcopy(net), None, 0.0
-        self.ms, self.losses = defaultdict(list), {}
+        self.ms, self.losses = defaultdict(dict), {}
 
-    def lap(self, name, loss):
+    def lap(self, name, turn, loss):
         dist.barrier()
-        self.ms[name].append((time.perf_counter() - self.began) * 1000)
+        if turn >= WARM_UP:
+            self.ms[name][turn] = (time.perf_counter() - self.began) * 1000
         self.losses[name], self.began = loss, time.perf_counter()
 
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
-        self.lap(OURS, outputs["loss"].item())
+        self.lap(OURS, batch_idx, outputs["loss"].item())
         if self.steps is None:
             cut, rank = int(trainer.strategy.plan.split[0].rpartition(".")[2]), trainer.global_rank
             self.steps = {BY_HAND: hand_written(copy.deepcopy(self.net), cut, rank)}
             for name, parts in ((WHOLE, 1), (ACCUMULATED, MICROBATCHES)):
                 self.steps[name] = in_one_process(copy.deepcopy(self.net), parts) if rank else len
-        for name, step in self.steps.items():
-            self.lap(name, step(batch))
+        # Rank 0 idles in a single process's turn, so each pipeline comes after that equally often.
+        names = [BY_HAND, (WHOLE, ACCUMULATED)[batch_idx // 2 % 2]][:: (-1) ** batch_idx]
+        for name in self.steps if batch_idx < WARM_UP else names:
+            self.lap(name, batch_idx, self.steps[name](batch))
 
     def on_train_end(self, trainer, model):
         if trainer.is_global_zero:
             return
-        ms = {name: times[WARM_UP:] for name, times in self.ms.items()}
         print(f"split={trainer.strategy.plan.split}, predicted {trainer.strategy.plan.predicted_ms:.0f} ms")
-        for name, times in ms.items():
-            spread = f"{min(times):.0f} to {max(times):.0f}"
-            print(
-                f"{name:32} {statistics.median(times):6.0f} ms ({spread}), last loss {self.losses[name]:.4f}"
-            )
+        for name, times in self.ms.items():
+            each = " ".join(f"{ms:.0f}" for ms in times.values())
+            print(f"{name:32} {statistics.median(times.values()):6.0f} ms, the median of {each}")
 
         def ratio(over, under):
-            return statistics.median(a / b for a, b in zip(ms[over], ms[under], strict=True))
+            return statistics.median(ms / self.ms[under][turn] for turn, ms in self.ms[over].items())
 
-        speed_up = min(ratio(WHOLE, OURS), ratio(ACCUMULATED, OURS))
-        print(f"Speed over the faster single process: {speed_up:.2f} (target 1.5 or more; limit 1.78)")
+        print(f"The pipelines' last losses: {self.losses[OURS]:.5f} and {self.losses[BY_HAND]:.5f}")
+        for name in (WHOLE, ACCUMULATED):
+            ours, by_hand = ratio(name, OURS), ratio(name, BY_HAND)
+            print(f"Speed over {name}: {ours:.2f} (target 1.5; hand-written {by_hand:.2f}; limit 1.78)")
         print(f"Time over the hand-written loop's: {ratio(OURS, BY_HAND):.3f} (target 1.05 or less)")
 
 
@@ -173,7 +175,7 @@ def fit(model, options, steps, **arguments):
 
 def main():
     parser = size_options(__doc__)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument(
         "--nodes", type=int, choices=(1, 2), default=1, help="2 needs NODE_RANK and MASTER_ADDR"
     )

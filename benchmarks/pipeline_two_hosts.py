@@ -6,6 +6,7 @@ It needs Linux and iproute2.
 """
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ def ip(arguments):
 def main():
     command = [sys.executable, Path(__file__).with_name("pipeline_speed.py"), "--nodes", "2", *sys.argv[1:]]
     job = {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": LINK}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are deleted
     with ExitStack() as undo:
         for host in HOSTS:
             ip(f"netns add {host}")

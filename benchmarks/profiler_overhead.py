@@ -7,7 +7,8 @@
 A plain trainer and a measured one take short turns on the same weights, so that the machine's drift hits
 both alike. They share a thread, since two processes differ by more than the target, by their heaps alone.
 Every step but Lightning's first counts, memory samples and module surveys included. The writer is held
-still in the plain side's turns, so that whatever it costs falls on the measured side. The peer, measured
+still in the plain side's turns, so that whatever it costs falls on the measured side. Samples and
+flushes go by the clock, which also runs in the plain turns, so they count twice. The peer, measured
 likewise, is Lightning's SimpleProfiler with the stock MLFlowLogger logging each step's time.
 """
 

@@ -97,9 +97,11 @@ class RunRecord:
 
 
 def batches_differ(run: RunRecord, other: RunRecord) -> bool:
-    if run.batch and other.batch:
-        return run.batch != other.batch
     ours, theirs = run.samples_per_step, other.samples_per_step
+    if run.batch and other.batch:
+        only_ranks_differ = run.batch != other.batch and run.batch[0] == other.batch[0]
+        if not (only_ranks_differ and ours and theirs):  # A pipeline's ranks share one batch.
+            return run.batch != other.batch
     return bool(ours and theirs and not math.isclose(ours, theirs, rel_tol=0.02))
 
 

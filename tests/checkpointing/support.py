@@ -1,5 +1,6 @@
 """Trains a task twice from one seed, and shows both halves of a plan's promise: equal bits, less memory."""
 
+import hashlib
 import warnings
 from dataclasses import dataclass, field
 
@@ -88,13 +89,17 @@ class Run(pl.Callback):
         state |= {f"{name}.grad": p.grad for name, p in module.named_parameters() if p.grad is not None}
         if isinstance(outputs, dict) and "loss" in outputs:
             state["loss"] = outputs["loss"]
-        self.states.append({name: _local(value).detach().clone() for name, value in state.items()})
+        self.states.append({name: _remembered(value) for name, value in state.items()})
         if self.callback is not None and not any(self.callback.plan is plan for plan in self.plans):
             self.plans.append(self.callback.plan)
 
 
-def _local(tensor):
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+def _remembered(tensor):
+    """A copy or, since copies of a pretrained model for each step would take gigabytes, a digest."""
+    tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+    if tensor.numel() < 2**18 or tensor.layout is not torch.strided:
+        return tensor.clone()
+    return torch.tensor(list(hashlib.sha256(tensor.cpu().flatten().view(torch.uint8).numpy()).digest()))
 
 
 def train(make_task, batches, callback=None, *, measure=True, ckpt_path=None, extra=(), **options):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from perfkit import load_plan
 from tests.tracking.support import answers, free_port, python, ready_store, runs_in, serving
 
 pytestmark = pytest.mark.slow
@@ -29,6 +30,16 @@ def test_the_demo_meets_its_budgets_and_the_ui_serves_its_runs():
         metrics = runs[f"budget-{budget}"].data.metrics
         assert metrics["summary/activation_mib"] <= budget * plain["summary/activation_mib"] * 1.01
         assert metrics["train_loss"] == plain["train_loss"]
+    tuned = runs["tuned-pipeline"]
+    trials = client.get_metric_history(tuned.info.run_id, "tuner/measured_ms")
+    assert (
+        tuned.data.params["world_size"] == "2"
+        and len(trials) > 1
+        and "tuner/predicted_ms" in tuned.data.metrics
+    )
+    assert [file.path for file in client.list_artifacts(tuned.info.run_id, "tuner")] == ["tuner/trials.csv"]
+    (split,) = load_plan(f"runs:/{tuned.info.run_id}/plans/placement.json").split
+    assert f"kept the cut before {split}" in output
 
     port, newest = free_port(), runs["budget-0.4"].info
     with (

@@ -1,6 +1,8 @@
 """What a pipeline cannot run is refused on every rank, by name, with the model whole and unchanged."""
 
+import json
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +16,7 @@ import perfkit
 import perfkit.lightning
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.runtime.pipeline.microbatches import sliced, split_by
+from perfkit.training.strategies.pipeline import checkpoints
 from tests.pipeline.models import Mlp
 from tests.pipeline.support import Launch, assert_close, fit, make, refusal
 
@@ -210,3 +213,9 @@ def test_split_batchs_pieces_are_weighted_by_samples_or_refused():
     images = [torch.ones(3, side, side) for side in (4, 5, 6)]
     assert samples([(images[:2], ["a", "b"]), (images[2:], ["c"])], (images, list("abc")), 3) == [2, 1]
     assert "returned 6 parts" in refusal(samples, graphs * 3, whole, 5)
+
+
+def test_the_first_format_of_a_checkpoints_note_opens_and_a_newer_one_is_passed_over():
+    sample = json.loads((Path(__file__).parents[1] / "samples" / "pipeline-note-v1.json").read_text())
+    assert checkpoints.split_in(sample) == ("blocks.2",)
+    assert checkpoints.split_in({"perfkit_pipeline": {"version": 2}}) is None

@@ -15,8 +15,9 @@ pytestmark = pytest.mark.slow
 
 
 def run_checks(devices, **variables):
+    checks = sorted(HERE.glob("check_*.py"))
     finished = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *sorted(HERE.glob("check_*.py"))],
+        [sys.executable, "-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *checks],
         env={**os.environ, "PERFKIT_TEST_DEVICES": str(devices), **variables},
         capture_output=True,
         text=True,

@@ -1,1 +1,3 @@
 """The model and the data that `perfkit demo` trains."""
+
+EXPERIMENT = "perfkit-demo"

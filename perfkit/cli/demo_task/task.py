@@ -13,7 +13,7 @@ from perfkit.cli.demo_task.resnet import ResNet
 
 DIRECTIONS, COLOURS = 3, 3
 PIXELS = 32
-BATCH_SIZE = 24
+BATCH_SIZE = 16
 
 
 def striped_images(batches: int) -> DataLoader[tuple[Tensor, ...]]:

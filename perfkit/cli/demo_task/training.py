@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from perfkit.cli.demo_task import EXPERIMENT
 from perfkit.cli.demo_task.task import StripeClassifier, striped_images
 from perfkit.cli.models import without_lightnings_advice
 from perfkit.tracking.store import Store
@@ -15,13 +16,11 @@ from perfkit.training.callbacks.activation_checkpointing import ActivationCheckp
 from perfkit.training.callbacks.step_profiler import StepProfiler
 from perfkit.training.logger import mlflow_logger
 
-EXPERIMENT = "perfkit-demo"
-
 
 class _ShowProgress(pl.Callback):
     def __init__(self, progress: Progress, name: str, steps: int) -> None:
         self._progress = progress
-        self._task = progress.add_task(name, total=steps, note="opening the run")
+        self._task = progress.add_task(name, total=steps, note="")
         self._first_loss: float | None = None
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -46,7 +45,6 @@ def train(store: Store, budget: float | None, steps: int) -> tuple[str, dict[str
         if budget is not None:
             callbacks.append(ActivationCheckpointing(budget=budget))
         logger = mlflow_logger(EXPERIMENT, run_name=name, tracking_uri=store.uri)
-        run_id = logger.run_id  # Waits for the writer, whose start would otherwise slow the timed steps.
         torch.manual_seed(0)
         model = StripeClassifier()
         trainer = pl.Trainer(
@@ -62,5 +60,5 @@ def train(store: Store, budget: float | None, steps: int) -> tuple[str, dict[str
             enable_progress_bar=False,
         )
         trainer.fit(model, striped_images(steps))
-    assert run_id
-    return run_id, model.state_dict()
+    assert logger.run_id
+    return logger.run_id, model.state_dict()

@@ -15,7 +15,7 @@ from perfkit.formats.run_config import SimulatorOptions
 from perfkit.planning.placement.layer_graph import Layer, LayerGraph, roofline_ms
 from perfkit.planning.placement.net_costs import FLOAT_BYTES, costs_of
 
-_JOIN = LayerSpec(type="Concatenate", dim=-1)
+_JOIN = LayerSpec(type="Concatenate", dim=-1, layers=None)
 
 
 def graph_of_net(net: Net, hardware: DeviceGraph, options: SimulatorOptions) -> LayerGraph:

@@ -1,0 +1,72 @@
+"""Trains the demo's task on two ranks, from a lopsided split that the tuner mends."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+import typer
+
+from perfkit.cli.demo_task.task import StripeClassifier, striped_images
+from perfkit.cli.models import without_lightnings_advice
+from perfkit.errors import PerfkitWarning
+from perfkit.tracking.run import TrackedRun
+from perfkit.training.callbacks.placement_tuner import PlacementTuner
+from perfkit.training.callbacks.step_profiler import StepProfiler
+from perfkit.training.logger import BackgroundLogger
+from perfkit.training.strategies.pipeline.for_pytorch_lightning import PipelineStrategy
+
+RANKS = 2
+LOPSIDED = ["resnet.stages.3.2"]
+
+
+class _OnEachRank(pl.Callback):
+    """Sets a rank up, and shows the trials."""
+
+    def __init__(self, tuner: PlacementTuner, threads: int) -> None:
+        self._tuner, self._threads, self._shown = tuner, threads, 0
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        torch.set_num_threads(self._threads)
+        self._quiet = without_lightnings_advice()
+        self._quiet.__enter__()  # until the rank ends
+        warnings.filterwarnings("ignore", ".*(counts stages|micro-batch)", PerfkitWarning)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        rows = self._tuner._state.rows if self._tuner._state and trainer.is_global_zero else []
+        for row in rows[self._shown :]:
+            times = f"predicted {row.predicted_ms:4.0f} ms, measured {row.measured_ms:4.0f} ms"
+            typer.echo(f"  {row.role:<9} {row.placement:<38} {times}")
+        self._shown = len(rows)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.is_global_zero:
+            typer.echo(f"  The tuner kept the cut before {trainer.strategy.plan.split[0]}.")  # type: ignore[attr-defined]
+
+
+def train_in_pipeline(run: TrackedRun, steps: int) -> None:
+    """Call it before torch has computed anything, because a forked rank would hang on OpenMP's threads."""
+    typer.echo(f"{run.header.run_name}: {RANKS} ranks on the CPU, from a lopsided split")
+    # Forked ranks need no imports. Lightning's default would run the whole command again for the second.
+    may_fork = sys.platform == "linux" and not torch.cuda.device_count()
+    threads, tuner = torch.get_num_threads(), PlacementTuner(trials=2, steps_per_trial=2)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with without_lightnings_advice():
+        trainer = pl.Trainer(
+            accelerator="cpu",
+            devices=RANKS,
+            strategy=PipelineStrategy(LOPSIDED, start_method="fork" if may_fork else "spawn"),
+            max_epochs=1,
+            logger=BackgroundLogger(run, log_model=False),
+            callbacks=[_OnEachRank(tuner, max(1, threads // RANKS)), StepProfiler(), tuner],
+            log_every_n_steps=1,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+        trainer.fit(StripeClassifier(), striped_images(steps))
+    torch.set_num_threads(threads)
