@@ -98,7 +98,7 @@ class StepGraph(Document):
     input_shapes: list[list[NonNegativeInt]]
     devices: list[str] = Field(max_length=MAX_DEVICES)
     weights: list[Weight]
-    optimizer_state_share: float = Field(0.0, ge=0, le=1e6)  # bytes of state for each trainable byte
+    optimizer_state_share: float = Field(default=0.0, ge=0, le=1e6)  # state bytes for each trainable byte
     ops: list[Op] = Field(max_length=MAX_OPS)
     values: list[Value] = Field(max_length=MAX_OPS)
     moments: list[Moment]

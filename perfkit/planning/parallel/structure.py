@@ -55,8 +55,10 @@ def contents(part: Part) -> Iterator[Link | Stop]:
     if isinstance(part, Link):
         yield part
     elif isinstance(part, Fork):
-        for inner in (*part.branches, *part.shortcuts):
-            yield from contents(inner)
+        for branch in part.branches:
+            yield from contents(branch)
+        for shortcut in part.shortcuts:
+            yield from contents(shortcut)
     else:
         yield from part.stops
         for leg in part.inner_parts:

@@ -71,7 +71,7 @@ class _OfInput(torch.autograd.Function):
 
 def reserve_turn() -> int:
     """Autograd runs the ready node with the highest number. No node gets this one by itself."""
-    turn = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    turn = torch.autograd._get_sequence_nr()
     torch.empty(0, device="cpu", requires_grad=True).clone()
     return turn
 

@@ -284,6 +284,7 @@ _POOLINGS: dict[Any, Callable[..., list[Window]]] = {
 RULES: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d], convolution),
     **dict.fromkeys(_POOLINGS, pooling),
-    **dict.fromkeys([torch.cat, torch.concat], concatenation),
+    torch.cat: concatenation,
+    torch.concat: concatenation,
     F.linear: linear,
 }

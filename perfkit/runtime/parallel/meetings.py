@@ -29,7 +29,7 @@ def meet(doing: str, numbers: Sequence[int] = (), *, patient: bool = False) -> l
     group, rank = everyone("host"), dist.get_rank()
     own = [checksum(doing), *numbers, *[0] * (MOST_NUMBERS - len(numbers))]
     outgoing = torch.tensor([own] * group.size(), dtype=torch.int64, device="cpu")
-    incoming, options = torch.empty_like(outgoing), dist.AllToAllOptions()  # type: ignore[attr-defined]
+    incoming, options = torch.empty_like(outgoing), dist.AllToAllOptions()
     if not patient:
         options.timeout = timedelta(seconds=WAIT_S)
     try:

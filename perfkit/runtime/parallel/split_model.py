@@ -109,7 +109,9 @@ class SplitModel:
         self.weights.leave_graph(gradients_differ=not averages)
 
     def _replicated(self) -> tuple[list[tuple[Tensor, Any]], list[tuple[Tensor, Any]]]:
-        dense, sparse, rank = [], [], dist.get_rank()
+        dense: list[tuple[Tensor, Any]] = []
+        sparse: list[tuple[Tensor, Any]] = []
+        rank = dist.get_rank()
         for parameter in reversed([p for p in self._model.parameters() if p.requires_grad]):
             if (shard := self.weights.shards.get(id(parameter))) is None:
                 (sparse if id(parameter) in self._sparse else dense).append((parameter, self._everyone))
@@ -122,4 +124,4 @@ class SplitModel:
         if buffers := [
             buffer.data for module in self._with_buffers for buffer in module.buffers(recurse=False)
         ]:
-            dist._broadcast_coalesced(self._everyone, buffers, BUCKET_BYTES, 0)  # type: ignore[attr-defined]
+            dist._broadcast_coalesced(self._everyone, buffers, BUCKET_BYTES, 0)

@@ -133,7 +133,7 @@ class SplitTensor(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For callers outside Python, such as TorchScript. Their gradient comes back through `_Handle`."""
 
         def copy_at_home(tensor: SplitTensor) -> Tensor:

@@ -173,7 +173,8 @@ class Weights:
 
     def _hook(self, optimizer: optim.Optimizer) -> None:
         after_step = optimizer.register_step_post_hook(self._guard)
-        optimizer._optimizer_step_post_hooks.move_to_end(after_step.id, last=False)  # before the user's own
+        # It must run before the user's own hooks.
+        optimizer._optimizer_step_post_hooks.move_to_end(after_step.id, last=False)  # type: ignore[attr-defined]
         self._hooks += [
             after_step,
             optimizer.register_step_pre_hook(self._before_update),

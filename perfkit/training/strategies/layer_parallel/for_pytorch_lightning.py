@@ -12,6 +12,6 @@ class _Spawner(ReturnsPlan, _MultiProcessingLauncher):
     pass
 
 
-class LayerParallelStrategy(LayerParallelMixin, DDPStrategy):  # type: ignore[misc]
+class LayerParallelStrategy(LayerParallelMixin, DDPStrategy):
     __doc__ = LayerParallelMixin.__doc__
     _spawner = _Spawner
