@@ -261,7 +261,7 @@ def test_two_ranks_add_their_operations_and_the_straggler_is_named():
 def test_cuda_growth_validation_and_out_of_memory():
     class Leaky(Hoarder):
         def training_step(self, batch, batch_idx):
-            self.hoard.append(torch.ones(2**40 if batch_idx == 40 else 2**18, device=self.device))
+            self.hoard.append(torch.ones(2**56 if batch_idx == 40 else 2**18, device=self.device))
             return self.loss(batch)
 
         def validation_step(self, batch, batch_idx):
