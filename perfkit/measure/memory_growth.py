@@ -69,9 +69,10 @@ class GrowthWatch:
             if self.found or len(readings) < fewest:
                 continue
             rises = [(b[1] - a[1], b[0] - a[0]) for a, b in itertools.pairwise(readings)]
-            steady = sum(rise > 0 for rise, _ in rises) >= _RISING_SHARE * len(rises)
+            rate = statistics.median(rise / steps for rise, steps in rises)
+            # Python's own objects move the heap by a few bytes, which is no rise.
+            steady = sum(rise / steps > rate / 10 for rise, steps in rises) >= _RISING_SHARE * len(rises)
             if steady and statistics.median(rise for rise, _ in rises) * len(rises) >= _LEAST_GROWTH:
-                rate = statistics.median(rise / steps for rise, steps in rises)
                 self.found = Growth(device, rate, readings[-1][0] - readings[0][0])
 
     def _host_bytes(self) -> int:

@@ -16,6 +16,7 @@ from perfkit.errors import PerfkitWarning
 from perfkit.formats.sizes import MIB
 from perfkit.formats.step_profile import ModuleCost, StepProfile
 from perfkit.measure.cuda_peaks import CudaPeaks
+from perfkit.measure.memory_growth import GrowthWatch
 from perfkit.report.module_groups import grouped
 from perfkit.report.module_picture import module_picture
 from perfkit.training.profiling import fit_report, memory
@@ -104,6 +105,14 @@ def test_a_queue_that_fills_and_batches_that_lengthen_are_no_leak():
         assert profile_of(model=Hoarder(most=16), data=loader(240))[1].summary["summary/batches"] == 60
         model = Trained(lambda: nn.Linear(1, 1), lambda net, x: net(x[:, :1]))
         assert profile_of(model=model, data=Lengthening())[1].summary["summary/batches"] == 30
+
+
+def test_a_few_bytes_after_a_queue_has_filled_are_no_rise(monkeypatch):
+    watch = GrowthWatch([])
+    for batch in range(20):
+        monkeypatch.setattr(watch, "_host_bytes", lambda batch=batch: min(batch, 15) * MIB + batch * 64)
+        watch.look(batch, None)
+    assert watch.found is None
 
 
 def test_allocator_retries_are_counted_from_the_fits_start_and_warned_of_once(monkeypatch):
