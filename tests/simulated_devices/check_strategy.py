@@ -119,6 +119,16 @@ def test_clipping_accumulation_and_precision(devices, options):
     assert_same_training(placed, plain)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_clipping_by_norm_rounds_alike_under_any_placement(devices, seed):
+    plain, placed = make(), make()
+    fit(plain, gradient_clip_val=0.1)
+    trainer = fit(placed, PlacementStrategy(scatter(placed, devices, seed)), gradient_clip_val=0.1)
+    assert_same_training(placed, plain)
+    assert len(set(placed.weight_devices.values())) > 1
+    assert "clip_grad_by_norm" not in vars(trainer.precision_plugin)
+
+
 def test_mixed_precision_covers_each_kind_of_device_or_is_refused(devices):
     plain, placed = (
         make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4))) for _ in "ab"

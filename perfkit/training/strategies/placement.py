@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.placement_plan import ROOT, PlacementPlan
+from perfkit.runtime.patches import Patches
 from perfkit.runtime.placement.assignment import Assignment, assign, assign_plan
+from perfkit.runtime.placement.clipping import clip_by_norm
 from perfkit.runtime.placement.devices import CPU, can_autocast
 from perfkit.runtime.placement.placed_model import PlacedModel
 from perfkit.runtime.placement.weights import move_optimizer_state
@@ -61,6 +63,7 @@ class PlacementMixin(_Strategy):
         self._must_search = self._batch_lags = False
         self._log: RunLog | None = None
         self._plan_is_logged = False
+        self._patches = Patches()
 
     @property
     def root_device(self) -> torch.device:
@@ -105,6 +108,12 @@ class PlacementMixin(_Strategy):
         self.setup_precision_plugin()
         move_optimizer_state(self.optimizers)
         self._log = RunLog(trainer)
+        plugin = self.precision_plugin
+        if type(plugin).clip_grad_by_norm.__qualname__ == "Precision.clip_grad_by_norm":  # not the user's own
+            self._patches.wrap(plugin, "clip_grad_by_norm", self._clip_by_norm)
+
+    def _clip_by_norm(self, _replaced: object, optimizer: torch.optim.Optimizer, clip_val: float) -> None:
+        clip_by_norm(self.precision_plugin.main_params(optimizer), clip_val)
 
     def model_to_device(self) -> None:
         request, devices = self._request, self._candidate_devices()
@@ -268,6 +277,7 @@ class PlacementMixin(_Strategy):
     def teardown(self) -> None:
         """Lightning's own would move a model that was refused, and replace parameters as it moves them."""
         placed, self._placed, self._assignment, self._resumed = self._placed, None, None, None
+        self._patches.undo()
         if placed is not None:
             placed.release(self.optimizers)
         if self.lightning_module is not None:
