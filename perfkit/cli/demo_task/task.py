@@ -41,4 +41,4 @@ class StripeClassifier(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.03, momentum=0.8)
+        return torch.optim.Adam(self.parameters(), lr=0.002)
