@@ -125,8 +125,14 @@ def test_autolog_can_save_the_model(monkeypatch):
     assert "train_loss" in only_run(client, "Default").data.metrics
 
 
+class Seeded(pl.Callback):
+    def on_fit_start(self, trainer, module):
+        torch.manual_seed(trainer.global_rank)  # A new process draws its own seed.
+
+
 def test_ddp_spawn_trains_and_resumes_within_the_budget():
     def spawned(*callbacks, ckpt_path=None, **options):
+        callbacks += (Seeded(),)
         with spawning() as strategy:
             options |= {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
             return trained(plain_trainer(callbacks=list(callbacks), **options), ckpt_path=ckpt_path)

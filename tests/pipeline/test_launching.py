@@ -47,14 +47,15 @@ def trained(**options):
     return model.state_dict()
 
 
-def started_by_lightning():
+def started_by_lightning(start_method):
     for name in ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
-    return trained(strategy=perfkit.PipelineStrategy(CUT, start_method="fork"), devices=2)
+    return trained(strategy=perfkit.PipelineStrategy(CUT, start_method=start_method), devices=2)
 
 
-def test_the_process_that_forks_the_ranks_gets_the_trained_weights():
-    assert_close(on_ranks(1, started_by_lightning)[0], trained())
+@pytest.mark.parametrize("start_method", ["fork", "forkserver"])
+def test_the_process_that_forks_the_ranks_gets_the_trained_weights(start_method):
+    assert_close(on_ranks(1, started_by_lightning, start_method)[0], trained())
 
 
 class Mishap(Callback):

@@ -21,6 +21,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from perfkit.tracking.delivery import Delivery
 from perfkit.tracking.spool import ROOT_NAME, Spool
 from perfkit.tracking.store import Store
+from perfkit.training.strategies.own_weights import unshare_weights
 from tests import ranks
 
 REPOSITORY = Path(__file__).parents[2]
@@ -77,12 +78,18 @@ def forking_server():
     return context
 
 
+class _OwnWeights(DDPStrategy):
+    def setup_environment(self):
+        unshare_weights(self.lightning_module, "forkserver")
+        super().setup_environment()
+
+
 @contextlib.contextmanager
 def spawning():
     """`ddp_spawn`, which pickles the trainer just the same for ranks that the forking server starts."""
     forking_server()
     with mock.patch.dict(os.environ):  # Lightning leaves its port there.
-        yield DDPStrategy(start_method="forkserver")
+        yield _OwnWeights(start_method="forkserver")
 
 
 def wait_until(condition, seconds=120):

@@ -27,6 +27,7 @@ from perfkit.runtime.patches import Patches
 from perfkit.runtime.tensors import shapes_in
 from perfkit.training.run_log import RunLog
 from perfkit.training.strategies.layer_parallel.request import PlanSource, check_trainable, read_request
+from perfkit.training.strategies.own_weights import unshare_weights
 from perfkit.training.strategies.parallel_log import log_plan
 
 if TYPE_CHECKING:
@@ -102,6 +103,7 @@ class LayerParallelMixin(_Strategy):
             self._launcher = self._spawner(self, start_method=self._start_method)
 
     def setup_distributed(self) -> None:
+        unshare_weights(self.lightning_module, self._start_method)
         super().setup_distributed()
         self._resumed, self._has_failed = None, False
 

@@ -22,6 +22,7 @@ from perfkit.runtime.pipeline.microbatches import Splitter
 from perfkit.runtime.pipeline.randomness import Randomness
 from perfkit.runtime.pipeline.skeleton import CPU
 from perfkit.runtime.pipeline.wire import RankLost, Wire, is_lost_contact
+from perfkit.training.strategies.own_weights import unshare_weights
 from perfkit.training.strategies.pipeline import checkpoints, request
 from perfkit.training.strategies.pipeline.session import Pipeline, overrides
 from perfkit.training.strategies.pipeline.watchdog import Watchdog
@@ -92,6 +93,7 @@ class PipelineMixin(_Strategy):
     # Setting up.
 
     def setup_environment(self) -> None:
+        unshare_weights(self.lightning_module, self._start_method)
         # DDP seeds anew, so the loader would shuffle otherwise than in one process. A spawned rank needs it.
         with Randomness(self.root_device).forked() if self._start_method == "popen" else ExitStack():
             super().setup_environment()
