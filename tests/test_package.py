@@ -12,6 +12,8 @@ import perfkit.lightning
 from perfkit.formats.graph import StepGraph
 from perfkit.formats.sizes import parse_share, parse_size
 from perfkit.planning.checkpoint.planner import Planner
+from tests.forked import forked_python
+from tests.tracking.support import ready_store
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
@@ -49,7 +51,8 @@ def test_ci_runs_the_readmes_test_command():
 @pytest.mark.slow
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_example(example):
-    assert python(example).stdout.strip()
+    ready_store()
+    assert forked_python(example).stdout.strip()
 
 
 @pytest.mark.slow

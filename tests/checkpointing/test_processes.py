@@ -8,6 +8,7 @@ import pytest
 
 from perfkit import load_plan
 from tests.checkpointing.support import Task, rows
+from tests.forked import forked_python
 
 pytestmark = pytest.mark.slow
 ROOT = str(Path(__file__).parents[2])
@@ -52,7 +53,7 @@ def test_the_checkpoint_command_verifies_saves_and_logs():
         "--output",
         "plan.json",
     )
-    printed = python(*command).stdout
+    printed = forked_python(*command).stdout
     assert "gradient difference: 0\n" in printed and "Memory cut" in printed and "Solve time" in printed
     client = MlflowClient(store.uri)
     (run,) = client.search_runs([client.get_experiment_by_name("perfkit-checkpoint").experiment_id])
@@ -66,5 +67,5 @@ def test_the_checkpoint_command_verifies_saves_and_logs():
 
 
 def test_the_checkpoint_command_refuses_an_unknown_model():
-    message = python("-m", "perfkit", "checkpoint", "resnet5", "--budget", "0.5", status=2).stderr
+    message = forked_python("-m", "perfkit", "checkpoint", "resnet5", "--budget", "0.5", status=2).stderr
     assert "resnet50" in message and "Traceback" not in message

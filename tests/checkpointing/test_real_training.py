@@ -343,12 +343,12 @@ def test_layers_skipped_at_random():
 
 def encoder():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, dropout=0.1, batch_first=True)
-    return Task(nn.TransformerEncoder(layer, 4, enable_nested_tensor=False))
+    return Task(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
 
 
 def sequences(lengths):
     generator = torch.Generator().manual_seed(2)
-    return [torch.randn(4, length, WIDTH, generator=generator) for length in lengths]
+    return [torch.randn(12, length, WIDTH, generator=generator) for length in lengths]
 
 
 @dataclass
@@ -375,7 +375,7 @@ def message_passing():
             ).tanh()
         return x.square().mean()
 
-    return Task(stack(depth=6), loss)
+    return Task(stack(depth=4), loss)
 
 
 RAGGED = {
