@@ -23,6 +23,7 @@ def ip(arguments):
 def main():
     command = [sys.executable, Path(__file__).with_name("pipeline_speed.py"), "--nodes", "2", *sys.argv[1:]]
     job = {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": LINK}
+    job["OMP_NUM_THREADS"] = "1"  # Lightning would give each host every core, and these share them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are deleted
     with ExitStack() as undo:
         for host in HOSTS:
