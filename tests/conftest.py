@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -15,6 +16,15 @@ def _work_in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def pytest_collection(session):
+    gc.disable()  # Importing torch, Lightning and MLflow makes millions of objects and no garbage.
+
+
+def pytest_collection_finish(session):
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

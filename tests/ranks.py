@@ -9,6 +9,7 @@ import traceback
 from multiprocessing.connection import wait
 
 _PRELOADED = ["torch._dynamo", "torchvision", "pytorch_lightning", "transformers.models.gpt2.modeling_gpt2"]
+_PRELOADED.append("tests.frozen_heap")
 
 
 def free_port():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import pkgutil
 import sys
 from importlib import import_module
@@ -27,6 +29,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or Python spends a second collecting the libraries as it exits.
     try:
         build_app()(prog_name="perfkit")
     except PerfkitError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import math
 import os
@@ -26,6 +27,7 @@ GAVE_UP = 3
 # On a crowded machine loading MLflow can take all that time, and one failure proves little.
 _LEAST_FAILING_S = 2.5
 _TICK_S = 0.1
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's own pace, collecting is a third of loading MLflow.
 # A writer that used this little CPU in this long is waiting for the store, not starting up or uploading.
 _IDLE_WINDOW_S, _IDLE_CPU_S = 3.0, 0.02
 
@@ -141,6 +143,7 @@ class Writer:
 
 
 def main(folder: str, parent: str, mode: str) -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     reports = os.dup(1)
     os.set_blocking(reports, False)
     os.dup2(2, 1)  # MLflow prints.
