@@ -117,6 +117,7 @@ def test_the_experiment_opens_on_its_runs_whose_metrics_are_grouped_and_whose_re
     assert "train_loss" in text
 
     page.get_by_text("comparison", exact=True).click()
+    page.get_by_text("report.html", exact=True).nth(1).wait_for()  # The folder has opened.
     page.get_by_text("report.html", exact=True).first.click()
     text, _ = shown_report(page, "Run comparison")
     assert f"{LEAN} takes" in text and "budget: 0.9 → 0.6" in text and "also recomputes" in text

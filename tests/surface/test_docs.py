@@ -55,6 +55,16 @@ def test_the_python_samples_run(page, monkeypatch):
             assert trainer.global_step == 8
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
+
+
 def test_the_command_lines_parse():
     commands = typer.main.get_command(build_app()).commands
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
