@@ -263,6 +263,7 @@ def test_bad_arguments_are_refused_at_once(options, message):
 
 @pytest.mark.parametrize("fails_in", [None, "forward", "backward", "hook"])
 @pytest.mark.parametrize("at_step", [0, 1, 3])
+@pytest.mark.slow
 def test_nothing_is_left_behind(fails_in, at_step):
     class Failing(Task):
         def fail(self, place):

@@ -37,6 +37,7 @@ def small_graph(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_small_graphs_are_within_two_percent_of_an_exhaustive_search(seed):
     planner = Planner(small_graph(seed))
     replayable = np.flatnonzero(planner.problem.replayable)

@@ -24,6 +24,8 @@ from tests.checkpointing.support import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_batch_norm_and_dropout():
     planned, _ = assert_exact_within(0.4, batches=rows(6))
@@ -385,7 +387,6 @@ RAGGED = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", RAGGED)
 def test_ragged_batches_hold_the_budget_with_three_plans(name):
     make, batches = RAGGED[name][0], RAGGED[name][1]()

@@ -26,6 +26,8 @@ from tests.checkpointing.support import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 
 class CountingSgd(torch.optim.SGD):
     def step(self, closure=None):

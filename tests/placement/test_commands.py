@@ -182,6 +182,7 @@ def test_real_steps_rescore_the_search_and_time_its_result():
     assert not set(rescored) & set(simulation)
 
 
+@pytest.mark.slow
 def test_a_real_model_is_planned_for_hardware_that_is_not_here():
     nets.write("devices.json", nets.device_graph(memory=0.005))
     perfkit(

@@ -1,6 +1,7 @@
 """The division of a fit, what goes wrong with memory, the findings, and the files that hold them."""
 
 import csv
+import gc
 import re
 import time
 import warnings
@@ -149,8 +150,15 @@ class Greedy(nn.Module):
         return x
 
 
+@pytest.fixture
+def no_earlier_tensors():
+    """What other tests left alive would crowd the list of the largest holders."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.mark.parametrize("failing_batch", [0, 2, 7])
-def test_out_of_memory_is_explained_and_goes_on(failing_batch):
+def test_out_of_memory_is_explained_and_goes_on(failing_batch, no_earlier_tensors):
     model = Trained(lambda: nn.Sequential(nn.Linear(64, 1024), nn.Tanh(), nn.Tanh(), Greedy(failing_batch)))
     model.cache = [torch.ones(3 * 2**18)]
     trainer = make_trainer(StepProfiler(), logger=pl.loggers.CSVLogger("logs", name="", version=""))
@@ -168,7 +176,7 @@ def test_out_of_memory_is_explained_and_goes_on(failing_batch):
     assert profile.findings[0].topic == "out_of_memory" and not patches_left(trainer)
 
 
-def test_out_of_memory_under_checkpointing_counts_what_the_plan_kept():
+def test_out_of_memory_under_checkpointing_counts_what_the_plan_kept(no_earlier_tensors):
     model = Trained(lambda: nn.Sequential(deep(), Greedy(4)))
     data = torch.utils.data.DataLoader(torch.ones(10, 256, 64), batch_size=None)
     with pytest.warns(PerfkitWarning, match="Out of memory"), pytest.raises(RuntimeError, match="allocate"):

@@ -181,6 +181,7 @@ def test_a_survey_gives_way_to_a_planner_that_measures_the_same_step(recwarn):
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["a block", "the whole model"])
+@pytest.mark.slow
 def test_compiled_code_is_one_row_and_is_not_compiled_again(whole):
     def train(*callbacks):
         torch.compiler.reset()

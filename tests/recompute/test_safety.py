@@ -323,6 +323,7 @@ def random_program(seed):
     return program
 
 
+@pytest.mark.slow
 def test_random_programs_under_random_plans():
     ran = replays = 0
     for seed in range(150):

@@ -14,6 +14,8 @@ from perfkit.cli import main
 from tests.placement import nets
 from tests.placement.models import Task, loader, make
 
+pytestmark = pytest.mark.slow
+
 MODEL = "tests.tuner.test_replay:model"
 steps = []
 
