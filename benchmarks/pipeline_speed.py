@@ -175,7 +175,7 @@ def fit(model, options, steps, **arguments):
 
 def main():
     parser = size_options(__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=32)
     parser.add_argument(
         "--nodes", type=int, choices=(1, 2), default=1, help="2 needs NODE_RANK and MASTER_ADDR"
     )

@@ -127,7 +127,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--start", default="net.transformer.h.1", help="the lopsided split")
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
-    parser.add_argument("--passes", type=int, default=2)
+    parser.add_argument("--passes", type=int, default=4)
     parser.add_argument("--steps", type=int, default=3, help="timed on each split in each pass")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
