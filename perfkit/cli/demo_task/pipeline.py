@@ -42,6 +42,10 @@ class _OnEachRank(pl.Callback):
             typer.echo(f"  {row.role:<9} {row.placement:<38} {times}")
         self._shown = len(rows)
 
+
+class _ShowWinner(pl.Callback):
+    """It comes after the tuner, which puts the best split in force if training ends during a trial."""
+
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:
             typer.echo(f"  The tuner kept the cut before {trainer.strategy.plan.split[0]}.")  # type: ignore[attr-defined]
@@ -62,7 +66,7 @@ def train_in_pipeline(run: TrackedRun, steps: int) -> None:
             strategy=PipelineStrategy(LOPSIDED, start_method="fork" if may_fork else "spawn"),
             max_epochs=1,
             logger=BackgroundLogger(run, log_model=False),
-            callbacks=[_OnEachRank(tuner, max(1, threads // RANKS)), StepProfiler(), tuner],
+            callbacks=[_OnEachRank(tuner, max(1, threads // RANKS)), StepProfiler(), tuner, _ShowWinner()],
             log_every_n_steps=1,
             enable_checkpointing=False,
             enable_model_summary=False,
