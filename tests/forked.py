@@ -1,7 +1,6 @@
 """Runs a script or a module in a process of its own, without the seconds that importing torch takes."""
 
 import atexit
-import multiprocessing
 import os
 import runpy
 import sys
@@ -9,7 +8,7 @@ import tempfile
 from pathlib import Path
 from subprocess import CompletedProcess
 
-from tests.ranks import _PRELOADED
+from tests.ranks import forking_server
 
 
 def _main(arguments, environment, folder, outputs):
@@ -31,8 +30,7 @@ def _main(arguments, environment, folder, outputs):
 
 
 def forked_python(*arguments, status=0):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context = forking_server()
     arguments = list(map(str, arguments))
     with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as err:
         outputs = [out.name, err.name]

@@ -8,8 +8,20 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
-_PRELOADED = ["torch._dynamo", "torchvision", "pytorch_lightning", "transformers.models.gpt2.modeling_gpt2"]
-_PRELOADED.append("tests.frozen_heap")
+_PRELOADED = [
+    "torch._dynamo",
+    "torchvision",
+    "pytorch_lightning",
+    "transformers.models.gpt2.modeling_gpt2",
+    "tests.frozen_heap",
+]
+
+
+def forking_server():
+    """Its processes start with torch and Lightning loaded."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
 
 
 def free_port():
@@ -33,8 +45,7 @@ def _rank_main(environment, folder, answer, function, arguments):
 
 def on_ranks(count, function, *arguments, seconds=180):
     """Each rank's result. `function` is a module's own, and finds the variables that `torchrun` sets."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context = forking_server()
     shared = {
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",

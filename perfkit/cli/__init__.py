@@ -29,7 +29,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Or Python spends a second collecting the libraries as it exits.
+    atexit.register(gc.freeze)  # Or Python searches all the libraries' objects as it exits.
     try:
         build_app()(prog_name="perfkit")
     except PerfkitError as error:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from perfkit.measure.step_clock import StepClock
+from perfkit.runtime.collector import without_collecting
 from perfkit.runtime.placement.devices import synchronize
 
 Action = Callable[[], object]
@@ -35,7 +34,7 @@ def time_stages(
     clock: StepClock[None] = StepClock(devices)
     without_events = [device for device in devices if device.type not in ("cpu", "cuda")]
     synchronize(devices)
-    with _no_collection():
+    with without_collecting():  # as in `timeit`
         for _ in range(repeats):
             clock.begin()
             for phase, stage in enumerate(stages):
@@ -75,15 +74,3 @@ def median_ms(
     times = [first_ms] if repeats == 1 else []
     times += [time_calls(action, devices, repeats).ms for _ in range(runs - len(times))]
     return statistics.median(times)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """As in `timeit`: a collection costs by all that the process holds, not by what is timed."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

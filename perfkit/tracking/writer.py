@@ -27,7 +27,7 @@ GAVE_UP = 3
 # On a crowded machine loading MLflow can take all that time, and one failure proves little.
 _LEAST_FAILING_S = 2.5
 _TICK_S = 0.1
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's own pace, collecting is a third of loading MLflow.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's own pace, collecting slows the loading of MLflow.
 # A writer that used this little CPU in this long is waiting for the store, not starting up or uploading.
 _IDLE_WINDOW_S, _IDLE_CPU_S = 3.0, 0.02
 

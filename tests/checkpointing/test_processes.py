@@ -14,10 +14,10 @@ pytestmark = pytest.mark.slow
 ROOT = str(Path(__file__).parents[2])
 
 
-def python(*arguments, status=0, **environment):
-    environment = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": "1", **environment}
+def python(*arguments):
+    environment = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": "1"}
     result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
-    assert result.returncode == status, result.stderr[-4000:]
+    assert result.returncode == 0, result.stderr[-4000:]
     return result
 
 

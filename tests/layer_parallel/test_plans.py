@@ -1,6 +1,5 @@
 """Where the strategy's plan comes from, and where it goes."""
 
-import multiprocessing
 import os
 from datetime import timedelta
 from pathlib import Path
@@ -38,7 +37,7 @@ from tests.layer_parallel.support import (
     with_momentum,
 )
 from tests.parallel_planner.support import SAMPLES, WorkTimer
-from tests.ranks import _PRELOADED, free_port
+from tests.ranks import forking_server, free_port
 
 SEARCHED = [(net, seed) for seed, net in enumerate([*NETS, "inception"])]
 
@@ -183,7 +182,7 @@ def test_what_cannot_train_is_refused_on_every_rank(on_two, name):
 
 @pytest.mark.slow
 def test_a_profiled_run_logs_its_plan_and_brings_it_back_from_ranks_that_lightning_starts(monkeypatch):
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+    forking_server()
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     # These ranks use no GPU, whatever an earlier test did.
     monkeypatch.setattr(pl.strategies.launchers.multiprocessing, "_check_bad_cuda_fork", lambda: None)

@@ -3,7 +3,6 @@ import contextlib
 import functools
 import http.client
 import http.server
-import multiprocessing
 import os
 import shutil
 import signal
@@ -22,7 +21,7 @@ from perfkit.tracking.delivery import Delivery
 from perfkit.tracking.spool import ROOT_NAME, Spool
 from perfkit.tracking.store import Store
 from perfkit.training.strategies.own_weights import unshare_weights
-from tests import ranks
+from tests.ranks import forking_server
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -69,13 +68,6 @@ def deliver(spool):
         pass
     delivery.end_abandoned_run()
     return [text for kind, text in reports if kind == "notice"]
-
-
-def forking_server():
-    """Its processes start with torch and Lightning loaded."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(ranks._PRELOADED)
-    return context
 
 
 class _OwnWeights(DDPStrategy):

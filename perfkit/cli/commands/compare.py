@@ -37,7 +37,7 @@ def compare(
     from perfkit.report.comparison import Comparison
     from perfkit.report.gate import Gate, parse_limit
     from perfkit.report.tables import print_tables
-    from perfkit.tracking.quick_loading import without_collecting
+    from perfkit.runtime.collector import without_collecting
     from perfkit.tracking.reading import read_runs, store_to_read
     from perfkit.tracking.run import TrackedRun
 
@@ -49,6 +49,7 @@ def compare(
         parse_limit(fail_if_slower, "--fail-if-slower"), parse_limit(fail_if_larger, "--fail-if-larger")
     )
     metrics = [key.strip() for key in metric or ()]
+    # Loading MLflow makes a great many objects, and little garbage.
     with without_collecting(), store_to_read(tracking_uri) as store:
         records = read_runs(store, runs or (), experiment=experiment, baseline=baseline, metrics=metrics)
         comparison = Comparison(records, metrics)

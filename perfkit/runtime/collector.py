@@ -1,4 +1,4 @@
-"""Keeps the garbage collector from searching MLflow's modules again and again as they load."""
+"""Pauses the garbage collector, whose passes cost by all that the process holds."""
 
 from __future__ import annotations
 
