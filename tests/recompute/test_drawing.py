@@ -30,3 +30,17 @@ def test_a_large_dropout_takes_the_quick_draw_and_stays_exact(monkeypatch):
 
     assert_exact(program)
     assert set(sizes) == {100_001}
+
+
+@pytest.mark.parametrize("words_before", [0, 1, 2, 311, 622, 623, 624, 625])
+def test_a_draw_may_begin_and_end_anywhere_in_the_generators_block(words_before):
+    if not drawing.draws_as_torch_does():
+        pytest.skip("this build of torch draws through MKL")
+    for size in (1, 2, 311, 312, 313, 1247, 1248, 1249, 2496, 5000):
+        generators = [torch.Generator().manual_seed(size) for _ in range(2)]
+        for generator in generators:
+            torch.randn(1, generator=generator)  # It leaves a spare normal in the state.
+            torch.rand(words_before + 622, generator=generator)
+        ours = drawing._draw(torch.empty(size), 0.3, generators[0])
+        assert torch.equal(ours, torch.empty(size).bernoulli_(0.3, generator=generators[1]))
+        assert torch.equal(*(generator.get_state() for generator in generators))
