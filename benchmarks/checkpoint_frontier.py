@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(ROWS)}; all by default")
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
-    parser.add_argument("--rounds", type=int, default=5, help="timed steps for each method")
+    parser.add_argument("--rounds", type=int, default=9, help="timed steps for each method")
     parser.add_argument("--results", type=Path, default=Path("mlruns/checkpoint-frontier.json"))
     parser.add_argument("--picture", type=Path, default=Path("mlruns/checkpoint-frontier.svg"))
     parser.add_argument("--only", choices=["measure", "report"], help="one half of the work")
