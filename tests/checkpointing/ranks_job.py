@@ -1,4 +1,4 @@
-"""Run by torchrun on two ranks: each strategy trains plainly and under a budget."""
+"""On two ranks, each strategy trains plainly and under a budget."""
 
 import torch
 import torch.distributed as dist
@@ -42,7 +42,8 @@ CASES = {
     "fsdp2": (Sharded, Sharding),
 }
 
-if __name__ == "__main__":
+
+def exact_cases():
     for name, (make, strategy) in CASES.items():
         plain, planned = (
             train(make, rows(5), callback, strategy=strategy(), devices=2, use_distributed_sampler=False)
@@ -56,4 +57,4 @@ if __name__ == "__main__":
         assert not torch.equal(
             *(state["model.0.0.weight" if "ddp" in name else "loss"] for state in plain.states[:2])
         )
-        print(f"rank {dist.get_rank()}: {name} is exact\n", end="", flush=True)
+    return len(CASES)

@@ -1,34 +1,24 @@
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from perfkit import load_plan
+from tests.checkpointing import ranks_job
 from tests.checkpointing.support import Task, rows
 from tests.forked import forked_python
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
-ROOT = str(Path(__file__).parents[2])
-
-
-def python(*arguments):
-    environment = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": "1"}
-    result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-4000:]
-    return result
 
 
 def test_ddp_and_fsdp2_on_two_ranks():
-    launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
-    assert python(*launch, "-m", "tests.checkpointing.ranks_job").stdout.count("is exact") == 6
+    assert on_ranks(2, ranks_job.exact_cases) == [3, 3]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers mapped memory only on Linux")
 def test_under_a_real_limit_the_tuner_finds_a_larger_batch_and_it_trains():
-    outcome = json.loads(python("-m", "tests.checkpointing.limited_job").stdout.splitlines()[-1])
+    outcome = json.loads(forked_python("-m", "tests.checkpointing.limited_job").stdout.splitlines()[-1])
     assert outcome["with"] >= 2 * outcome["without"]
     assert outcome["planned trains"] and not outcome["plain trains"]
 

@@ -37,6 +37,17 @@ def test_precision(precision):
     assert_exact_within(0.6, precision=precision)
 
 
+def test_float16_with_a_gradient_scaler():
+    def trained(*callback):  # `precision="16-mixed"` would become bfloat16 on a CPU.
+        precision = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256.0))
+        return train(Task, rows(), *callback, plugins=precision)
+
+    plain, planned = trained(), trained(ActivationCheckpointing(0.6))
+    assert_same_training(planned, plain)
+    assert not torch.equal(*(state["model.0.0.weight"] for state in plain.states[-2:]))
+    assert max(planned.activations[1:]) <= 0.6 * max(plain.activations)
+
+
 def test_gradient_accumulation_and_clipping():
     assert_exact_within(0.5, batches=rows(7), accumulate_grad_batches=3, gradient_clip_val=0.1)
 

@@ -11,7 +11,6 @@ import weakref
 from collections import Counter
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -89,8 +88,19 @@ class SimTensor(torch.Tensor):
         return _run(op, args, kwargs or {})
 
 
+def _mapped(change, data):
+    """With each tensor changed. An op's arguments nest so simply that pytrees would only cost time."""
+    if isinstance(data, torch.Tensor):
+        return change(data)
+    if type(data) in (list, tuple):
+        return type(data)([_mapped(change, item) for item in data])
+    if type(data) is dict:
+        return {name: _mapped(change, item) for name, item in data.items()}
+    return data
+
+
 def _unwrap(data):
-    return tree_map_only(SimTensor, lambda tensor: tensor.values_on_host, data)
+    return _mapped(lambda tensor: tensor.values_on_host if isinstance(tensor, SimTensor) else tensor, data)
 
 
 def _wrap(values, device):
@@ -98,7 +108,9 @@ def _wrap(values, device):
 
 
 def _tensors(data):
-    return [leaf for leaf in tree_leaves(data) if isinstance(leaf, torch.Tensor)]
+    found = []
+    _mapped(found.append, data)
+    return found
 
 
 def _common_device(op, tensors):
@@ -142,7 +154,7 @@ def _run(op, args, kwargs):
             tensor.data = SimTensor(values, tensor.device)
         return tensor
 
-    return tree_map_only(torch.Tensor, output, result)
+    return _mapped(output, result)
 
 
 def _run_each(op, args, kwargs):
@@ -187,7 +199,7 @@ def _in_low_precision(op):
     def kernel(*args):
         dtype = torch.get_autocast_dtype("sim")
         with torch._C._DisableAutocast():
-            return op(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), args))
+            return op(*_mapped(lambda tensor: tensor.to(dtype), args))
 
     return kernel
 
