@@ -8,19 +8,11 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
-_PRELOADED = [
-    "torch._dynamo",
-    "torchvision",
-    "pytorch_lightning",
-    "transformers.models.gpt2.modeling_gpt2",
-    "tests.frozen_heap",
-]
-
 
 def forking_server():
-    """Its processes start with torch and Lightning loaded."""
+    """Its processes start with torch, Lightning and perfkit loaded."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(["tests.preloaded"])
     return context
 
 

@@ -40,7 +40,8 @@ def test_a_sweep_is_layers_by_batch_sizes_by_variants():
         *("Linear", "Conv2d", "LayerNorm", "InstanceNorm1d", "GroupNorm", "Embedding"),
         *("MultiheadAttention", "RNN", "GRU", "LSTM"),
     ]
-    assert report.groups["linear", 2]["bf16_true"].memory.value == pytest.approx(0.5, abs=0.01)
+    # Half, and a workspace on processors that multiply bfloat16 themselves.
+    assert 0.49 < report.groups["linear", 2]["bf16_true"].memory.value < 0.75
 
 
 def test_layers_by_import_path():
