@@ -52,8 +52,8 @@ class Request:
             rate = _quantity(re.sub(r"(?<=[MGT])b/s", "bit/s", bandwidth), _RATES)  # Gb/s is not GB/s.
             if rate is None or rate < 1:
                 raise PerfkitError(
-                    f"--bandwidth is {bandwidth!r}. Give a positive rate, such as 266GB/s or 100Gbit/s, "
-                    "or a number of bytes per µs."
+                    f"--bandwidth is {bandwidth!r}. Give a rate of 1MB/s or more, such as 266GB/s or "
+                    "100Gbit/s, or a number of bytes per µs."
                 )
         if latency is not None and (delay := _quantity(latency, _TIMES)) is None:
             raise PerfkitError(

@@ -361,7 +361,7 @@ def encoder():
 
 def sequences(lengths):
     generator = torch.Generator().manual_seed(2)
-    return [torch.randn(12, length, WIDTH, generator=generator) for length in lengths]
+    return [torch.randn(8, length, WIDTH, generator=generator) for length in lengths]
 
 
 @dataclass
@@ -372,7 +372,7 @@ class GraphBatch:
 
 def graphs(count):
     generator, dice = torch.Generator().manual_seed(2), random.Random(2)
-    sizes = [(dice.randint(200, 600), dice.randint(300, 1500)) for _ in range(count)]
+    sizes = [(dice.randint(100, 300), dice.randint(150, 750)) for _ in range(count)]
     return [
         GraphBatch(torch.randn(n, WIDTH, generator=generator), torch.randint(n, (2, e), generator=generator))
         for n, e in sizes

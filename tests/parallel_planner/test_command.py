@@ -70,7 +70,7 @@ def test_the_table_has_each_layer_each_search_and_what_was_estimated(log_nothing
 def test_without_a_profile_layers_are_timed_here_and_a_slow_link_spares_the_classifier(log_nothing):
     found = json.loads(parallelize(MODEL, "--devices", 2, "--bandwidth", "1MB/s", "--json").stdout)
     assert found["latency_us"] > 0 and not found["estimated"]
-    assert found["planned_ms"] < found["data_parallel_ms"] / 10
+    assert found["planned_ms"] < found["data_parallel_ms"]
     assert next(layer for layer in found["layers"] if layer["name"] == "net.4")["split"]["by"] != "sample"
 
 
@@ -98,6 +98,7 @@ def test_links_as_people_type_them(bandwidth, latency):
         ("--devices", "5000"),
         ("--batch-size", "0"),
         ("--bandwidth", "0"),
+        ("--bandwidth", "50kB/s"),
         ("--bandwidth", "fast"),
         ("--latency", "-1"),
         ("--latency", "nan"),

@@ -53,7 +53,7 @@ def _draw(mask: Tensor, p: float, generator: torch.Generator | None) -> Tensor:
     generator = generator or torch.default_generator
     word = _WORDS[mask.dtype]
     marks = np.from_dlpack(mask.detach().view(-1).view(word))
-    one = marks.dtype.type(torch.ones((), dtype=mask.dtype, device="cpu").view(word).item())
+    one = torch.ones(1, dtype=mask.dtype, device="cpu").view(word).numpy()[0]
     raw_state = generator.get_state()
     state = np.frombuffer(raw_state.numpy(), _STATE, count=1)[0]
     stream = np.empty(_BLOCK + 2 * _CHUNK, dtype=np.uint32)
