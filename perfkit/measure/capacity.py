@@ -45,7 +45,8 @@ def free_bytes(device: str, processes: int = 1) -> float:
 
 
 def usable_bytes(device: str, free: float) -> float:
-    return max(0.0, free - min(_RESERVE_BYTES, free / 8)) * _USABLE.get(device.partition(":")[0], 1.0)
+    """The reserve is for what is not a tensor, and for holes in the heap too small to hold one."""
+    return max(0.0, free - min(_RESERVE_BYTES, free / 3)) * _USABLE.get(device.partition(":")[0], 1.0)
 
 
 def _rlimit_room() -> float:

@@ -13,7 +13,7 @@ from pytorch_lightning.tuner import Tuner
 from perfkit import ActivationCheckpointing
 from tests.checkpointing.support import QUIET, WIDTH, Task, stack
 
-ROOM = 100 * 2**20
+ROOM = 80 * 2**20
 
 
 class Sized(Task):

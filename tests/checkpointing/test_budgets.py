@@ -12,7 +12,7 @@ from torch import nn
 from perfkit import ActivationCheckpointing, BudgetError, PerfkitError, load_plan
 from perfkit.errors import PerfkitWarning
 from perfkit.planning.checkpoint.planner import Planner
-from perfkit.training.checkpointing import controller
+from perfkit.training.checkpointing import budget, controller
 from tests.checkpointing.support import (
     QUIET,
     ROWS,
@@ -219,6 +219,17 @@ class Sized(Task):
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(torch.randn(40_000, WIDTH), batch_size=self.batch_size)
+
+
+@pytest.mark.slow
+def test_the_batch_size_search_leaves_the_reserve_alone(monkeypatch):
+    def found(usable_mib):
+        monkeypatch.setattr(budget, "free_bytes", lambda device, processes: 8 * 2**20)
+        monkeypatch.setattr(budget, "usable_bytes", lambda device, free: usable_mib * 2**20)
+        trainer = pl.Trainer(accelerator="cpu", callbacks=[ActivationCheckpointing()], **QUIET)
+        return Tuner(trainer).scale_batch_size(Sized(), init_val=2048, steps_per_trial=1, max_val=40_000)
+
+    assert found(usable_mib=8) == 2 * found(usable_mib=4)
 
 
 @pytest.mark.slow

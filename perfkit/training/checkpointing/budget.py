@@ -114,6 +114,13 @@ class Room:
             (device for device in overflow if overflow[device] > 0), key=overflow.__getitem__, default=None
         )
 
+    def leaves_no_margin(self, activation_bytes: Mapping[str, float]) -> bool:
+        """Such a step may get through once, and yet fail in a process whose memory lies otherwise."""
+        return self.budget.fits_what_there_is and any(
+            self.whole_peak(device, activation_bytes.get(device, 0)) > usable
+            for device, usable in self._usable.items()
+        )
+
     def whole_peak_error(self, device: str, activation_bytes: float) -> BudgetError:
         costs = self.costs
         limit = self.budget.max_bytes or self._capacity[device]

@@ -72,6 +72,7 @@ class Controller:
         self.on_measured: Callable[[int], None] = lambda nbytes: None
         self.may_refuse = True  # Once training is under way, a warning takes BudgetError's place.
         self.insists_on_share = True
+        self.insists_on_margin = False
         self.is_planning = False
         self.compiler: float | None = None
         self.solve_seconds = 0.0
@@ -287,6 +288,10 @@ class Controller:
         peaks = {device: n + self.known.error_bytes for device, n in planner.device_peaks(least).items()}
         if device := room.overfull_device(peaks):
             return room.whole_peak_error(device, peaks.get(device, 0))
+        if self.insists_on_margin and room.leaves_no_margin(peaks):
+            plain_peaks = planner.device_peaks(planner.plain)
+            if device := room.overfull_device(plain_peaks):  # Never refuse what would train without a plan.
+                return room.whole_peak_error(device, peaks.get(device, 0))
         plain_bytes = max(self.known.plain_bytes, planner.plain.activation_bytes)
         share, peak = self.budget.share, max(peaks.values())
         if self.insists_on_share and share is not None and share < 1 and peak > share * plain_bytes:

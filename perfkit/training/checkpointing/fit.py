@@ -182,7 +182,7 @@ class Fit:
             can_measure=not isinstance(trainer.profiler, torch_profilers),  # type: ignore[attr-defined]
         )
         self.controller = controller = Controller(callback._budget, setting)
-        controller.insists_on_share = not self._in_trial
+        controller.insists_on_share, controller.insists_on_margin = not self._in_trial, self._in_search
         for optimizer in trainer.optimizers:
             self._for_controller.wrap(optimizer, "zero_grad", self._zero_grad)
         self._batch_size = evident_batch_size(rehearsal.batch, trainer)
