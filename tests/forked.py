@@ -41,5 +41,5 @@ def forked_python(*arguments, status=0):
         finally:
             process.kill()
         result = CompletedProcess(arguments, process.exitcode, *(Path(path).read_text() for path in outputs))
-    assert result.returncode == status, result.stderr[-4000:]
+    assert result.returncode == status, result.stdout[-8000:] + result.stderr[-4000:]
     return result

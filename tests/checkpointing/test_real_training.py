@@ -354,9 +354,14 @@ def test_layers_skipped_at_random():
     assert max(planned.activations[10:]) <= 0.5 * max(plain.activations)
 
 
+class Fused(Task):
+    def configure_optimizers(self):  # Its few allocations keep the metering of 600 steps short.
+        return torch.optim.AdamW(self.parameters(), lr=1e-2, fused=True)
+
+
 def encoder():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, dropout=0.1, batch_first=True)
-    return Task(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
+    return Fused(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
 
 
 def sequences(lengths):
@@ -388,7 +393,7 @@ def message_passing():
             ).tanh()
         return x.square().mean()
 
-    return Task(stack(depth=4), loss)
+    return Fused(stack(depth=4), loss)
 
 
 RAGGED = {

@@ -3,9 +3,6 @@
 import contextlib
 import itertools
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from perfkit.runtime.recompute import transparency
 from perfkit.runtime.recompute.recording import unseen
 from perfkit.runtime.recompute.tape import Decisions, ModulePaths, Tape
+from tests.forked import forked_python
 from tests.recompute.support import NO_MODULES, recording
 
 
@@ -88,11 +86,7 @@ def same(first, second):
 @pytest.mark.filterwarnings("ignore")
 def test_torchs_own_op_samples_are_unchanged():
     """This fails when a torch release needs another mend. Its samples set global flags, so it runs apart."""
-    result = subprocess.run(
-        [sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    assert json.loads(result.stdout.splitlines()[-1]) == []
+    assert json.loads(forked_python("-m", __name__).stdout.splitlines()[-1]) == []
 
 
 def changed_ops():

@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+
+from tests.forked import forked_python
 
 HERE = Path(__file__).parent
 SHARED = HERE.parents[2] / "shared" / "sim_devices"
@@ -16,13 +18,8 @@ pytestmark = pytest.mark.slow
 
 def run_checks(devices, **variables):
     checks = sorted(HERE.glob("check_*.py"))
-    finished = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *checks],
-        env={**os.environ, "PERFKIT_TEST_DEVICES": str(devices), **variables},
-        capture_output=True,
-        text=True,
-    )
-    assert finished.returncode == 0, finished.stdout[-8000:] + finished.stderr[-2000:]
+    with mock.patch.dict(os.environ, PERFKIT_TEST_DEVICES=str(devices), **variables):
+        finished = forked_python("-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *checks)
     assert " passed" in finished.stdout
 
 
