@@ -6,7 +6,7 @@ import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
-if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has a core, and OpenMP's threads would spin for others.
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers fill the cores, and OpenMP's threads would spin for others.
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
@@ -16,6 +16,11 @@ def _work_in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers(config):
+    return (yield) + 1  # The spare one works while another waits out a timeout.
 
 
 def pytest_collection(session):

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from perfkit import StepProfiler
 from perfkit.errors import PerfkitWarning
+from tests.forked import forked_python
 from tests.profiler.support import fit
 
 SHARED = Path(__file__).parents[3] / "shared"
@@ -63,12 +62,12 @@ def test_lightnings_torch_profiler_is_left_alone():
 @pytest.mark.slow
 @pytest.mark.skipif(not (SHARED / "referee.py").exists(), reason="needs ../shared/referee.py")
 def test_the_activation_peak_is_within_five_percent_of_the_referees():
-    script = (
+    Path("judged.py").write_text(
+        f"import sys; sys.path.append({str(SHARED)!r}); sys.dont_write_bytecode = True;"
         "import referee, perfkit; profiler = perfkit.StepProfiler();"
         "verdict = referee.judge(*referee.workload('resnet18:8:128'), [profiler]);"
         "print(verdict.exact, verdict.plain_mib, profiler.summary['summary/activation_mib'])"
     )
-    command = [sys.executable, "-B", "-c", f"import sys; sys.path.append({str(SHARED)!r}); {script}"]
-    exact, theirs, ours = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    exact, theirs, ours = forked_python("judged.py").stdout.split()
     assert exact == "True"
     assert float(ours) == pytest.approx(float(theirs), rel=0.05)
