@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import logging
 import os
@@ -16,6 +17,14 @@ def _work_in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True)
+def _search_briefly(request):
+    from tests.brief_search import brief_search
+
+    with contextlib.nullcontext() if request.node.get_closest_marker("full_search") else brief_search():
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

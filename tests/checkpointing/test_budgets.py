@@ -47,6 +47,7 @@ class Logged(pl.loggers.Logger):
 
 
 @pytest.mark.parametrize("budget", [0.8, 0.5, 0.3])
+@pytest.mark.full_search
 def test_the_prediction_is_within_three_percent_of_the_measurement(budget):
     planned, plain = assert_exact_within(budget)
     plan = planned.callback.plan

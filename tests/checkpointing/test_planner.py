@@ -11,6 +11,8 @@ from perfkit.measure.tracer import trace_step
 from perfkit.planning.checkpoint.planner import Planner
 from tests.checkpointing.support import rows, stack
 
+pytestmark = pytest.mark.full_search
+
 
 def small_graph(seed):
     """A real trace of a random branching program, with seeded times in place of measured ones."""

@@ -20,6 +20,7 @@ CURVE_POINTS = 8
 _EVENTS_PER_SOLVE = 1.3e8
 _LARGE_GRAPH_EVENTS = 3000
 _TRIALS_PER_VALUE = 1500
+_CURVE_EFFORT, _SOLVE_EFFORT = 0.2, 0.6  # Shares of the search. They decide a plan's speed, not if one fits.
 _FIRST_HEAT, _COOLING = 0.25, 100  # in units of the time that an average value is worth
 _MOST_FORWARD_PASSES = 3.0  # No plan replays more than this, however little memory it would need.
 
@@ -97,7 +98,7 @@ class Planner:
         points = [self.plain, self.least]
         low, high = self.least.activation_bytes, self.plain.activation_bytes
         for limit in np.geomspace(high, max(low, 1), CURVE_POINTS + 1)[1:-1] if 0 < low < high else ():
-            points.append(self._fastest(int(limit), points, 0.2 / CURVE_POINTS))
+            points.append(self._fastest(int(limit), points, _CURVE_EFFORT / CURVE_POINTS))
         return _frontier(points)
 
     def solve(self, limits: Limits) -> Solution:
@@ -109,7 +110,7 @@ class Planner:
             known.append(self.lowest(limits) if np.ptp(limits) else self.least)
             if self.excess(known[-1], limits) > 0:
                 return known[-1]
-        found = self._fastest(limits, known, 0.6)
+        found = self._fastest(limits, known, _SOLVE_EFFORT)
         self.curve = _frontier([*self.curve, found])
         return found
 
