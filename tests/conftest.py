@@ -41,6 +41,19 @@ def pytest_collection_finish(session):
     gc.enable()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Skips a test in which perfkit, in any process, refused a feature that needs a later torch."""
+    report = yield
+    if report.failed:
+        from perfkit._torch.features import FEATURES, why_too_old
+
+        for reason in filter(None, map(why_too_old, FEATURES)):
+            if reason in str(call.excinfo.value):
+                report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], reason)
+    return report
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from perfkit.cache import cache_folder
 from perfkit.cli.parallel_request import Request
 from perfkit.errors import PerfkitError
 from perfkit.formats.files import write_atomically
 from perfkit.formats.graph import StepGraph
-from perfkit.formats.time_cache import cache_folder
 from perfkit.planning.parallel.layers import Network, layers_of
 from perfkit.planning.parallel.machine import Machine
 from perfkit.planning.parallel.planner import shards_to_time

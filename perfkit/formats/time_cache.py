@@ -6,11 +6,11 @@ import hashlib
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 
 from filelock import FileLock
 from pydantic import PositiveFloat
 
+from perfkit.cache import cache_folder
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.files import Document, Record, write_atomically
 from perfkit.formats.kernel import Kernel
@@ -29,12 +29,6 @@ class KernelTimes(Document):
     hardware: str
     torch_version: str
     times: list[KernelTime]
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("PERFKIT_CACHE", "").strip():
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "perfkit"
 
 
 class TimeCache:

@@ -6,18 +6,15 @@ They are exact on CPU and CUDA, and include kernels' workspaces. The process's R
 from __future__ import annotations
 
 import atexit
-import ctypes
 import itertools
-import os
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
-from torch._C import _autograd, _profiler
+
+from perfkit._torch import profiler
 
 # A mark is a short-lived allocation, known again by its address and its odd size. `record_function`
 # would not do: a scope that opens in one profile and closes in the next writes to freed memory.
@@ -25,7 +22,6 @@ _MARK_SIZES = range(20_001, 22_001, 2)
 _unread_marks: dict[tuple[int, int], deque[int]] = defaultdict(deque)
 _mark_numbers = itertools.count()
 _open_logs: list[AllocationLog] = []
-_while_enabled = ExitStack()
 
 
 @dataclass(slots=True, eq=False)
@@ -84,9 +80,9 @@ class AllocationLog:
         """False, and nothing is logged, while a profiler that is not perfkit's runs."""
         if _open_logs:
             _drain()
-        elif _autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+        elif profiler.is_running():
             return False
-        _enable()
+        profiler.start_logging_allocations()
         _open_logs.append(self)
         self.mark()
         return True
@@ -107,7 +103,7 @@ class AllocationLog:
             finally:
                 _open_logs.remove(self)
             if _open_logs:
-                _enable()
+                profiler.start_logging_allocations()
         return self._timeline
 
 
@@ -118,52 +114,13 @@ def _stop_all() -> None:
         log.stop()
 
 
-def _mute_native_warnings() -> None:
-    """The allocator logs a line each second in which a block older than the profile is freed."""
-    with suppress(OSError, ValueError):  # Where the flag cannot be reached, the line is only noise.
-        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
-        _while_enabled.callback(setattr, level, "value", level.value)
-        level.value = max(level.value, 2)
-
-
-def _enable() -> None:
-    shapes, memory, stacks, flops, modules = False, True, False, False, False
-    config = _profiler.ProfilerConfig(
-        _profiler.ProfilerState.KINETO,
-        shapes,
-        memory,
-        stacks,
-        flops,
-        modules,
-        _profiler._ExperimentalConfig(),
-    )
-    activities = {_profiler.ProfilerActivity.CPU}
-    # Kineto reads this once, and otherwise prints two lines each time it starts.
-    level_was_given = "KINETO_LOG_LEVEL" in os.environ
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    try:
-        _autograd._prepare_profiler(config, activities)
-        # No code here opens this scope, so only allocations are recorded, at little cost.
-        _autograd._enable_profiler(config, activities, {_profiler.RecordScope.LITE_INTERPRETER})  # type: ignore[call-arg]
-    finally:
-        if not level_was_given:
-            del os.environ["KINETO_LOG_LEVEL"]
-    _mute_native_warnings()
-
-
 def _drain() -> None:
-    with _while_enabled:
-        results = _autograd._disable_profiler()
-    events = [e for e in results.experimental_event_tree() if e.tag == _profiler._EventType.Allocation]
-    for event in sorted(events, key=lambda event: event.start_time_ns):
-        fields: Any = event.extra_fields
-        address, nbytes = fields.ptr, fields.alloc_size
+    for address, nbytes, device in profiler.stop_logging_allocations():
         if marks := _unread_marks.get((address, nbytes)):
             mark = marks.popleft()
             for log in _open_logs:
                 log._timeline.add_mark(mark)
         else:
-            device = str(fields.device)
             for log in _open_logs:
                 log._timeline.add_event(address, nbytes, device)
     for log in _open_logs:

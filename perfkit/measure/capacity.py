@@ -24,11 +24,12 @@ from perfkit.measure.memory import MemoryMeter, bytes_by_device
 from perfkit.runtime.tensors import distinct_storages, tensors_in
 
 # The share of free memory that tensors can really use, after the allocator's fragmentation.
-_USABLE = {"cuda": 0.92, "cpu": 0.8}
+_USABLE = {"cuda": 0.92, "mps": 0.8, "cpu": 0.8}
 _RESERVE_BYTES = 64 * MIB
 _M_MMAP_THRESHOLD = -3
 _CGROUP = Path("/sys/fs/cgroup")
 _PROBE_COUNT, _PROBE_SIDE = 8, 64
+_ADAMS_STATE, _ADAMS_TEMPORARIES = 2.0, 3.0
 
 
 def free_bytes(device: str, processes: int = 1) -> float:
@@ -39,8 +40,11 @@ def free_bytes(device: str, processes: int = 1) -> float:
         return min(unreserved + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(
             device
         )
+    if device.startswith("mps"):
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     if device != "cpu":
-        return math.inf
+        backend: Any = getattr(torch, torch.device(device).type, None)
+        return backend.mem_get_info(torch.device(device))[0] if hasattr(backend, "mem_get_info") else math.inf
     return min(psutil.virtual_memory().available / processes, _cgroup_room() / processes, _rlimit_room())
 
 
@@ -174,7 +178,7 @@ def _probe(
     """
     kind = type(optimizer)
     if not kind.__module__.startswith("torch.optim."):  # Its step might communicate, or count its calls.
-        return (0.0 if optimizer.state else 2.0), 3.0
+        return (0.0 if optimizer.state else _ADAMS_STATE), _ADAMS_TEMPORARIES
     weights = nn.ParameterList(
         torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device, dtype=dtype) for _ in range(_PROBE_COUNT)
     )
@@ -192,8 +196,10 @@ def _probe(
         meter.start()
         step(twin)
     except (RuntimeError, TypeError, AttributeError):  # It needs a closure, or sparse gradients.
-        return 2.0, 3.0
+        return _ADAMS_STATE, _ADAMS_TEMPORARIES
     finally:
-        temporary = meter.stop_for_ledger().reading().activation_bytes.get(str(device), 0)
+        ledger = meter.stop_for_ledger()
     state = sum(storage.nbytes() for storage in distinct_storages(tensors_in(twin.state)))
-    return state / (_PROBE_COUNT * weights[0].nbytes), temporary / weights[0].nbytes
+    temporary = ledger.reading().activation_bytes.get(str(device), 0)
+    temporaries = temporary / weights[0].nbytes if ledger.is_complete else _ADAMS_TEMPORARIES
+    return state / (_PROBE_COUNT * weights[0].nbytes), temporaries

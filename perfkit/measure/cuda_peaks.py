@@ -12,7 +12,8 @@ class CudaPeaks:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.devices = [device for device in devices if device.type == "cuda"]
-        self.retries = 0  # As of the last `read`: how often an allocation had to empty the cache first.
+        # As of the last `read`: how often an allocation had to empty the cache first, if that is counted.
+        self.retries: int | None = None
         self._earlier_retries = {
             device: torch.cuda.memory_stats_as_nested_dict(device).get("num_alloc_retries", 0)
             for device in self.devices
@@ -31,5 +32,5 @@ class CudaPeaks:
                 allocated[str(device)] = stats["allocated_bytes"]["all"]["peak"]
                 reserved[str(device)] = stats["reserved_bytes"]["all"]["peak"]
                 retries += max(0, stats["num_alloc_retries"] - self._earlier_retries[device])
-        self.retries = retries
+        self.retries = retries if allocated and torch.cuda.get_allocator_backend() == "native" else None
         return allocated, reserved

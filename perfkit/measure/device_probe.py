@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
 
 import torch
@@ -17,6 +18,7 @@ from perfkit.measure.timing import Action, Timing, time_calls
 _UNKNOWN_BYTES = 2**50  # for a device that does not tell its memory
 _LONG_ENOUGH_MS, _REPEATS = 2.0, 3
 _SMALLEST_SIDE, _LARGEST_SIDE, _MOST_BYTES = 16, 4096, 32 * MIB
+_RUNS_BEHIND_HOST = {"cpu": False} | dict.fromkeys(("cuda", "mps", "xpu", "hpu", "mtia", "xla"), True)
 _ALIKE = 1.5  # Devices of one model whose rates differ by less are taken to differ by noise.
 
 
@@ -28,12 +30,7 @@ class Survey:
 
 def room_on(device: torch.device) -> float:
     """The bytes that new tensors can count on."""
-    backend = torch.get_device_module(device)
-    if device.type not in ("cpu", "cuda") and hasattr(backend, "mem_get_info"):
-        free = backend.mem_get_info(device)[0]
-    else:
-        free = free_bytes(str(device))
-    return usable_bytes(str(device), min(free, _UNKNOWN_BYTES))
+    return usable_bytes(str(device), min(free_bytes(str(device)), _UNKNOWN_BYTES))
 
 
 def _fastest(action: Action, *devices: torch.device) -> Timing:
@@ -47,16 +44,26 @@ def _sample(*devices: torch.device) -> torch.Tensor:
     return torch.ones(max(1, int(nbytes) // 4), dtype=torch.float32).to(devices[0])
 
 
+def _runs_behind_host(device: torch.device, action: Action) -> bool:
+    """Only an unknown kind of device is timed, and every trial must agree, since the host may be busy."""
+    if device.type in _RUNS_BEHIND_HOST:
+        return _RUNS_BEHIND_HOST[device.type]
+    trials = (time_calls(action, [device]) for _ in range(2 * _REPEATS))
+    return all(trial.host_ms < trial.ms / 2 for trial in trials)
+
+
 def probe_device(device: torch.device, dtype: torch.dtype) -> tuple[Device, bool]:
     """Its speed and room, and whether it runs behind the host. It draws no random numbers."""
     room, side = room_on(device), _SMALLEST_SIDE
     while True:
         matrix = torch.ones(side, side, dtype=dtype).to(device)
-        product_ms, launch_ms = _fastest(lambda matrix=matrix: matrix @ matrix, device)  # type: ignore[misc]
+        product = partial(torch.matmul, matrix, matrix)
+        product_ms = _fastest(product, device).ms
         if product_ms > _LONG_ENOUGH_MS or side == _LARGEST_SIDE or 16 * matrix.nbytes > room:
             break
         side *= 2
-    del matrix
+    is_behind = _runs_behind_host(device, product)
+    del matrix, product
     sample = _sample(device)
     backend = torch.get_device_module(device)
     described = Device(
@@ -67,7 +74,7 @@ def probe_device(device: torch.device, dtype: torch.dtype) -> tuple[Device, bool
         memory=room / GB,
         mem_bandwidth=2 * sample.nbytes / 2**30 / _fastest(sample.neg_, device).ms * 1000,
     )
-    return described, launch_ms < product_ms / 2
+    return described, is_behind
 
 
 def probe_link(sender: torch.device, receiver: torch.device) -> Channel:

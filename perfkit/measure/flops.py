@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._C._profiler import _RecordFunctionFast
 
+from perfkit._torch import profiler
 from perfkit.measure.allocations import AllocationLog
 
 Shape = list[int]
@@ -50,6 +50,15 @@ def _recurrent(steps: Shape, weights: Iterable[Shape]) -> int:
     return 2 * math.prod(steps[:-1]) * sum(math.prod(weight) for weight in weights if len(weight) == 2)
 
 
+def _cudnn_recurrent(steps: Shape, settings: list[Any]) -> int:
+    """From its settings, since the profiler gives no shapes for a list of weights."""
+    mode, hidden, projected, layers, _, _, _, bidirectional = settings[:8]
+    gates, output, directions = (1, 1, 4, 3)[mode], projected or hidden, 1 + bidirectional
+    inputs = [steps[-1], *[directions * output] * (layers - 1)]
+    weights = [shape for size in inputs for shape in ([gates * hidden, size + output], [projected, hidden])]
+    return directions * _recurrent(steps, weights)
+
+
 _ATTENTIONS = [
     f"_scaled_dot_product_{kind}"
     for kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
@@ -68,8 +77,8 @@ _FORMULAS: dict[str, Callable[[Any, list[Any]], int]] = {
         ([f"{name}_backward" for name in _ATTENTIONS], lambda shapes, _: 2 * _attention(*shapes[1:4])),
         (("mkldnn_rnn_layer",), lambda shapes, _: _recurrent(shapes[0], shapes[1:3])),
         (("mkldnn_rnn_layer_backward",), lambda shapes, _: 2 * _recurrent(shapes[0], shapes[1:3])),
-        (("_cudnn_rnn",), lambda shapes, _: _recurrent(*shapes[:2])),
-        (("_cudnn_rnn_backward",), lambda shapes, _: 2 * _recurrent(*shapes[:2])),
+        (("_cudnn_rnn",), lambda shapes, values: _cudnn_recurrent(shapes[0], values[6:])),
+        (("_cudnn_rnn_backward",), lambda shapes, values: 2 * _cudnn_recurrent(shapes[0], values[10:])),
     ]
     for name in names
 }
@@ -88,14 +97,14 @@ class FlopCount:
         if not log.start():
             return False
         log.stop()
-        if torch.autograd._profiler_enabled():
+        if profiler.is_running():
             return False
         self._profile = torch.autograd.profiler.profile(record_shapes=True).__enter__()
         return True
 
     def mark(self, counted: str) -> None:
         if self._profile is not None:
-            with _RecordFunctionFast(counted):
+            with profiler.named_scope(counted):
                 pass
 
     def abandon(self) -> None:
@@ -110,8 +119,8 @@ class FlopCount:
             return None
         try:
             return sum(
-                _FORMULAS[op.name()](op.structured_input_shapes(), op.concrete_inputs())
-                for op in _counted(profile.kineto_results.events())
+                _FORMULAS[op.name()](op.shapes(), op.concrete_inputs())
+                for op in _counted(profiler.events_of(profile))
             )
         except (ValueError, TypeError, LookupError):  # An operand without a shape, such as a nested tensor.
             return None

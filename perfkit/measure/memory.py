@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
+from perfkit._torch.tensors import no_dispatch, no_torch_function
 from perfkit.errors import PerfkitError
 from perfkit.measure.allocations import AllocationLog, Block, Timeline
 from perfkit.runtime.tensors import distinct_storages, storages_of, tensors_in
@@ -23,7 +24,7 @@ Span = tuple[int, int | None, int]
 
 @dataclass(frozen=True)
 class MemoryReading:
-    """Bytes, by the name of the device whose allocator holds them."""
+    """Bytes, by the name of the device whose allocator holds them. One that reports none is left out."""
 
     peak_bytes: dict[str, int]
     activation_bytes: dict[str, int]
@@ -38,10 +39,27 @@ class Ledger:
     activations: dict[Block, int | None] = field(default_factory=dict)  # block -> until when it is one
     released: list[tuple[str, Span]] = field(default_factory=list)  # resident bytes that went away
     optimizer_spans: list[tuple[int, int | None]] = field(default_factory=list)
+    standing_bytes: Counter[str] = field(default_factory=Counter)  # allocated once, such as a workspace
+    unreported: set[str] = field(default_factory=set)  # devices whose allocator gives no events
+
+    @property
+    def is_complete(self) -> bool:
+        return self.timeline.length > 0 and not self.timeline.has_gaps and not self.unreported
+
+    def survivors(self) -> list[Block]:
+        """The activations that outlive the stretch."""
+        return [block for block, end in self.activations.items() if end is None]
+
+    def book_as_standing(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            del self.activations[block]
+            self.standing_bytes[block.device] += block.nbytes
 
     @property
     def devices(self) -> list[str]:
-        return sorted({*self.resident_bytes, *(block.device for block in self.timeline.blocks)})
+        return sorted(
+            {*self.resident_bytes, *(block.device for block in self.timeline.blocks)} - self.unreported
+        )
 
     def activation_levels(self, device: str, blocks: Iterable[Block]) -> np.ndarray:
         levels = self.timeline.levels(
@@ -87,6 +105,8 @@ class MemoryMeter:
         self._accumulations: list[tuple[int, int]] = []  # mark, address
         self._optimizer_marks: list[int] = []
         self._undo: list[Any] = []
+        self._probed: set[str] = set()
+        self._after_probes = -1
 
     def start(self) -> bool:
         """False, and nothing is measured, while another torch profiler runs."""
@@ -98,6 +118,7 @@ class MemoryMeter:
         resident = {id(storage): storage for storage in (*state, *gradients, *self._batch_storages)}
         self._batch_storages = []
         self._resident_bytes = bytes_by_device(resident.values())
+        self._probe_allocators()
         for device in self._resident_bytes:
             if device.startswith("cuda"):  # Its allocator also knows of library workspaces and DDP's buckets.
                 self._resident_bytes[device] = torch.cuda.memory_allocated(device)
@@ -109,6 +130,14 @@ class MemoryMeter:
                 hook = parameter.register_post_accumulate_grad_hook(self._on_accumulate)
                 self._undo.append(hook.remove)
         return True
+
+    def _probe_allocators(self) -> None:
+        """Allocates a byte on each device. MPS and `cudaMallocAsync` report nothing to the profiler."""
+        self._probed = self._resident_bytes.keys() - {"meta"}
+        with no_torch_function(), no_dispatch():
+            for device in self._probed:
+                torch.empty(1, dtype=torch.uint8, device=device)
+        self._after_probes = self.log.mark()
 
     def _on_release(self, index: int) -> None:
         self._release_marks[index] = self.log.mark()
@@ -127,16 +156,29 @@ class MemoryMeter:
             self._optimizer_marks.append(self.log.mark())
 
     def stop(self) -> MemoryReading:
+        ledger = self.stop_for_whole_ledger()
+        if ledger.unreported:
+            raise PerfkitError(
+                f"The allocator of {min(ledger.unreported)} does not report to torch's profiler, so a limit "
+                "on its memory cannot be checked. Leave the limit out."
+            )
+        return ledger.reading()
+
+    def stop_for_whole_ledger(self) -> Ledger:
         ledger = self.stop_for_ledger()
         if ledger.timeline.has_gaps:
             raise PerfkitError("Another torch profiler ran during the step, so its memory is unknown.")
-        return ledger.reading()
+        return ledger
 
     def stop_for_ledger(self) -> Ledger:
         while self._undo:
             self._undo.pop()()
         timeline = self.log.stop()
+        unreported = self._probed - {block.device for block in timeline.blocks}
+        begun = timeline.marks.get(self._after_probes, 0)
+        timeline.blocks = [block for block in timeline.blocks if block.born >= begun]
         ledger = Ledger(timeline, self._resident_bytes, {block: block.freed for block in timeline.blocks})
+        ledger.unreported = set() if timeline.has_gaps else unreported
         edges = [timeline.marks[mark] for mark in self._optimizer_marks if mark in timeline.marks]
         ledger.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
         self._book_gradients(ledger)

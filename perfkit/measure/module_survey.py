@@ -14,25 +14,25 @@ import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import callback_handler, compiled_autograd
 
+from perfkit._torch.autograd import next_node_number, node_number, wrap_backward
+from perfkit._torch.compiler import compiles_backward, never_compiled, on_compiling
+from perfkit._torch.modules import MODULE_CALL
 from perfkit.formats.step_profile import ModuleCost
 from perfkit.measure.allocations import AllocationLog
 from perfkit.measure.flops import EVERYTHING, GRADIENTS, NOTHING, FlopCount
 from perfkit.measure.saved_tensors import kept_storages, nodes_under
 from perfkit.measure.step_clock import StepClock
-from perfkit.runtime.compiler_budget import never_compiled
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
 from perfkit.runtime.recompute import values
 from perfkit.runtime.tensors import distinct_storages, tensors_in
 
-_MODULE_CALL = nn.Module.__call__.__code__
 _FORWARD, _BACKWARD, _RECOMPUTE = _PASSES = range(3)
 _ROOT = 0
 
@@ -72,11 +72,10 @@ class ModuleSurvey:
             self._count.start()
         patches = Patches()
         self._installed.callback(patches.undo)
-        patches.wrap(torch.autograd, "_engine_run_backward", torch.compiler.disable(self._run_backward))
+        wrap_backward(patches, torch.compiler.disable(self._run_backward))
         patches.wrap(values, "_replay", self._replay)
         patches.wrap(AllocationLog, "start", self._give_way)
-        callback_handler.register_start_callback(self._spoil)
-        self._installed.callback(self._forget_compiler)
+        self._installed.enter_context(on_compiling(self._spoil))
         self._clock.begin(self._nobody)
         self.is_sound = True
         sys.setprofile(self._hook)
@@ -134,10 +133,6 @@ class ModuleSurvey:
         if sys.getprofile() is self._hook:
             sys.setprofile(None)
 
-    def _forget_compiler(self) -> None:
-        with suppress(ValueError):  # `torch.compiler.reset` has done so.
-            callback_handler.remove_start_callback(self._spoil)
-
     def _give_way(self, start: Callable[..., bool], /, *args: Any) -> bool:
         """A planner wants to measure this step, and its plan must not depend on our being here."""
         self._spoil()
@@ -166,7 +161,7 @@ class ModuleSurvey:
             self._leave()
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> None:
-        if frame.f_code is not _MODULE_CALL:
+        if frame.f_code is not MODULE_CALL:
             return
         if self._hook is None:  # Another hook lay over this one at the end, and has put it back.
             sys.setprofile(None)
@@ -184,11 +179,11 @@ class ModuleSurvey:
             self._note_owner(self._open_calls[-1][1] if self._open_calls else _ROOT)
 
     def _note_owner(self, row: int) -> None:
-        self._owners[threading.get_ident()].append((torch.autograd._get_sequence_nr(), row))
+        self._owners[threading.get_ident()].append((next_node_number(), row))
 
     def _owner(self, node: Any) -> int:
         owners = self._owners[threading.get_ident()]
-        return owners[bisect.bisect_right(owners, node._sequence_nr(), key=lambda entry: entry[0]) - 1][1]
+        return owners[bisect.bisect_right(owners, node_number(node), key=lambda entry: entry[0]) - 1][1]
 
     def _replay(self, replay: Callable[..., None], value: values.Value, /, *args: Any) -> None:
         (path, *_), _ = value.name or (("",), 0)
@@ -211,7 +206,7 @@ class ModuleSurvey:
             try:
                 counted = EVERYTHING if create_graph else GRADIENTS
                 # Between the nodes lie these hooks' own time and the wait for other ranks.
-                between = _phase(_ROOT, _BACKWARD) if _compiles_backward() else self._nobody
+                between = _phase(_ROOT, _BACKWARD) if compiles_backward() else self._nobody
                 return self._during(between, counted, run, roots, gradients, *args, **kwargs)
             finally:
                 self._backward_depth -= 1
@@ -219,11 +214,11 @@ class ModuleSurvey:
     def _watch(self, roots: Any, hooks: ExitStack) -> None:
         nodes = nodes_under(roots)
         if not self._backward_depth:  # What a nested pass reads was recomputed, not kept.
-            new = [node for node in nodes if node._sequence_nr() not in self._inspected]
-            self._inspected.update(node._sequence_nr() for node in new)
+            new = [node for node in nodes if node_number(node) not in self._inspected]
+            self._inspected.update(node_number(node) for node in new)
             for node, storage in kept_storages(new, distinct_storages(self._not_activations)):
                 self._kept[self._owner(node)] += storage.nbytes()
-        if _compiles_backward():  # It would compile the hooks into its graph.
+        if compiles_backward():  # It would compile the hooks into its graph.
             return
         begins, ends = never_compiled(self._node_begins), never_compiled(self._node_ends)
         for node in nodes:
@@ -239,10 +234,6 @@ class ModuleSurvey:
         self._clock.leave()
         if threading.get_ident() != caller:
             self._unhook()
-
-
-def _compiles_backward() -> bool:
-    return compiled_autograd.compiled_autograd_enabled
 
 
 def _phase(row: int, kind: int) -> int:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, UntypedStorage
-from torch._C._autograd import SavedTensor
 
+from perfkit._torch.autograd import node_number, saved_by
 from perfkit.runtime.recompute.values import Source
 from perfkit.runtime.tensors import storages_of
 
@@ -24,7 +22,7 @@ def nodes_under(roots: Iterable[Any]) -> list[Any]:
             if node is not None and node not in seen and not hasattr(node, "variable"):
                 seen.add(node)
                 pending.append(node)
-    return sorted(seen, key=lambda node: node._sequence_nr())
+    return sorted(seen, key=node_number)
 
 
 def kept_storages(
@@ -33,7 +31,7 @@ def kept_storages(
     """Each storage once, with the first node that keeps it."""
     seen: dict[int, Any] = {id(storage): storage for storage in left_out}
     for node in nodes:
-        pending = _saved_by(node)
+        pending = saved_by(node)
         while pending:
             item = pending.pop()
             if id(item) in seen:
@@ -45,33 +43,13 @@ def kept_storages(
                 pending += _held_by(item)
 
 
-@functools.lru_cache(maxsize=1024)
-def _saved_attributes(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def _saved_by(node: Any) -> list[Any]:
-    held = []
-    for name in _saved_attributes(node.__class__):
-        with contextlib.suppress(RuntimeError):  # An earlier backward pass has freed it.
-            held.append(getattr(node, name))
-    return held
-
-
 def _held_by(item: Any) -> Iterable[Any]:
     if isinstance(item, Tensor):
         return storages_of(item)
-    if isinstance(item, SavedTensor):
-        return item.data, item.unpack_hook  # type: ignore[attr-defined]
     if isinstance(item, tuple | list):
         return item
     if isinstance(item, Source):  # A dropped value holds what its replay will read.
         value = item.value
         return [value.storage] if value.recipe is None else value.recipe.sources
-    if getattr(item, "__module__", None) == "torch.utils.checkpoint":  # Its hook holds the block's inputs.
-        cells = getattr(item, "__closure__", None) or ()
-        return [getattr(cell.cell_contents, "saved_args", None) for cell in cells]
-    return [
-        getattr(item, "packed", None),
-        getattr(item, "source", None),
-    ]  # A traced or checked step's handle.
+    # A traced or checked step's handle.
+    return [getattr(item, "packed", None), getattr(item, "source", None)]

@@ -19,6 +19,7 @@ from perfkit.formats.time_cache import TimeCache
 from perfkit.measure.timing import median_ms, time_calls
 from perfkit.planning.parallel.layers import TracedOp
 from perfkit.planning.parallel.times import Shard, Time
+from perfkit.runtime.random_state import RandomState
 
 _SAVE_EVERY_S = 5.0  # so that an interrupted run loses little
 _QUICK_MS, _SLOW_MS = 10.0, 300.0
@@ -74,9 +75,9 @@ def describe_hardware(device: torch.device) -> str:
 
 def time_kernel(kernel: Kernel, device: torch.device) -> float:
     """Forward and backward. The random state stays as it was."""
-    others = [] if device.type == "cpu" else [device]
     with (
-        torch.random.fork_rng(others, device_type=device.type if others else "cuda"),
+        RandomState(None, torch.device("cpu")).restored(),
+        RandomState(None, device).restored(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),

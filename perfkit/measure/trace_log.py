@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from perfkit._torch.tensors import storage_id
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.formats.graph import Operand, Weight
 from perfkit.runtime.recompute.checked import Output
@@ -29,11 +30,14 @@ class Stamp:
 
     def ms_until(self, end: Stamp) -> float:
         """Work costs the larger of its host and device time."""
-        host_ms = (end.host - self.host) * 1e3
+        return max((end.host - self.host) * 1e3, self.device_ms_until(end))
+
+    def device_ms_until(self, end: Stamp) -> float:
+        """As the device saw it, which leaves out the host's wait for what was queued before."""
         if self.event is None or end.event is None or self.device != end.device:
-            return host_ms
+            return (end.host - self.host) * 1e3
         end.event.synchronize()
-        return max(host_ms, self.event.elapsed_time(end.event))
+        return self.event.elapsed_time(end.event)
 
 
 Timing = tuple[Stamp, Stamp]
@@ -111,6 +115,18 @@ class TraceLog:
             index = earlier
         self.values[index].resized = True
 
+    def constants(self) -> set[int]:
+        """The values that depend neither on the batch nor on a trainable weight."""
+        found: set[int] = set()
+        for index, value in enumerate(self.values):
+            if value.op is not None:
+                op = self.ops[value.op]
+                is_trained = any(self.weights[at].trainable for at in op.weights)
+                reads_nothing = op.key[1].startswith("new_")  # such as `x.new_empty`
+                if reads_nothing or (not is_trained and found.issuperset(op.inputs)):
+                    found.add(index)
+        return found
+
     def begin_node(self, op: int | None, device: torch.device | None, event: int) -> None:
         if self.nodes:
             self.nodes[-1].end = Stamp(self.nodes[-1].start.device)
@@ -134,8 +150,8 @@ def weights_of(model: nn.Module) -> tuple[list[Weight], dict[int, int]]:
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     for name, tensor in named:
         for storage in storages_of(tensor):
-            if storage._cdata not in indices:
-                indices[storage._cdata] = len(weights)
+            if storage_id(storage) not in indices:
+                indices[storage_id(storage)] = len(weights)
                 weights.append(Weight(names=[], nbytes=storage.nbytes(), trainable=tensor.requires_grad))
-            weights[indices[storage._cdata]].names.append(name)
+            weights[indices[storage_id(storage)]].names.append(name)
     return weights, indices

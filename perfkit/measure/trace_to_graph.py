@@ -32,7 +32,10 @@ class ShortcutCost:
 def build_graph(
     log: TraceLog, ledger: Ledger | None, findings: Findings, shortcut_costs: dict[Output, ShortcutCost]
 ) -> StepGraph:
-    """Without a ledger, gradients' memory is estimated. `shortcut_costs` is read and added to."""
+    """Without a ledger, memory comes from the tensors' sizes.
+
+    `shortcut_costs` is read and added to, and the ledger learns what was allocated for good.
+    """
     devices = sorted({*(value.device for value in log.values), *(ledger.devices if ledger else ())}) or [
         "cpu"
     ]
@@ -124,6 +127,10 @@ class _Times:
         samples = [(op.signature, _ms(op.timing)) for op in log.ops]
         samples += [(self._kind(entry)[0], _ms(log.trials[entry.output].timing)) for entry in reruns]
         self._forward = _pooled(samples)
+        for entry in tried:  # Yet that is a bound on a first call that was slow to start.
+            if entry.overwrites is not None and not findings.exact.get(entry.output):
+                signature = self._kind(entry)[0]
+                self._forward[signature] = min(self._forward[signature], _ms(log.trials[entry.output].timing))
         self._trials = _pooled((self._kind(entry), _ms(log.trials[entry.output].timing)) for entry in tried)
         self._preparations = _pooled(
             (self._kind(entry), _ms(entry.replay.preparation))
@@ -162,20 +169,28 @@ class _MeasuredMemory:
         self._marks = timeline.marks
         self.unowned: set[int] = set()  # values whose memory is not theirs to give up, such as a new buffer
         self._births: dict[int, list[Block]] = defaultdict(list)
+        edges = sorted(self._marks[mark] for span in log.overheads for mark in span)
+        own = [block for block in timeline.blocks if bisect.bisect(edges, block.born) % 2]
+        blocks = {
+            index: timeline.block_at(entry.address, self._marks[log.ops[entry.op].end_mark])
+            for index, entry in enumerate(log.values)
+            if entry.op is not None and entry.overwrites is None
+        }
+        # What outlives the step and is no result of it was allocated for good: a workspace, or a cache.
+        constants, sizes = log.constants(), {value.nbytes for value in log.values}
+        results = {block for index, block in blocks.items() if index not in constants}
+        results.update(block for block in own if block.nbytes in sizes)  # replays, in a retained graph
+        ledger.book_as_standing(block for block in ledger.survivors() if block not in results)
         for index, entry in enumerate(log.values):
             if entry.op is None:
                 continue
             if entry.overwrites is not None:
                 self.unowned.update({index} if entry.overwrites in self.unowned else ())
-                continue
-            block = timeline.block_at(entry.address, self._marks[log.ops[entry.op].end_mark])
-            if block is None or block not in ledger.activations or entry.resized:
+            elif (block := blocks[index]) is None or block not in ledger.activations or entry.resized:
                 self.unowned.add(index)
             else:
                 self._births[entry.op].append(block)
-        edges = sorted(self._marks[mark] for span in log.overheads for mark in span)
         of_values = {block for blocks in self._births.values() for block in blocks}
-        own = [block for block in timeline.blocks if bisect.bisect(edges, block.born) % 2]
         rest = ledger.activations.keys() - of_values - set(own)
         self._rest = np.array([ledger.activation_levels(device, rest) for device in devices])
         self._own = timeline.levels((block.born, block.freed, block.nbytes) for block in own)
@@ -226,11 +241,16 @@ class _MeasuredMemory:
 
 
 class _EstimatedMemory:
-    """For a step during which another profiler had the allocation events."""
+    """For a step without allocation events: its device gives none, or another profiler had them."""
 
     def __init__(self, log: TraceLog, devices: list[str]) -> None:
         self._log, self._devices = log, devices
-        self.unowned: set[int] = set()
+        ended = {subject for event, subject, _ in log.events if event == "forget"}
+        ended.update(value.overwrites for value in log.values if value.overwrites is not None)
+        self.unowned = log.constants() - ended
+        for index in sorted(self.unowned):
+            while (earlier := log.values[index].overwrites) is not None:
+                self.unowned.add(index := earlier)
 
     def op_workspace(self, entry: ValueEntry) -> int:
         return 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,11 +13,16 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.flop_counter import flop_registry
 
+from perfkit._torch.autograd import next_node_number, node_number
+from perfkit._torch.tensors import is_used_by_a_tensor, storage_id
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.formats.graph import Operand, StepGraph
+from perfkit.measure.cold_steps import starts_cold
 from perfkit.measure.memory import MemoryMeter
+from perfkit.measure.saved_tensors import nodes_under
 from perfkit.measure.trace_log import OpEntry, ReplayEntry, Stamp, TraceLog, Trial, ValueEntry, weights_of
 from perfkit.measure.trace_to_graph import build_graph
+from perfkit.runtime.random_state import without_cudnn_dropout
 from perfkit.runtime.recompute import exposure, transparency
 from perfkit.runtime.recompute.checked import CheckedTape, Findings, Output
 from perfkit.runtime.recompute.frugal import FrugalRule
@@ -32,20 +37,24 @@ from perfkit.runtime.untouched import untouched
 
 def trace_step(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> StepGraph:
     """Runs `step`, which returns the loss, and backward. The model and the random state stay as they were."""
-    with untouched(model, batch), torch.enable_grad():
+    if starts_cold(model):
+        _trace_once(model, step, batch)
+    return _trace_once(model, step, batch)
+
+
+def _trace_once(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> StepGraph:
+    with without_cudnn_dropout(model), untouched(model, batch), torch.enable_grad():
         meter = MemoryMeter(model, batch=batch)
         tape = TracingTape(model, batch, meter, Findings(), FrugalRule(math.inf, share=0.5))
         recording = Recording(tape, transparency.ALL_MENDS)
-        measured = meter.start()
+        meter.start()
         try:
             recording.start()
             step().backward()
         finally:
             recording.stop()
             ledger = meter.stop_for_ledger()
-    return build_graph(
-        tape.log, ledger if measured and not ledger.timeline.has_gaps else None, tape.findings, {}
-    )
+    return build_graph(tape.log, ledger if ledger.is_complete else None, tape.findings, {})
 
 
 class _Watched:
@@ -99,7 +108,7 @@ class TracingTape(CheckedTape):
         """Finds the values that only perfkit still holds: plain training would hold them just if saved."""
         for index, ref in list(self._in_users_hands.items()):
             storage = ref()
-            if storage is None or torch._C._storage_Use_Count(storage._cdata) == 1:
+            if storage is None or not is_used_by_a_tensor(storage):
                 if self._in_users_hands.pop(index, None):
                     self.note("forget", index)
             elif storage.nbytes() != self.log.values[index].nbytes:
@@ -146,7 +155,7 @@ class TracingTape(CheckedTape):
         tensors = list(operands(args, kwargs))
         read = [storage for tensor in tensors for storage in storages_of(tensor)]
         inputs = [self._indices[storage] for storage in read if storage in self._indices]
-        weights = [self._weight_indices[s._cdata] for s in read if s._cdata in self._weight_indices]
+        weights = [self._weight_indices[storage_id(s)] for s in read if storage_id(s) in self._weight_indices]
         arguments = [self._operand(tensor) for tensor in tensors], [_setting(arg) for arg in args]
         number = len(self.log.ops)
         written = [
@@ -167,7 +176,7 @@ class TracingTape(CheckedTape):
         self.log.ops.append(
             OpEntry(self._key, inputs, weights, timing, signature, flops, self._mark(), *arguments)
         )
-        self._ops_by_node.setdefault(torch.autograd._get_sequence_nr() - 1, number)
+        self._ops_by_node.setdefault(next_node_number() - 1, number)
         for tensor, storage in written:
             self._add_value(storage, tensor, self._key, 0, number)
         for handle, storage in moved:
@@ -185,7 +194,7 @@ class TracingTape(CheckedTape):
             dtype=str(tensor.dtype).removeprefix("torch."),
             itemsize=tensor.dtype.itemsize,
             value=None if storage is None else self._indices.get(storage),
-            weight=None if storage is None else self._weight_indices.get(storage._cdata),
+            weight=None if storage is None else self._weight_indices.get(storage_id(storage)),
             needs_gradient=tensor.requires_grad,
         )
 
@@ -194,7 +203,7 @@ class TracingTape(CheckedTape):
         storage = next(storages_of(tensor))
         if storage in self._indices and (source.value.recipe or source.value.storage is storage):
             self._source_indices[id(source)] = self._indices[storage]
-        elif source.value.storage is not storage or storage._cdata in self._born:
+        elif source.value.storage is not storage or storage_id(storage) in self._born:
             self._source_indices[id(source)] = None  # a snapshot or a residue, which the recipe owns
         else:
             self._source_indices.pop(id(source), None)
@@ -262,7 +271,7 @@ class TracingTape(CheckedTape):
     @contextmanager
     def in_backward(self, roots: Any) -> Iterator[None]:
         with super().in_backward(roots):
-            hooks = [node.register_prehook(self._node_hook(node)) for node in _nodes_under(roots)]
+            hooks = [node.register_prehook(self._node_hook(node)) for node in nodes_under(roots)]
             self._begin_node(None)
             try:
                 yield
@@ -272,7 +281,7 @@ class TracingTape(CheckedTape):
                     hook.remove()
 
     def _node_hook(self, node: Any) -> Callable[[Any], None]:
-        op = self._ops_by_node.get(node._sequence_nr())
+        op = self._ops_by_node.get(node_number(node))
         return lambda gradients: self._begin_node(op)
 
     def _begin_node(self, op: int | None) -> None:
@@ -281,18 +290,6 @@ class TracingTape(CheckedTape):
         self.log.begin_node(
             op, None if op is None else self.log.ops[op].timing[0].device, len(self.log.events) - 1
         )
-
-
-def _nodes_under(roots: Sequence[Any]) -> list[Any]:
-    nodes = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
-    seen = {node: None for node in nodes if node is not None}
-    pending = list(seen)
-    while pending:
-        for node, _ in pending.pop().next_functions:
-            if node is not None and node not in seen and not hasattr(node, "variable"):
-                seen[node] = None
-                pending.append(node)
-    return list(seen)
 
 
 def _setting(argument: Any) -> int | list[int] | None:

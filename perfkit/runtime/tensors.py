@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from perfkit._torch.tensors import base_of, has_storage, sparse_parts
+
 PLAIN_TYPES = (Tensor, nn.Parameter)
 _MAX_DEPTH = 8
 _STRIDED = torch.strided
@@ -53,9 +55,9 @@ def storages_of(tensor: Tensor) -> Iterator[UntypedStorage]:
             if isinstance(inner := getattr(tensor, name), Tensor):
                 yield from storages_of(inner)
     elif tensor.layout is torch.sparse_coo:
-        yield from storages_of(tensor._indices())
-        yield from storages_of(tensor._values())
-    elif torch._C._has_storage(tensor) and tensor.layout is torch.strided and _holds_own_data(tensor):
+        for part in sparse_parts(tensor):
+            yield from storages_of(part)
+    elif has_storage(tensor) and tensor.layout is torch.strided and _holds_own_data(tensor):
         yield tensor.untyped_storage()
 
 
@@ -85,7 +87,19 @@ def dense(tensor: Tensor) -> Tensor | None:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter)
+
+
+def leaves_under(roots: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors that backward from `roots` would give a gradient."""
+    seen = {root.grad_fn for root in roots} - {None}
+    pending: list[Any] = list(seen)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                pending.append(node)
+    return [node.variable for node in seen if hasattr(node, "variable")]  # type: ignore[union-attr]
 
 
 def flat_view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:

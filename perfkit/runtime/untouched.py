@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.data import DataLoader, Dataset
 
-from perfkit.runtime.recompute.values import RandomState
+from perfkit._torch.compiler import is_compilers_own
+from perfkit.runtime.random_state import RandomState, rnns_with_cudnn_dropout
 from perfkit.runtime.tensors import PLAIN_TYPES, distinct_storages, flat_view
 
 _MAX_DEPTH = 5
 _NOT_STATE = (type, ModuleType, DataLoader, Dataset, str, bytes, int, float)
-_MACHINERY = ("logging", "threading", "queue", "torch._dynamo", "torch.distributed", "perfkit", "mlflow")
+_MACHINERY = ("logging", "threading", "queue", "torch.distributed", "perfkit", "mlflow")
 _LIGHTNING = ("pytorch_lightning", "lightning")
 
 
@@ -48,6 +49,9 @@ def snapshot(model: nn.Module, *others: object) -> ExitStack:
     for device in {torch.device("cpu"), *(tensor.device for tensor in tensors)}:
         state = RandomState(None, device)
         undo.callback(state.set, state.state)
+    # cuDNN's dropout state cannot be put back. Seeding it anew is exact before the first training step.
+    for device in {weight.device for rnn in rnns_with_cudnn_dropout(model) for weight in rnn.parameters()}:
+        undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
     for parameter in model.parameters():
         undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
     return undo
@@ -65,7 +69,8 @@ def _reachable(roots: list[Any]) -> list[Any]:
 def _is_state(item: Any) -> bool:
     if isinstance(item, nn.Module | dict):
         return True
-    return not isinstance(item, _NOT_STATE) and not type(item).__module__.startswith(_MACHINERY + _LIGHTNING)
+    is_machinery = type(item).__module__.startswith(_MACHINERY + _LIGHTNING) or is_compilers_own(type(item))
+    return not isinstance(item, _NOT_STATE) and not is_machinery
 
 
 def _parts(item: Any) -> list[Any]:
@@ -93,7 +98,10 @@ def _restorer(item: Any) -> Callable[[], Any] | None:
     if isinstance(item, np.random.Generator):
         bits = item.bit_generator.state
         return lambda: setattr(item.bit_generator, "state", bits)
-    if item is np.random or isinstance(item, torch.Generator | np.random.RandomState):
+    if isinstance(item, torch.Generator):
+        saved = RandomState(item, item.device)
+        return lambda: saved.set(saved.state)
+    if item is np.random or isinstance(item, np.random.RandomState):
         state: Any = item.get_state()
         return lambda: item.set_state(state)
     if item is random or type(item) is random.Random:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from perfkit._torch.features import require
 from perfkit.errors import PerfkitError
 from perfkit.formats.bench_config import Settings
 from perfkit.formats.bench_results import BenchmarkResult
@@ -43,6 +44,7 @@ def benchmark(
     """
     given = {"runs": runs, "repeats": repeats, "warmup": warmup, "seed": seed, "ranks": ranks}
     settings = validate(Settings, given | {"forward_only": forward_only}, "perfkit.benchmark")
+    require("benchmark")
     if not isinstance(module, nn.Module):
         raise PerfkitError(f"perfkit.benchmark got a {type(module).__name__}. Give a torch.nn.Module.")
     whole = Workload(module, inputs, dict(kwargs or {}), loss_fn or sum_of_outputs, batch_dim)

@@ -17,7 +17,7 @@ from perfkit.measure.benchmark.workload import Workload
 from perfkit.measure.memory import MemoryMeter, bytes_by_device
 from perfkit.measure.timing import Action, time_calls, time_stages
 from perfkit.runtime.placement.devices import CPU
-from perfkit.runtime.recompute.values import RandomState
+from perfkit.runtime.random_state import RandomState
 from perfkit.runtime.tensors import distinct_storages, shapes_in
 
 
@@ -96,7 +96,7 @@ class Contestant:
         finally:
             ledger = meter.stop_for_ledger() if started else None
         self._release()
-        if ledger is None or ledger.timeline.has_gaps:
+        if ledger is None or not ledger.is_complete:
             return None
         # Only its own: CUDA's allocator also counts the other contestants, and whatever the user holds.
         ledger.resident_bytes = bytes_by_device(distinct_storages(self.workload.tensors()))

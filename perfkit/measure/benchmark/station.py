@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from perfkit._torch import compiler
 from perfkit.errors import PerfkitError
 from perfkit.formats.bench_config import Settings
 from perfkit.formats.bench_results import Status
@@ -75,7 +75,7 @@ class Station:
     def clear(self) -> None:
         had_ddp = bool(self._contestants) and torch.distributed.is_initialized()
         self._contestants.clear()
-        if self._own_device and "torch._dynamo" in sys.modules:
+        if self._own_device and compiler.is_loaded():
             torch.compiler.reset()  # Past a limit on recompiles, torch would silently run eagerly.
         if had_ddp or self._own_device:  # DDP's hooks stay on the weights until it is collected.
             self._tidy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from perfkit.formats.sizes import MIB
+from perfkit.runtime.parallel.groups import everyone, numbers_of_all
 from perfkit.runtime.parallel.split_tensor import as_plain_tensors
+from perfkit.runtime.tensors import leaves_under
 
 BUCKET_BYTES = 25 * MIB
 
@@ -95,9 +98,12 @@ class _Queue:
 
 @contextmanager
 def averaging(
-    weights: Iterable[tuple[Tensor, Any]], sparse: Iterable[tuple[Tensor, Any]] = ()
+    weights: Iterable[tuple[Tensor, Any]], sparse: Iterable[Tensor] = (), *, overlap: bool = True
 ) -> Iterator[None]:
-    """Around backward. Each weight comes with its group, in about the order that gradients arrive."""
+    """Around backward. Each weight comes with its group, in about the order that gradients arrive.
+
+    Without `overlap`, nothing is sent until backward has ended.
+    """
     queues: dict[Any, _Queue] = {}
     hooks = []
     try:
@@ -106,7 +112,8 @@ def averaging(
                 if group not in queues:
                     queues[group] = _Queue(group)
                 queues[group].add(parameter)
-                hooks.append(parameter.register_post_accumulate_grad_hook(queues[group].on_gradient))
+                if overlap:
+                    hooks.append(parameter.register_post_accumulate_grad_hook(queues[group].on_gradient))
         yield
     finally:
         for hook in hooks:
@@ -116,7 +123,15 @@ def averaging(
             queue.send_the_rest()
         for queue in queues.values():
             queue.receive()
-        for parameter, group in sparse:
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad / group.size()
-                dist.all_reduce(parameter.grad, group=group)
+        for parameter in sparse:
+            if parameter.grad is not None:  # NCCL cannot add sparse tensors.
+                mean = parameter.grad.cpu() / dist.get_world_size()
+                dist.all_reduce(mean, group=everyone("host"))
+                parameter.grad = mean.to(parameter.device)
+
+
+def ranks_reach_the_same(roots: Iterable[Tensor], weights: Iterable[Tensor]) -> bool:
+    """Collective. Whether backward from `roots` leads to the same of the weights on every rank."""
+    reached = {id(leaf) for leaf in leaves_under(roots)}
+    own = zlib.crc32(bytes(id(weight) in reached for weight in weights))
+    return all(numbers == [own] for numbers in numbers_of_all([own]))

@@ -10,10 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Each has groups of its own, so that a small, urgent message never waits behind a bucket of gradients.
-Purpose = Literal["activations", "gradients", "weights", "host"]
+from perfkit._torch.distributed import begin_all_to_all, wait_for, world_timeout
+from perfkit.runtime.process_groups import end_groups
 
-_functional = torch.ops._c10d_functional
+# Each has groups of its own, so that a small, urgent message never waits behind a bucket of gradients.
+Purpose = Literal["activations", "gradients", "weights", "host", "measurements"]
+_ON_HOSTS = ("host", "measurements")  # over gloo, so that no device waits
+
 _groups: dict[tuple[tuple[int, ...], Purpose], Any] = {}
 _world: list[Any] = [None]
 _POLL_S = 0.002
@@ -26,34 +29,37 @@ def group_of(ranks: Iterable[int], purpose: Purpose) -> Any:
         _world[0] = dist.group.WORLD
     key = tuple(ranks), purpose
     if key not in _groups:
-        world: Any = dist.group.WORLD
-        timeout = world._get_backend(world._device_types[0]).options._timeout
-        _groups[key] = dist.new_group(list(key[0]), timeout, backend="gloo" if purpose == "host" else None)
+        _groups[key] = dist.new_group(
+            list(key[0]), world_timeout(), backend="gloo" if purpose in _ON_HOSTS else None
+        )
     return _groups[key]
+
+
+def runs_on_devices() -> bool:
+    """Whether collectives are kernels, as NCCL's are. All ranks must launch those in one order."""
+    return dist.get_backend() != "gloo"
+
+
+def abort_device_groups() -> None:
+    """After a failure. Otherwise the process would wait for their unmatched collectives as it exits."""
+    if _world[0] is dist.group.WORLD and dist.is_initialized() and runs_on_devices():
+        keys = [key for key in _groups if key[1] not in _ON_HOSTS]
+        end_groups([_groups.pop(key) for key in keys], after_failure=True)
 
 
 def everyone(purpose: Purpose) -> Any:
     return group_of(range(dist.get_world_size()), purpose)
 
 
-def _begin(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: Any) -> Tensor:
-    """The functional collective, without the lazy wrapper that would cost more than a small message."""
-    return _functional.all_to_all_single(outgoing, received, sent, group.group_name)
-
-
-def _wait(incoming: Tensor) -> Tensor:
-    return _functional.wait_tensor(incoming)
-
-
 def all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: Any) -> Tensor:
-    return _wait(_begin(outgoing, sent, received, group))
+    return wait_for(begin_all_to_all(outgoing, sent, received, group))
 
 
 def begin_stacking(tensor: Tensor, group: Any) -> Callable[[], Tensor]:
     """Sends at once. The function that it returns waits for what `stacked` gives."""
     sizes = [tensor.numel()] * group.size()
-    incoming = _begin(tensor.reshape(-1).repeat(len(sizes)), sizes, sizes, group)
-    return lambda: _wait(incoming).view(-1, *tensor.shape)
+    incoming = begin_all_to_all(tensor.reshape(-1).repeat(len(sizes)), sizes, sizes, group)
+    return lambda: wait_for(incoming).view(-1, *tensor.shape)
 
 
 def stacked(tensor: Tensor, group: Any) -> Tensor:

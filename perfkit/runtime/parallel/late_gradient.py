@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from perfkit._torch.autograd import in_func_transform, next_node_number, set_node_number
 from perfkit.runtime.parallel.layouts import Shape
 
 
@@ -71,7 +72,7 @@ class _OfInput(torch.autograd.Function):
 
 def reserve_turn() -> int:
     """Autograd runs the ready node with the highest number. No node gets this one by itself."""
-    turn = torch.autograd._get_sequence_nr()
+    turn = next_node_number()
     torch.empty(0, device="cpu", requires_grad=True).clone()
     return turn
 
@@ -89,7 +90,7 @@ def can_wait(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and input.requires_grad
         and weight.requires_grad
         and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
+        and not in_func_transform()
     )
 
 
@@ -97,5 +98,5 @@ def convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, geometry: Geometry, turn: int
 ) -> Tensor:
     stand_in = _OfWeight.apply(weight, [input], shape, geometry)
-    stand_in.grad_fn._set_sequence_nr(turn)
+    set_node_number(stand_in.grad_fn, turn)
     return _OfInput.apply(input, bias, stand_in, [weight], geometry)

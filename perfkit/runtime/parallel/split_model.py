@@ -10,26 +10,29 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
+from perfkit._torch.autograd import redispatch_backward
+from perfkit._torch.distributed import broadcast_coalesced
+from perfkit._torch.modules import BatchNorm, buffers_of
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.runtime.parallel import followers, layers
 from perfkit.runtime.parallel.choices import Choices
-from perfkit.runtime.parallel.gradients import BUCKET_BYTES, averaging
-from perfkit.runtime.parallel.groups import everyone
+from perfkit.runtime.parallel.gradients import BUCKET_BYTES, averaging, ranks_reach_the_same
+from perfkit.runtime.parallel.groups import everyone, runs_on_devices
+from perfkit.runtime.parallel.split_tensor import as_plain_tensors
 from perfkit.runtime.parallel.step import Forks, Step
 from perfkit.runtime.parallel.weights import Weights
 from perfkit.runtime.recompute.tape import ModulePaths
-from perfkit.runtime.tensors import PLAIN_TYPES
+from perfkit.runtime.tensors import PLAIN_TYPES, tensors_in
 
 _RULES = layers.RULES | followers.RULES
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward})
 
 
 class _Splitting(TorchFunctionMode):
-    def __init__(self, step: Step, around_backward: Callable[[], Any]) -> None:
+    def __init__(self, step: Step, around_backward: Callable[[Any], Any]) -> None:
         super().__init__()
         self._step, self._around_backward = step, around_backward
         self._is_in_backward = False
@@ -44,7 +47,7 @@ class _Splitting(TorchFunctionMode):
         elif func in _BACKWARD and not self._is_in_backward:
             self._is_in_backward = True
             try:
-                with self._around_backward():
+                with self._around_backward(args[0] if args else kwargs["tensors"]):
                     return self._differentiate(func, types, args, kwargs)
             finally:
                 self._is_in_backward = False
@@ -56,7 +59,7 @@ class _Splitting(TorchFunctionMode):
         if not self._step.may_rerun or any(kind not in PLAIN_TYPES for kind in types):
             return func(*args, **kwargs)
         with self:  # A checkpoint's second run of BatchNorm must share its statistics too.
-            return redispatch_function(func, types, args, kwargs)
+            return redispatch_backward(func, types, args, kwargs)
 
 
 class SplitModel:
@@ -80,7 +83,7 @@ class SplitModel:
         self._sparse = {
             id(m.weight) for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
         }
-        self._with_buffers = [m for m in modules if m._buffers and not isinstance(m, _BatchNorm)]
+        self._with_buffers = [m for m in modules if buffers_of(m) and not isinstance(m, BatchNorm)]
         self._everyone = everyone("gradients")
 
     @contextmanager
@@ -102,19 +105,28 @@ class SplitModel:
         return nullcontext() if self._is_in_step or self._mode is None else self._mode
 
     @contextmanager
-    def _around_backward(self) -> Iterator[None]:
+    def _around_backward(self, roots: Any) -> Iterator[None]:
         averages = self.averages_gradients and self._everyone.size() > 1
-        with averaging(*self._replicated()) if averages else nullcontext():
+        with averaging(*self._replicated(), overlap=self._may_overlap(roots)) if averages else nullcontext():
             yield
         self.weights.leave_graph(gradients_differ=not averages)
 
-    def _replicated(self) -> tuple[list[tuple[Tensor, Any]], list[tuple[Tensor, Any]]]:
+    def _may_overlap(self, roots: Any) -> bool:
+        """A weight that only some ranks use moves its bucket among their other collectives."""
+        if not runs_on_devices():
+            return True
+        with as_plain_tensors():
+            return ranks_reach_the_same(tensors_in(roots), self._model.parameters())
+
+    def _replicated(self) -> tuple[list[tuple[Tensor, Any]], list[Tensor]]:
         dense: list[tuple[Tensor, Any]] = []
-        sparse: list[tuple[Tensor, Any]] = []
+        sparse: list[Tensor] = []
         rank = dist.get_rank()
         for parameter in reversed([p for p in self._model.parameters() if p.requires_grad]):
-            if (shard := self.weights.shards.get(id(parameter))) is None:
-                (sparse if id(parameter) in self._sparse else dense).append((parameter, self._everyone))
+            if id(parameter) in self._sparse:
+                sparse.append(parameter)
+            elif (shard := self.weights.shards.get(id(parameter))) is None:
+                dense.append((parameter, self._everyone))
             elif len(shard.replicas) > 1 and rank in shard.replicas:
                 dense.append((parameter, shard.gradient_group))
         return dense, sparse
@@ -124,4 +136,4 @@ class SplitModel:
         if buffers := [
             buffer.data for module in self._with_buffers for buffer in module.buffers(recurse=False)
         ]:
-            dist._broadcast_coalesced(self._everyone, buffers, BUCKET_BYTES, 0)
+            broadcast_coalesced(self._everyone, buffers, BUCKET_BYTES, 0)

@@ -12,8 +12,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from perfkit._torch.dispatch import schema_of
+from perfkit._torch.tensors import (
+    GRADIENT_HOOKS,
+    VERSION,
+    make_wrapper,
+    no_torch_function,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
 from perfkit.errors import PerfkitError
 from perfkit.runtime.parallel.exchange import exchange
 from perfkit.runtime.parallel.layouts import Cut, Layout, Shape, layout_of
@@ -24,11 +33,11 @@ SIZES = frozenset(["shape", "size", "numel", "nelement", "__len__", "stride", "i
 FACTS = frozenset(
     {"dtype", "device", "layout", "ndim", "dim", "ndimension", "element_size", "get_device", "requires_grad"}
     | {"is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_leaf"}
-    | {"is_floating_point", "is_complex", "grad_fn", "_version"}
+    | {"is_floating_point", "is_complex", "grad_fn", VERSION}
 )
 _WATCHES_GRADIENT = frozenset(["register_hook", "retain_grad"])
 
-as_plain_tensors = torch._C.DisableTorchFunction
+as_plain_tensors = no_torch_function
 
 
 def name_of(func: Callable[..., Any]) -> tuple[str, bool]:
@@ -53,14 +62,14 @@ class Spread:
         self.local, self.cut, self.layout = local, cut, self.layout_under(cut)
         self.is_home = cut == Cut.home(len(self.rows))
         self._copies: dict[Layout, Tensor] = {}
-        self._version = local._version
+        self._settled_at = version_of(local)
 
     def layout_under(self, cut: Cut) -> Layout:
         return layout_of(self.shape, self.rows, cut)
 
     @property
     def is_unchanged(self) -> bool:
-        return self.local._version == self._version
+        return version_of(self.local) == self._settled_at
 
     def moved_to(self, layout: Layout) -> Tensor:
         if layout not in self._copies:
@@ -91,7 +100,7 @@ class SplitTensor(Tensor):
 
     def check(self) -> None:
         with as_plain_tensors():
-            if self._version:
+            if version_of(self):
                 raise self.refusal("is changed in place by a custom autograd Function")
 
     def refusal(self, what: str) -> PerfkitError:
@@ -113,7 +122,7 @@ class SplitTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (name, is_set) = kwargs or {}, name_of(func)
-        if name == "_backward_hooks":  # Autograd's own bookkeeping, which takes no error.
+        if name == GRADIENT_HOOKS:  # Autograd's own bookkeeping, which takes no error.
             with as_plain_tensors():
                 return func(*args, **kwargs)
         if args and type(args[0]) is cls and not args[0].spread.is_home and not is_set:
@@ -137,7 +146,7 @@ class SplitTensor(Tensor):
         """For callers outside Python, such as TorchScript. Their gradient comes back through `_Handle`."""
 
         def copy_at_home(tensor: SplitTensor) -> Tensor:
-            if func._schema.is_mutable:
+            if schema_of(func).is_mutable:
                 raise tensor.refusal(f"compiled code changes it in place, by {func}")
             spread = tensor.spread
             home = spread.layout_under(Cut.home(len(spread.rows)))
@@ -164,9 +173,7 @@ class _Handle(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, spread: Spread, shape: torch.Size) -> Tensor:
         ctx.spread, ctx.layout, ctx.writes = spread, spread.layout, spread.writes
-        handle: Any = Tensor._make_wrapper_subclass(
-            SplitTensor, shape, dtype=local.dtype, device=local.device
-        )
+        handle: Any = make_wrapper(SplitTensor, shape, dtype=local.dtype, device=local.device)
         handle.spread, handle.seen_as = spread, shape
         return handle
 

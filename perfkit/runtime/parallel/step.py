@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from perfkit._torch.autograd import in_backward, top_saved_tensor_hooks
+from perfkit._torch.tensors import base_of
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.runtime.parallel.batch_norm import RunningStatistics
@@ -62,8 +64,8 @@ class Step:
         return (
             self.is_open
             and torch.is_grad_enabled()
-            and torch._C._current_graph_task_id() < 0
-            and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+            and not in_backward()
+            and top_saved_tensor_hooks() is None
         )
 
     def key_of(self, op: str) -> LayerKey:
@@ -102,7 +104,7 @@ class Step:
             return None
         rows = tuple(shape[0] for shape in shapes)
         spread = Spread(local, (sum(rows), *local.shape[1:]), rows, self.home)
-        if local is plain or local._base is not None:  # A copy would not show a later write.
+        if local is plain or base_of(local) is not None:  # A copy would not show a later write.
             self._entered[id(plain), as_rows] = plain, spread
         return spread
 

@@ -6,15 +6,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from perfkit._torch.tensors import BASE, GRADIENT_HOOKS, HAS_STORAGE, tree_leaves, tree_map
 from perfkit.errors import PerfkitError
 from perfkit.runtime.parallel.split_tensor import FACTS, SIZES, as_plain_tensors, name_of
 
 # They mean the same for a part as for the whole, or ask about memory.
 _HARMLESS = FACTS | {
     *("zero_", "detach_", "requires_grad_", "register_post_accumulate_grad_hook", "backward"),
-    *("untyped_storage", "_has_storage", "_base", "_backward_hooks", "__hash__", "__dir__"),
+    *("untyped_storage", HAS_STORAGE, BASE, GRADIENT_HOOKS, "__hash__", "__dir__"),
 }
 
 

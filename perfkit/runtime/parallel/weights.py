@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
 
+from perfkit._torch.modules import hook_first_after_step
+from perfkit._torch.tensors import gradient_hooks_of
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.parallel_plan import Split
 from perfkit.runtime.parallel.groups import everyone, everyone_comes, numbers_of_all
@@ -161,7 +163,7 @@ class Weights:
             id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
         }
         for key, (weight, split) in waiting.items():
-            if uses[key] != 1 or weight._backward_hooks:
+            if uses[key] != 1 or gradient_hooks_of(weight):
                 self._stay_whole.add(key)
             elif key in stepped:
                 if self._gradients_differ and weight.grad is not None:
@@ -172,11 +174,8 @@ class Weights:
                 self._stay_whole.add(key)
 
     def _hook(self, optimizer: optim.Optimizer) -> None:
-        after_step = optimizer.register_step_post_hook(self._guard)
-        # It must run before the user's own hooks.
-        optimizer._optimizer_step_post_hooks.move_to_end(after_step.id, last=False)  # type: ignore[attr-defined]
         self._hooks += [
-            after_step,
+            hook_first_after_step(optimizer, self._guard),  # before the user's own hooks
             optimizer.register_step_pre_hook(self._before_update),
             optimizer.register_state_dict_pre_hook(self._before_state_is_used),
             optimizer.register_load_state_dict_pre_hook(self._before_state_is_used),

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from perfkit._torch.tensors import BOOKKEEPING, HOOK_TABLES, no_torch_function
 from perfkit.errors import PerfkitError
 
 # They read no value, so any rank can answer them.
@@ -19,12 +20,11 @@ KIND_QUERIES = frozenset(
     | {"is_floating_point", "is_complex", "element_size", "get_device"}
 )
 _BOOKKEEPING = frozenset(
-    {"requires_grad", "requires_grad=", "requires_grad_", "grad", "grad=", "_grad", "grad_fn", "is_leaf"}
-    | {"_version", "_base", "nbytes", "itemsize", "untyped_storage", "is_contiguous", "stride", "names"}
+    {"requires_grad", "requires_grad=", "requires_grad_", "grad", "grad=", "grad_fn", "is_leaf"}
+    | {"nbytes", "itemsize", "untyped_storage", "is_contiguous", "stride", "names"}
     | {"register_hook", "register_post_accumulate_grad_hook", "is_inference", "is_neg", "is_conj"}
-    | {"_backward_hooks", "_backward_hooks=", "_post_accumulate_grad_hooks", "_post_accumulate_grad_hooks="}
-    | {"storage_offset", "retains_grad", "output_nr", "is_mkldnn", "is_xla", "is_mps", "is_xpu", "_is_view"}
-    | {"_has_storage", "_has_compatible_shallow_copy_type"}
+    | {"storage_offset", "retains_grad", "output_nr", "is_mkldnn", "is_xla", "is_mps", "is_xpu"}
+    | {*BOOKKEEPING, *(f"{table}=" for table in HOOK_TABLES)}
 )
 
 
@@ -80,13 +80,13 @@ class Absent(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         if name in KIND_QUERIES or name in _BOOKKEEPING:
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 return func(*args, **kwargs)
         absent = [tensor for tensor in tensors_among((args, kwargs)) if isinstance(tensor, Absent)]
         absence = absent[0].absence
         keeper = absence.keeper
         if name in SHAPE_QUERIES:
-            with torch._C.DisableTorchFunction():
+            with no_torch_function():
                 shown = (
                     torch.empty(absence.shape, device="meta") if keeper and keeper.shows_shapes else args[0]
                 )
@@ -140,7 +140,7 @@ def _between_steps(absence: Absence, name: str, func: Any, args: Any, kwargs: An
         if isinstance(target, Absent):
             return target if name == "copy_" else None
         raise _held_elsewhere(absence, name)
-    with torch._C.DisableTorchFunction(), torch.no_grad():
+    with no_torch_function(), torch.no_grad():
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:

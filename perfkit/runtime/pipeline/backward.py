@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+
+from perfkit._torch.pipelining import backward_for_inputs, backward_for_weights
+from perfkit._torch.tensors import no_torch_function
+from perfkit.runtime.tensors import leaves_under
 
 
 class _Enter(torch.autograd.Function):
@@ -34,7 +37,7 @@ class _Leave(torch.autograd.Function):
 
 def enter(tensor: Tensor) -> Tensor:
     """Makes `tensor` need a gradient, which the returned leaf collects. A leaf could not be written to."""
-    with torch._C.DisableTorchFunction(), torch.enable_grad():
+    with no_torch_function(), torch.enable_grad():
         anchor = torch.empty_strided(
             tensor.shape, [0] * tensor.dim(), dtype=tensor.dtype, device=tensor.device, requires_grad=True
         )
@@ -72,7 +75,7 @@ class Graph:
         if self._root is not None and self._anchors:
             with torch.enable_grad():
                 root, anchors = self._root.clone(), list(self._anchors.values())
-                _, groups = stage_backward_input([root], None, anchors, iter(weights))
+                _, groups = backward_for_inputs([root], None, anchors, iter(weights))
             self._inputs_are_done = True
             # Torch's second half miscounts a weight that serves several ops, and misses one that it
             # cannot reach from the inputs. One pass for the weights takes its place then.
@@ -86,14 +89,17 @@ class Graph:
         root, self._root = self._root, None
         if root is None or not weights:
             return
-        if not self._groups or _weights_under(root) - {w for g in self._groups for w in g["params"]}:
+        grouped = {id(node.variable) for group in self._groups or () for node in group["params"]}
+        if not self._groups or any(
+            isinstance(leaf, nn.Parameter) and id(leaf) not in grouped for leaf in leaves_under([root])
+        ):
             root.backward(inputs=list(weights) if self._inputs_are_done else None)
             return
         with torch.enable_grad():
             for weight in (node.variable for group in self._groups for node in group["params"]):
                 if weight.grad is None:  # Torch would take a tensor that others still use, and add to it.
                     weight.grad = torch.zeros_like(weight)
-            stage_backward_weight(iter(weights), self._groups, retain_graph=True)
+            backward_for_weights(iter(weights), self._groups, retain_graph=True)
 
     def _input_gradients(self) -> dict[int, Tensor]:
         return {number: anchor.grad for number, anchor in self._anchors.items() if anchor.grad is not None}
@@ -103,13 +109,3 @@ def _has_gradients(group: dict[str, Any]) -> bool:
     (gradients,) = group.get("grads") or [()]
     is_torchs_own = not isinstance(group["intermediates"][0], torch.autograd.function.BackwardCFunction)
     return is_torchs_own and any(gradient is not None for gradient in gradients)
-
-
-def _weights_under(root: Tensor) -> set[Any]:
-    seen, pending = set(), [root.grad_fn]
-    while pending:
-        for node, _ in pending.pop().next_functions:  # type: ignore[union-attr]
-            if node is not None and node not in seen:
-                seen.add(node)
-                pending.append(node)
-    return {node for node in seen if isinstance(getattr(node, "variable", None), nn.Parameter)}

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from perfkit._torch.modules import buffers_of, initialiser_of, parameters_of
+from perfkit._torch.tensors import swap_content
 from perfkit.runtime.pipeline.skeleton import CPU, is_dense
 from perfkit.runtime.pipeline.weights import Weights
-from perfkit.runtime.placement.weights import _swap_in
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def shared_out(weights: Weights) -> Iterator[None]:
 
 
 def _on_meta(module: nn.Module) -> list[tuple[str, Tensor]]:
-    tensors = *module._parameters.items(), *module._buffers.items()
+    tensors = *parameters_of(module).items(), *buffers_of(module).items()
     return [(name, tensor) for name, tensor in tensors if tensor is not None and tensor.is_meta]
 
 
@@ -62,17 +63,17 @@ def leave_meta_device(model: nn.Module, weights: Weights) -> list[str]:
             unset = math.nan if tensor.is_floating_point() else 0
             content = torch.full_like(tensor.detach(), unset, device=CPU)
             if isinstance(tensor, nn.Parameter):
-                _swap_in(tensor, content)
+                swap_content(tensor, content)
                 weights.adopt(tensor, f"{path}{name}")
             else:
-                module._buffers[name] = content
+                buffers_of(module)[name] = content
             fresh.append((module, name, f"{path}{name}"))
         for name, child in module.named_children():
             if id(child) not in seen:
                 visit(child, f"{path}{name}.", initialiser)
         if id(module) not in needy:
             return
-        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+        if reset := initialiser_of(module):
             reset()
             written.add(id(module))
         if initialiser is not None:  # A Hugging Face model initialises its modules itself.

@@ -8,15 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from perfkit._torch.distributed import collective_methods
 from perfkit.errors import PerfkitError
-from perfkit.runtime.patches import Patches
-
-_METHODS = (
-    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "send", "recv", "recv_anysource"),
-    *("allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"),
-    *("gather", "gather_single", "scatter", "alltoall", "all_to_all_single"),
-    *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
-)
+from perfkit.patches import Patches
 
 
 def guard_collectives(patches: Patches, is_forbidden: Callable[[], bool]) -> None:
@@ -27,7 +21,7 @@ def guard_collectives(patches: Patches, is_forbidden: Callable[[], bool]) -> Non
             raise collective_error(_called_name())
         return original(*args, **kwargs)
 
-    for method in _METHODS:
+    for method in collective_methods():
         patches.wrap(dist.ProcessGroup, method, guarded)
 
 

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from perfkit._torch.tensors import no_dispatch, no_torch_function
+from perfkit.runtime.random_state import default_generator, unseen_by_cudnn
+
 TorchState = tuple[bytes, ...]
 HostState = tuple[Any, ...]
 
@@ -19,19 +22,17 @@ class Randomness:
     """States are plain values, which compare with `==` and travel in a note."""
 
     def __init__(self, device: torch.device) -> None:
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            torch.cuda.init()
-            self._generators.append(torch.cuda.default_generators[device.index or 0])
+        generators = (default_generator(each) for each in dict.fromkeys((torch.device("cpu"), device)))
+        self._generators = [generator for generator in generators if generator is not None]
 
     def of_torch(self) -> TorchState:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with no_torch_function(), no_dispatch():
             return tuple(generator.get_state().numpy().tobytes() for generator in self._generators)
 
     def set_torch(self, states: TorchState) -> None:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with no_torch_function(), no_dispatch():
             for generator, state in zip(self._generators, states, strict=True):
-                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+                unseen_by_cudnn(generator).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def of_host(self) -> HostState:
         """Python's and NumPy's."""
@@ -53,7 +54,7 @@ class Randomness:
 
     def seed(self, seed: int) -> None:
         for generator in self._generators:
-            generator.manual_seed(seed)
+            unseen_by_cudnn(generator).manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
 

@@ -14,7 +14,6 @@ So nothing is traced or frozen, and each micro-batch may have its own shapes and
 
 from __future__ import annotations
 
-import sys
 import weakref
 import zlib
 from collections import Counter
@@ -25,10 +24,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
+from perfkit._torch.autograd import is_forward_ad_enabled, top_saved_tensor_hooks
+from perfkit._torch.compiler import never_compiled
+from perfkit._torch.dispatch import top_function_mode, without_top_function_mode
+from perfkit._torch.tensors import (
+    base_of,
+    disabled_torch_function,
+    is_held,
+    make_wrapper,
+    no_torch_function,
+    version_of,
+)
 from perfkit.errors import PerfkitError
-from perfkit.runtime.compiler_budget import never_compiled
 from perfkit.runtime.pipeline.absent import KIND_QUERIES, SHAPE_QUERIES, name_of, tensors_among
 from perfkit.runtime.pipeline.backward import enter
 from perfkit.runtime.pipeline.captures import with_captures
@@ -48,7 +57,7 @@ class Cut(BaseException):
 
 
 class Ghost(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
     maker: str
 
     @classmethod
@@ -153,7 +162,7 @@ class Run(TorchFunctionMode):
     def _on_unit(self, name: str, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self.in_event:
             return call(*args, **kwargs)
-        with _pop_mode_temporarily() if _get_current_function_mode() is self else nullcontext():
+        with without_top_function_mode() if top_function_mode() is self else nullcontext():
             this = name, self._calls[name]
             self._calls[name] += 1
             if self._done >= self._to_replay and self._ends_at is not None and self._ends_at(this):
@@ -197,14 +206,14 @@ class Run(TorchFunctionMode):
         if self._ends_at is None:
             return self.execute(name, func, args, kwargs, operands)
         versions = {
-            at: tensor._version
+            at: version_of(tensor)
             for at, tensor in enumerate(operands)
             if id(tensor) not in self.model.names and self.number_of(tensor) is None
         }
         result = self.execute(name, func, args, kwargs, operands)
         written = {}
         for at, version in versions.items():
-            if operands[at]._version != version or (name == "data=" and at == 0):
+            if version_of(operands[at]) != version or (name == "data=" and at == 0):
                 written[at] = self.journal.numbered
                 self.journal.numbered += 1
                 self._written_into(operands[at], written[at])
@@ -231,7 +240,7 @@ class Run(TorchFunctionMode):
         return result
 
     def _written_into(self, tensor: Tensor, number: int) -> None:
-        whole = tensor if tensor._base is None else tensor._base
+        whole = tensor if (base := base_of(tensor)) is None else base
         self._written[number] = whole
         self._number(whole, number)
         if whole is not tensor:
@@ -273,10 +282,10 @@ class Run(TorchFunctionMode):
             self.journal.host_states[self._host_mark[0]] = self._host_mark[1]
         self.leaving = self.held_values()
         count, held = self.expected.get(call, (None, ()))  # type: ignore[arg-type]
-        if count == self.journal.numbered and torch._C._autograd._top_saved_tensors_default_hooks(True):
+        if count == self.journal.numbered and top_saved_tensor_hooks():
             # Saved-tensor hooks hold tensors in Python too, though the step has let go of them.
             self.leaving = {number: tensor for number, tensor in self.leaving.items() if number in held}
-        with torch._C.DisableTorchFunction(), torch.enable_grad():
+        with no_torch_function(), torch.enable_grad():
             # The next micro-batch may write them again while they are on their way.
             self.leaving |= {number: tensor.clone() for number, tensor in self._written.items()}
 
@@ -308,7 +317,7 @@ class Run(TorchFunctionMode):
 
     def _ghost(self, maker: str, shape: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> Tensor:
         device = CPU if on_host else self.model.device
-        ghost = Tensor._make_wrapper_subclass(Ghost, shape, dtype=dtype, device=device)
+        ghost = make_wrapper(Ghost, shape, dtype=dtype, device=device)
         ghost.maker = maker
         return ghost
 
@@ -320,7 +329,7 @@ class Run(TorchFunctionMode):
             if number in self.journal.differentiable:
                 self.anchors[number] = enter(tensor)
             if number in self._written:
-                with torch._C.DisableTorchFunction(), torch.enable_grad():
+                with no_torch_function(), torch.enable_grad():
                     self._written[number].copy_(tensor)
         self._arrived.clear()
         self._replayed.clear()
@@ -342,13 +351,4 @@ def uncopyable(name: str, error: Exception) -> PerfkitError:
 
 def in_custom_function() -> bool:
     """Only an autograd Function's forward switches forward-mode gradients off."""
-    return not torch._C._is_fwd_grad_enabled()
-
-
-def is_held(reference: weakref.ref[Tensor]) -> bool:
-    """Whether Python holds the tensor. Autograd's own hold on it counts as one more reference."""
-    tensor = reference()
-    if tensor is None:
-        return False
-    with torch._C.DisableTorchFunction():
-        return sys.getrefcount(tensor) - 2 > (tensor._use_count() > 1)  # type: ignore[attr-defined]
+    return not is_forward_ad_enabled()

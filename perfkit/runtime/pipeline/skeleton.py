@@ -13,19 +13,34 @@ from torch import Tensor
 CPU = torch.device("cpu")
 
 
+# Subclasses, since Python 3.13.0 does not let these be assigned on its own classes.
+class _Pickler(pickle.Pickler):
+    stand_in: Callable[[Any], Any]
+
+    def persistent_id(self, item: Any) -> Any:
+        return self.stand_in(item)
+
+
+class _Unpickler(pickle.Unpickler):
+    original: Callable[[Any], Any]
+
+    def persistent_load(self, note: Any) -> Any:
+        return self.original(note)
+
+
 def take_apart(data: Any, stand_in: Callable[[Any], Any]) -> bytes:
     """`stand_in` gives what to note in an object's place, or None for an object that is plain data."""
     file = io.BytesIO()
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.persistent_id = stand_in  # type: ignore[method-assign]
+    pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.stand_in = stand_in
     pickler.dump(data)
     return file.getvalue()
 
 
 def put_together(skeleton: bytes, original: Callable[[Any], Any]) -> Any:
     """Only for what a rank of the same job has just taken apart, never for a file."""
-    unpickler = pickle.Unpickler(io.BytesIO(skeleton))
-    unpickler.persistent_load = original  # type: ignore[method-assign]
+    unpickler = _Unpickler(io.BytesIO(skeleton))
+    unpickler.original = original
     return unpickler.load()
 
 

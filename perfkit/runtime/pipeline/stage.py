@@ -1,18 +1,22 @@
 """Stages for the schedules of `torch.distributed.pipelining`.
 
 Torch's own stage fixes its shapes once. Here a note tells the receiver what each micro-batch brings.
+
+Reading a note blocks the host. A schedule with several stages on a rank asks for receives long before it
+needs them, so those are put off: on gloo until the stage computes, and on NCCL, which ignores tags and
+pairs messages by their order, at most until the rank's next send or later receive.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import pipelining
-from torch.distributed.pipelining.stage import _PipelineStageBase
 
+from perfkit._torch.pipelining import BareStage, actions_of, new_schedule, run_schedule, start_transfers
 from perfkit.planning.pipeline.schedules import BACKWARD, FORWARD, INPUTS, WEIGHTS, Action
 from perfkit.runtime.pipeline.skeleton import Spec
 from perfkit.runtime.pipeline.wire import FIRST_FREE_TAG, Wire, is_lost_contact
@@ -33,15 +37,40 @@ class Work(Protocol):
     def backward_weights(self, stage: int, index: int) -> None: ...
 
 
-class _Stage(_PipelineStageBase):
-    def __init__(self, index: int, count: int, wire: Wire) -> None:
-        super().__init__(nn.Module(), index, count, wire.device, wire.tensors)
+class _LateReceives:
+    """One rank's receives that the schedule has asked for, in its order, by stage, direction and index."""
+
+    def __init__(self, keeps_order: bool) -> None:
+        self._keeps_order = keeps_order
+        self._asked: dict[tuple[int, int, int], Callable[[], list[dist.P2POp]]] = {}
+        self._started: dict[tuple[int, int, int], list[Any]] = {}
+
+    def put_off(self, key: tuple[int, int, int], receipts: Callable[[], list[dist.P2POp]]) -> None:
+        self._asked[key] = receipts
+
+    def before_send(self) -> None:
+        while self._keeps_order and self._asked:
+            self._start(next(iter(self._asked)))
+
+    def wait(self, key: tuple[int, int, int]) -> None:
+        while key in self._asked:
+            self._start(next(iter(self._asked)) if self._keeps_order else key)
+        for transfer in self._started.pop(key, ()):
+            transfer.wait()
+
+    def _start(self, key: tuple[int, int, int]) -> None:
+        self._started[key] = start_transfers(self._asked.pop(key)())
+
+
+class _Stage(BareStage):
+    def __init__(self, index: int, count: int, wire: Wire, late: _LateReceives | None) -> None:
+        super().__init__(index, count, wire.device, wire.tensors)
+        self._late = late
         self.wire = wire
         self.work: Any = None
         # Both go by direction, which is 1 for forward and -1 for backward, and micro-batch.
         self._inbox: dict[tuple[int, int], Any] = {}
         self._outbox: dict[tuple[int, int], Parcel | None] = {}
-        self.args_recv_info = {0: ()}
 
     def _tag(self, sender: int, direction: int, index: int) -> int:
         return FIRST_FREE_TAG + 2 * (index * self.num_stages + sender) + (direction > 0)
@@ -55,6 +84,8 @@ class _Stage(_PipelineStageBase):
         tensors = {} if parcel is None else parcel.tensors
         specs = {number: Spec.of(tensor) for number, tensor in tensors.items()}
         wire.post(parcel and (parcel.note, specs), peer, tag)
+        if self._late:
+            self._late.before_send()
         contents = [specs[number].bytes_of(tensor).to(wire.medium) for number, tensor in tensors.items()]
         return [dist.P2POp(dist.isend, part, peer, wire.tensors, tag) for part in contents if part.numel()]
 
@@ -73,20 +104,28 @@ class _Stage(_PipelineStageBase):
         contents = [specs[number].bytes_of(tensor) for number, tensor in tensors.items()]
         return [dist.P2POp(dist.irecv, part, peer, wire.tensors, tag) for part in contents if part.numel()]
 
+    def _receipts_due_now(self, direction: int, index: int) -> list[dist.P2POp]:
+        if self._late is None:
+            return self._receipts(direction, index)
+        self._late.put_off((self.stage_index, direction, index), lambda: self._receipts(direction, index))
+        return []
+
     def _arrived(self, direction: int, index: int) -> Parcel | None:
+        if self._late:
+            self._late.wait((self.stage_index, direction, index))
         parcel, specs = self._inbox.pop((direction, index), (None, {}))
         for number, spec in specs.items():
             parcel.tensors[number] = parcel.tensors[number].to(spec.home(self.wire.device))
         return parcel
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._receipts(1, fwd_chunk_id)
+        return self._receipts_due_now(1, fwd_chunk_id)
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         return self._sends(1, fwd_chunk_id)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._receipts(-1, bwd_chunk_id)
+        return self._receipts_due_now(-1, bwd_chunk_id)
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         return self._sends(-1, bwd_chunk_id)
@@ -110,66 +149,45 @@ class _Stage(_PipelineStageBase):
         self._inbox.clear()
         self._outbox.clear()
 
-    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
-        """NCCL makes its connections in the first exchange, in which all must take part."""
-        return [] if self.wire.uses_gloo or self.wire.size == 1 else super()._get_init_p2p_neighbors_ops()
-
-    def _prepare_forward_infra(self, *_: Any, **__: Any) -> None:
-        return None
-
-    _prepare_backward_infra = _prepare_forward_infra
-
-    def _create_grad_recv_info(self, act_send_info: Any) -> tuple[()]:
-        return ()
-
 
 class Stages:
     """This rank's stages, under one of torch's schedules. Stage s runs on rank s % ranks."""
 
     def __init__(self, schedule: str, count: int, microbatches: int, wire: Wire) -> None:
         self._wire = wire
-        self._stages = [_Stage(index, count, wire) for index in range(wire.rank, count, wire.size)]
         # Where a schedule cannot take so few micro-batches, or that number, it gets some empty ones.
-        slots, options = microbatches, {"loss_fn": _no_loss, "scale_grads": False}
-        self._schedule: Any
-        if schedule == "gpipe" and count == wire.size:
-            self._schedule = pipelining.ScheduleGPipe(self._stages[0], slots, **options)  # type: ignore[arg-type]
-        elif schedule == "gpipe":
-            self._schedule = pipelining.ScheduleLoopedBFS(self._stages, slots, **options)  # type: ignore[arg-type]
-        elif schedule == "1f1b" and count == wire.size:
-            slots = max(slots, count)
-            self._schedule = pipelining.Schedule1F1B(self._stages[0], slots, **options)  # type: ignore[arg-type]
+        slots, is_single = microbatches, count == wire.size and schedule in ("gpipe", "1f1b")
+        kind: type
+        if schedule == "gpipe":
+            kind = pipelining.ScheduleGPipe if is_single else pipelining.ScheduleLoopedBFS
+        elif is_single:
+            kind, slots = pipelining.Schedule1F1B, max(slots, count)
         else:
             while slots % max(1, slots // wire.size):
                 slots += 1
             kind = pipelining.ScheduleInterleaved1F1B
-            kind = pipelining.ScheduleInterleavedZeroBubble if schedule == "zero-bubble" else kind  # type: ignore[assignment]
-            # Waiting for a note blocks, so it comes late. NCCL ignores tags, and needs torch's first order.
-            self._schedule = kind(self._stages, slots, defer_pp_recv=wire.uses_gloo, **options)  # type: ignore[arg-type]
+            kind = pipelining.ScheduleInterleavedZeroBubble if schedule == "zero-bubble" else kind
+        late = None if is_single else _LateReceives(keeps_order=not wire.uses_gloo)
+        self._stages = [_Stage(index, count, wire, late) for index in range(wire.rank, count, wire.size)]
+        self._schedule = new_schedule(kind, self._stages[0] if is_single else self._stages, slots)
         self._slots, self._microbatches = slots, microbatches
 
     def orders(self) -> list[list[Action]]:
         """What each rank does, in order."""
-        orders = []
-        for rank in range(self._wire.size):
-            order, done = [], Counter[tuple[int, int]]()
-            for action in filter(None, self._schedule.pipeline_order[rank]):
-                if (kind := _KINDS.get(action.computation_type.value)) is not None:
-                    index = action.microbatch_index
-                    if isinstance(self._schedule, pipelining.Schedule1F1B):  # Its last rank counts from 1.
-                        index = done[action.stage_index, kind]
-                    done[action.stage_index, kind] += 1
-                    order.append(Action(action.stage_index, kind, index))
-            orders.append([action for action in order if action.microbatch < self._microbatches])
-        return orders
+        return [
+            [
+                Action(stage, _KINDS[kind], index)
+                for stage, kind, index in actions_of(self._schedule, rank)
+                if index < self._microbatches
+            ]
+            for rank in range(self._wire.size)
+        ]
 
     def run(self, work: Work) -> None:
         for stage in self._stages:
             stage.work = work
         try:
-            self._schedule.step(
-                arg_mbs=[()] * self._slots, target_mbs=[0] * self._slots, return_outputs=False
-            )
+            run_schedule(self._schedule, self._slots)
             self._wire.finish()
         except RuntimeError as error:
             if is_lost_contact(error):
@@ -179,7 +197,3 @@ class Stages:
             for stage in self._stages:
                 stage.work = None
                 stage.clear_runtime_states()
-
-
-def _no_loss(output: Any, target: Any) -> None:
-    """The loss is the step's own. Torch only runs backward for a schedule that has a loss function."""

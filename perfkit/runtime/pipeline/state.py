@@ -16,10 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from perfkit._torch.modules import BUFFERS, buffers_of
+from perfkit._torch.tensors import version_of
 from perfkit.runtime.pipeline.skeleton import is_dense
 
 Path = tuple[Any, ...]
-_MACHINERY = frozenset(vars(nn.Module())) - {"_buffers"} | {"_trainer", "_metric_attributes", "_hparams"}
+_MACHINERY = frozenset(vars(nn.Module())) - {BUFFERS} | {"_trainer", "_metric_attributes", "_hparams"}
 _LIBRARIES = ("torch", "transformers", "lightning", "pytorch_lightning", "perfkit", "mlflow", "logging")
 _MOST_DEPTH, _MOST_KEYS, _SMALL_BYTES = 4, 512, 64 * 2**10
 _GONE = "gone"
@@ -34,7 +36,7 @@ class Change(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ".".join(str(part) for part in (*self.holder, self.key) if part not in ("", "_buffers"))
+        return ".".join(str(part) for part in (*self.holder, self.key) if part not in ("", BUFFERS))
 
 
 class _Holder(NamedTuple):
@@ -56,7 +58,7 @@ class State:
         for name, module in modules.items():
             # A library's private attributes are caches, and flags for what it has set up in this process.
             is_foreign = type(module).__module__.startswith(("transformers.", "torch."))
-            self._note((name,), module._buffers if is_foreign else vars(module))
+            self._note((name,), buffers_of(module) if is_foreign else vars(module))
 
     def _note(self, path: Path, entries: dict[Any, Any]) -> None:
         if id(entries) in self._seen or len(path) > _MOST_DEPTH or len(entries) > _MOST_KEYS:
@@ -74,7 +76,7 @@ class State:
                 is_compared = self._written is None or (*path, key) in self._written
                 is_copied = is_compared or (self._restorable and value.nbytes <= _SMALL_BYTES)
                 holder.contents[key] = (
-                    value._version,
+                    version_of(value),
                     value.detach().clone() if is_copied else None,
                     is_compared,
                 )
@@ -98,7 +100,7 @@ class State:
                 _, copy, is_compared = contents[change.key]
                 if copy is not None and not torch.equal(value, copy):
                     value.detach().copy_(copy)
-                contents[change.key] = value._version, copy, is_compared
+                contents[change.key] = version_of(value), copy, is_compared
             elif isinstance(value, np.ndarray) and change.key in contents:
                 value[...] = contents[change.key]
             elif change.key in contents:
@@ -143,7 +145,7 @@ def _changes_in(path: Path, holder: _Holder) -> Iterator[Change]:
                 yield Change(path, key, "set", value)
         elif isinstance(value, Tensor):
             version, copy, is_compared = contents[key]
-            if value._version != version or (is_compared and not _same(value, copy)):
+            if version_of(value) != version or (is_compared and not _same(value, copy)):
                 yield Change(path, key, "fill", value.detach().clone())
         elif value.tobytes() != contents[key].tobytes():
             yield Change(path, key, "fill", value.copy())

@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from perfkit._torch.modules import buffers_of, is_compiled, reroute_calls
+
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _LONG_SEQUENCE = 4
 Handler = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -19,16 +21,12 @@ def is_metric(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("torchmetrics.") for kind in type(module).__mro__)
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
-
-
 def find_units(model: nn.Module, named: Collection[nn.Module], stages: int) -> dict[str, nn.Module]:
     """Blocks, and the layers beside them. Each module in `named` is a unit, or is made of units."""
 
     @functools.cache
     def has_tensors(module: nn.Module) -> bool:
-        own = not is_metric(module) and any(b is not None for b in module._buffers.values())
+        own = not is_metric(module) and any(b is not None for b in buffers_of(module).values())
         return own or next(module.parameters(), None) is not None or bool(parts(module))
 
     @functools.cache
@@ -82,22 +80,10 @@ def glue_modules(model: nn.Module, units: Mapping[str, nn.Module]) -> dict[str, 
 
 @contextmanager
 def intercepted(units: Mapping[str, nn.Module], handler: Handler) -> Iterator[None]:
-    """Each call of a unit, its hooks included, becomes `handler(name, call, args, kwargs)`.
-
-    It takes the place that `Module.compile` uses, which copies and pickles leave out.
-    """
-
-    def detour(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: handler(name, call, args, kwargs)
-
-    before = [(vars(unit), unit._compiled_call_impl) for unit in units.values()]
-    for name, unit in units.items():
-        vars(unit)["_compiled_call_impl"] = detour(name, unit._compiled_call_impl or unit._call_impl)
+    """Each call of a unit, its hooks included, becomes `handler(name, call, args, kwargs)`."""
+    undos = [reroute_calls(unit, functools.partial(handler, name)) for name, unit in units.items()]
     try:
         yield
     finally:
-        for attributes, compiled in before:
-            if compiled is None:
-                del attributes["_compiled_call_impl"]
-            else:
-                attributes["_compiled_call_impl"] = compiled
+        for undo in undos:
+            undo()

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from perfkit._torch.modules import buffers_of
+from perfkit._torch.tensors import no_dispatch, no_torch_function
 from perfkit.runtime.pipeline.absent import Absence, Absent
 from perfkit.runtime.pipeline.skeleton import CPU, Spec
 from perfkit.runtime.pipeline.state import is_data
@@ -148,7 +150,7 @@ class Weights:
                         mine.copy_(buffer)
                     else:
                         path, _, attribute = name.rpartition(".")
-                        self.model.get_submodule(path)._buffers[attribute] = buffer
+                        buffers_of(self.model.get_submodule(path))[attribute] = buffer
             if self.attribute_homes:
                 self._agree_on_attributes()
         self.buffers_agree = True
@@ -261,8 +263,8 @@ class Weights:
 def _plainly() -> Iterator[None]:
     """Outside inference mode, or the weights could never be trained again."""
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
+        no_torch_function(),
+        no_dispatch(),
         torch.inference_mode(False),
         torch.no_grad(),
     ):

@@ -12,12 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from perfkit._torch.tensors import no_dispatch, no_torch_function
 from perfkit.errors import PerfkitError
 from perfkit.runtime.pipeline.skeleton import CPU, Spec, put_together, separate
+from perfkit.runtime.process_groups import end_groups
 
 # A note's first message has a fixed size, so most notes need no second one.
 _FRAME_BYTES, _LENGTH_BYTES = 16 * 2**10, 8
 _INLINE_BYTES = 64 * 2**10
+# At its timeout NCCL aborts the process, so gloo's comes first, with an error that names the cause.
+_NCCL_GRACE = timedelta(seconds=60)
 _OBJECT_TAG = 1
 FIRST_FREE_TAG = 2
 
@@ -45,23 +49,24 @@ class Wire:
         self._unfinished: list[Any] = []
         self._groups: dict[tuple[int, ...], Any] = {}
         self.notes: Any = dist.new_group(backend="gloo", timeout=timeout)
-        self.tensors: Any = self.notes if self.uses_gloo else dist.new_group(timeout=timeout)
+        self.tensors: Any = self.notes if self.uses_gloo else self._new_group(None)
 
-    def close(self) -> None:
-        groups = {self.notes, self.tensors, *self._groups.values()}
+    def _new_group(self, ranks: list[int] | None) -> Any:
+        return dist.new_group(ranks, self.timeout if self.uses_gloo else self.timeout + _NCCL_GRACE)
+
+    def close(self, after_failure: bool = False) -> None:
+        groups = [self.notes, *([] if self.uses_gloo else [self.tensors]), *self._groups.values()]
         self.notes = self.tensors = None
         self._groups.clear()
         self._unfinished.clear()
-        for group in groups:
-            if isinstance(group, dist.ProcessGroup) and dist.is_initialized():
-                dist.destroy_process_group(group)
+        end_groups(groups, after_failure)
 
     @contextmanager
     def talking(self, peer: int | None = None) -> Iterator[None]:
         """Out of the sight of any mode, and with a message for a rank that is gone."""
         was_talking, self.is_talking = self.is_talking, True
         try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with no_torch_function(), no_dispatch():
                 yield
         except RuntimeError as error:
             if is_lost_contact(error):
@@ -165,7 +170,7 @@ class Wire:
         """Every rank must call it, a member or not."""
         if len(ranks) < self.size and tuple(ranks) not in self._groups:
             with self.talking():
-                self._groups[tuple(ranks)] = dist.new_group(list(ranks), timeout=self.timeout)
+                self._groups[tuple(ranks)] = self._new_group(list(ranks))
 
     def add_up(self, tensor: Tensor, ranks: Sequence[int] | None = None) -> None:
         with self.talking():

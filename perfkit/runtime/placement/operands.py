@@ -17,8 +17,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
+from perfkit._torch.autograd import redispatch_backward
+from perfkit._torch.dispatch import function_modes, pop_function_mode, push_function_mode
+from perfkit._torch.tensors import CAN_ASSIGN_DATA, base_of, is_alias_of, pack_padded_sequence
 from perfkit.runtime.placement.devices import CPU
 
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
@@ -38,7 +41,7 @@ _ANY_DEVICE = frozenset(
         "resize_as_",
         "is_set_to",
         "is_same_size",
-        "_has_compatible_shallow_copy_type",
+        CAN_ASSIGN_DATA,
         "_parse_to",
         "module_load",
     ]
@@ -95,8 +98,8 @@ def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
 
 
 def _share_memory(one: Tensor, other: Tensor) -> bool:
-    bases = [tensor if tensor._base is None else tensor._base for tensor in (one, other)]
-    return bases[0] is bases[1] or (one.device == other.device and torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
+    bases = [tensor if base_of(tensor) is None else base_of(tensor) for tensor in (one, other)]
+    return bases[0] is bases[1] or (one.device == other.device and is_alias_of(one, other))
 
 
 class OperandMover(TorchFunctionMode):
@@ -123,11 +126,11 @@ class OperandMover(TorchFunctionMode):
 
     def leave(self) -> None:
         """Ends the mode, also from under modes that were entered after it."""
-        stack = torch.overrides._get_current_function_mode_stack()
+        stack = function_modes()
         if self in stack:
-            above = [torch.overrides._pop_mode() for _ in stack[stack.index(self) :]][:-1]
+            above = [pop_function_mode() for _ in stack[stack.index(self) :]][:-1]
             for mode in reversed(above):
-                torch.overrides._push_mode(mode)
+                push_function_mode(mode)
 
     def bring_input(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A module's input, on its device. A write to the copy reaches the original, and the reverse."""
@@ -149,12 +152,10 @@ class OperandMover(TorchFunctionMode):
         if func in _BACKWARD:
             # A plain call would switch the mode off for the user's code that backward runs.
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return redispatch_backward(func, types, args, kwargs)
         operands = _tensors_among((*args, *kwargs.values()))
         mixed = len(operands) > 1 and len({operand.device for operand in operands}) > 1
-        mixed = (
-            mixed or func is torch._pack_padded_sequence
-        )  # A hook may have taken its lengths off the host.
+        mixed = mixed or func is pack_padded_sequence  # A hook may have taken its lengths off the host.
         if not mixed and not self._twins:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
@@ -183,7 +184,7 @@ class OperandMover(TorchFunctionMode):
             return args[anchor].device
 
         def claim(operand: Tensor) -> tuple[bool, int, int, int]:
-            base = operand if operand._base is None else operand._base
+            base = operand if base_of(operand) is None else base_of(operand)
             weight = isinstance(base, nn.Parameter) and (-1 if id(base) in self._tied else 1)
             rank = self._rank.get(operand.device, -1)
             return rank >= 0, weight if operand.dim() else -1, operand.numel(), rank

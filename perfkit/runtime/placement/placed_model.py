@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from perfkit.runtime.patches import Patches
+from perfkit._torch.autograd import gradient_device
+from perfkit.patches import Patches
 from perfkit.runtime.placement.assignment import Assignment, assign, own_tensors
 from perfkit.runtime.placement.devices import CPU
 from perfkit.runtime.placement.operands import OperandMover
@@ -108,9 +109,7 @@ def _return_gradients_home(backward: Callable[..., Any], node: Any, *gradients: 
         results = (results,)
     if not isinstance(results, tuple):
         return results
-    homes = [
-        source._input_metadata[slot].device for source, slot in node.next_functions if source is not None
-    ]
+    homes = [gradient_device(source, slot) for source, slot in node.next_functions if source is not None]
     needed = [index for index, needs in enumerate(node.needs_input_grad) if needs]
     home_of = dict(zip(needed, homes, strict=False))
     moved = tuple(

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from perfkit._torch.modules import moves_itself
+from perfkit._torch.tensors import can_assign_data, swap_content, tree_map_only
 from perfkit.runtime.placement.assignment import Assignment
 
 
@@ -33,7 +34,7 @@ def move_weights(assignment: Assignment) -> None:
                 module.flatten_parameters()
         for module, device in assignment.undivided_modules():
             # Such a module, a metric for one, holds tensors that only its own `to` knows of.
-            if type(module)._apply is not nn.Module._apply and next(module.parameters(), None) is None:
+            if moves_itself(module) and next(module.parameters(), None) is None:
                 module.to(device)
 
 
@@ -43,32 +44,15 @@ def _move_parameter(parameter: nn.Parameter, device: torch.device) -> None:
     # Both copies come first, so that running out of memory loses nothing.
     data, gradient = parameter.data.to(device), None if parameter.grad is None else parameter.grad.to(device)
     parameter.grad = None
-    if _is_plain(parameter) and _is_plain(data) and torch._has_compatible_shallow_copy_type(parameter, data):
+    if _is_plain(parameter) and _is_plain(data) and can_assign_data(parameter, data):
         parameter.data = data
     else:
-        _swap_in(parameter, data)
+        swap_content(parameter, data)
     parameter.grad = gradient
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-def _swap_in(parameter: nn.Parameter, data: Tensor) -> None:
-    """Gives `parameter` another kind of tensor as its content.
-
-    `torch.utils.swap_tensors` would drop the user's hooks and attributes. It also refuses an RNN's
-    weights, and any weight that a graph still refers to, as one does after a failed step.
-    """
-    other = nn.Parameter(data, parameter.requires_grad)
-    internal = {*vars(parameter.data), "_is_param"}
-    attributes = {name: value for name, value in vars(parameter).items() if name not in internal}
-    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
-    parameter.__dict__, other.__dict__ = vars(other) | attributes, vars(parameter)
-    torch._C._swap_tensor_impl(parameter, other)
-    # Setting them again registers them with the new content.
-    parameter._backward_hooks, parameter._post_accumulate_grad_hooks = hooks
 
 
 def move_optimizer_state(optimizers: Iterable[Optimizer]) -> None:

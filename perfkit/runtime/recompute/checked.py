@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from perfkit._torch.tensors import no_dispatch, storage_id
 from perfkit.errors import PerfkitError
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.runtime.recompute import exposure
@@ -125,19 +126,19 @@ class CheckedTape(Tape):
 
     def _note_born(self, candidates: Iterable[Any]) -> None:
         tensors = (item for item in candidates if isinstance(item, Tensor))
-        self._born.update(storage._cdata for tensor in tensors for storage in storages_of(tensor))
+        self._born.update(storage_id(storage) for tensor in tensors for storage in storages_of(tensor))
 
     def _capture_shortcut(self, call: Call, args: Args) -> Recipe:
         self._note_born(item for item in call[1] if all(item is not given for given in args))  # residues
         return super()._capture_shortcut(call, args)
 
     def _capture_target(self, recipe: Recipe, info: OpInfo, target: Tensor) -> None:
-        if any(storage._cdata not in self._born for storage in storages_of(target)):
+        if any(storage_id(storage) not in self._born for storage in storages_of(target)):
             raise Unrecordable  # Dropping something that outlives the step would free nothing.
         super()._capture_target(recipe, info, target)
 
     def _wants_snapshot(self, tensor: Tensor, storage: UntypedStorage) -> bool:
-        return storage._cdata not in self._born and could_be_small_state(tensor, storage)
+        return storage_id(storage) not in self._born and could_be_small_state(tensor, storage)
 
     def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
         self.findings.seen.add(key)
@@ -248,7 +249,7 @@ class CheckedTape(Tape):
     def _on_exposure(self, storage: UntypedStorage, reason: str) -> None:
         history = self._history(storage)
         self._forbid([history.maker, *history.readers], reason)
-        with self._overhead(), torch._C._DisableTorchDispatch():
+        with self._overhead(), no_dispatch():
             self._before_storage_write(storage)
         history.exposed |= reason == exposure.ADDRESS
 
@@ -256,7 +257,7 @@ class CheckedTape(Tape):
         history = self._history(storage)
         if history.saved:
             self._forbid([history.maker], _SAVED_THEN_WRITTEN)
-        if storage._cdata not in self._born and storage.nbytes() > SNAPSHOT_BYTES:
+        if storage_id(storage) not in self._born and storage.nbytes() > SNAPSHOT_BYTES:
             self._forbid([*history.readers], "it reads a weight or buffer that the step overwrites")
         history.maker, history.readers = None, []
         with self._overhead():
@@ -275,7 +276,7 @@ class CheckedTape(Tape):
             packed = super().pack(tensor)
             if type(packed) is not Source or packed.value.recipe is None:
                 return packed
-            with self._overhead(), torch._C._DisableTorchDispatch():
+            with self._overhead(), no_dispatch():
                 return _Summed(packed, _checksum(storages[0], packed.dtype))
 
     def unpack(self, packed: Any) -> Tensor:
@@ -285,7 +286,7 @@ class CheckedTape(Tape):
         with self._overhead():
             tensor = super().unpack(packed.source)
             if value.latest is None and value.storage is not None and not value.is_original:
-                with torch._C._DisableTorchDispatch():
+                with no_dispatch():
                     same = torch.equal(_checksum(value.storage, packed.source.dtype), packed.checksum)
                 if not same:
                     raise _unseen_write(value)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perfkit._torch.dispatch import count_dispatch_modes
 from perfkit.planning.compiling import compiled
 
 _WORTHWHILE = 2**16
@@ -30,7 +31,7 @@ def bernoulli_(mask: Tensor, p: float = 0.5, *, generator: torch.Generator | Non
         and mask.numel() >= _WORTHWHILE
         and 0 < p < 1
         and (generator is None or generator.device.type == "cpu")
-        and not torch._C._len_torch_dispatch_stack()  # Another mode must see the op that was called.
+        and not count_dispatch_modes()  # Another mode must see the op that was called.
         and draws_as_torch_does()
     ):
         return _draw(mask, p, generator)

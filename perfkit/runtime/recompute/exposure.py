@@ -13,14 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_leaves
 
-from perfkit.runtime.compiler_budget import never_compiled
+from perfkit._torch.compiler import never_compiled
+from perfkit._torch.tensors import tree_leaves
 from perfkit.runtime.tensors import storages_of
 
 CUSTOM_FUNCTION = "a custom autograd.Function could write it"
+TRITON = "a Triton kernel could write it"
 ADDRESS = "its address was handed out"
 _GIVES_ADDRESS = frozenset(("data_ptr", "numpy"))
+# Triton takes addresses in C, where no event shows it. Every launch begins in one of these functions.
+_TRITON_LAUNCHERS = frozenset(("run", "runner"))
 _DLPACK = Tensor.__dlpack__.__code__
 
 
@@ -37,6 +40,19 @@ def profile_hook(hook: Any) -> Iterator[None]:
             sys.setprofile(previous)
 
 
+def _arguments_of(frame: FrameType) -> list[Any]:
+    return tree_leaves(list(frame.f_locals.values()))
+
+
+def _unwrapped(argument: Any) -> Any:
+    """Triton's tensor descriptors and reinterpreted tensors hold theirs as `base`."""
+    return getattr(argument, "base", None) if type(argument).__module__.startswith("triton.") else argument
+
+
+def _is_tritons(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("triton.")
+
+
 class ExposureWatch:
     """A profile hook that calls `report(storage, reason)` before the storage can be written."""
 
@@ -50,9 +66,11 @@ class ExposureWatch:
     def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
         if event == "call":
             if self._callers and id(frame.f_back) == self._callers[-1]:
-                self._expose(tree_leaves(list(frame.f_locals.values())), CUSTOM_FUNCTION)
+                self._expose(_arguments_of(frame), CUSTOM_FUNCTION)
             elif frame.f_code is _DLPACK:
                 self._expose([frame.f_locals["self"]], ADDRESS)
+            elif frame.f_code.co_name in _TRITON_LAUNCHERS and _is_tritons(frame):
+                self._expose([_unwrapped(item) for item in _arguments_of(frame)], TRITON)
         elif event != "return":
             name = getattr(callee, "__name__", None)
             if name == "apply" and isinstance(callee.__self__, torch.autograd.function.FunctionMeta):

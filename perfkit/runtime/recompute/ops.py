@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkit._torch.dispatch import binding_of, schema_of, unwrapped
 from perfkit.runtime.recompute import drawing
 from perfkit.runtime.recompute.shortcuts import SHORTCUTS, Shortcut
 
@@ -46,10 +47,8 @@ REPLAYABLE |= _FILLS
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _HIDDEN_VIEWS = frozenset(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"))
 
-# The commonest ops' own bindings parse arguments several times faster than `torch.ops` does.
-_BINDINGS: dict[str, Callable[..., Any]] = {
-    f"aten.{name}": getattr(torch._C._VariableFunctions, name.partition(".")[0], None)
-    or getattr(torch._C.TensorBase, name.partition(".")[0])
+_BINDINGS: dict[str, Callable[..., Any]] = {  # of the commonest ops
+    f"aten.{name}": binding_of(name.partition(".")[0])
     for name in (
         *("add.Tensor", "add_.Tensor", "mul.Tensor", "relu.default", "relu_.default", "tanh.default"),
         *("addmm.default", "bmm.default", "mm.default", "clone.default", "pow.Tensor_Scalar"),
@@ -87,7 +86,7 @@ class OpInfo:
 
 @functools.cache
 def describe(func: Any) -> OpInfo:
-    schema = func._schema
+    schema = schema_of(func)
     is_aten = func.namespace == "aten"
     name = schema.name.removeprefix("aten::").replace("::", ".")
     names = [argument.name for argument in schema.arguments]
@@ -102,7 +101,7 @@ def describe(func: Any) -> OpInfo:
     in_place = name.endswith("_") and [at for at, _ in writes] == [0]
     return OpInfo(
         func=func,
-        call=_BINDINGS.get(str(func)) or (func._op if type(func) is torch._ops.OpOverload else func),
+        call=_BINDINGS.get(str(func)) or unwrapped(func),
         name=name,
         is_view=func.is_view or name in _HIDDEN_VIEWS or func.namespace in ("prim", "profiler"),
         is_aten=is_aten,

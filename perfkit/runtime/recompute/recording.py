@@ -5,33 +5,24 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from perfkit.runtime.compiler_budget import never_compiled
-from perfkit.runtime.patches import Patches
+from perfkit._torch.autograd import top_saved_tensor_hooks, wrap_backward
+from perfkit._torch.compiler import never_compiled
+from perfkit._torch.dispatch import DispatchMode, OpOverload, TransparentMode, dispatch_modes
+from perfkit.patches import Patches
 from perfkit.runtime.recompute import ops, transparency
 from perfkit.runtime.recompute.tape import Tape
 
 
-class _RecordingMode(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _RecordingMode(TransparentMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self._tape = tape
         self._routes: dict[int, Callable[..., Any]] = {}  # by id, because an op's hash is a Python call
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Otherwise compiled code would silently run eagerly.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # `never_compiled` does that at no cost for each call.
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -39,7 +30,7 @@ class _RecordingMode(TorchDispatchMode):
         return route(*args, **kwargs) if kwargs else route(*args)
 
     def _find_route(self, func: Any) -> Callable[..., Any]:
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, OpOverload):
             return functools.partial(self._run_higher_order, func)
         info = ops.describe(func)
         route = info.call if info.is_view else transparency.as_without_a_mode(info, self._tape.route(info))
@@ -54,6 +45,12 @@ class _RecordingMode(TorchDispatchMode):
 def rare_ops_mended() -> AbstractContextManager[None]:
     """For a whole fit, since a step may begin to use one of them at any time."""
     return transparency.mended(transparency.RARE_OPS, unseen, set())
+
+
+def with_forwards_kernels() -> AbstractContextManager[Any]:
+    """Around backward. cuDNN keeps its choice of kernels for each thread, and a replay needs forward's."""
+    is_searched = torch.cuda.is_initialized() and torch.backends.cudnn.benchmark
+    return torch.autograd.set_multithreading_enabled(False) if is_searched else nullcontext()
 
 
 class Recording:
@@ -77,8 +74,7 @@ class Recording:
         self._installed.callback(self.tape.close)
         self._installed.callback(patches.undo)
         self._installed.enter_context(transparency.mended(self._mends, unseen, self.mends_used))
-        # Every backward pass goes through here: Lightning's, `loss.backward()` and `autograd.grad`.
-        patches.wrap(torch.autograd, "_engine_run_backward", self._run_backward)
+        wrap_backward(patches, self._run_backward)
         patches.wrap(torch.autograd.graph, "disable_saved_tensors_hooks", self._without_hooks)
         self._switch(on=True)
 
@@ -108,7 +104,7 @@ class Recording:
     @contextmanager
     def _without_hooks(self, disable: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
         """`torch.func` refuses to run under saved-tensor hooks, so what it saves is kept."""
-        top = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        top = top_saved_tensor_hooks()
         with ExitStack() as stack:
             if top is not None and top[0] is self._hooks.pack_hook:
                 self._hooks.__exit__()
@@ -120,17 +116,14 @@ class Recording:
         if threading.get_ident() != self._thread or self._on is None:
             return run(roots, *args, **kwargs)
         # The hooks stay: what `create_graph=True` saves is kept, and the user's own hooks may lie above.
-        with _without(self._mode), self.tape.in_backward(roots), ExitStack() as stack:
-            if torch.cuda.is_initialized() and torch.backends.cudnn.benchmark:
-                # cuDNN remembers its choice of kernel for each thread, and a replay needs forward's.
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        with _without(self._mode), self.tape.in_backward(roots), with_forwards_kernels():
             return run(roots, *args, **kwargs)
 
 
 @contextmanager
-def _without(mode: TorchDispatchMode) -> Iterator[None]:
+def _without(mode: DispatchMode) -> Iterator[None]:
     """A mode in backward makes torch choose other formulas, and raises the peak."""
-    stack = _get_current_dispatch_mode_stack()
+    stack = dispatch_modes()
     lifted = stack[stack.index(mode) :] if mode in stack else []
     _swap(lifted, lifted[1:])
     try:
@@ -139,18 +132,18 @@ def _without(mode: TorchDispatchMode) -> Iterator[None]:
         _swap(lifted[1:], lifted)
 
 
-def _swap(top: list[TorchDispatchMode], new_top: list[TorchDispatchMode]) -> None:
+def _swap(top: list[DispatchMode], new_top: list[DispatchMode]) -> None:
     for mode in reversed(top):
-        TorchDispatchMode.__exit__(mode, None, None, None)
+        DispatchMode.__exit__(mode, None, None, None)
     for mode in new_top:
-        TorchDispatchMode.__enter__(mode)
+        DispatchMode.__enter__(mode)
 
 
 @contextmanager
 def unseen() -> Iterator[None]:
     """Lifts any recording's mode for a while. What is made meanwhile is kept."""
     with ExitStack() as stack:
-        for mode in _get_current_dispatch_mode_stack():
+        for mode in dispatch_modes():
             if isinstance(mode, _RecordingMode):
                 stack.enter_context(_without(mode))
         yield

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perfkit._torch.dispatch import binding_of
 from perfkit.runtime.recompute import masks
 from perfkit.runtime.tensors import dense
 
@@ -111,7 +112,7 @@ def _softmax_unless_masked(x: Tensor, dim: int, dtype: torch.dtype | None = None
     if not out.select(dim, 0).isnan().any():
         return out
     del out
-    return torch.ops.aten._safe_softmax.default(x, dim, dtype)
+    return binding_of("_safe_softmax")(x, dim, dtype)
 
 
 _STATISTICS = Shortcut("saved statistics", _normalise, _uneven_affine)

@@ -13,16 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from perfkit._torch.dispatch import sharing_version_counters
+from perfkit._torch.modules import MODULE_CALL
+from perfkit._torch.tensors import has_storage, no_dispatch, version_of
 from perfkit.formats.checkpoint_plan import OpKey
+from perfkit.runtime.random_state import RandomState
 from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
 from perfkit.runtime.recompute.shortcuts import Call, Shortcut
-from perfkit.runtime.recompute.values import RandomState, Recipe, Source, Value, lasting_witness, materialise
+from perfkit.runtime.recompute.values import Recipe, Source, Value, lasting_witness, materialise
 from perfkit.runtime.tensors import PLAIN_TYPES, copy_of, dense, is_weight, storages_of
 
 SNAPSHOT_BYTES = 64 * 2**10
-_has_storage, _past_the_mode = torch._C._has_storage, torch._C._DisableTorchDispatch
 _NUMBERS = (int, float, bool)
-_MODULE_CALL = nn.Module.__call__.__code__
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ class ModulePaths:
     def current(self) -> str:
         frame: Any = sys._getframe(4)  # A module's call is never nearer than this.
         while frame is not None:
-            if frame.f_code is _MODULE_CALL:
+            if frame.f_code is MODULE_CALL:
                 path = self._paths.get(id(frame.f_locals["self"]))
                 if path is not None:
                     return path
@@ -138,7 +140,7 @@ class Tape:
         return module, name, occurrence
 
     def _run_keeping(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
-        if info.in_place and type(args[0]) is Tensor and _has_storage(args[0]):
+        if info.in_place and type(args[0]) is Tensor and has_storage(args[0]):
             self._before_storage_write(args[0].untyped_storage())
         elif info.writes or info.statistics:
             self.before_write(info.written(args, kwargs))
@@ -276,20 +278,20 @@ class Tape:
     def pack(self, tensor: Tensor) -> Any:
         kind = type(tensor)
         if kind is nn.Parameter:
-            return tensor, tensor._version
+            return tensor, version_of(tensor)
         self.saved_elements += tensor.numel()
-        inner = tensor if kind is Tensor and _has_storage(tensor) else dense(tensor)
+        inner = tensor if kind is Tensor and has_storage(tensor) else dense(tensor)
         value = None if inner is None else self._value_to_save(tensor, inner.untyped_storage())
         if value is not None and (inner := dense(tensor)) is not None:
             value.saved = True
             return Source(value, tensor, inner, lasting_witness(tensor))
         if tensor.is_leaf:
-            return tensor, tensor._version
+            return tensor, version_of(tensor)
         # An output must not hold its own grad_fn, or an unused branch would never be freed.
         if kind is not Tensor:
-            return tensor.detach(), tensor._version
-        with _past_the_mode():
-            return tensor.detach(), tensor._version
+            return tensor.detach(), version_of(tensor)
+        with no_dispatch():
+            return tensor.detach(), version_of(tensor)
 
     def _value_to_save(self, tensor: Tensor, storage: UntypedStorage) -> Value | None:
         return self._dropped.get(id(storage))
@@ -297,18 +299,17 @@ class Tape:
     def unpack(self, packed: Any) -> Tensor:
         if type(packed) is tuple:
             tensor, version = packed
-            if tensor._version != version:
-                raise _modified_in_place(tensor.shape, tensor._version, version)
+            if version_of(tensor) != version:
+                raise _modified_in_place(tensor.shape, version_of(tensor), version)
             return tensor
-        if (version := packed.witness()._version) != packed.version:
+        if (version := version_of(packed.witness())) != packed.version:
             raise _modified_in_place(packed.shape, version, packed.version)
         value = packed.value
         return packed.view(materialise(value, self.allowance) if value.latest is None else value.latest)
 
 
 def witness_in_handler(tensor: Tensor) -> Callable[[], Tensor]:
-    """A dispatch handler runs below the layer that gives a view its base's version counter."""
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+    with sharing_version_counters():
         return lasting_witness(tensor)
 
 

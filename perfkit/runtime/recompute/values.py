@@ -16,14 +16,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import _disable_current_modes
 
+from perfkit._torch.dispatch import (
+    count_dispatch_modes,
+    has_function_mode,
+    is_any_autocast_enabled,
+    no_autocast,
+    no_dispatch_modes,
+    outside_vmap,
+)
+from perfkit._torch.tensors import no_dispatch, no_torch_function, version_of
 from perfkit.errors import PerfkitError
+from perfkit.runtime.random_state import RandomState
 from perfkit.runtime.tensors import copy_of
 
 # Backward runs on a thread for each device, and a replay borrows process-wide random state.
 _REPLAY_LOCK = threading.RLock()
-_VMAP_MODE: Any = torch._C._parse_dispatch_key("VmapMode")
 _AS_IT_IS = nullcontext()
 _NO_DATA = torch.empty(0, device="cpu")
 
@@ -64,7 +72,7 @@ class Source:
     def __init__(
         self, value: Value, tensor: Tensor, inner: Tensor, witness: Callable[[], Tensor | None]
     ) -> None:
-        self.value, self.version = value, tensor._version
+        self.value, self.version = value, version_of(tensor)
         self.witness = witness  # gives a tensor with the same version counter, while there is one
         self.dtype, self.shape = inner.dtype, inner.shape
         self.stride, self.offset = inner.stride(), inner.storage_offset()
@@ -91,7 +99,7 @@ class Source:
 
     def read(self) -> Tensor:
         tensor, value = self.witness(), self.value
-        if tensor is not None and tensor is value.tensor and tensor._version == self.version:
+        if tensor is not None and tensor is value.tensor and version_of(tensor) == self.version:
             storage = tensor.untyped_storage()
             if storage is value.storage and storage.nbytes():
                 return tensor
@@ -103,7 +111,9 @@ class Source:
         assert storage is not None
         if value.is_original:
             witness = self.witness()
-            if (witness is not None and witness._version != self.version) or storage.nbytes() < value.nbytes:
+            if (
+                witness is not None and version_of(witness) != self.version
+            ) or storage.nbytes() < value.nbytes:
                 raise PerfkitError(
                     f"A tensor of shape {list(self.shape)} that recompute needs was changed or freed between "
                     "forward and backward, where perfkit could not copy it first. Change it inside "
@@ -114,39 +124,11 @@ class Source:
 
 def lasting_witness(tensor: Tensor) -> Callable[[], Tensor]:
     """Keeps `tensor`'s version counter, and none of its memory."""
-    with torch._C._DisableTorchDispatch():
+    with no_dispatch():
         witness = Tensor.detach(tensor)
         if type(tensor) is Tensor:  # Below Python dispatch, a wrapper's detached form has no data anyway.
             witness.data = _NO_DATA if tensor.is_cpu or tensor.is_cuda else tensor.new_empty(0)
     return lambda: witness
-
-
-class RandomState:
-    """The state that one generator had before an op drew from it."""
-
-    __slots__ = ("get", "set", "state")
-
-    def __init__(self, generator: torch.Generator | None, device: torch.device) -> None:
-        if generator is None and device.type == "cpu":
-            generator = torch.default_generator
-        self.get: Callable[[], Tensor]
-        self.set: Callable[[Tensor], Any]
-        if generator is not None:
-            self.get, self.set = generator.get_state, generator.set_state
-        else:
-            module = torch.get_device_module(device)
-            self.get = lambda: module.get_rng_state(device)
-            self.set = lambda state: module.set_rng_state(state, device)
-        self.state = self.get()
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        present = self.get()
-        self.set(self.state)
-        try:
-            yield
-        finally:
-            self.set(present)
 
 
 class Recipe:
@@ -189,7 +171,7 @@ class Recipe:
     def _as_recorded(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.random is not None:  # A batched backward pass forbids new draws, and this is an old one.
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(_VMAP_MODE, True))
+                stack.enter_context(outside_vmap())
                 stack.enter_context(self.random.restored())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.default_dtype)
@@ -207,9 +189,9 @@ def _resolve(argument: Any) -> Any:
 @contextmanager
 def no_ambient_state() -> Iterator[None]:
     """Ops run as they were recorded: no gradients, autocast or modes."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        if torch._C._len_torch_dispatch_stack():
-            with _disable_current_modes():
+    with torch.no_grad(), no_autocast(), no_torch_function():
+        if count_dispatch_modes():
+            with no_dispatch_modes():
                 yield
         else:
             yield
@@ -217,10 +199,7 @@ def no_ambient_state() -> Iterator[None]:
 
 def _has_ambient_state() -> bool:
     return bool(
-        torch.is_grad_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
+        torch.is_grad_enabled() or is_any_autocast_enabled() or count_dispatch_modes() or has_function_mode()
     )
 
 

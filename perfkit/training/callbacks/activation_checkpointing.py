@@ -6,6 +6,7 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from perfkit._torch.features import require
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.files import parse_json
@@ -40,6 +41,7 @@ class ActivationCheckpointing(Callback):
         plan: CheckpointPlan | str | os.PathLike | None = None,
         verify: bool = False,
     ) -> None:
+        require("ActivationCheckpointing")
         self._budget = Budget.parse(budget, max_memory)
         if plan is not None and not self._budget.fits_what_there_is:
             raise PerfkitError(

@@ -8,6 +8,7 @@ import weakref
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from perfkit._torch.features import require
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.files import parse_json
 from perfkit.formats.placement_plan import PlacementPlan
@@ -32,6 +33,7 @@ class PlacementTuner(LightCallback):
     """
 
     def __init__(self, trials: int = 8, *, steps_per_trial: int = 3) -> None:
+        require("PlacementTuner")
         for name, count in (("trials", trials), ("steps_per_trial", steps_per_trial)):
             if not isinstance(count, Integral) or isinstance(count, bool) or count < 1:
                 raise PerfkitError(f"{name}={count!r} is not a count. Give a whole number, 1 or more.")

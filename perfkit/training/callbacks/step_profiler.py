@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
 
+from perfkit._torch.features import require
 from perfkit.errors import PerfkitError
 from perfkit.formats.step_profile import StepProfile
 from perfkit.report.comparison import summary_line
@@ -68,6 +69,7 @@ class StepProfiler(LightCallback):
                     "Give a number such as 312, which is an A100's at bf16."
                 )
             peak_tflops = float(peak_tflops)
+        require("StepProfiler")
         self._options = Options(log_every, batch_size_fn, length_fn, peak_tflops)
         self._recording: Recording | None = None
         self._report: FitReport | None = None

@@ -54,23 +54,36 @@ class Room:
     """One step's memory on each device: what is taken whatever the plan, and what that leaves."""
 
     def __init__(
-        self, budget: Budget, costs: StandingCosts, batch_bytes: Counter[str], processes: int
+        self,
+        budget: Budget,
+        costs: StandingCosts,
+        batch_bytes: Counter[str],
+        processes: int,
+        seen: Counter[str],
     ) -> None:
+        """`seen` is what earlier steps allocated for good. Only CUDA's allocator can be asked for that."""
         self.budget, self.costs, self.batch_bytes = budget, costs, batch_bytes
-        self._taken = costs.total()
+        self._taken, self._seen = costs.total(), Counter[str]()
         self._capacity: dict[str, float] = {}  # for tensors, with nothing held back
         self._usable: dict[str, float] = {}
         for device in {*self._taken, *batch_bytes}:
             present = costs.present[device] + batch_bytes[device]
             if device.startswith("cuda"):  # library workspaces, and tensors that are not the model's
                 others = max(0, torch.cuda.memory_allocated(device) - present)
-                self._taken[device] += others
-                present += others
+            else:
+                others = self._seen[device] = seen[device]
+            self._taken[device] += others
+            present += others
             free = free_bytes(device, processes)
             self._capacity[device], self._usable[device] = (
                 present + free,
                 present + usable_bytes(device, free),
             )
+
+    def take(self, standing_bytes: Counter[str]) -> None:
+        """Counts what the step allocated for good. After a dry run, a step allocates the same again."""
+        self._taken += standing_bytes - self._seen
+        self._seen |= standing_bytes
 
     def ceiling(self, device: str) -> float:
         if self.budget.max_bytes is not None:
@@ -130,19 +143,23 @@ class Room:
         )
         asked = f"{self.budget} cannot be met" if self.budget.max_bytes else "The step cannot fit in memory"
         if self.whole_peak(device, 0) > limit:
+            other_bytes = self._taken[device] - costs.total()[device]
+            others = f"workspaces ({format_size(other_bytes)}) and " if other_bytes else ""
             cause = (
                 f"weights ({format_size(costs.weights[device])}), their gradients "
                 f"({format_size(costs.gradients[device])}) and optimizer state "
                 f"({format_size(costs.optimizer_state[device])}, and "
-                f"{format_size(costs.optimizer_workspace[device])} more during its step), with the batch "
-                f"({format_size(self.batch_bytes[device])}), need more than {format_size(limit)} before any "
-                "activation, so recompute cannot help. Spread the model over devices (PlacementStrategy or "
-                "FSDP), freeze layers or use LoRA, or choose lower precision or an optimizer with less state"
+                f"{format_size(costs.optimizer_workspace[device])} more during its step), with {others}"
+                f"the batch ({format_size(self.batch_bytes[device])}), need more than {format_size(limit)} "
+                "before any activation, so recompute cannot help. Spread the model over devices "
+                "(PlacementStrategy or FSDP), freeze layers or use LoRA, or choose lower precision or an "
+                "optimizer with less state"
             )
         else:
             cause = (
                 f"the least plan needs {format_size(activation_bytes)} of activations beside "
-                f"{format_size(self._taken[device])} of weights, gradients and optimizer state, and there is "
+                f"{format_size(self._taken[device])} of weights, gradients, optimizer state and workspaces, "
+                "and there is "
                 f"{format_size(limit)}. Use a smaller batch, with accumulate_grad_batches to make up for it"
             )
         return BudgetError(

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from perfkit._torch.autograd import wrap_backward
+from perfkit._torch.compiler import forget_compiled_code, memory_budget
 from perfkit.errors import PerfkitError
+from perfkit.measure.cold_steps import cudnn_searches
+from perfkit.patches import Patches
 from perfkit.planning.checkpoint.planner import Planner
 from perfkit.runtime import compiler_budget
-from perfkit.runtime.patches import Patches
-from perfkit.runtime.recompute.values import RandomState
+from perfkit.runtime.random_state import RandomState
 from perfkit.training.checkpointing.budget import AIM
 from perfkit.training.checkpointing.controller import Controller
 from perfkit.training.checkpointing.rehearsal import Rehearsal
@@ -22,7 +25,9 @@ _MOST_COMPILES = 5
 
 def fit_compiled_code(controller: Controller, rehearsal: Rehearsal) -> None:
     """Leaves `controller.compiler` at None where the eager part of the step can make the room."""
-    budget = compiler_budget.users_budget()
+    budget = memory_budget()
+    if cudnn_searches(controller.setting.model):
+        _trace(controller, rehearsal)
     planner, users_draws = _trace(controller, rehearsal)
     if planner is not None:
         controller.known.plain_bytes = planner.plain.activation_bytes
@@ -33,7 +38,7 @@ def fit_compiled_code(controller: Controller, rehearsal: Rehearsal) -> None:
         # The peak falls more slowly than the budget, so each step goes a little further.
         budget = 0.0 if controller.budget.least or not compiles_left else budget / shortfall**1.5 - 0.05
         controller.compiler = budget = max(round(budget, 2), compiler_budget.LEAST)
-        compiler_budget.forget_compiled_code()
+        forget_compiled_code()
         planner, draws = _trace(controller, rehearsal)
         if draws and not users_draws:
             raise PerfkitError(
@@ -64,7 +69,7 @@ def _trace(controller: Controller, rehearsal: Rehearsal) -> tuple[Planner | None
         return result
 
     patches = Patches()
-    patches.wrap(torch.autograd, "_engine_run_backward", watched)
+    wrap_backward(patches, watched)
     try:
         step = rehearsal.run(lambda: controller.traced_step(rehearsal.batch))
     except RuntimeError as error:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,7 +20,8 @@ from perfkit.errors import BudgetError, PerfkitWarning
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import format_size
 from perfkit.measure.capacity import standing_costs
-from perfkit.measure.memory import MemoryMeter, bytes_by_device
+from perfkit.measure.cold_steps import cudnn_searches, starts_cold
+from perfkit.measure.memory import Ledger, MemoryMeter, bytes_by_device
 from perfkit.measure.trace_to_graph import build_graph
 from perfkit.measure.tracer import TracingTape
 from perfkit.planning.checkpoint.planner import Planner, Solution
@@ -43,6 +44,7 @@ _CORRECTIONS = 2
 _REGIMES_REMEMBERED = 8
 _LOOK_EVERY = 256  # steps, after looking at each power of two, while nothing is dropped
 _UNKNOWN_SHARE = 0.02  # of the plain peak, in ops that the plan has never seen
+_MOST_SKIPPED = 3  # measured steps in a row, for cuDNN's search. Then it is part of every step.
 _SEARCH_STEPS, _MOST_SEARCH_STEPS = 4, 24
 
 
@@ -79,7 +81,8 @@ class Controller:
         self._is_fixed = False
         self._parameters = list(setting.model.parameters())
         self._modules = list(setting.model.modules())
-        self._steps = 0
+        self._steps = self._skipped = 0
+        self._standing_bytes = Counter[str]()
         self._warned: set[str] = set()
         self.known = Knowledge(setting.model)
         self._by_regime = {self._regime(): self.known}
@@ -139,7 +142,7 @@ class Controller:
         setting = self.setting
         costs = standing_costs(setting.model, setting.optimizers(), setting.has_buckets)
         batch_bytes = bytes_by_device(distinct_storages(tensors_in(batch)))
-        return Room(self.budget, costs, batch_bytes, setting.processes)
+        return Room(self.budget, costs, batch_bytes, setting.processes, self._standing_bytes)
 
     def traced_step(self, batch: Any, choice: Choice | None = None) -> Step:
         model, setting = self.setting.model, self.setting
@@ -166,8 +169,10 @@ class Controller:
 
     def finish(self, step: Step) -> None:
         tape = step.tape
+        is_search = (step.ledger is not None or isinstance(tape, CheckedTape)) and self._was_cudnns_search()
         if tape is None or step.recording is None:
-            self._watch_growth(step)
+            if not is_search:
+                self._watch_growth(step)
             return
         self.known.mends |= step.recording.mends_used
         if isinstance(tape, CheckedTape):
@@ -178,10 +183,11 @@ class Controller:
                 if choice is not None:
                     choice.decisions = None
         if isinstance(tape, TracingTape):
-            if tape.log.nodes and not self._was_cudnns_search():  # Without backward there is nothing to plan.
-                self._learn(self.planner_for(step))
+            if tape.log.nodes:  # Without backward there is nothing to plan.
+                self._after_trace(step, is_search)
         elif isinstance(tape, CheckedTape):
-            self._check_peak(step)
+            if not is_search:
+                self._check_peak(step)
         elif (
             tape.unknown_bytes > _UNKNOWN_SHARE * self.known.plain_bytes
             and self.known.search_steps_spent < _MOST_SEARCH_STEPS
@@ -195,25 +201,60 @@ class Controller:
     def _watch_growth(self, step: Step) -> None:
         """A step can grow while its batch's shapes stay, as when a loss term sets in or the batch is text."""
         if step.ledger is not None and not (self.setting.has_buckets and self._steps <= 2):
-            measured = max(step.ledger.reading().activation_bytes.values(), default=0)
+            measured = max(self._activation_peaks(step.ledger).values(), default=0)
             if measured > _HIDDEN_GROWTH * self.known.plain_bytes:
                 self.known.search_steps = 1
 
+    def _activation_peaks(self, ledger: Ledger) -> dict[str, int]:
+        if self._steps == 1:  # Under a stored plan, this is where libraries allocate their workspaces.
+            ledger.book_as_standing(ledger.survivors())
+        return ledger.reading().activation_bytes
+
     def _was_cudnns_search(self) -> bool:
-        """Its trial workspaces would pass for the step's own, so the next step is traced instead."""
-        return (
-            self._steps == 1 and torch.backends.cudnn.benchmark and any(p.is_cuda for p in self._parameters)
-        )
+        """Call once for each measured step. A batch of new shapes, or a thawed layer, starts a search."""
+        if not cudnn_searches(self.setting.model):
+            return False
+        shapes = hash(tuple(map(tuple, self._shapes)))
+        is_new = shapes not in self.known.measured_shapes
+        self.known.measured_shapes.add(shapes)
+        self._skipped = self._skipped + 1 if is_new else 0
+        return 0 < self._skipped <= _MOST_SKIPPED
+
+    def _after_trace(self, step: Step, is_search: bool) -> None:
+        if not is_search and not (self._steps == 1 and starts_cold(self.setting.model)):
+            self._learn(self.planner_for(step))
+            return
+        if not is_search:  # Its memory is sound, so a budget can be refused before any weight changes.
+            planner = self.planner_for(step)
+            if planner.excess(planner.plain, self.limits_for(planner)) > 0:
+                self.refuse_or_warn(planner, planner.least, self._step_room)
+        if self.known.choice is None:
+            self.known.findings.exact.clear()  # So that the next trace times the shortcuts again.
+        elif self.known.covers(self._shapes):
+            self.known.search_steps = max(self.known.search_steps, 1)
 
     def planner_for(self, step: Step) -> Planner:
         assert isinstance(step.tape, TracingTape)
-        if step.ledger is None:
+        if step.unreported:
+            self._warn(
+                "unmeasured",
+                f"The allocator of {min(step.unreported)} does not report to torch's profiler, so perfkit "
+                "estimates memory from the tensors' sizes, and cannot check the peak. Leave some room.",
+            )
+        elif step.ledger is None:
             self._warn(
                 "unmeasured",
                 "Another torch profiler is in use, so perfkit estimates memory and cannot check the peak. "
                 "Plan in a run without it, and give that plan with plan=.",
             )
         graph = build_graph(step.tape.log, step.ledger, self.known.findings, self.known.shortcut_costs)
+        if step.ledger is not None:
+            standing = step.ledger.standing_bytes
+            if self.setting.has_buckets and self._steps == 2:  # The new ones only replace the old.
+                trained = (parameter for parameter in self._parameters if parameter.requires_grad)
+                standing = standing - bytes_by_device(distinct_storages(trained))
+            self._step_room.take(standing)
+            self._standing_bytes |= standing
         return Planner(graph.model_copy(update={"optimizer_state_share": self._step_room.costs.state_share}))
 
     def limits_for(self, planner: Planner, room: Room | None = None) -> list[int]:
@@ -307,7 +348,7 @@ class Controller:
         choice.checked.append(self._shapes)
         if step.ledger is None:
             return
-        measured = step.ledger.reading().activation_bytes
+        measured = self._activation_peaks(step.ledger)
         self.on_measured(max(measured.values(), default=0))
         planner, room, plan = self.known.planner, self.known.room, self.plan
         if (

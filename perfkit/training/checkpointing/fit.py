@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from perfkit._torch.compiler import forget_compiled_code
 from perfkit.errors import BudgetError, PerfkitWarning
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import MIB
 from perfkit.measure.capacity import unfragmented_heap
+from perfkit.patches import Patches
 from perfkit.runtime import compiler_budget
-from perfkit.runtime.patches import Patches
 from perfkit.runtime.recompute.recording import rare_ops_mended, unseen
 from perfkit.runtime.tensors import shapes_in
 from perfkit.training.batches import evident_batch_size
@@ -72,7 +73,7 @@ class Fit:
     def _drop_controller(self) -> None:
         self._for_controller.undo()
         if self.controller is not None and self.controller.compiler is not None:
-            compiler_budget.forget_compiled_code()
+            forget_compiled_code()
         self.controller = None
 
     @property
@@ -193,7 +194,7 @@ class Fit:
         if stored is not None:
             controller.adopt(stored, fixed=stored is callback._given)
             if stored.compiler_budget is not None:
-                compiler_budget.forget_compiled_code()
+                forget_compiled_code()
             if not self._in_trial:
                 callback._plan = stored
                 plan_log.log_plan(self._log, stored, trainer.global_step)

@@ -40,6 +40,7 @@ class Knowledge:
         self.mends: set[str] = set()
         self.choice: Choice | None = None
         self.fallbacks: list[Choice] = []  # the curve, for batches that the plan is not known to fit
+        self.measured_shapes: set[int] = set()  # hashes of those that cuDNN has searched kernels for
         self.covered: list[Shapes] = []
         self.planned_keys: set[str] = set()
         self.traced: list[tuple[Shapes, int]] = []  # with their plain peaks

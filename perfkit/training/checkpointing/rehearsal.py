@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
+from perfkit.runtime.random_state import without_cudnn_dropout
 from perfkit.runtime.tensors import tensors_in
 from perfkit.runtime.untouched import untouched
 from perfkit.training.checkpointing.step import Step
@@ -52,7 +53,7 @@ class Rehearsal:
 
     def run(self, make_step: Callable[[], Step], outcome: Outcome | None = None) -> Step:
         """Afterwards, `ms` is how long it took."""
-        with self._nothing_changes(outcome) as steps:
+        with without_cudnn_dropout(self._model), self._nothing_changes(outcome) as steps:
             start = _when_idle(self._model)
             steps.append(make_step())
             with steps[0]:

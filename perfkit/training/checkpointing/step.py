@@ -24,6 +24,7 @@ class Step:
         self.tape = tape
         self.recording = None if tape is None else Recording(tape, mends)
         self.ledger: Ledger | None = None
+        self.unreported: set[str] = set()  # devices whose allocations could not be seen
         self._meter, self._compiler = meter, compiler
         self._open = ExitStack()
 
@@ -48,7 +49,8 @@ class Step:
 
     def _read_meter(self, meter: MemoryMeter) -> None:
         ledger = meter.stop_for_ledger()
-        self.ledger = None if ledger.timeline.has_gaps else ledger
+        self.ledger = ledger if ledger.is_complete else None
+        self.unreported = ledger.unreported
 
     @contextmanager
     def optimizer_step(self) -> Iterator[None]:

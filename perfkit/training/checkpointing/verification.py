@@ -17,7 +17,7 @@ from perfkit.training.checkpointing.rehearsal import Outcome, Rehearsal
 from perfkit.training.checkpointing.step import Step
 
 _TIMED_PAIRS = 3
-_MOST_PLANNING_STEPS = 5
+_MOST_PLANNING_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Verification:
 
     def __str__(self) -> str:
         figures = self.metrics()
-        memory = "not measured, because another profiler is in use"
+        memory = "not measured: another profiler is in use, or the device reports no allocations"
         if self.plain_bytes:
             sizes = f"{format_size(self.plain_bytes)} to {format_size(self.planned_bytes)}"
             memory = f"{figures['verify/memory_cut']:.1%} (activation peak from {sizes})"

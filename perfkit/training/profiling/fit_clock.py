@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer

@@ -10,7 +10,8 @@ import torch
 
 from perfkit.formats.sizes import MIB
 from perfkit.measure.cuda_peaks import CudaPeaks
-from perfkit.measure.memory import MemoryMeter
+from perfkit.measure.memory import MemoryMeter, MemoryReading
+from perfkit.measure.memory_estimate import MemoryEstimate
 from perfkit.training.packages import from_each_package
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class StepMemory:
         self._names = [str(device) for device in devices]
         self._cuda = CudaPeaks(devices)
         self.meter: MemoryMeter | None = None
+        self.unreported: set[str] = set()  # devices on which the meter has seen nothing
+        self._estimate: MemoryEstimate | None = None
         # Only one torch profiler can run, and Lightning's would fail on finding ours.
         self.blocked = isinstance(trainer.profiler, _TORCH_PROFILERS)  # type: ignore[attr-defined]
         self._batches = 0
@@ -75,6 +78,8 @@ class StepMemory:
         self._sampled_batch = self._batches
         meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
         self.meter = meter if meter.start() else None
+        if self.meter is not None and self.unreported:
+            self._estimate = MemoryEstimate(self._trainer.lightning_module, self._trainer.optimizers, batch)
         self._start_cost = time.perf_counter() - self._started_at
         self._due_at = self._started_at + self._start_cost / _TIME_SHARE
 
@@ -84,33 +89,46 @@ class StepMemory:
         peaks, reserved = self._cuda.read()
         counted = list(peaks)
         metrics = {"memory/reserved_mib": max(reserved.values()) / MIB} if reserved else {}
-        if reserved:
+        if reserved and self._cuda.retries is not None:
             metrics["memory/allocator_retries"] = self._cuda.retries
         if self.meter is not None:
             stopping_at = time.perf_counter()
-            meter, self.meter = self.meter, None
-            reading = meter.stop()
+            reading = self._stop(self.meter)
             now = time.perf_counter()
             cost = self._start_cost + now - stopping_at + _METERED_SLOWDOWN * (stopping_at - self._started_at)
             self._due_at = now + cost / _TIME_SHARE
-            # A device may keep its tensors in another's allocator.
-            held = [name for name in self._names if name in reading.peak_bytes] or list(reading.peak_bytes)
+            held = [name for name in self._names if name in reading.peak_bytes]
+            if not held and not self.unreported:  # A device may keep its tensors in another's allocator.
+                held = list(reading.peak_bytes)
             counted = counted or held
             peaks = {name: reading.peak_bytes[name] for name in held} | peaks
-            if counted:
-                metrics["memory/activation_mib"] = (
-                    max(reading.activation_bytes.get(n, 0) for n in counted) / MIB
-                )
+            if known := [
+                reading.activation_bytes[name] for name in counted if name in reading.activation_bytes
+            ]:
+                metrics["memory/activation_mib"] = max(known) / MIB
         if counted:
             metrics["memory/peak_mib"] = max(peaks[name] for name in counted) / MIB
         if len(self._names) > 1:
             metrics |= {f"memory/{name}/peak_mib": peak / MIB for name, peak in peaks.items()}
         return metrics
 
+    def _stop(self, meter: MemoryMeter) -> MemoryReading:
+        estimate, self._estimate, self.meter = self._estimate, None, None
+        try:
+            ledger = meter.stop_for_whole_ledger()
+        finally:
+            estimated = estimate.stop() if estimate else MemoryReading({}, {})
+        self.unreported |= ledger.unreported
+        if self._batches == 1:  # Libraries allocate their workspaces in it.
+            ledger.book_as_standing(ledger.survivors())
+        measured = ledger.reading()
+        return MemoryReading(
+            estimated.peak_bytes | measured.peak_bytes, estimated.activation_bytes | measured.activation_bytes
+        )
+
     def abandon(self) -> None:
-        meter, self.meter = self.meter, None
-        if meter is not None:
-            meter.stop()
+        if self.meter is not None:
+            self._stop(self.meter)
 
 
 class ValidationMemory:
@@ -140,7 +158,8 @@ class ValidationMemory:
     def batch_ended(self) -> None:
         meter, self._meter = self._meter, None
         if meter is not None:
-            self._peak = max([self._peak, *meter.stop().peak_bytes.values()])
+            if not (ledger := meter.stop_for_whole_ledger()).unreported:
+                self._peak = max([self._peak, *ledger.reading().peak_bytes.values()])
             now = time.perf_counter()
             self._due_at = now + _METERED_SLOWDOWN * (now - self._started_at) / _TIME_SHARE
 

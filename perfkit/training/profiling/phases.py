@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from perfkit._torch.modules import takes_hooks
 from perfkit.measure.step_clock import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, PAUSED, TRANSFER, StepClock
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -56,7 +57,7 @@ class Phases:
         wrap(loop._results, "log", torch.compiler.disable(self._log))
         if not trainer.lightning_module.automatic_optimization:  # It may step the bare optimizers.
             for optimizer in trainer.optimizers:
-                if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+                if takes_hooks(optimizer):
                     self._hooks.append(optimizer.register_step_pre_hook(self._before_bare_step))
                     self._hooks.append(optimizer.register_step_post_hook(self._after_bare_step))
 

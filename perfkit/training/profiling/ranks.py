@@ -1,4 +1,4 @@
-"""Brings every rank's measurements to rank 0, every few seconds."""
+"""Brings every rank's measurements to rank 0, every few seconds, over gloo, so that no GPU waits."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
 
+from perfkit.runtime.parallel.groups import everyone
 from perfkit.training.profiling.steps import Step, keep_highest
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Ranks:
 
     def __init__(self, share_batch: bool) -> None:
         self._share_batch = share_batch
+        self._group = everyone("measurements")
         self._own: list[Step] = []
         self._waiting: list[deque[Step]] = [deque() for _ in range(dist.get_world_size())]
         self._batches = 0
@@ -56,7 +58,7 @@ class Ranks:
         if self._batches >= self._due_after:
             pace = self._batches / max(now - self._gathered_at, 1e-6)
             due = [max(1, min(int(pace * _GATHER_EVERY_S), 4 * self._due_after, _MOST_BATCHES_BETWEEN))]
-        dist.broadcast_object_list(due, src=0)
+        dist.broadcast_object_list(due, src=0, group=self._group)
         self._batches, self._due_after, self._gathered_at = 0, due[0], now
         if not everyones:
             return []
@@ -75,7 +77,7 @@ class Ranks:
     def collect(self, own: Item) -> list[Item]:
         """Every rank's item, on rank 0. All ranks must call this together."""
         everyones: list[Any] | None = [None] * len(self._waiting) if dist.get_rank() == 0 else None
-        dist.gather_object(own, everyones, dst=0)
+        dist.gather_object(own, everyones, dst=0, group=self._group)
         return everyones or []
 
     def remainder(self) -> list[Step]:

@@ -82,7 +82,7 @@ class Recording:
         self._trainer, self._log = trainer, RunLog(trainer)
         self._batch_size_fn, self._length_fn = options.batch_size_fn, options.length_fn
         self._series, self._summary = Series(options.log_every), Summary()
-        self._ranks = Ranks(share_batch(trainer)) if several_ranks(trainer.world_size) else None
+        self._ranks: Ranks | None = None
         self._step: Step | None = None
         self._batches = 0
         self._trained = False
@@ -108,9 +108,11 @@ class Recording:
     @_harmless
     def _begin(self, devices: list[torch.device], peak_tflops: float | None) -> None:
         trainer = self._trainer
+        self._loop = trainer.fit_loop.epoch_loop
+        if several_ranks(trainer.world_size):
+            self._ranks = Ranks(share_batch(trainer))
         self._growth = GrowthWatch(devices)
         self._peak_tflops = peak_tflops_of(trainer, devices, peak_tflops)
-        self._loop = trainer.fit_loop.epoch_loop
         self._planners = [callback for callback in trainer.callbacks if hasattr(callback, "_planning")]  # type: ignore[attr-defined]
         # If training_step takes the loader's iterator, its batch is known only afterwards.
         self._fetches_by_itself = hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper")
@@ -161,6 +163,11 @@ class Recording:
             self._clock.enter(PAUSED)
             self._surveys.end(None if self._may_have_changed else self._shape)
         step.memory = self._memory.end()
+        if self._memory.unreported:
+            self._warn_once(
+                f"The allocator of {min(self._memory.unreported)} does not report to torch's profiler, so "
+                "StepProfiler adds up the sizes of the tensors that backward needs. The true peak is higher."
+            )
         if step.metered:
             self._clock.leave()
         step.flops, step.peak_tflops = self._surveys.flop_model.flops(self._shape), self._peak_tflops

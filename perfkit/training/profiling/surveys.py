@@ -12,7 +12,7 @@ import torch
 
 from perfkit.formats.step_profile import ModuleCost
 from perfkit.measure.module_survey import ModuleSurvey
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
 from perfkit.training.profiling.flop_model import BatchShape, FlopModel
 
 if TYPE_CHECKING:

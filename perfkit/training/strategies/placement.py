@@ -11,9 +11,10 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from perfkit._torch.features import require
 from perfkit.errors import PerfkitError
 from perfkit.formats.placement_plan import ROOT, PlacementPlan
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
 from perfkit.runtime.placement.assignment import Assignment, assign, assign_plan
 from perfkit.runtime.placement.clipping import clip_by_norm
 from perfkit.runtime.placement.devices import CPU, can_autocast
@@ -51,6 +52,7 @@ class PlacementMixin(_Strategy):
     def __init__(
         self, placement: PlacementSource = "auto", *, devices: Sequence[DeviceName] | int | None = None
     ) -> None:
+        require("PlacementStrategy")
         self._request = read_request(placement, devices)
         super().__init__(device=CPU)
         self.plan: PlacementPlan | None = self._request.plan

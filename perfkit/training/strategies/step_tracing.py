@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from functools import partial
 from typing import Any
 
 from perfkit.errors import PerfkitError, PerfkitWarning
@@ -13,8 +14,12 @@ from perfkit.training.checkpointing.controller import Controller, Setting
 from perfkit.training.checkpointing.rehearsal import Rehearsal
 
 
-def trace_training_step(trainer: Any, batch: Any, batch_idx: int) -> StepGraph:
-    """It recomputes all it can meanwhile, so a step that only fits with checkpointing can be traced."""
+def trace_training_step(trainer: Any, batch: Any, batch_idx: int, *, warm_up: bool = True) -> StepGraph:
+    """It recomputes all it can meanwhile, so a step that only fits with checkpointing can be traced.
+
+    A first run loads kernels and allocates workspaces, so only a graph whose times go unused may skip
+    `warm_up`.
+    """
     model = trainer.lightning_module
     parameters = inspect.signature(model.training_step).parameters
     if "dataloader_iter" in parameters:
@@ -23,9 +28,10 @@ def trace_training_step(trainer: Any, batch: Any, batch_idx: int) -> StepGraph:
             "batches. Give a mapping from module name to device."
         )
     takes_index = len(parameters) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
-    controller = Controller(Budget(least=True), Setting(model, lambda: trainer.optimizers))
     rehearsal = Rehearsal(trainer, (batch, batch_idx) if takes_index else (batch,), {}, batch)
-    step = rehearsal.run(lambda: controller.traced_step(batch))
+    for _ in range(1 + warm_up):
+        controller = Controller(Budget(least=True), Setting(model, lambda: trainer.optimizers))
+        step = rehearsal.run(partial(controller.traced_step, batch))
     with warnings.catch_warnings():  # Beside a profiler, memory is estimated, which is enough here.
         warnings.simplefilter("ignore", PerfkitWarning)
         return controller.planner_for(step).graph

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.tuning_state import Failure, TuningState
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
 from perfkit.runtime.tensors import shapes_in
 from perfkit.tracking.store import brief
 from perfkit.training.run_log import RunLog

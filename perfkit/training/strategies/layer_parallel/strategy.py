@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
-from torch.distributed.utils import _sync_module_states, _verify_param_shape_across_processes
 from torch.optim import Optimizer
 
+from perfkit._torch.distributed import sync_module_states, verify_parameter_shapes
+from perfkit._torch.features import require
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.files import parse_json
 from perfkit.formats.names import lineage
 from perfkit.formats.parallel_plan import ParallelPlan, PlannedLayer
+from perfkit.patches import Patches
 from perfkit.runtime.parallel.choices import Choices
 from perfkit.runtime.parallel.gradients import BUCKET_BYTES
-from perfkit.runtime.parallel.groups import everyone
+from perfkit.runtime.parallel.groups import abort_device_groups, everyone
 from perfkit.runtime.parallel.split_model import SplitModel
 from perfkit.runtime.parallel.weights import why_not_cut
-from perfkit.runtime.patches import Patches
 from perfkit.runtime.tensors import shapes_in
 from perfkit.training.run_log import RunLog
 from perfkit.training.strategies.layer_parallel.request import PlanSource, check_trainable, read_request
@@ -78,6 +79,7 @@ class LayerParallelMixin(_Strategy):
         timeout: timedelta = default_pg_timeout,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
     ) -> None:
+        require("LayerParallelStrategy")
         self._request = read_request(plan)
         super().__init__(
             process_group_backend=process_group_backend, timeout=timeout, start_method=start_method
@@ -116,8 +118,8 @@ class LayerParallelMixin(_Strategy):
         model, trainer = self._module, self._module.trainer
         check_trainable(trainer)
         choices = self._first_choices()
-        _verify_param_shape_across_processes(everyone("weights"), list(model.parameters()))
-        _sync_module_states(model, everyone("weights"), BUCKET_BYTES, 0, ())
+        verify_parameter_shapes(everyone("weights"), list(model.parameters()))
+        sync_module_states(model, everyone("weights"), BUCKET_BYTES, 0, ())
         self._split = SplitModel(model, lambda: self.optimizers, self._obstacle())
         self._split.choices = choices
         self._log, self._plan_is_logged = RunLog(trainer), False
@@ -243,4 +245,6 @@ class LayerParallelMixin(_Strategy):
         self._patches.undo()
         if split is not None:
             split.weights.release(after_failure=self._has_failed)
+            if self._has_failed:
+                abort_device_groups()
         super().teardown()

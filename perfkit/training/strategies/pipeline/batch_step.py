@@ -18,13 +18,14 @@ from torch import Tensor
 
 from perfkit.errors import PerfkitError
 from perfkit.measure.trace_log import Stamp
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
 from perfkit.runtime.pipeline.backward import Graph
 from perfkit.runtime.pipeline.microbatches import Microbatch
 from perfkit.runtime.pipeline.run import Journal, Run
 from perfkit.runtime.pipeline.skeleton import fresh_copy
 from perfkit.runtime.pipeline.stage import Parcel
 from perfkit.runtime.pipeline.state import Change, State
+from perfkit.runtime.recompute.recording import with_forwards_kernels
 from perfkit.training.strategies.pipeline.cautions import TargetCounts
 from perfkit.training.strategies.pipeline.logs import Logged, logged, merged_logs, merged_outputs
 
@@ -86,8 +87,9 @@ class BatchStep:
         finally:
             patches.undo()
         report = Report(wall_ms=start.ms_until(self._stamp()))
+        # NCCL's wait for a neighbour blocks only the device, until a stage reads a value.
         for stage, began, ended in self._stamps:
-            report.stage_ms[stage] = report.stage_ms.get(stage, 0.0) + began.ms_until(ended)
+            report.stage_ms[stage] = report.stage_ms.get(stage, 0.0) + began.device_ms_until(ended)
         if self._logs and self.failure is None:
             with self._failure_noted():
                 self._sum_up(report)
@@ -204,7 +206,8 @@ class BatchStep:
 
     def _as_backward(self, stage: int, work: Callable[[], Any]) -> Any:
         """Through the strategy, where a profiler looks for backward."""
-        with self._failure_noted(), self._timed(stage):
+        replays = self._pipeline.recompute is not None
+        with self._failure_noted(), self._timed(stage), with_forwards_kernels() if replays else ExitStack():
             return self._pipeline.trainer.strategy.backward(work, None)
 
     def _trained(self) -> list[torch.nn.Parameter]:

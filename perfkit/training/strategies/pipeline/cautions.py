@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from perfkit._torch.tensors import no_dispatch
 from perfkit.runtime.pipeline.microbatches import Microbatch, rows_of
 
 _MEANING = "A pipeline step accumulates gradients over its micro-batches, each weighted by its samples"
@@ -79,7 +79,7 @@ class TargetCounts:
             if name in ("cross_entropy", "nll_loss") and kwargs.get("reduction") == "mean" and len(args) > 1:
                 target = args[1]
                 if type(target) is Tensor and not target.is_floating_point() and target.numel() > samples:
-                    with torch._C._DisableTorchDispatch():
+                    with no_dispatch():
                         self._counts[index] = (target != kwargs.get("ignore_index", -100)).sum(), samples
 
         return watch

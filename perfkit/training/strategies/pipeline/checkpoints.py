@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from perfkit._torch.tensors import tree_map_only
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.runtime.pipeline.wire import Wire
 from perfkit.runtime.placement.weights import move_optimizer_state
@@ -78,8 +78,11 @@ def load_own_state(optimizers: Sequence[Optimizer], states: Sequence[Any], own: 
     move_optimizer_state(optimizers)
 
 
-def mapped(path: Any, checkpoint_io: Any, weights_only: bool | None) -> dict[str, Any] | None:
-    """A local file of Lightning's own is mapped, so that a rank reads only its part into memory."""
+def mapped(path: Any, checkpoint_io: Any, weights_only: bool | None = False) -> dict[str, Any] | None:
+    """A local file of Lightning's own is mapped, so that a rank reads only its part into memory.
+
+    Before 2.6, Lightning gives no `weights_only`, and loads any object.
+    """
     is_stock = type(checkpoint_io).__name__ == "TorchCheckpointIO"
     if not is_stock or not isinstance(path, str | os.PathLike) or not zipfile.is_zipfile(path):
         return None

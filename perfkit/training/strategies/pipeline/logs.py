@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from perfkit._torch.tensors import no_torch_function
 from perfkit.runtime.pipeline.run import Model
 
 
@@ -23,7 +24,7 @@ class Logged(NamedTuple):
 def logged(model: Model, arguments: dict[str, Any], on_host: bool) -> Logged:
     """From the arguments of `self.log`."""
     name, value, metric = arguments.pop("name"), arguments.pop("value"), None
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         if isinstance(value, nn.Module) and id(value) in model.names:
             metric, value = model.names[id(value)], getattr(value, "_forward_cache", None)
         if isinstance(value, Tensor):

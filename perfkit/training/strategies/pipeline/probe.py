@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from perfkit._torch.autograd import top_saved_tensor_hooks
+from perfkit._torch.dispatch import DispatchMode, OpOverload
+from perfkit._torch.distributed import COLLECTIVE_NAMESPACES
+from perfkit._torch.tensors import tree_map_only
 from perfkit.measure.trace_log import Stamp
 from perfkit.planning.pipeline.outline import Position
 from perfkit.runtime.pipeline.absent import Absent, tensors_among
@@ -210,7 +212,7 @@ class Inspection(Probe):
     @contextmanager
     def watching(self, name: str, used: list[Tensor], operands: list[Tensor], inputs: Any) -> Iterator[None]:
         at = len(self.positions) - 1
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        hooks = top_saved_tensor_hooks()
         if hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint":
             first = self._regions.setdefault(hooks[0], at)
             self._obstacles.append((first, at, "it is inside a region of torch.utils.checkpoint"))
@@ -226,7 +228,7 @@ class Inspection(Probe):
             self._event_name = ""
 
     def see(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if func.namespace in ("c10d", "_c10d_functional"):
+        if func.namespace in COLLECTIVE_NAMESPACES:
             raise collective_error(str(func))
         at, info = len(self.positions) - 1, ops.describe(func)
         read = distinct_storages(ops.operands(args, kwargs))
@@ -266,7 +268,7 @@ class Inspection(Probe):
         self._obstacles += [(cut - 1, cut, cause) for cut in self._aliased_at.get(storage, ())]
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, inspection: Inspection) -> None:
@@ -274,5 +276,5 @@ class _Watcher(TorchDispatchMode):
         self._inspection = inspection
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_plain = isinstance(func, torch._ops.OpOverload) and Absent not in types
+        is_plain = isinstance(func, OpOverload) and Absent not in types
         return self._inspection.see(func, args, kwargs or {}) if is_plain else func(*args, **kwargs or {})

@@ -13,17 +13,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from perfkit._torch.modules import buffers_of, is_compiled, wrap_total_norm
 from perfkit.errors import BudgetError, PerfkitError, PerfkitWarning
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.sizes import format_size
+from perfkit.patches import Patches
 from perfkit.planning.pipeline.outline import Layout, Split
-from perfkit.runtime.patches import Patches
 from perfkit.runtime.pipeline.collectives import guard_collectives
 from perfkit.runtime.pipeline.microbatches import Microbatch, sliced, split_by
 from perfkit.runtime.pipeline.randomness import Randomness
 from perfkit.runtime.pipeline.run import Model
 from perfkit.runtime.pipeline.stage import Stages
-from perfkit.runtime.pipeline.units import find_units, glue_modules, intercepted, is_compiled, is_metric
+from perfkit.runtime.pipeline.units import find_units, glue_modules, intercepted, is_metric
 from perfkit.runtime.pipeline.weights import Weights
 from perfkit.runtime.pipeline.wire import Wire
 from perfkit.runtime.tensors import shapes_in
@@ -90,7 +91,7 @@ class Pipeline:
         patches = Patches()
         self._until_the_end.callback(patches.undo)
         guard_collectives(patches, lambda: self.weights.is_in_step and not self.wire.is_talking)
-        patches.wrap(torch.nn.utils.clip_grad, "_get_total_norm", self._total_norm)
+        wrap_total_norm(patches, self._total_norm)
         patches.wrap(torch.nn.utils, "clip_grad_value_", clip_values)
         for metric in filter(is_metric, module.modules()):  # Each rank's is complete.
             if hasattr(metric, "distributed_available_fn"):
@@ -324,7 +325,7 @@ class Pipeline:
         """Backward needs such a buffer as it was, although the next micro-batch has written it since."""
         for name in self.findings.renewed_buffers:
             path, _, attribute = name.rpartition(".")
-            buffers = self.module.get_submodule(path)._buffers
+            buffers = buffers_of(self.module.get_submodule(path))
             buffers[attribute] = buffers[attribute].detach().clone()
         return bool(self.findings.renewed_buffers)
 

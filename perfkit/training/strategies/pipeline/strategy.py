@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from perfkit._torch.features import require
 from perfkit.errors import PerfkitError
 from perfkit.formats.placement_plan import PlacementPlan
-from perfkit.runtime.patches import Patches
+from perfkit.patches import Patches
 from perfkit.runtime.pipeline import building
 from perfkit.runtime.pipeline.microbatches import Splitter
 from perfkit.runtime.pipeline.randomness import Randomness
@@ -65,6 +66,7 @@ class PipelineMixin(_Strategy):
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
     ) -> None:
+        require("PipelineStrategy")
         self._request = request.read_request(split, microbatches, schedule, split_batch, timeout)
         super().__init__(
             timeout=self._request.timeout,
@@ -226,13 +228,13 @@ class PipelineMixin(_Strategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         super().save_checkpoint(checkpoint | checkpoints.note_of(self.plan), filepath, storage_options)
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         pipeline = self.pipeline
         is_large = pipeline and (
             pipeline.weights.may_not_be_whole or building.has_meta_tensors(pipeline.module)
         )
-        mapped = is_large and checkpoints.mapped(checkpoint_path, self.checkpoint_io, weights_only)
-        return mapped or super().load_checkpoint(checkpoint_path, weights_only)
+        mapped = is_large and checkpoints.mapped(checkpoint_path, self.checkpoint_io, *args, **kwargs)
+        return mapped or super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if (pipeline := self.pipeline) is None:
@@ -262,7 +264,7 @@ class PipelineMixin(_Strategy):
         if is_lost:
             self._end_children()
         elif self._is_together:  # Messages may be left in the old groups.
-            pipeline.wire.close()
+            pipeline.wire.close(after_failure=True)
             pipeline.wire = pipeline.weights.wire = Wire(self.root_device, self._request.timeout)
 
     def _end_children(self) -> None:
@@ -280,7 +282,7 @@ class PipelineMixin(_Strategy):
             if watchdog is not None:
                 stack.callback(watchdog.stop)
             if pipeline is not None:
-                stack.callback(pipeline.wire.close)
+                stack.callback(pipeline.wire.close, after_failure=not self._is_together)
                 pipeline.close(self._is_together)
         self._layer_sync = None  # It was never applied: there is one copy of the model.
         super().teardown()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,19 +15,22 @@ import numpy as np
 import torch
 from torch import nn
 
+from perfkit._torch import compiler
+from perfkit._torch.modules import BUFFERS, NormWithStatistics
 from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import Channel
 from perfkit.formats.sizes import MIB
 from perfkit.measure.capacity import free_bytes, standing_costs, usable_bytes
 from perfkit.measure.timing import time_calls
 from perfkit.measure.tracer import trace_step
+from perfkit.patches import Patches
 from perfkit.planning.pipeline.outline import Call, Outline, Position, WeightInfo
-from perfkit.runtime.patches import Patches
 from perfkit.runtime.pipeline.microbatches import Microbatch
 from perfkit.runtime.pipeline.run import Model
 from perfkit.runtime.pipeline.skeleton import Spec, fresh_copy
 from perfkit.runtime.pipeline.state import Change, Path, State
 from perfkit.runtime.pipeline.units import is_metric
+from perfkit.runtime.random_state import without_cudnn_dropout
 from perfkit.runtime.tensors import tensors_in
 from perfkit.runtime.untouched import snapshot
 from perfkit.training.strategies.pipeline import cautions
@@ -44,6 +46,7 @@ _ALIKE = 1.3  # Ranks whose speeds differ by less are taken to differ by noise.
 _SAMPLE_BYTES = 4 * MIB
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5}
 _HALF_TOLERANCE = 2e-2
+_REDUCED_TOLERANCE = {"tf32": 5e-3, "bf16": _HALF_TOLERANCE}  # where float32 kernels round their operands
 
 
 @dataclass
@@ -61,9 +64,10 @@ class Findings:
 def _without_trace(pipeline: Pipeline) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(pipeline.weights.lending(copies=True))
+        stack.enter_context(without_cudnn_dropout(pipeline.module))
         stack.enter_context(snapshot(pipeline.module))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if "torch._dynamo" in sys.modules:
+        if compiler.is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         patches = Patches()
         stack.callback(patches.undo)
@@ -101,7 +105,7 @@ def inspect_step(pipeline: Pipeline, batch: Any, pieces: list[Microbatch]) -> Fi
         for name, unit in model.units.items()
     }
     outline = Outline(type(pipeline.module).__name__, inspection.positions, weights, own)
-    norms = tuple(f"{n}." for n, m in model.modules.items() if isinstance(m, nn.modules.batchnorm._NormBase))
+    norms = tuple(f"{n}." for n, m in model.modules.items() if isinstance(m, NormWithStatistics))
     metrics = tuple(f"{name}." for name, module in model.modules.items() if is_metric(module))
     written = {change.name for change in changes} | inspection.written
     written = {name for name in written if not name.startswith(norms + metrics)}
@@ -130,7 +134,7 @@ def _unit_attributes(model: Model, changes: list[Change]) -> list[tuple[str, str
     return sorted(
         (unit_of[model.modules[path]], path, attribute)
         for path, attribute in places
-        if model.modules[path] in unit_of and attribute != "_buffers"
+        if model.modules[path] in unit_of and attribute != BUFFERS
     )
 
 
@@ -157,9 +161,20 @@ def _is_mean_of_parts(
 
     dtypes = {weight.spec.dtype for weight in pipeline.weights if weight.spec.dtype.is_floating_point}
     tolerance = max((_TOLERANCE.get(dtype, _HALF_TOLERANCE) for dtype in dtypes), default=0.0)
+    if torch.float32 in dtypes:
+        modes = _float32_modes(pipeline.wire.device)
+        tolerance = max(tolerance, *(_REDUCED_TOLERANCE.get(mode, 0.0) for mode in modes))
     if "mixed" in pipeline.trainer.precision:
         tolerance = _HALF_TOLERANCE
     return cautions.is_mean_of_parts(loss_on, batch, pieces, max(tolerance, _TOLERANCE[torch.float32] / 10))
+
+
+def _float32_modes(device: torch.device) -> list[str]:
+    """How products, convolutions and RNNs compute. cuDNN uses TF32 by default."""
+    backends: Any = torch.backends
+    library = backends.cudnn if device.type == "cuda" else backends.mkldnn
+    products = backends.cuda.matmul if device.type == "cuda" else library.matmul
+    return [kind.fp32_precision for kind in (products, library.conv, library.rnn)]
 
 
 def measure_costs(pipeline: Pipeline, piece: Microbatch) -> PipelineCosts:

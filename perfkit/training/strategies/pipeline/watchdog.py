@@ -11,6 +11,8 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from perfkit._torch.distributed import default_store
+
 _LOOK_EVERY_S = 0.5
 _GRACE_S = 15.0  # for the rank to fail by itself, with a traceback and its logs written
 _MEETING_S = 3.0
@@ -20,7 +22,7 @@ class Watchdog:
     """It talks through the job's store, which works whatever state the process groups are in."""
 
     def __init__(self, name: str, rank: int, ranks: int, end_children: Callable[[], None]) -> None:
-        self._store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store().clone())
+        self._store = dist.PrefixStore(name, default_store().clone())
         self._rank, self._ranks, self._end_children = rank, ranks, end_children
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="perfkit-watchdog", daemon=True)

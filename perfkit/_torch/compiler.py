@@ -1,0 +1,81 @@
+"""The internals of `torch.compile`. Most are looked up at the call, since they are slow to import."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+
+from perfkit.patches import Patches
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def is_loaded() -> bool:
+    """False means that nothing has been compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def is_compilers_own(kind: type) -> bool:
+    return kind.__module__.startswith("torch._dynamo")
+
+
+def is_compiled_function(function: Any) -> bool:
+    is_wrapped = hasattr(function, "_torchdynamo_orig_callable")
+    return is_wrapped and not getattr(function, "_torchdynamo_disable", False)
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo leaves it and its callees alone. `torch.compiler.disable` would add a wrapper to each call."""
+    with suppress(AttributeError, TypeError):  # This runs at import. The contract check refuses later.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def forget_compiled_code() -> None:
+    """Compiled code keeps the budget it was compiled under."""
+    torch._dynamo.reset_code_caches()
+
+
+@contextmanager
+def on_compiling(callback: Callable[..., None]) -> Iterator[None]:
+    from torch._dynamo import callback_handler
+
+    callback_handler.register_start_callback(callback)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # `torch.compiler.reset` has done so.
+            callback_handler.remove_start_callback(callback)
+
+
+def compiles_backward() -> bool:
+    from torch._dynamo import compiled_autograd
+
+    return compiled_autograd.compiled_autograd_enabled
+
+
+def memory_budget() -> float:
+    from torch._functorch import config
+
+    return float(config.activation_memory_budget)
+
+
+@contextmanager
+def partitioning(budget: float, choose_saved: Callable[..., Any]) -> Iterator[None]:
+    """Compiles under the budget. `choose_saved(original, graph, ...)` wraps the choice of what to save."""
+    from torch._functorch import config, partitioners
+
+    patches = Patches()
+    patches.wrap(partitioners, "choose_saved_values_set", choose_saved)
+    # The cache could hold this graph as it is partitioned without that patch.
+    with config.patch(activation_memory_budget=budget, enable_autograd_cache=False):
+        try:
+            yield
+        finally:
+            patches.undo()

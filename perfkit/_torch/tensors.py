@@ -1,0 +1,73 @@
+"""The internals of tensors and storages, and trees of tensors."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from perfkit._torch.release import private
+
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+gradient_hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+storage_id: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # the address of its C++ object
+has_storage = private("torch._C:_has_storage")
+is_alias_of = private("torch._C:_is_alias_of")
+can_assign_data = private("torch:_has_compatible_shallow_copy_type")
+make_wrapper = private("torch:Tensor._make_wrapper_subclass")
+no_torch_function = private("torch._C:DisableTorchFunction")
+no_dispatch = private("torch._C:_DisableTorchDispatch")
+disabled_torch_function = private("torch._C:_disabled_torch_function_impl")
+pack_padded_sequence = private("torch:_pack_padded_sequence")
+tree_leaves = private("torch.utils._pytree:tree_leaves")
+tree_map = private("torch.utils._pytree:tree_map")
+tree_map_only = private("torch.utils._pytree:tree_map_only")
+
+# The names under which `__torch_function__` sees torch's own questions about a tensor.
+VERSION, BASE, HAS_STORAGE, GRADIENT_HOOKS = "_version", "_base", "_has_storage", "_backward_hooks"
+HOOK_TABLES = (GRADIENT_HOOKS, "_post_accumulate_grad_hooks")
+CAN_ASSIGN_DATA = "_has_compatible_shallow_copy_type"
+BOOKKEEPING = frozenset((VERSION, BASE, HAS_STORAGE, CAN_ASSIGN_DATA, *HOOK_TABLES, "_grad", "_is_view"))
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A COO tensor's indices and values, whether or not it is coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def is_used_by_a_tensor(storage: UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def is_held(reference: weakref.ref[Tensor]) -> bool:
+    """Whether Python holds the tensor, as opposed to autograd alone. It needs torch 2.10."""
+    tensor, unheld = reference(), object()
+    if tensor is None:
+        return False
+    # What a local variable and a call add to the count depends on Python's version.
+    references = sys.getrefcount(tensor) - sys.getrefcount(unheld)
+    with no_torch_function():
+        return references > (tensor._use_count() > 1)  # type: ignore[attr-defined]  # C++ takes one too.
+
+
+def swap_content(parameter: nn.Parameter, data: Tensor) -> None:
+    """Gives `parameter` another kind of tensor as its content.
+
+    `torch.utils.swap_tensors` would drop the user's hooks and attributes. It also refuses an RNN's
+    weights, and any weight that a graph still refers to, as one does after a failed step.
+    """
+    other = nn.Parameter(data, parameter.requires_grad)
+    internal = {*vars(parameter.data), "_is_param"}
+    attributes = {name: value for name, value in vars(parameter).items() if name not in internal}
+    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
+    parameter.__dict__, other.__dict__ = vars(other) | attributes, vars(parameter)
+    torch._C._swap_tensor_impl(parameter, other)
+    # Setting them again registers them with the new content.
+    parameter._backward_hooks, parameter._post_accumulate_grad_hooks = hooks
