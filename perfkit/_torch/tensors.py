@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from perfkit._torch.release import private
+from perfkit._torch.release import RELEASE, private
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
@@ -34,6 +34,29 @@ VERSION, BASE, HAS_STORAGE, GRADIENT_HOOKS = "_version", "_base", "_has_storage"
 HOOK_TABLES = (GRADIENT_HOOKS, "_post_accumulate_grad_hooks")
 CAN_ASSIGN_DATA = "_has_compatible_shallow_copy_type"
 BOOKKEEPING = frozenset((VERSION, BASE, HAS_STORAGE, CAN_ASSIGN_DATA, *HOOK_TABLES, "_grad", "_is_view"))
+
+
+class _OwningRef(weakref.KeyedRef):
+    """In torch 2.9, C++ owns what Python has let go of, until `_fix_weakref` takes it back."""
+
+    __slots__ = ()
+
+    def __new__(cls, target: Any, callback: Any = None, key: Any = None) -> Any:
+        return super().__new__(cls, target, callback, key)
+
+    def __init__(self, target: Any, callback: Any = None, key: Any = None) -> None:
+        super().__init__(target, callback, key)  # type: ignore[call-arg]
+
+    def __call__(self) -> Any:
+        if (target := super().__call__()) is not None:
+            with no_torch_function():
+                target._fix_weakref()
+        return target
+
+
+# Weak references to a tensor or a storage, as `weakref.ref` and `weakref.KeyedRef` make them.
+weak_ref: Any = weakref.ref if RELEASE >= (2, 10) else _OwningRef
+keyed_weak_ref: Any = weakref.KeyedRef if RELEASE >= (2, 10) else _OwningRef
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

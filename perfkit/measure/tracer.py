@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils.flop_counter import flop_registry
 
 from perfkit._torch.autograd import next_node_number, node_number
-from perfkit._torch.tensors import is_used_by_a_tensor, storage_id
+from perfkit._torch.tensors import is_used_by_a_tensor, storage_id, weak_ref
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.formats.graph import Operand, StepGraph
 from perfkit.measure.cold_steps import starts_cold
@@ -123,7 +123,7 @@ class TracingTape(CheckedTape):
         place = str(storage.device), storage.data_ptr()
         self.log.values.append(ValueEntry((key, output), op, storage.nbytes(), shape, *place, previous))
         if op is not None:
-            self._in_users_hands[index] = weakref.ref(storage)
+            self._in_users_hands[index] = weak_ref(storage)
             self._in_users_hands.pop(-1 if previous is None else previous, None)
 
     # Forward.

@@ -9,7 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from pytorch_lightning.callbacks import Callback, WeightAveraging
+from pytorch_lightning.callbacks import Callback
 from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
@@ -124,10 +124,11 @@ EXACT = {
 }
 WHOLE = {
     "Adafactor": lambda: compare(lambda: Task(Vgg(), lambda p: torch.optim.Adafactor([*p][-6:])), MIXED),
-    "is read outside": lambda: compare(
-        Vgg, MIXED, steps(5), fresh_options=lambda: {"callbacks": WeightAveraging()}
-    ),
 }
+if hasattr(pl.callbacks, "WeightAveraging"):  # since Lightning 2.6
+    WHOLE["is read outside"] = lambda: compare(
+        Vgg, MIXED, steps(5), fresh_options=lambda: {"callbacks": pl.callbacks.WeightAveraging()}
+    )
 
 
 def case(name):

@@ -60,9 +60,7 @@ def through_numpy(tensor):
 
 
 def through_dlpack(tensor):
-    import numpy
-
-    numpy.from_dlpack(tensor.detach())[:4] = 0
+    torch.from_dlpack(tensor.detach()).numpy()[:4] = 0
 
 
 @pytest.mark.parametrize("write", [through_address, through_storage, through_numpy, through_dlpack])

@@ -21,7 +21,7 @@ def texts_of(svg):
     picture = ElementTree.fromstring(svg)
     assert not list(picture.iter("{http://www.w3.org/2000/svg}script"))
     width, height = (float(picture.get(side).removesuffix("pt")) for side in ("width", "height"))
-    smallest = min(map(float, re.findall(r"font-size: ([\d.]+)px", svg)))
+    smallest = min(map(float, re.findall(r"font(?:-size)?:(?: \d00)? ([\d.]+)px", svg)))
     assert smallest * COLUMN_PIXELS / width >= 9 and height * COLUMN_PIXELS / width < 1000
     return "\n".join(text.text for text in picture.iter("{http://www.w3.org/2000/svg}text"))
 

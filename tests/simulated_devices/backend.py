@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 
 import torch
-from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 aten = torch.ops.aten
 COUNT = 4
@@ -167,8 +167,12 @@ def _run_each(op, args, kwargs):
     return results and [_wrap(values, device) for values, device in zip(results, devices, strict=True)]
 
 
-class _Backend(_DummyBackendModule):
+class _Backend:
     """`torch.sim`."""
+
+    is_initialized = is_available = staticmethod(lambda: True)
+    _is_in_bad_fork = staticmethod(lambda: False)
+    current_device = manual_seed_all = staticmethod(lambda *_: 0)
 
     def device_count(self):
         return COUNT
@@ -206,7 +210,12 @@ def _in_low_precision(op):
 
 def install(guard_library=None):
     """Without the compiled guard.cpp, backward has to stay on one thread."""
-    _setup_privateuseone_for_python_backend("sim", backend_module=_Backend())
+    if set_up := getattr(backend_registration, "_setup_privateuseone_for_python_backend", None):
+        set_up("sim", backend_module=_Backend())
+    else:  # torch 2.9, which needs guard.cpp
+        torch.utils.rename_privateuse1_backend("sim")
+        torch.utils.generate_methods_for_privateuse1_backend()
+        torch._register_device_module("sim", _Backend())
     if guard_library:
         ctypes.CDLL(guard_library)
     else:

@@ -29,7 +29,9 @@ def test_on_simulated_devices(tmp_path):
     if compiler := shutil.which("g++"):
         guard, torch_folder = str(tmp_path / "guard.so"), Path(torch.__file__).parent
         build = [compiler, "-std=c++20", "-shared", "-fPIC", HERE / "guard.cpp", "-o", guard]
-        subprocess.run([*build, f"-I{torch_folder}/include", f"-L{torch_folder}/lib", "-lc10"], check=True)
+        subprocess.run(
+            [*build, f"-I{torch_folder}/include", f"-L{torch_folder}/lib", "-lc10", "-ltorch_cpu"], check=True
+        )
     run_checks("simulated", PERFKIT_TEST_GUARD=guard)
 
 

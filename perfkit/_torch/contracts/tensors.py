@@ -44,6 +44,18 @@ def check_a_storage_counts_its_tensors() -> None:
     assert not tensors.is_used_by_a_tensor(storage)
 
 
+def check_what_a_weak_reference_gives_may_be_kept() -> None:
+    tensor, freed = torch.ones(4), list[Any]()
+    plain = tensors.weak_ref(tensor.untyped_storage())
+    keyed = tensors.keyed_weak_ref(tensor.untyped_storage(), lambda ref: freed.append(ref.key), "key")
+    storage = keyed()
+    assert tensors.is_used_by_a_tensor(storage)
+    del tensor
+    assert storage is plain() and storage.nbytes() == 16 and not freed
+    del storage
+    assert plain() is None and freed == ["key"]
+
+
 def check_a_sparse_tensor_keeps_its_data_in_parts() -> None:
     sparse = torch.ones(3).to_sparse()
     assert not tensors.has_storage(sparse)

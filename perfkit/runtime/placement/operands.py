@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from perfkit._torch.autograd import redispatch_backward
 from perfkit._torch.dispatch import function_modes, pop_function_mode, push_function_mode
-from perfkit._torch.tensors import CAN_ASSIGN_DATA, base_of, is_alias_of, pack_padded_sequence
+from perfkit._torch.tensors import CAN_ASSIGN_DATA, base_of, is_alias_of, pack_padded_sequence, weak_ref
 from perfkit.runtime.placement.devices import CPU
 
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
@@ -140,7 +140,7 @@ class OperandMover(TorchFunctionMode):
         copy = tensor.to(device)
         if not torch.compiler.is_compiling():
             alive = [(one, other) for one, other in self._twins if one() is not None and other() is not None]
-            self._twins = [*alive, (weakref.ref(tensor), weakref.ref(copy))]
+            self._twins = [*alive, (weak_ref(tensor), weak_ref(copy))]
         return copy
 
     def __torch_function__(

@@ -53,7 +53,8 @@ def draws_as_torch_does() -> bool:
 def _draw(mask: Tensor, p: float, generator: torch.Generator | None) -> Tensor:
     generator = generator or torch.default_generator
     word = _WORDS[mask.dtype]
-    marks = np.from_dlpack(mask.detach().view(-1).view(word))
+    # Through DLPack, since `numpy()` would forbid resizing the mask's own storage.
+    marks = torch.from_dlpack(mask.detach().view(-1).view(word)).numpy()
     one = torch.ones(1, dtype=mask.dtype, device="cpu").view(word).numpy()[0]
     raw_state = generator.get_state()
     state = np.frombuffer(raw_state.numpy(), _STATE, count=1)[0]

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from perfkit._torch.dispatch import sharing_version_counters
 from perfkit._torch.modules import MODULE_CALL
-from perfkit._torch.tensors import has_storage, no_dispatch, version_of
+from perfkit._torch.tensors import has_storage, keyed_weak_ref, no_dispatch, version_of, weak_ref
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.runtime.random_state import RandomState
 from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
@@ -152,7 +152,7 @@ class Tape:
             return None
         storage = inner.untyped_storage()
         value = self._dropped[id(storage)] = Value(None, storage.nbytes(), recipe)
-        value.alive = weakref.KeyedRef(storage, self._on_storage_freed, id(storage))
+        value.alive = keyed_weak_ref(storage, self._on_storage_freed, id(storage))
         value.cached, value.name, value.order = cached, name, self._count
         self._count += 1
         return value
@@ -205,7 +205,7 @@ class Tape:
             raise Unrecordable
         storage = inner.untyped_storage()
         if info.fills and inner.nbytes == storage.nbytes():
-            recipe.target = Source(Value(None, inner.nbytes), target, inner, weakref.ref(target))
+            recipe.target = Source(Value(None, inner.nbytes), target, inner, weak_ref(target))
             recipe.fills = storage.device
         else:
             recipe.target = self._source(target)
@@ -218,14 +218,14 @@ class Tape:
         value = self._value_of(tensor, inner.untyped_storage())
         if value.recipe is None and value.is_original:
             return Source(value, tensor, inner, self._witness_of_kept(value, tensor))
-        return Source(value, tensor, inner, weakref.ref(tensor))
+        return Source(value, tensor, inner, weak_ref(tensor))
 
     def _witness_of_kept(self, value: Value, tensor: Tensor) -> Callable[[], Tensor | None]:
         """The value holds the tensor itself until it is written, which is when that could make a cycle."""
         if value.tensor is None and type(tensor) in PLAIN_TYPES:
             value.tensor = tensor
         if value.tensor is tensor:
-            return weakref.ref(tensor)
+            return weak_ref(tensor)
         return witness_in_handler(tensor)
 
     def _value_of(self, tensor: Tensor, storage: UntypedStorage) -> Value:
