@@ -11,16 +11,17 @@ import torch
 
 from perfkit.patches import Patches
 
+MODULE = "torch._dynamo"  # Every optimizer imports it.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_loaded() -> bool:
     """False means that nothing has been compiled."""
-    return "torch._dynamo" in sys.modules
+    return MODULE in sys.modules
 
 
 def is_compilers_own(kind: type) -> bool:
-    return kind.__module__.startswith("torch._dynamo")
+    return kind.__module__.startswith(MODULE)
 
 
 def is_compiled_function(function: Any) -> bool:

@@ -45,7 +45,7 @@ class _OwningRef(weakref.KeyedRef):
         return super().__new__(cls, target, callback, key)
 
     def __init__(self, target: Any, callback: Any = None, key: Any = None) -> None:
-        super().__init__(target, callback, key)  # type: ignore[call-arg]
+        super().__init__(target, callback, key)
 
     def __call__(self) -> Any:
         if (target := super().__call__()) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ def check_compiled_functions_are_known() -> None:
     assert compiler.is_compiled_function(torch.compile(lambda: None, backend="eager"))
     assert not compiler.is_compiled_function(torch.compiler.disable(lambda: None))
     assert compiler.is_compilers_own(type(torch.compile(torch.nn.Identity(), backend="eager")))
+    assert compiler.MODULE in sys.modules
     assert compiler.is_loaded() and compiler.compiles_backward() is False
 
 

@@ -1,0 +1,1 @@
+"""`perfkit check`: small trainings with each feature on this machine's devices, against plain training."""

@@ -1,0 +1,139 @@
+"""Chooses the checks for this machine's devices, and runs each in processes of its own."""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import torch
+
+from perfkit._torch.features import why_too_old
+from perfkit.cli.self_check import models, one_process, two_ranks
+from perfkit.cli.self_check.processes import ProcessFailed, run_apart
+from perfkit.cli.self_check.verdicts import Skipped
+from perfkit.runtime.placement.devices import accelerators
+
+_TIMEOUT_S = 180
+_PACKAGES = ("perfkit", "torch", "pytorch-lightning", "lightning", "mlflow", "numpy", "numba")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[], str | Skipped]
+    obstacle: str | None = None
+    ranks: int = 1
+    nodes: int = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    seconds: float = 0.0
+    output: str = ""  # of a failure
+
+    def __str__(self) -> str:
+        return f"{self.status:<8}{self.name}: {self.detail}"
+
+
+def describe_machine() -> dict[str, Any]:
+    installed = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions()}
+    names = {
+        str(device): torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        for device in accelerators()
+    }
+    return {
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "packages": {name: installed.get(name) for name in _PACKAGES} | {"torch": str(torch.__version__)},
+        "devices": {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads", **names},
+    }
+
+
+def checks_for(devices: list[str]) -> list[Check]:
+    """`devices` are the accelerators, of which Lightning trains on CUDA and MPS."""
+    kind = torch.device(devices[0]).type if devices else "cpu"
+    kind = kind if kind in ("cuda", "mps") else "cpu"
+    gpus = len(devices) if kind == "cuda" else 0
+    no_mlflow = None if find_spec("mlflow") else "MLflow is not installed"
+    return [
+        Check("torch's internals", one_process.contracts),
+        *_on_one_device(kind),
+        *placement_checks(devices),
+        *_on_two_ranks(gpus),
+        Check("mlflow_logger", one_process.logger, no_mlflow),
+    ]
+
+
+def _on_one_device(kind: str) -> Iterator[Check]:
+    yield Check(f"StepProfiler on {kind}", partial(one_process.profiler, kind))
+    name, train = f"ActivationCheckpointing on {kind}", partial(one_process.checkpointing, kind)
+    yield Check(f"{name}, ResNet", partial(train, models.resnet))
+    yield Check(f"{name}, transformer", partial(train, models.transformer))
+    yield Check(f"{name}, bf16-mixed", partial(train, models.transformer, precision="bf16-mixed"))
+    yield Check(f"{name}, LSTM with verify=True", partial(train, models.lstm, verify=True))
+    searching = partial(train, models.resnet, benchmark=True, deterministic=None)
+    yield Check(f"{name}, cudnn.benchmark", searching, None if kind == "cuda" else "it needs CUDA")
+    yield Check(f"benchmark on {kind}", partial(one_process.layer_benchmark, kind))
+
+
+def placement_checks(devices: list[str]) -> Iterator[Check]:
+    alone = None if devices else "it needs a second device"
+    with_host = ["cpu", *devices[:1]]
+    for pair in [with_host, *([devices[:2]] if len(devices) > 1 else [])]:
+        yield Check(f"PlacementStrategy on {' and '.join(pair)}", partial(one_process.placement, pair), alone)
+    some = devices[:2] if len(devices) > 1 else with_host
+    where = " and ".join(some)
+    yield Check(f'PlacementStrategy("auto") on {where}', partial(one_process.placement_search, some))
+    yield Check(f"PlacementTuner on {where}", partial(one_process.placement_tuner, some), alone)
+
+
+def _on_two_ranks(gpus: int) -> Iterator[Check]:
+    # Two ranks share one GPU as two nodes would. NCCL refuses that.
+    backend, nodes = "nccl" if gpus > 1 else "gloo", 2 if gpus == 1 else 1
+    where = {"accelerator": "cuda" if gpus else "cpu", "devices": 2 // nodes, "num_nodes": nodes}
+    absent = None if torch.distributed.is_available() else "this torch has no torch.distributed"
+
+    def check(feature: str, variant: str, function: Callable[..., str], *arguments: Any) -> Check:
+        name = f"{feature} on 2 {where['accelerator']} ranks over {backend}, {variant}"
+        obstacle = absent or (why_too_old(feature) if feature != "DDP" else None)
+        return Check(name, partial(function, where, backend, *arguments), obstacle, 2, nodes)
+
+    yield check("DDP", "with both callbacks", two_ranks.ddp)
+    yield check("PipelineStrategy", "1f1b with the tuner", two_ranks.pipeline, "1f1b", "tuner")
+    yield check(
+        "PipelineStrategy", "interleaved with recompute", two_ranks.pipeline, "interleaved", "checkpointing"
+    )
+    yield check("PipelineStrategy", "zero-bubble", two_ranks.pipeline, "zero-bubble")
+    splits = {"net.0": "height", "net.2": "filter", "net.6": "channel", "net.8": "sample"}
+    yield check("LayerParallelStrategy", "by a mapping", two_ranks.layer_parallel, splits)
+    last = check("LayerParallelStrategy", "auto", two_ranks.layer_parallel, "auto")
+    yield last
+    if gpus < 2:
+        yield replace(last, name="The strategies over nccl", obstacle="it needs two GPUs")
+
+
+def run(check: Check) -> Result:
+    if check.obstacle:
+        return Result(check.name, "skipped", check.obstacle)
+    began = time.monotonic()
+    try:
+        found = run_apart(_call, check.run, seconds=_TIMEOUT_S, ranks=check.ranks, nodes=check.nodes)
+    except ProcessFailed as failure:
+        cause = str(failure).replace("CheckFailed: ", "")
+        return Result(check.name, "failed", cause, round(time.monotonic() - began, 1), failure.details)
+    if isinstance(found, Skipped):
+        return Result(check.name, "skipped", found.reason)
+    return Result(check.name, "passed", found, round(time.monotonic() - began, 1))
+
+
+def _call(function: Callable[[], str | Skipped]) -> str | Skipped:
+    return function()  # Its module is the one that `run_apart` loads ahead.
