@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import json
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -20,7 +22,8 @@ from mlflow.utils.git_utils import get_git_commit
 from perfkit.errors import PerfkitError
 from perfkit.tracking import spool as records
 from perfkit.tracking.spool import Spool
-from perfkit.tracking.store import MOVABLE_TAG, brief
+from perfkit.tracking.store import MOVABLE_TAG, Store, find_run
+from perfkit.tracking.trouble import Refusal, Trouble, brief, diagnose, http_status
 
 KEY_TAG = "perfkit.run_key"
 # MLflow's parameters cannot change, so a later value goes in a tag with this prefix.
@@ -28,9 +31,18 @@ CHANGED_PREFIX = "perfkit.changed."
 
 
 class Delivery:
-    def __init__(self, spool: Spool, report: Callable[[str, Any], None]) -> None:
-        self.spool, self.header, self.store = spool, spool.read_header(), spool.store()
-        self._report = report
+    def __init__(
+        self,
+        spool: Spool,
+        store: Store,
+        report: Callable[[str, Any], None],
+        uploading: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """`uploading(size)` surrounds each upload."""
+        self.spool, self.header, self.store = spool, spool.read_header(), store
+        self._report, self._uploading = report, uploading
+        self._refused: dict[Path, Trouble] = {}  # Artifacts, which must not hold up the rest.
+        self._takes_colons = True
         self._offset = spool.delivered()
         self._client: MlflowClient | None = None
         self._run: Run | None = None
@@ -43,6 +55,14 @@ class Delivery:
             self._client = self.store.client()
         return self._client
 
+    @property
+    def refusal(self) -> Trouble | None:
+        """Why an artifact stays in the spool, if one does."""
+        return next(iter(self._refused.values()), None)
+
+    def try_refused_again(self) -> None:
+        self._refused.clear()
+
     def send_some(self) -> bool:
         """Sends the next piece, and says whether there was one."""
         try:
@@ -50,9 +70,8 @@ class Delivery:
                 self._open_run()
             if self._send_records():
                 return True
-            for folder in self.spool.artifacts()[:1]:
-                self.client.log_artifacts(self._run_id, str(folder))
-                shutil.rmtree(folder)
+            if folder := next((it for it in self.spool.artifacts() if it not in self._refused), None):
+                self._upload(folder)
                 return True
         except Exception:
             self._run = None  # It may have been deleted, or the server replaced.
@@ -79,51 +98,86 @@ class Delivery:
         assert self._run
         return str(self._run.info.run_id)
 
+    def _upload(self, folder: Path) -> None:
+        files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
+        try:
+            with self._uploading(sum((folder / file).stat().st_size for file in files)):
+                self.client.log_artifacts(self._run_id, str(folder))
+        except Exception as error:
+            cause, remedy = diagnose(error, self.store.uri)
+            if not remedy:
+                raise
+            self._refused[folder] = Trouble(f"{', '.join(map(Path.as_posix, files))}: {cause}", remedy)
+            return
+        # An earlier version of the same file must not replace this one later.
+        outdated = [earlier for earlier in self._refused if any((earlier / file).is_file() for file in files)]
+        for done in (*outdated, folder):
+            self._refused.pop(done, None)
+            shutil.rmtree(done)
+
     def _open_run(self) -> None:
         header = self.header
         if header.must_exist:
             run = self._active_run(header.run_key)
             if run is None:
-                raise PerfkitError(f"it has no run {header.run_key}, or that run was deleted")
+                raise Refusal(
+                    f"it has no run {header.run_key} that this user may read, or that run was deleted",
+                    "Check the id, restore the run, or ask the server's admin for the permission.",
+                )
         else:
             # A spawned trainer and its parent may both be looking for the run.
-            lock = self.spool.folder.parent / f"{header.run_key}.lock"
-            with FileLock(lock):
-                run = self._find_or_create_run()
-            lock.unlink(missing_ok=True)
-        tags = {key: value for key, value in self._tags().items() if key not in run.data.tags}
-        if header.must_exist:
-            tags = self._tags()
-        for key, value in tags.items():
-            self.client.set_tag(run.info.run_id, key, value)
+            lock = self.spool.folder.parent / f"{hashlib.sha256(header.run_key.encode()).hexdigest()}.lock"
+            try:
+                with FileLock(lock):
+                    run = self._find_or_create_run()
+            finally:
+                with contextlib.suppress(OSError):
+                    lock.unlink()
         self._run, self._params = run, dict(run.data.params)
+        tags = self._tags().items()
+        self._send("tags", [RunTag(k, v) for k, v in tags if header.must_exist or k not in run.data.tags])
         self._report("run", [run.info.run_id, run.info.experiment_id])
 
     def _tags(self) -> dict[str, str]:
         return {clean_key(k): _clean_text(v, limits.MAX_TAG_VAL_LENGTH) for k, v in self.header.tags.items()}
 
     def _active_run(self, run_id: str) -> Run | None:
-        try:
-            run = self.client.get_run(run_id)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
-        return run if run.info.lifecycle_stage == "active" else None
+        run = find_run(self.client, run_id)
+        return run if run and run.info.lifecycle_stage == "active" else None
 
     def _find_or_create_run(self) -> Run:
         header = self.header
-        experiment_id = self._experiment_id()
+        with self._naming_the_experiment():
+            experiment_id = self._experiment_id()
         found = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{header.run_key}'")
+        # The key from a checkpoint may be the id of a run that perfkit did not create.
         if run := found[-1] if found else self._active_run(header.run_key):
             return run
-        tags = self._tags() | {KEY_TAG: header.run_key}
+        # A refused tag would cost the whole run here. Those with colons follow, in `_open_run`.
+        tags = {key: value for key, value in self._tags().items() if ":" not in key}
+        tags[KEY_TAG] = header.run_key
         if commit := get_git_commit(tags.get("mlflow.source.name", "")):
             tags.setdefault("mlflow.source.git.commit", commit)
         if header.run_name:
             tags["mlflow.runName"] = _clean_text(header.run_name, limits.MAX_ENTITY_KEY_LENGTH)
         self._created_run = True
-        return self.client.create_run(experiment_id, header.created_ms, tags)
+        with self._naming_the_experiment():
+            return self.client.create_run(experiment_id, header.created_ms, tags)
+
+    @contextlib.contextmanager
+    def _naming_the_experiment(self) -> Iterator[None]:
+        try:
+            yield
+        except MlflowException as error:
+            name, cause = self.header.experiment, brief(error, self.store.uri)
+            elsewhere = "or choose another with `perfkit sync --experiment NAME`."
+            if http_status(error) == 403:
+                remedy = f"This user may not log to the experiment {name!r}. Ask the admin, {elsewhere}"
+            elif error.error_code == "INVALID_PARAMETER_VALUE" and self.store.scheme == "databricks":
+                remedy = f"On Databricks, name an experiment by its path, as in /Shared/{name}, {elsewhere}"
+            else:
+                raise
+            raise Refusal(cause, remedy) from None
 
     def _experiment_id(self) -> str:
         wanted, root = self.header.experiment, self.store.artifact_root
@@ -182,6 +236,9 @@ class Delivery:
 
     def _send_params(self, given: dict[str, str]) -> None:
         params = {clean_key(k): _clean_text(v, limits.MAX_PARAM_VAL_LENGTH) for k, v in given.items()}
+        for key in params.keys() - self._params.keys():
+            if not self._takes_colons and (stored := key.replace(":", "_")) in self._params:
+                self._params[key] = self._params[stored]
         new = {key: value for key, value in params.items() if key not in self._params}
         changed = {key: value for key, value in params.items() if self._params.get(key, value) != value}
         self._send("params", [Param(key, value) for key, value in new.items()])
@@ -192,16 +249,31 @@ class Delivery:
         """One bad item makes MLflow drop its whole batch, so a refused batch is halved."""
         if not items:
             return
+        error = self._log_batch(kind, items if self._takes_colons else list(map(_without_colons, items)))
+        if error is None:
+            return
+        if len(items) > 1:
+            self._send(kind, items[: len(items) // 2])
+            self._send(kind, items[len(items) // 2 :])
+        elif self._takes_colons and ":" in items[0].key and _is_about_names(error):
+            self._takes_colons = False
+            self._report("notice", "This MLflow store refuses `:` in a key, so it becomes `_`.")
+            if kind == "params":
+                self._send_params({items[0].key: items[0].value})
+            else:
+                self._send(kind, items)
+        else:
+            self._report("notice", f"MLflow refused {items[0].key!r}: {brief(error, self.store.uri)}")
+
+    def _log_batch(self, kind: str, items: list[Any]) -> MlflowException | None:
+        """Gives the error if the store refuses an item, and raises any other."""
         try:
             self.client.log_batch(self._run_id, **{kind: items}, synchronous=True)
         except MlflowException as error:
             if error.error_code != "INVALID_PARAMETER_VALUE" or not self._active_run(self._run_id):
                 raise
-            if len(items) == 1:
-                self._report("notice", f"MLflow refused {items[0].key!r}: {brief(error)}")
-            else:
-                self._send(kind, items[: len(items) // 2])
-                self._send(kind, items[len(items) // 2 :])
+            return error
+        return None
 
     def _set_status(self, status: str, ms: int) -> None:
         info = self.client.get_run(self._run_id).info
@@ -217,6 +289,18 @@ def clean_key(key: str) -> str:
     """The nearest key that MLflow accepts."""
     parts = re.sub(r"[^/\w.\- :]", "_", key)[: limits.MAX_ENTITY_KEY_LENGTH].split("/")
     return "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)[: limits.MAX_ENTITY_KEY_LENGTH]
+
+
+def _without_colons(item: Any) -> Any:
+    key = item.key.replace(":", "_")
+    if isinstance(item, Metric):
+        return Metric(key, item.value, item.timestamp, item.step)
+    return type(item)(key, item.value)
+
+
+def _is_about_names(error: MlflowException) -> bool:
+    """Whether MLflow lists the characters that a key may have, and a colon is not among them."""
+    return "may only contain" in str(error) and "colon" not in str(error).partition("may only contain")[2]
 
 
 def _clean_text(text: str, length: int) -> str:

@@ -22,8 +22,6 @@ def recent_points(
     client: MlflowClient, runs: Sequence[Run], keys: Iterable[str], count: int
 ) -> dict[str, dict[str, Points]]:
     """By run id and key, up to `count` points in order. Any other run id gives no keys."""
-    from mlflow.exceptions import MlflowException
-
     chosen = set(keys)
     wanted = [
         (run.info.run_id, metric.key, metric.step)
@@ -37,7 +35,7 @@ def recent_points(
     elif hasattr(store, "get_host_creds"):
         try:
             found = list(_from_server(store, wanted, count))
-        except MlflowException:  # Not every server has that call.
+        except Exception:  # Not every server, client or plugin has that call.
             found = list(_from_whole_histories(client, wanted))
     else:
         found = list(_from_whole_histories(client, wanted))

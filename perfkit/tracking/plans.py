@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from perfkit.errors import PerfkitError
 from perfkit.formats.files import Document, parse_json, read_bytes
 from perfkit.formats.plans import Plan, plan_from_data
-from perfkit.tracking.store import Store
+from perfkit.tracking.store import Store, find_run, tidy_run_id
 
 Kind = TypeVar("Kind", bound=Document)
 
@@ -37,27 +37,26 @@ def resolve_plan(source: Any, kind: type[Kind]) -> Kind:
 
 
 def download(uri: str) -> bytes:
-    match = re.fullmatch(r"runs:/+([\w-]+)/+(.+)", uri, re.IGNORECASE)
+    match = re.fullmatch(r"runs:/+([^/\s]+)/+(.+)", uri, re.IGNORECASE)
     if not match:
         raise PerfkitError(
             f"{uri}: not a run's file. Give runs:/<run id>/plans/checkpoint.json, or the like."
         )
-    run_id, path = match[1].lower(), match[2]
+    run_id, path = tidy_run_id(match[1]), match[2]
     store = Store.chosen()
     with store.reading() as client, tempfile.TemporaryDirectory() as folder:
-        from mlflow.exceptions import MlflowException
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-        try:
-            client.get_run(run_id)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
+        if (run := find_run(client, run_id)) is None:
             raise PerfkitError(
-                f"{uri}: the store {store} has no such run. Check the id, and MLFLOW_TRACKING_URI."
-            ) from None
-        beside = client.list_artifacts(run_id, path.rpartition("/")[0] or None)
+                f"{uri}: the store {store} has no such run, or none that this user may read. "
+                "Check the id, and MLFLOW_TRACKING_URI."
+            )
+        # The client's own calls also ask for logged models, which an MLflow 2 server does not have.
+        files = get_artifact_repository(run.info.artifact_uri)
+        beside = files.list_artifacts(path.rpartition("/")[0] or None)
         if path not in [file.path for file in beside if not file.is_dir]:
-            plans = [file.path for file in client.list_artifacts(run_id, "plans")]
+            plans = [file.path for file in files.list_artifacts("plans")]
             known = ", ".join(plan for plan in plans if plan.endswith(".json")) or "none"
             raise PerfkitError(f"{uri}: the run has no such file. Give one of its plans: {known}.")
-        return read_bytes(client.download_artifacts(run_id, path, folder))
+        return read_bytes(files.download_artifacts(path, folder))

@@ -6,15 +6,10 @@ import contextlib
 import dataclasses
 import difflib
 import functools
-import os
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.checkpoint_plan import CheckpointPlan
@@ -24,7 +19,8 @@ from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.plans import Plan
 from perfkit.report.runs import SERIES, RunRecord, loss_key
 from perfkit.tracking.histories import recent_points
-from perfkit.tracking.store import Store, brief
+from perfkit.tracking.store import Store, default_settings, find_run, is_usual_run_id, tidy_run_id
+from perfkit.tracking.trouble import brief
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -37,15 +33,15 @@ _PLAN_KINDS: dict[str, type[Plan]] = {
     "parallel": ParallelPlan,
 }
 _DOWNLOADS_AT_ONCE = 8
+_EXPERIMENTS_A_SEARCH = 100  # Databricks refuses more.
 
 
 @contextlib.contextmanager
 def store_to_read(tracking_uri: str | None) -> Iterator[Store]:
     """Like `Store.chosen`, but runs in MLflow's old file store can still be read."""
-    uri = (tracking_uri or "").strip() or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
-    folder = url2pathname(urlparse(uri).path) if uri.lower().startswith("file:") else uri
-    holds_runs = os.path.isdir(folder) and any(Path(folder).glob("*/meta.yaml"))
-    with _setting("MLFLOW_ALLOW_FILE_STORE", "true") if holds_runs else contextlib.nullcontext():
+    folder = Store.named(tracking_uri).file_store
+    holds_runs = folder is not None and any(folder.glob("*/meta.yaml"))
+    with default_settings({"MLFLOW_ALLOW_FILE_STORE": "true"} if holds_runs else {}):
         yield Store.chosen(tracking_uri)
 
 
@@ -89,11 +85,16 @@ def latest_experiment_id(store: Store) -> str | None:
     """The experiment of the newest run that StepProfiler timed, or else of the newest run."""
     with store.reading() as client:
         ids = [experiment.experiment_id for experiment in _all_pages(client.search_experiments)]
-        for only in ("metrics.`time/step_ms` >= 0", "") if ids else ():
-            if newest := client.search_runs(
-                ids, only, max_results=1, order_by=["attributes.start_time DESC"]
-            ):
-                return str(newest[0].info.experiment_id)
+        for only in ("metrics.`time/step_ms` >= 0", ""):
+            newest = [
+                run.info
+                for some in _in_groups(ids)
+                for run in client.search_runs(
+                    some, only, max_results=1, order_by=["attributes.start_time DESC"]
+                )
+            ]
+            if newest:
+                return str(max(newest, key=lambda info: info.start_time or 0).experiment_id)
         return None
 
 
@@ -116,7 +117,7 @@ def _plans_of_each(runs: Sequence[Run], store: Store) -> list[dict[str, Plan | s
     def plans_of(run: Run) -> dict[str, Plan | str]:
         plans: dict[str, Plan | str] = {}
         try:
-            files = get_artifact_repository(run.info.artifact_uri, tracking_uri=store.uri)
+            files = get_artifact_repository(run.info.artifact_uri)
             present = {file.path for file in files.list_artifacts("plans")}
             for kind in _PLAN_KINDS:
                 if (path := f"plans/{kind}.json") not in present:
@@ -128,64 +129,55 @@ def _plans_of_each(runs: Sequence[Run], store: Store) -> list[dict[str, Plan | s
                 except PerfkitError as error:
                     plans[kind] = str(error).rstrip(".")
         except Exception as error:
-            return {"": f"the plans cannot be read ({brief(error)})"}
+            return {"": f"the plans cannot be read ({brief(error, store.uri)})"}
         return plans
 
     with (
-        _setting("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false"),
+        default_settings({"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}),
         ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
     ):
         return list(pool.map(plans_of, runs))
 
 
-@contextlib.contextmanager
-def _setting(name: str, value: str) -> Iterator[None]:
-    """One of MLflow's environment variables, unless the user has set it."""
-    is_ours = name not in os.environ
-    os.environ.setdefault(name, value)
-    try:
-        yield
-    finally:
-        if is_ours:
-            del os.environ[name]
-
-
 class _Finder:
+    """Lists experiments and runs only where it must: a team's server has a great many."""
+
     def __init__(self, client: MlflowClient, store: Store, experiment: str | None) -> None:
-        self._client = client
-        known = {found.name: found.experiment_id for found in _all_pages(client.search_experiments)}
-        self._experiment_ids = list(known.values())
+        self._client, self._chosen = client, None
         self.scope = f"The store {store}"
         if experiment is not None:
-            chosen = known.get(experiment) or known.get(experiment.strip()) or experiment.strip()
-            if chosen not in self._experiment_ids:
+            known = self._experiments
+            self._chosen = known.get(experiment) or known.get(experiment.strip()) or experiment.strip()
+            if self._chosen not in known.values():
                 raise PerfkitError(
                     f"{self.scope} has no experiment {experiment!r}. {_nearest(experiment, known)}"
                 )
-            self._experiment_ids, self.scope = [chosen], f"The experiment {experiment!r}"
+            self.scope = f"The experiment {experiment!r}"
+
+    @functools.cached_property
+    def _experiments(self) -> dict[str, str]:
+        return {found.name: found.experiment_id for found in _all_pages(self._client.search_experiments)}
 
     @functools.cached_property
     def runs(self) -> list[Run]:
-        if not self._experiment_ids:
-            return []
-        search = functools.partial(self._client.search_runs, self._experiment_ids)
-        return sorted(_all_pages(search), key=lambda run: run.info.start_time or 0)
+        ids = [self._chosen] if self._chosen else list(self._experiments.values())
+        searches = (functools.partial(self._client.search_runs, some) for some in _in_groups(ids))
+        runs = [run for search in searches for run in _all_pages(search)]
+        return sorted(runs, key=lambda run: run.info.start_time or 0)
 
     def find(self, wanted: str) -> Run:
-        from mlflow.exceptions import MlflowException
-
-        as_id = wanted.strip().lower()
-        if re.fullmatch(r"[0-9a-f]{32}", as_id):
-            try:
-                return self._client.get_run(as_id)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
+        as_id = tidy_run_id(wanted)
+        if is_usual_run_id(as_id) and (run := find_run(self._client, as_id)):
+            return run
+        start = as_id.lower()
         matches = (
-            [run for run in self.runs if run.info.run_name == wanted]
+            [run for run in self.runs if run.info.run_id == as_id]
+            or [run for run in self.runs if run.info.run_name == wanted]
             or [run for run in self.runs if run.info.run_name == wanted.strip()]
-            or [run for run in self.runs if len(as_id) >= 8 and run.info.run_id.startswith(as_id)]
+            or [run for run in self.runs if len(start) >= 8 and run.info.run_id.lower().startswith(start)]
         )
+        if not matches and as_id and (run := find_run(self._client, as_id)):  # in another experiment
+            return run
         if not matches:
             names = {run.info.run_name or run.info.run_id for run in self.runs}
             raise PerfkitError(f"{self.scope} has no run {wanted!r}. {_nearest(wanted, names)}")
@@ -196,6 +188,11 @@ class _Finder:
                 f"Narrow it with --experiment, or give an id (newest first): {ids}."
             )
         return matches[0]
+
+
+def _in_groups(experiment_ids: list[str]) -> Iterator[list[str]]:
+    for start in range(0, len(experiment_ids), _EXPERIMENTS_A_SEARCH):
+        yield experiment_ids[start : start + _EXPERIMENTS_A_SEARCH]
 
 
 def _all_pages(search: Callable[..., Any]) -> list[Any]:

@@ -22,8 +22,11 @@ from filelock import BaseFileLock
 
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.tracking import spool as records
+from perfkit.tracking.redaction import redact_value
 from perfkit.tracking.spool import Spool, SpoolHeader, now_ms, spool_roots
-from perfkit.tracking.store import Store, brief
+from perfkit.tracking.store import Store
+from perfkit.tracking.sync import undelivered_warning
+from perfkit.tracking.trouble import Trouble, brief
 from perfkit.tracking.writer_process import WriterProcess
 
 Point = tuple[int, int, Mapping[str, float]]  # milliseconds since the epoch, step, metrics
@@ -63,7 +66,7 @@ class TrackedRun:
             run_key=run_id or os.urandom(16).hex(),
             must_exist=run_id is not None,
             run_name=run_name and _whole_characters(run_name),
-            tags={_whole_characters(key): _whole_characters(value) for key, value in tags.items()},
+            tags={_whole_characters(key): _whole_characters(self._text(it)) for key, it in tags.items()},
             created_ms=now_ms(),
         )
         self._roots = spool_roots(self.store)
@@ -71,7 +74,7 @@ class TrackedRun:
         self._settled = run_id is not None
         self._said: set[str] = set()
         self._maker = os.getpid()
-        self._notes = [root / f"{self._header.run_key}.continued" for root in self._roots]
+        self._notes = [root / f"{self._header.run_key}.continued" for root in self._roots if not run_id]
         weakref.finalize(self, _remove_notes, self._notes, self._maker)
         self._detach()
 
@@ -103,10 +106,12 @@ class TrackedRun:
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("store", "_roots", "_ids", "_settled", "_said", "_maker", "_notes")
-        return {"_header": self.header} | {name: getattr(self, name) for name in kept}
+        header = self.header.model_copy(update={"tracking_uri": ""})  # The store guards its password.
+        return {"_header": header} | {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._header = self._header.model_copy(update={"tracking_uri": self.store.uri})
         self._detach()
 
     def __enter__(self) -> Self:
@@ -141,7 +146,7 @@ class TrackedRun:
 
     def log_params(self, params: Mapping[str, object]) -> None:
         with self._guarded():
-            self._append([records.PARAMS, now_ms(), {str(key): str(value) for key, value in params.items()}])
+            self._append([records.PARAMS, now_ms(), {str(key): self._text(it) for key, it in params.items()}])
 
     def log_artifact(self, path: str, content: str | bytes) -> None:
         """Logging a path again replaces it."""
@@ -153,19 +158,20 @@ class TrackedRun:
 
     def ids(self) -> tuple[str, str]:
         """The run's id and its experiment's. Unlike logging, this waits for the store and can fail."""
-        deadline = time.monotonic() + _ID_TIMEOUT_S
+        deadline, hurried = time.monotonic() + _ID_TIMEOUT_S, None
         while self._ids is None:
             self._append(deliver=True)
             with self._guarded():
-                if self._writer:
-                    self._writer.hurry()
+                if self._writer and self._writer is not hurried:
+                    (hurried := self._writer).hurry()
                 self._listen()
             if self._ids is None:
-                trouble = self._writer.trouble if self._writer else "nothing can be spooled"
+                trouble = self._writer.trouble if self._writer else Trouble("nothing can be spooled")
                 if trouble or time.monotonic() > deadline:
+                    cause, remedy = trouble or Trouble("no answer")
                     raise PerfkitError(
                         f"The run has no id yet, because the MLflow store {self.store} is failing "
-                        f"({trouble or 'no answer'}). Ask again when it is back."
+                        f"({cause}). {remedy or 'Ask again when it is back.'}"
                     )
                 time.sleep(0.05)
         return self._ids
@@ -191,27 +197,38 @@ class TrackedRun:
             return
         self._start_writer()
         assert self._writer
-        delivered = self._writer.finish()
+        delivered, trouble = self._writer.finish(), self._writer.trouble
         self._relay(self._writer)
-        self._undelivered, self._gave_up_at = (
-            (None, -math.inf) if delivered else (self._spool, time.monotonic())
-        )
-        if not delivered and not self._outage_told:
-            self._warn_of_outage(self._writer.trouble)
+        self._undelivered, self._gave_up_at = None if delivered else self._spool, -math.inf
+        if delivered and self._spool:
+            self._release_lock()
+            self._spool.remove()
+        elif trouble:
+            if not trouble.remedy:  # A permanent error delays nothing, so each stage may try again.
+                self._gave_up_at = time.monotonic()
+            self._warn_of(trouble, again=not self._outage_told)
 
     def _is_still_failing(self) -> bool:
         if writer := self._writer:
             writer.listen()
             self._relay(writer)
+            if writer.uploading:
+                return False
             if writer.trouble:
                 return self._gave_up_at > -math.inf
         return time.monotonic() < self._gave_up_at + _STILL_FAILING_S
 
     def _release(self) -> None:
         atexit.unregister(self.close)
+        self._release_lock()
+        self._forget_spool()
+
+    def _release_lock(self) -> None:
         if self._producer_lock:
             self._producer_lock.release()
-        self._forget_spool()
+
+    def _text(self, value: object) -> str:
+        return redact_value(str(value), self.store.uri)
 
     def _numbers(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         numbers = {}
@@ -248,7 +265,7 @@ class TrackedRun:
                 try:
                     self._open_under(self._roots[0])
                 except (OSError, PerfkitError):
-                    self._open_under(self._roots[1])
+                    self._open_under(self._roots[-1])
             atexit.register(self.close)
         assert self._spool
         return self._spool
@@ -287,7 +304,7 @@ class TrackedRun:
     def _start_writer(self) -> None:
         if self._writer is None:
             self._header, self._settled = self.header, True
-            self._writer = WriterProcess(self._open(), live=True)
+            self._writer = WriterProcess(self._open(), self.store, live=True)
 
     def _listen(self) -> None:
         self._listened_at = time.monotonic()
@@ -301,10 +318,10 @@ class TrackedRun:
             self._start_writer()
             return
         if not running:
-            writer.trouble = writer.trouble or "its writer keeps ending"
+            writer.trouble = writer.trouble or Trouble("its writer keeps ending")
         self._relay(writer)
-        if writer.trouble and "outage" not in self._said:
-            self._warn_of_outage(writer.trouble)
+        if writer.trouble:
+            self._warn_of(writer.trouble)
 
     def _relay(self, writer: WriterProcess) -> None:
         if writer.run_id and writer.experiment_id:
@@ -314,20 +331,15 @@ class TrackedRun:
         while writer.notices:
             self._warn_once(writer.notices.pop(0))
 
-    def _warn_of_outage(self, trouble: str | None) -> None:
+    def _warn_of(self, trouble: Trouble, again: bool = False) -> None:
+        """Each permanent error is told once. So are outages, unless `again`."""
         assert self._spool
-        self._said.add("outage")
-        self._outage_told = True
-        command = "perfkit sync"
-        if self.store.database and self.store.folder != Path("mlruns").absolute():
-            command += f" --tracking-uri {self.store}"
-        warnings.warn(
-            f"The MLflow store {self.store} is failing ({trouble}). What is logged waits in "
-            f"{self._spool.folder}, and is sent if the store is back before the run ends. "
-            f"Otherwise send it with `{command}`.",
-            PerfkitWarning,
-            stacklevel=2,
-        )
+        topic = trouble.remedy or "outage"
+        if again and not trouble.remedy:
+            self._said.discard(topic)
+        if topic not in self._said:
+            self._outage_told |= not trouble.remedy
+            self._warn_once(undelivered_warning(self._spool, self.store, trouble), topic)
 
     def _warn_once(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self._said:
@@ -342,7 +354,8 @@ class TrackedRun:
             try:
                 yield
             except Exception as error:
-                message = f"Something could not be logged to MLflow, and may be lost ({brief(error)})."
+                cause = brief(error, self.store.uri)
+                message = f"Something could not be logged to MLflow, and may be lost ({cause})."
                 self._warn_once(message, topic=type(error).__name__)
 
 
@@ -377,6 +390,6 @@ def _whole_characters(value: object) -> str:
 def _origin() -> dict[str, str]:
     """The tags that MLflow would add if this process made the run itself."""
     tags = {"mlflow.source.name": sys.argv[0] if sys.argv else "", "mlflow.source.type": "LOCAL"}
-    with contextlib.suppress(OSError, KeyError):
+    with contextlib.suppress(OSError, KeyError, ImportError):
         tags["mlflow.user"] = getpass.getuser()
     return tags

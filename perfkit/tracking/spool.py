@@ -15,16 +15,19 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock
+from pydantic import Field
 
 from perfkit.formats.files import Document, write_atomically
 from perfkit.formats.sizes import MIB
 from perfkit.tracking.locks import spool_lock
+from perfkit.tracking.redaction import without_secrets
 from perfkit.tracking.store import Store
 
 # The kinds of record, and what follows the time in each.
@@ -37,12 +40,15 @@ CLOSED = "closed"  # nothing: the process that logged ended in good order
 ROOT_NAME = ".perfkit-spool"
 _MAX_BACKLOG_BYTES = 16 * MIB
 _READ_BYTES = 64 * 1024
+_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+# Windows seeks and then writes, so the writer's system metrics could overwrite training's records.
+_APPENDS_ARE_ATOMIC = sys.platform != "win32"
 
 
 class SpoolHeader(Document):
     format: str = "perfkit.spool"
     version: int = 1
-    tracking_uri: str
+    tracking_uri: str = Field(repr=False)
     # Set where the spool lies beside an embedded database, so that the two can move together.
     database_name: str | None = None
     experiment: str
@@ -61,7 +67,8 @@ def now_ms() -> int:
 def spool_roots(store: Store) -> list[Path]:
     """Where a store's spools go: its own folder, or the user's cache if that cannot be written."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [store.folder / ROOT_NAME, Path(cache, "perfkit", "spool")]
+    own = [store.folder / ROOT_NAME] if store.has_room_in_folder else []
+    return [*own, Path(cache, "perfkit", "spool")]
 
 
 class Spool:
@@ -93,6 +100,8 @@ class Spool:
         database = Store(header.tracking_uri).database
         if database and database.parent / ROOT_NAME == self.folder.parent:
             header = header.model_copy(update={"database_name": database.name})
+        if self.folder.stat().st_mode & 0o077:  # Windows, or a mounted bucket or share.
+            header = header.model_copy(update={"tracking_uri": without_secrets(header.tracking_uri)})
         header.save(self.folder / "header.json")
 
     def read_header(self) -> SpoolHeader:
@@ -109,12 +118,13 @@ class Spool:
         """What a full disk refuses waits in memory, within a bound, for the next call."""
         if len(self._backlog) < _MAX_BACKLOG_BYTES:
             self._backlog += "".join(json.dumps(record) + "\n" for record in records).encode()
-        file = os.open(self._records, os.O_WRONLY | os.O_APPEND)
-        try:
-            while self._backlog:
-                self._backlog = self._backlog[os.write(file, self._backlog) :]
-        finally:
-            os.close(file)
+        with contextlib.nullcontext() if _APPENDS_ARE_ATOMIC else self.lock("append"):
+            file = os.open(self._records, _APPEND)
+            try:
+                while self._backlog:
+                    self._backlog = self._backlog[os.write(file, self._backlog) :]
+            finally:
+                os.close(file)
 
     def read(self, offset: int) -> tuple[list[bytes], int]:
         """Some whole lines from `offset` on, and the offset after them."""
@@ -145,6 +155,7 @@ class Spool:
         return sorted(self.folder.glob("artifacts/*"))
 
     def remove(self) -> None:
+        """On Windows the locks that are held stay, until their last holder calls this again."""
         with contextlib.suppress(OSError):
             (self.folder / "header.json").unlink()  # First, so that what a kill leaves is no spool.
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -7,17 +7,26 @@ import logging
 import os
 import re
 import sqlite3
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from filelock import FileLock
 
 from perfkit.errors import PerfkitError
+from perfkit.tracking import installed
+from perfkit.tracking.redaction import DATABASE_SCHEMES, MASK, masked, redact, without_secrets
+from perfkit.tracking.trouble import Refusal, diagnose, http_status
+from perfkit.tracking.trouble import brief as brief
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 DEFAULT_FOLDER = "mlruns"
 # Marks experiments whose artifacts lie beside the database, and so move with it.
@@ -26,9 +35,12 @@ MOVABLE_TAG = "perfkit.artifacts_beside_database"
 FAIL_FAST = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 _SQLITE = "sqlite:///"
 _CREATION_TIMEOUT_S = 600
+_REMEDY = f"Give a database such as {_SQLITE}mlruns/mlflow.db, or a server such as http://host:5000."
+# For each URI with a secret that this process has pickled, the random name that the pickle has for it.
+_PICKLED: dict[str, str] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Store:
     uri: str
 
@@ -38,29 +50,77 @@ class Store:
         if uri.lower().startswith(_SQLITE):
             path, mark, options = uri[len(_SQLITE) :].partition("?")
             return cls(f"{_SQLITE}{Path(os.path.expanduser(path)).absolute()}{mark}{options}")
-        return cls(uri)
+        folder = cls(uri).file_store
+        return cls(folder.as_uri() if folder and "://" not in uri else uri)
+
+    @classmethod
+    def named(cls, tracking_uri: str | os.PathLike[str] | None = None) -> Store:
+        """The argument, else `MLFLOW_TRACKING_URI`, else `mlruns/mlflow.db`."""
+        uri = str(tracking_uri or "").strip() or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+        return cls(uri or f"{_SQLITE}{DEFAULT_FOLDER}/mlflow.db")
 
     @classmethod
     def chosen(cls, tracking_uri: str | os.PathLike[str] | None = None) -> Store:
-        """The argument, else `MLFLOW_TRACKING_URI`, else `mlruns/mlflow.db`."""
-        uri = str(tracking_uri or "").strip() or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
-        if not uri:
-            return cls.at(f"{_SQLITE}{DEFAULT_FOLDER}/mlflow.db")
-        remedy = f"Give a database such as {_SQLITE}mlruns/mlflow.db, or a server such as http://host:5000."
+        """The store that is `named`, unless the installed MLflow cannot use it."""
+        installed.require_mlflow()
+        store = cls.named(tracking_uri)
+        uri, subject = store.uri, f"The tracking URI {str(store)!r}"
         if uri.lower().startswith("sqlite:"):
             path = uri[len(_SQLITE) :].partition("?")[0]
             if not uri.lower().startswith(_SQLITE) or path in ("", ":memory:") or os.path.isdir(path):
-                raise PerfkitError(f"The tracking URI {uri!r} names no database file. {remedy}")
-        is_folder = uri.lower().startswith("file:") or not ("://" in uri or uri == "databricks")
-        if is_folder and os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
+                raise PerfkitError(f"{subject} names no database file. {_REMEDY}")
+        if not installed.supports_scheme(store.scheme):
             raise PerfkitError(
-                f"The tracking URI {uri!r} means MLflow's file store, which MLflow refuses. {remedy} "
+                f"{subject} has a scheme that neither MLflow nor an installed plugin knows. {_REMEDY} "
+                "SageMaker's `arn:` needs the package sagemaker-mlflow, and `azureml:` needs azureml-mlflow."
+            )
+        if store.file_store and (masked(uri) != uri or re.match(r"[\w.]+:\d+(/|$)", uri)):
+            raise PerfkitError(f"{subject} has no scheme. {_REMEDY}")
+        if store.file_store and installed.refuses_file_store():
+            raise PerfkitError(
+                f"{subject} means MLflow's file store, which this MLflow refuses. {_REMEDY} "
                 "`mlflow migrate-filestore` moves old runs to a database."
             )
         return cls.at(uri)
 
     def __str__(self) -> str:
-        return without_passwords(self.uri)
+        return masked(self.uri)
+
+    def __repr__(self) -> str:
+        return f"Store({str(self)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only a process that is being spawned gets the URI's secrets: other pickles end up in files."""
+        public = without_secrets(self.uri)
+        if public == self.uri or get_spawning_popen() is not None:
+            return Store, (self.uri,)
+        return _unpickled, (public, _PICKLED.setdefault(self.uri, os.urandom(8).hex()))
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether the whole URI was left out of a file, because its secret could not be told from it."""
+        return self.uri.endswith(f"//{MASK}")
+
+    def is_same_as(self, other: Store) -> bool:
+        """Whether the two differ in their logins at most, as far as `other` was kept."""
+        ours, theirs = (Store(without_secrets(store.uri).rstrip("/")) for store in (self, other))
+        return ours == theirs and (other.is_withheld or not theirs.is_withheld)
+
+    @property
+    def scheme(self) -> str:
+        """What MLflow picks the kind of store by. A path, also one with a drive letter, gives "file"."""
+        if self.uri == "databricks":
+            return self.uri
+        scheme = match[1].lower() if (match := re.match(r"([A-Za-z][A-Za-z\d+.-]+):", self.uri)) else "file"
+        return scheme.partition("+")[0] if scheme.startswith(DATABASE_SCHEMES) else scheme
+
+    @property
+    def file_store(self) -> Path | None:
+        """The folder of a store that MLflow keeps as plain files."""
+        if self.scheme != "file":
+            return None
+        path = url2pathname(urlparse(self.uri).path) if self.uri.lower().startswith("file:") else self.uri
+        return Path(os.path.abspath(os.path.expanduser(path)))
 
     @property
     def database(self) -> Path | None:
@@ -71,6 +131,11 @@ class Store:
     def folder(self) -> Path:
         """Where this store's local files go."""
         return self.database.parent if self.database else Path(DEFAULT_FOLDER).absolute()
+
+    @property
+    def has_room_in_folder(self) -> bool:
+        """False where `folder` is a file store, which takes each folder in it for an experiment."""
+        return self.file_store != self.folder
 
     @property
     def artifact_root(self) -> str | None:
@@ -104,27 +169,53 @@ class Store:
     def client(self) -> MlflowClient:
         from mlflow import MlflowClient
 
+        if self.is_withheld:
+            raise Refusal("its URI was not kept, as it holds a password", "Set MLFLOW_TRACKING_URI to it.")
         self.create()
         self.follow_move()
-        return MlflowClient(self.uri)
+        if self.scheme not in DATABASE_SCHEMES:
+            return MlflowClient(self.uri)
+        from mlflow.store.db import utils
+
+        with _replaced(utils, "MAX_RETRY_COUNT", 1):  # Or a wrong password is tried, and logged, for 100 s.
+            return MlflowClient(self.uri)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Surrounds calls to a client: makes this MLflow's default store, and redacts their errors.
+
+        Plugins and older clients look for the server there, whatever URI the client was given.
+        `mlflow.set_tracking_uri` would also change the environment and reset the user's tracing.
+        """
+        from mlflow.tracking._tracking_service import utils
+
+        try:
+            with _replaced(utils, "_tracking_uri", self.uri):
+                yield
+        except PerfkitError:
+            raise
+        except Exception as error:
+            if redact(shown := "".join(traceback.format_exception(error)), self.uri) == shown:
+                raise
+            error.args = (redact(str(error), self.uri),)
+            if hasattr(error, "message"):
+                error.message = error.args[0]
+            raise error from None
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[MlflowClient]:
         """A client that creates nothing, and whose failures are prompt refusals."""
         self.require()
-        added = {name: value for name, value in FAIL_FAST.items() if name not in os.environ}
-        os.environ.update(added)
-        try:
-            yield self.client()
-        except PerfkitError:
-            raise
-        except Exception as error:
-            raise PerfkitError(
-                f"The MLflow store {self} cannot be read ({brief(error)}). Check the tracking URI."
-            ) from error
-        finally:
-            for name in added:
-                del os.environ[name]
+        with default_settings(FAIL_FAST), self.in_use():
+            try:
+                yield self.client()
+            except PerfkitError:
+                raise
+            except Exception as error:
+                cause, remedy = diagnose(error, self.uri)
+                raise PerfkitError(
+                    f"The MLflow store {self} cannot be read ({cause}). {remedy or 'Check the tracking URI.'}"
+                ) from None
 
     def require(self) -> None:
         if self.is_missing:
@@ -156,15 +247,59 @@ class Store:
                 )
 
 
-def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+def find_run(client: MlflowClient, run_id: str) -> Run | None:
+    """None if the store has no run of that id that this user may read.
+
+    A server with logins answers "forbidden" for a run that does not exist, and others "invalid" for
+    an id that is not of their kind.
+    """
+    try:
+        return client.get_run(run_id)
+    except Exception as error:
+        is_no_server = getattr(error, "error_code", None) == "ENDPOINT_NOT_FOUND"
+        if http_status(error) not in (400, 403, 404) or is_no_server:
+            raise
+        return None
 
 
-def brief(error: BaseException) -> str:
-    """The first cause of an error, on one line."""
-    while (cause := error.__cause__ or error.__context__) is not None and not error.__suppress_context__:
-        error = cause
-    return without_passwords(str(error).strip().partition("\n")[0])[:300] or type(error).__name__
+def tidy_run_id(text: str) -> str:
+    """MLflow's own ids are hexadecimal, in lower case. Another store's may be any text."""
+    text = text.strip()
+    return text.lower() if is_usual_run_id(text) else text
+
+
+def is_usual_run_id(text: str) -> bool:
+    """32 hexadecimal digits, or a UUID."""
+    return re.fullmatch(r"[\da-f]{8}(-?[\da-f]{4}){4}[\da-f]{8}", text, re.IGNORECASE) is not None
+
+
+@contextlib.contextmanager
+def default_settings(settings: dict[str, str]) -> Iterator[None]:
+    """Sets those of MLflow's environment variables that the user has not."""
+    added = {name: value for name, value in settings.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def _unpickled(public_uri: str, name: str) -> Store:
+    """The store with its login, where this process or MLFLOW_TRACKING_URI has it."""
+    known = (Store(uri) for uri, its_name in _PICKLED.items() if its_name == name)
+    public, named = Store(public_uri), Store.named()
+    return next(known, named if named.is_same_as(public) else public)
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name, None)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def _holds_data(database: Path) -> bool:

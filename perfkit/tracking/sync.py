@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from filelock import Timeout
 
 from perfkit.errors import PerfkitError
 from perfkit.tracking.spool import Spool, spool_roots
 from perfkit.tracking.store import DEFAULT_FOLDER, Store
+from perfkit.tracking.trouble import Trouble
 from perfkit.tracking.writer_process import WriterProcess
 
 
@@ -20,13 +22,32 @@ class Outcome:
     notices: list[str] = field(default_factory=list)
 
 
-def deliver_leftovers(store: Store) -> Iterator[Outcome]:
-    """Each spool goes to the store that it was written for; `store` only says where else to look."""
+def undelivered_warning(spool: Spool, store: Store, trouble: Trouble) -> str:
+    command = "perfkit sync"
+    if store.database and store.folder != Path(DEFAULT_FOLDER).absolute():
+        command += f" --tracking-uri {store}"
+    if trouble.remedy:
+        return (
+            f"The MLflow store {store} cannot be logged to ({trouble.cause}). {trouble.remedy} Nothing is "
+            f"lost: what is logged waits in {spool.folder}, and `{command}` sends it once that is done."
+        )
+    return (
+        f"The MLflow store {store} is failing ({trouble.cause}). What is logged waits in {spool.folder}, "
+        f"and is sent if the store is back before the run ends. Otherwise send it with `{command}`."
+    )
+
+
+def deliver_leftovers(store: Store, experiment: str | None = None) -> Iterator[Outcome]:
+    """Each spool goes to the store that it was written for. `store` says where else to look.
+
+    If a spool cannot be sent, the login in `store` is tried, where that is the same store. After
+    that, a run that could not be created goes to `experiment`.
+    """
     here = Store.at(f"sqlite:///{DEFAULT_FOLDER}/mlflow.db")
     for root in dict.fromkeys([*spool_roots(store), *spool_roots(here)]):
         for spool in Spool.all_under(root):
             try:
-                yield _deliver(spool)
+                yield _deliver(spool, store, experiment)
             except PerfkitError as error:
                 if spool.folder.exists():  # Otherwise its own writer finished meanwhile.
                     yield Outcome(str(error), failed=True)
@@ -36,21 +57,38 @@ def deliver_leftovers(store: Store) -> Iterator[Outcome]:
                 )
 
 
-def _deliver(spool: Spool) -> Outcome:
+def _deliver(spool: Spool, given: Store, experiment: str | None) -> Outcome:
     header, store = spool.read_header(), spool.store()
-    run = f"{(header.run_name or header.run_key)!r} of {header.experiment!r}"
+    name = repr(header.run_name or header.run_key)
     try:
         with spool.lock("producer").acquire(timeout=0):
             with spool.lock("writer").acquire(timeout=0):
                 pass
-            writer = WriterProcess(spool, live=False)
-            delivered = writer.finish()
+            trouble, notices, has_run = _send(spool, store)
+            if trouble and given != store and given.is_same_as(store):
+                trouble, notices, has_run = _send(spool, store := given)
+            is_new = not (has_run or header.must_exist or spool.delivered())
+            if trouble and trouble.remedy and is_new and experiment not in (None, header.experiment):
+                spool.write_header(moved := header.model_copy(update={"experiment": experiment}))
+                trouble, notices, has_run = _send(spool, store)
+                if has_run:
+                    header = moved
+                else:
+                    spool.write_header(header)
     except Timeout:
-        return Outcome(f"Run {run} is still being written, and sends its own.")
-    if delivered:
-        return Outcome(f"Sent run {run} to {store}.", notices=writer.notices)
+        return Outcome(f"Run {name} of {header.experiment!r} is still being written, and sends its own.")
+    if trouble is None:
+        spool.remove()
+        return Outcome(f"Sent run {name} of {header.experiment!r} to {store}.", notices=notices)
     message = (
-        f"Run {run} was not sent to {store} ({writer.trouble}). It stays in {spool.folder}: "
-        "try again when the store works, or delete that folder to drop it."
+        f"Run {name} of {header.experiment!r} was not sent to {store} ({trouble.cause}). "
+        f"{trouble.remedy or 'Try again when the store works.'} "
+        f"The run stays in {spool.folder}; deleting that folder drops it."
     )
-    return Outcome(message, failed=True, notices=writer.notices)
+    return Outcome(message, failed=True, notices=notices)
+
+
+def _send(spool: Spool, store: Store) -> tuple[Trouble | None, list[str], bool]:
+    """Why the spool is still there, the notices, and whether the store has its run."""
+    writer = WriterProcess(spool, store, live=False)
+    return None if writer.finish() else writer.trouble, writer.notices, writer.run_id is not None

@@ -16,9 +16,9 @@ _LEAST_INTERVAL_S = 1.0  # A sample's step is the run's age in whole seconds.
 
 
 class SystemSampler:
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, spool: Spool, until: threading.Event) -> None:
         self._spool = Spool(spool.folder)
-        self._stopped = threading.Event()
+        self._stopped = until
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._monitors: list[Any] = []
         psutil.cpu_percent()  # Each reading covers the time since the one before.
@@ -35,8 +35,7 @@ class SystemSampler:
         self._sample_once()
         self._thread.start()
 
-    def stop(self) -> None:
-        self._stopped.set()
+    def join(self) -> None:
         if self._thread.is_alive():
             self._thread.join(timeout=1)
 

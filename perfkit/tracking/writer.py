@@ -7,151 +7,188 @@ import gc
 import json
 import math
 import os
-import select
 import sys
 import threading
 import time
-from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perfkit.tracking.locks import spool_lock
+from perfkit.tracking.patience import FIRST_RETRY_S, GIVE_UP_S, TICK_S, Patience, retry_delay
 from perfkit.tracking.spare_core import SpareCore
-from perfkit.tracking.store import brief
+from perfkit.tracking.store import Store
+from perfkit.tracking.trouble import Trouble, diagnose
 from perfkit.tracking.writer_process import HURRY
 
+if TYPE_CHECKING:
+    from perfkit.tracking.delivery import Delivery
+
 SEND_EVERY_S = 3.0
-RETRY_EVERY_S = 1.0
-GIVE_UP_S = 9.0  # Leaves a second of the promised ten for the two processes to end.
 GAVE_UP = 3
-# On a crowded machine loading MLflow can take all that time, and one failure proves little.
-_LEAST_FAILING_S = 2.5
-_TICK_S = 0.1
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's own pace, collecting slows the loading of MLflow.
-# A writer that used this little CPU in this long is waiting for the store, not starting up or uploading.
-_IDLE_WINDOW_S, _IDLE_CPU_S = 3.0, 0.02
 
 
 class Writer:
-    def __init__(self, folder: Path, parent: int, reports: int) -> None:
-        self._folder, self._parent, self._reports = folder, parent, reports
-        self._closing = threading.Event()
+    def __init__(self, folder: Path, store: Store, parent: int, orders: int, reports: int) -> None:
+        self._folder, self._store = folder, store
+        self._parent, self._orders, self._reports = parent, orders, reports
+        self._closing, self._closed_at = threading.Event(), math.inf
         self._awaited = threading.Event()  # The process that logs is waiting for this one.
         self._spare_core = SpareCore(parent, self._awaited)
+        self._patience = Patience()
         self._said: set[str] = set()
-        self._trouble: str | None = None
-        self._failing_since = math.inf
+        self._trouble: Trouble | None = None  # As last reported.
+        self._last_failure: Trouble | None = None
+        self._failures = 0  # in a row
         self._has_run = False
-        self._progress_at = time.monotonic()
-        self._needs_store = False  # Whether a wait now would be a wait for the store.
 
-    def run(self, live: bool) -> None:
+    def run(self, live: bool) -> bool:
+        """Says whether the store has everything."""
+        threading.Thread(target=self._take_orders, daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
         self._wait_for_a_spare_core()
         from perfkit.tracking.spool import Spool
         from perfkit.tracking.system_metrics import SystemSampler
 
         spool = Spool(self._folder)
-        sampler = SystemSampler(spool)
+        sampler = SystemSampler(spool, until=self._closing)
         from perfkit.tracking.delivery import Delivery
 
-        delivery = Delivery(spool, self.report)
+        delivery = Delivery(spool, self._store, self.report, self._uploading)
         if live:
             sampler.start()
         while True:
             last_round = self._closing.is_set()
             if last_round:
-                sampler.stop()
+                sampler.join()
             try:
-                self._needs_store = False
-                if delivery.store.is_missing:
-                    delivery.store.create()  # Takes seconds, in this process or in another job's.
-                    self._progress_at = time.monotonic()
-                self._needs_store = True
-                while delivery.send_some():
-                    self._progress_at, self._failing_since = time.monotonic(), math.inf
-                    if self._spare_core.training_has_all:
-                        self._wait_for_a_spare_core()
-                        self._needs_store = True
-                if last_round:
-                    delivery.end_abandoned_run()
+                self._send_all(delivery, last_round)
             except Exception as error:
-                self._needs_store, self._failing_since = True, min(self._failing_since, time.monotonic())
-                self._set_trouble(brief(error))
-                time.sleep(RETRY_EVERY_S)
+                permanent = self._note_failure(diagnose(error, self._store.uri))
+                if permanent and last_round:
+                    return False
+                self._back_off(permanent, last_round)
                 continue
-            self._needs_store, self._failing_since = False, math.inf
-            self._set_trouble(None)
             if last_round:
-                spool.remove()
-                return
+                if not delivery.refusal:
+                    spool.remove()
+                return not delivery.refusal
             if not self._closing.wait(SEND_EVERY_S):
                 self._awaited.clear()
                 self._wait_for_a_spare_core()
 
+    def _send_all(self, delivery: Delivery, last_round: bool) -> None:
+        patience = self._patience
+        if self._store.is_missing:
+            patience.needs_store = False
+            self._store.create()  # Takes seconds, in this process or in another job's.
+            patience.restart()
+        patience.needs_store = True
+        if last_round:
+            delivery.try_refused_again()
+        while delivery.send_some():
+            patience.succeeded()
+            if self._spare_core.training_has_all:
+                self._wait_for_a_spare_core()
+                patience.needs_store = True
+        if last_round:
+            delivery.end_abandoned_run()
+        patience.succeeded()
+        patience.needs_store, self._failures, self._last_failure = False, 0, None
+        self._set_trouble(delivery.refusal)
+
+    def _note_failure(self, trouble: Trouble) -> bool:
+        """Says whether the error is permanent, which takes two in a row: a race can cause one."""
+        permanent = bool(trouble.remedy and self._last_failure and self._last_failure.remedy)
+        self._patience.failed()
+        self._failures, self._last_failure = self._failures + 1, trouble
+        if permanent or not trouble.remedy:
+            self._set_trouble(trouble)
+        return permanent
+
+    def _back_off(self, permanent: bool, last_round: bool) -> None:
+        delay = retry_delay(self._failures, permanent)
+        if last_round:
+            time.sleep(delay)
+            return
+        self._awaited.clear()
+        if not self._closing.wait(FIRST_RETRY_S):
+            self._awaited.wait(delay - FIRST_RETRY_S)
+        if self._closing.is_set():
+            self._failures = 0
+            self._awaited.set()
+
     def _wait_for_a_spare_core(self) -> None:
-        self._needs_store = False
+        self._patience.needs_store = False
         if not self._closing.is_set():
             self._spare_core.wait()
-        self._progress_at = time.monotonic()
+        self._patience.restart()
+
+    @contextlib.contextmanager
+    def _uploading(self, size: int) -> Iterator[None]:
+        with self._patience.uploading(size):
+            self.report("uploading", True)
+            try:
+                yield
+            finally:
+                self.report("uploading", False)
 
     def report(self, kind: str, value: Any) -> None:
         if kind == "run" and not self._has_run:  # Only once: a failing store may show the run at each try.
-            self._has_run, self._progress_at = True, time.monotonic()
+            self._has_run = True
+            self._patience.restart()
         if kind == "notice":
             if value in self._said:
                 return
             self._said.add(value)
         # Nobody may be listening, and delivery matters more than being heard.
-        with contextlib.suppress(OSError):
-            os.write(self._reports, json.dumps([kind, value]).encode() + b"\n")
+        if not self._is_orphan():
+            with contextlib.suppress(OSError):
+                os.write(self._reports, json.dumps([kind, value]).encode() + b"\n")
 
-    def _set_trouble(self, trouble: str | None) -> None:
-        if bool(trouble) != bool(self._trouble):
+    def _set_trouble(self, trouble: Trouble | None) -> None:
+        if trouble != self._trouble:
+            self._trouble = trouble
             self.report("trouble", trouble)
-        self._trouble = trouble
+
+    def _take_orders(self) -> None:
+        with contextlib.suppress(OSError):
+            while os.read(self._orders, 1) == HURRY:
+                self._awaited.set()
+        self._close()
 
     def _watch(self) -> None:
         """Notices the end of the process that logs, and then gives up on a store that fails or hangs."""
-        cpu_times: deque[float] = deque(maxlen=round(_IDLE_WINDOW_S / _TICK_S))
-        closed_at = None
         while True:
-            if closed_at is not None:
-                time.sleep(_TICK_S)
-            elif self._producer_ended():
-                closed_at = time.monotonic()
-                self._closing.set()
-                self._awaited.set()
-            cpu_times.append(time.process_time())
-            if not self._needs_store:
-                cpu_times.clear()
-            idle = len(cpu_times) == cpu_times.maxlen and cpu_times[-1] - cpu_times[0] < _IDLE_CPU_S
-            failing = time.monotonic() > self._failing_since + _LEAST_FAILING_S
-            if not (failing or idle) or time.monotonic() < self._progress_at + GIVE_UP_S:
-                continue
-            self._set_trouble(self._trouble or "it does not answer")
-            if closed_at is not None and time.monotonic() >= closed_at + GIVE_UP_S:
-                os._exit(GAVE_UP)
+            time.sleep(TICK_S)
+            if self._is_orphan():
+                self._close()
+            if self._patience.is_spent():
+                self._set_trouble(self._last_failure or Trouble("it does not answer"))
+                if time.monotonic() >= self._closed_at + GIVE_UP_S:
+                    os._exit(GAVE_UP)
 
-    def _producer_ended(self) -> bool:
-        if not select.select([sys.stdin], [], [], _TICK_S)[0]:
-            return os.getppid() != self._parent
-        if os.read(sys.stdin.fileno(), 1) != HURRY:
-            return True
+    def _is_orphan(self) -> bool:
+        """A dead parent's forked data loaders keep its pipes open. Windows does not fork."""
+        return sys.platform != "win32" and os.getppid() != self._parent
+
+    def _close(self) -> None:
+        self._closed_at = min(self._closed_at, time.monotonic())
+        self._closing.set()
         self._awaited.set()
-        return False
 
 
 def main(folder: str, parent: str, mode: str) -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    reports = os.dup(1)
-    os.set_blocking(reports, False)
+    orders, reports = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # On Windows, a waiting read of stdin blocks imports.
     os.dup2(2, 1)  # MLflow prints.
-    writer = Writer(Path(folder), int(parent), reports)
+    store = Store(os.environ["MLFLOW_TRACKING_URI"])
+    writer, status = Writer(Path(folder), store, int(parent), orders, reports), 1
     try:
         with spool_lock(Path(folder), "writer").acquire(timeout=1):
-            writer.run(live=mode == "live")
+            status = 0 if writer.run(live=mode == "live") else GAVE_UP
     except Exception as error:
-        writer.report("trouble", brief(error))
-        os._exit(1)
-    os._exit(0)  # Unloading MLflow takes most of a second, and training is waiting.
+        writer.report("trouble", diagnose(error, store.uri))
+    os._exit(status)  # Unloading MLflow takes most of a second, and training is waiting.

@@ -7,15 +7,19 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from perfkit.tracking.store import FAIL_FAST
+from perfkit.tracking.store import FAIL_FAST, Store
+from perfkit.tracking.trouble import Trouble
 
 if TYPE_CHECKING:
     from perfkit.tracking.spool import Spool
 
 HURRY, FINISH = b"!", b"."
+_LAST_REPORTS_S = 5.0
 # A scheduler signals every process of a job. The writer leaves by itself once its work is done.
 _BOOTSTRAP = """
 import signal, sys
@@ -25,17 +29,22 @@ sys.path.append(sys.argv[1])
 from perfkit.tracking.writer import main
 main(*sys.argv[2:])
 """
+_DETACHED: dict[str, Any]  # from the terminal, and so from its Ctrl-C
+if sys.platform == "win32":
+    _DETACHED = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+else:
+    _DETACHED = {"start_new_session": True}
 
 
 class WriterProcess:
-    def __init__(self, spool: Spool, *, live: bool) -> None:
+    def __init__(self, spool: Spool, store: Store, *, live: bool) -> None:
         """`live`: the run is going on now, so the machine's state belongs in it."""
         self.run_id: str | None = None
         self.experiment_id: str | None = None
-        self.trouble: str | None = None  # Why the store is failing, while it is.
+        self.trouble: Trouble | None = None  # Why the store is failing, while it is.
+        self.uploading = False
         self.notices: list[str] = []
-        self._heard = b""
-        self._hurried = False
+        self._heard: deque[bytes] = deque()
         package_parent = Path(__file__).parents[2]
         arguments = [package_parent, spool.folder, os.getpid(), "live" if live else "late"]
         self._process = subprocess.Popen(
@@ -44,34 +53,47 @@ class WriterProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             bufsize=0,
-            env=FAIL_FAST
-            | dict(os.environ)
-            | {"OMP_NUM_THREADS": "1", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"},
-            start_new_session=True,
+            env=_environment(store),
+            **_DETACHED,
         )
         assert self._process.stdin and self._process.stdout
         self._orders, self._reports = self._process.stdin, self._process.stdout
-        os.set_blocking(self._reports.fileno(), False)
+        # A thread, because Windows cannot poll a pipe before Python 3.12. It sleeps between reports.
+        self._reader = threading.Thread(target=self._read_reports, name="perfkit-reports", daemon=True)
+        try:
+            self._reader.start()
+        except RuntimeError:
+            with self._process:
+                self._process.kill()
+            raise
+
+    def _read_reports(self) -> None:
+        rest = b""
+        with self._reports, contextlib.suppress(OSError):
+            while chunk := self._reports.read(4096):
+                *lines, rest = (rest + chunk).split(b"\n")
+                self._heard += lines
 
     def listen(self) -> bool:
         """Takes in the writer's reports, and says whether it is still running."""
         running = self._process.poll() is None
-        *lines, self._heard = (self._heard + (self._reports.read() or b"")).split(b"\n")
-        for kind, value in map(json.loads, lines):
+        if not running:
+            self._reader.join(_LAST_REPORTS_S)
+        while self._heard:
+            kind, value = _parse(self._heard.popleft())
             if kind == "run":
                 self.run_id, self.experiment_id = value
             elif kind == "trouble":
-                self.trouble = value
-            else:
+                self.trouble = value and Trouble(*value)
+            elif kind == "uploading":
+                self.uploading = value
+            elif kind == "notice":
                 self.notices.append(value)
         return running
 
     def hurry(self) -> None:
-        """Has the writer open the run now, even if training has every core."""
-        if not self._hurried:
-            self._hurried = True
-            with contextlib.suppress(BrokenPipeError):
-                self._orders.write(HURRY)
+        """Has the writer open the run now, even if training has every core or it is backing off."""
+        self._order(HURRY)
 
     def abandon(self) -> None:
         """Ends the writer at once. Whatever it was sending is still in the spool."""
@@ -81,11 +103,41 @@ class WriterProcess:
     def finish(self) -> bool:
         """Waits until the store holds everything (True), or until the writer gives up on it."""
         # A byte, because forked data loaders hold the pipe open and no end of file would arrive.
-        with self._orders, contextlib.suppress(BrokenPipeError):
-            self._orders.write(FINISH)
-        with self._reports:
-            status = self._process.wait()
-            self.listen()
+        with self._orders:
+            self._order(FINISH)
+        status = self._process.wait()
+        self.listen()
         if status and not self.trouble:
-            self.trouble = f"its writer ended with status {status}"
+            self.trouble = Trouble(f"its writer ended with status {status}")
         return status == 0
+
+    def _order(self, order: bytes) -> None:
+        with contextlib.suppress(OSError):  # The writer has ended. Windows calls that EINVAL.
+            self._orders.write(order)
+
+
+def _parse(line: bytes) -> list[Any]:
+    try:
+        return json.loads(line)
+    except ValueError:  # Something printed as the writer's Python started.
+        return [None, None]
+
+
+def _environment(store: Store) -> dict[str, str]:
+    """The writer's. It names the store, because `ps` would show a password in an argument.
+
+    Plugins and older MLflow clients also look for their server in that variable.
+    """
+    own = {"OMP_NUM_THREADS": "1", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_TRACKING_URI": store.uri}
+    return FAIL_FAST | dict(os.environ) | own | _notebook_login(store)
+
+
+def _notebook_login(store: Store) -> dict[str, str]:
+    """A Databricks notebook's token is in its process alone, so it is handed on as MLflow does to a child."""
+    on_databricks = "dbruntime" in sys.modules or "DATABRICKS_RUNTIME_VERSION" in os.environ
+    if store.scheme == "databricks" and on_databricks:
+        from mlflow.utils.databricks_utils import get_databricks_env_vars
+
+        with contextlib.suppress(Exception):  # The writer may find a login itself, and says so if not.
+            return {name: str(value) for name, value in get_databricks_env_vars(store.uri).items()}
+    return {}

@@ -15,8 +15,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.tracking.installed import can_migrate_file_store
+from perfkit.tracking.redaction import DATABASE_SCHEMES
 from perfkit.tracking.run import TrackedRun, status_after
-from perfkit.tracking.store import Store, brief
+from perfkit.tracking.store import Store, is_usual_run_id, tidy_run_id
+from perfkit.tracking.trouble import brief
 from perfkit.training.packages import PACKAGES, from_each_package
 
 STOCK_LOGGERS = from_each_package("loggers", "MLFlowLogger")
@@ -57,19 +60,24 @@ def mlflow_logger(
         raise PerfkitError(f'log_model={log_model!r} is not understood. Give True, False or "all".')
     if tags is not None and not isinstance(tags, Mapping):
         raise PerfkitError(f'tags={tags!r:.60} is not a mapping. Give tags such as {{"team": "vision"}}.')
-    if run_id is not None:
-        run_id = str(run_id).strip().lower()
-        if not re.fullmatch(r"[0-9a-f]{32}", run_id):
-            raise PerfkitError(
-                f"run_id={run_id!r} is not an MLflow run id, which has 32 hexadecimal digits. "
-                "To name a new run, use run_name."
-            )
     store = Store.chosen(tracking_uri)
+    if run_id is not None:
+        run_id = tidy_run_id(str(run_id))
+        # A server or a plugin may have ids of any form.
+        if not is_usual_run_id(run_id) if store.scheme in DATABASE_SCHEMES else len(run_id.split()) != 1:
+            raise PerfkitError(
+                f"run_id={run_id!r:.60} is not a run id of {store}. To name a new run, use run_name."
+            )
     if store.database and not store.database.exists() and any(store.folder.glob("*/meta.yaml")):
+        remedy = (
+            f"To convert them: mlflow migrate-filestore --source {store.folder} "
+            f"--target sqlite:///{store.folder / 'old-runs.db'}"
+            if can_migrate_file_store()
+            else f"To log beside them, give tracking_uri={store.folder.as_uri()!r}."
+        )
         warnings.warn(
             f"{store.folder} holds runs in MLflow's old file store, and the new database will not show them. "
-            f"To convert them: mlflow migrate-filestore --source {store.folder} "
-            f"--target sqlite:///{store.folder / 'old-runs.db'}",
+            + remedy,
             PerfkitWarning,
             stacklevel=2,
         )
@@ -88,11 +96,17 @@ class BackgroundLogger(MLFlowLogger):
         self.tags = dict(run.header.tags)
         self._experiment: Any = _LazyClient(run.store)
         self._experiment_name, self._run_name = run.header.experiment, run.header.run_name
-        self._tracking_uri, self._folder = run.store.uri, run.store.folder
+        self._folder = run.store.folder if run.store.has_room_in_folder else None
         self._run_id = run.header.run_key if run.header.must_exist else None
         self._log_model = log_model
         self._logged_model_time = {}
         self._checkpoint_callback = None
+        self._checkpoint_path_prefix = ""  # Lightning 2.5.1 reads it.
+
+    @property
+    def _tracking_uri(self) -> str:  # type: ignore[override]
+        """Not stored, so that no pickle of the logger holds a password."""
+        return self.run.store.uri
 
     @property
     def experiment(self) -> Any:
@@ -110,14 +124,16 @@ class BackgroundLogger(MLFlowLogger):
     @property
     def name(self) -> str:
         """The experiment's name, made safe as the name of a checkpoint folder."""
-        return re.sub(r"[^\w.\- ]|^\.", "_", self.run.header.experiment)[:60]
+        return _folder_name(self.run.header.experiment)[:60]
 
     @property
     def version(self) -> str:
-        return self.run.header.run_key
+        return _folder_name(self.run.header.run_key)[:250]
 
     @property
     def save_dir(self) -> str | None:
+        if self._folder is None:
+            return None
         nearest = next(folder for folder in (self._folder, *self._folder.parents) if os.path.exists(folder))
         return str(self._folder) if nearest.is_dir() and os.access(nearest, os.W_OK) else None
 
@@ -155,6 +171,10 @@ class BackgroundLogger(MLFlowLogger):
             self._experiment = client
 
 
+def _folder_name(text: str) -> str:
+    return re.sub(r"[^\w.\- ]|^\.", "_", text)
+
+
 def _is_rank_zero() -> bool:
     return getattr(rank_zero_only, "rank", 0) == 0
 
@@ -171,8 +191,10 @@ class _LazyClient:
         if name.startswith("__"):
             raise AttributeError(name)
         if self._client is None:
-            self._client = self._store.client()
-        return getattr(self._client, name)
+            with self._store.in_use():
+                self._client = self._store.client()
+        member = getattr(self._client, name)
+        return self._store.in_use()(member) if callable(member) else member
 
 
 class _SilentClient:
@@ -186,9 +208,9 @@ class _SpoolingClient:
     def __init__(self, run: TrackedRun) -> None:
         self._run = run
 
-    def log_artifact(self, run_id: object, local_path: str | Path, artifact_path: str) -> None:
-        self._run.log_file(f"{artifact_path}/{Path(local_path).name}", local_path)
+    def log_artifact(self, run_id: object, local_path: str | Path, artifact_path: str | Path) -> None:
+        self._run.log_file(Path(artifact_path, Path(local_path).name).as_posix(), local_path)
 
-    def log_artifacts(self, run_id: object, local_dir: str, artifact_path: str) -> None:
+    def log_artifacts(self, run_id: object, local_dir: str, artifact_path: str | Path) -> None:
         for file in Path(local_dir).iterdir():
             self.log_artifact(run_id, file, artifact_path)

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.files import write_atomically
 from perfkit.tracking.run import Point, TrackedRun, artifact_path, as_bytes
-from perfkit.tracking.store import Store, brief
+from perfkit.tracking.store import Store
+from perfkit.tracking.trouble import brief
 from perfkit.training.batches import evident_batch_size
 from perfkit.training.logger import STOCK_LOGGERS, BackgroundLogger
 from perfkit.training.packages import Callback
@@ -153,7 +154,8 @@ class RunKeeper(LightCallback):
                         None,
                         run["run_name"],
                     )
-                    if same and re.fullmatch(r"[\w-]+", run["run_key"]):
+                    # The key goes into an MLflow filter, which cannot escape a quote.
+                    if same and re.fullmatch(r"[^\s'\"\\]+", run["run_key"]):
                         destination.run.continue_run(run["run_key"], run["run_name"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -200,5 +202,6 @@ class RunKeeper(LightCallback):
         except Exception as error:
             if (name := type(logger).__name__) not in self._faults:
                 self._faults.add(name)
-                message = f"perfkit could not log through {name} ({brief(error)}). Training goes on."
+                cause = brief(error, getattr(logger, "_tracking_uri", ""))
+                message = f"perfkit could not log through {name} ({cause}). Training goes on."
                 warnings.warn(message, PerfkitWarning, stacklevel=2)

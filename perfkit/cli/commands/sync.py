@@ -1,16 +1,26 @@
+from typing import Annotated
+
 import typer
 
 from perfkit.cli.options import TrackingUri
+from perfkit.errors import PerfkitError
 
 
-def sync(tracking_uri: TrackingUri = None) -> None:
+def sync(
+    experiment: Annotated[
+        str | None, typer.Option(help="Where runs go that their own experiment refuses.")
+    ] = None,
+    tracking_uri: TrackingUri = None,
+) -> None:
     """Send what a run could not deliver."""
     from perfkit.report.tables import printable
     from perfkit.tracking.store import Store
     from perfkit.tracking.sync import deliver_leftovers
 
+    if experiment is not None and not experiment.strip():
+        raise PerfkitError("--experiment is empty. Give an experiment's name, or leave it out.")
     failures = []
-    for outcome in deliver_leftovers(Store.chosen(tracking_uri)):
+    for outcome in deliver_leftovers(Store.chosen(tracking_uri), experiment):
         failures.append(outcome.failed)
         for line in (*outcome.notices, outcome.message):
             typer.echo(printable(line), err=outcome.failed)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from perfkit.tracking.store import Store
 
 HOST = "127.0.0.1"
+_SERVERS = ("http", "https", "databricks", "arn", "azureml")
 
 
 def ui(
@@ -26,9 +27,10 @@ def ui(
 
 
 def _serve(store: "Store", port: int) -> None:
+    from perfkit.tracking.installed import serves_with_uvicorn
     from perfkit.tracking.reading import latest_experiment_id
 
-    if store.uri.lower().startswith(("http://", "https://", "databricks")):
+    if store.scheme in _SERVERS:
         typer.echo(f"The store is a server, which has its own UI: {store}")
         return
     store.require()
@@ -42,8 +44,9 @@ def _serve(store: "Store", port: int) -> None:
     page = f"experiments/{experiment}/runs" if experiment else "experiments"
     typer.echo(f"Open http://{HOST}:{port}/#/{page}?workflowType=machine_learning once MLflow has started.")
     typer.echo("Ctrl-C stops it.")
-    # A line for each request would push that address off the screen.
-    arguments = ["--host", HOST, "--port", str(port), "--workers", "1", "--uvicorn-opts=--no-access-log"]
+    arguments = ["--host", HOST, "--port", str(port), "--workers", "1"]
+    if serves_with_uvicorn():  # A line for each request would push that address off the screen.
+        arguments.append("--uvicorn-opts=--no-access-log")
     if store.database:
         arguments += ["--default-artifact-root", str(store.artifact_root), "--no-serve-artifacts"]
     # The job runner starts a process for each kind of GenAI job, and viewing runs needs none.
