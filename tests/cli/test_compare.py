@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+pytest.importorskip("mlflow")
+
 from mlflow import MlflowClient
 
 from perfkit.cli import main

@@ -1,5 +1,9 @@
+import os
+import socket
+
 import pytest
 
+from tests.tracking import servers
 from tests.tracking.support import ready_store
 
 
@@ -13,3 +17,37 @@ def _own_cache_and_store(tmp_path, monkeypatch):
 @pytest.fixture
 def client(_work_in_an_empty_folder):
     return ready_store().client()
+
+
+@pytest.fixture(scope="session")
+def login_servers(tmp_path_factory):
+    """Gives the server of an MLflow release, which all of xdist's workers share."""
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ
+    folder = tmp_path_factory.getbasetemp().parent if is_worker else tmp_path_factory.getbasetemp()
+
+    def server(release="installed"):
+        try:
+            return servers.shared(
+                folder / f"mlflow-{release}", release, os.getppid() if is_worker else os.getpid()
+            )
+        except servers.NotInstallable as error:
+            pytest.skip(str(error))
+
+    return server
+
+
+@pytest.fixture
+def host():
+    """An address on loopback at which nothing listens."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{closed.getsockname()[1]}"
+
+
+@pytest.fixture
+def log_in(monkeypatch):
+    def log_in(user=servers.MEMBER):
+        monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", user[0])
+        monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", user[1])
+
+    return log_in

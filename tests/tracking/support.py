@@ -3,31 +3,33 @@ import contextlib
 import functools
 import http.client
 import http.server
+import io
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 from pytorch_lightning.strategies import DDPStrategy
 
-from perfkit.tracking.delivery import Delivery
-from perfkit.tracking.spool import ROOT_NAME, Spool
+from perfkit.tracking.spool import ROOT_NAME, Spool, SpoolHeader, now_ms
 from perfkit.tracking.store import Store
 from perfkit.training.strategies.own_weights import unshare_weights
 from tests.ranks import forking_server
-
-REPOSITORY = Path(__file__).parents[2]
+from tests.tracking.servers import REPOSITORY as REPOSITORY
+from tests.tracking.servers import answers as answers
+from tests.tracking.servers import free_port as free_port
+from tests.tracking.servers import wait_until as wait_until
 
 
 @functools.cache
 def _empty_database():
+    pytest.importorskip("mlflow")
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     store = Store.at(f"sqlite:///{folder}/mlflow.db")
@@ -62,11 +64,14 @@ def spools():
 
 def deliver(spool):
     """What `perfkit sync` has a writer do, without the cost of a process. It gives the notices."""
+    from perfkit.tracking.delivery import Delivery  # Tests that need no MLflow import this module too.
+
     reports = []
-    delivery = Delivery(spool, lambda *report: reports.append(report))
-    while delivery.send_some():
-        pass
-    delivery.end_abandoned_run()
+    delivery = Delivery(spool, spool.store(), lambda *report: reports.append(report))
+    with delivery.store.in_use():
+        while delivery.send_some():
+            pass
+        delivery.end_abandoned_run()
     return [text for kind, text in reports if kind == "notice"]
 
 
@@ -84,30 +89,32 @@ def spawning():
         yield _OwnWeights(start_method="forkserver")
 
 
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited too long"
-        time.sleep(0.1)
+def perfkit(*arguments):
+    """A command's output and exit status. It runs in this process, which has MLflow loaded."""
+    from perfkit.cli import main
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def answers(port, path="/health"):
     with (
-        contextlib.suppress(OSError),
-        contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link,
+        mock.patch.object(sys, "argv", ["perfkit", *map(str, arguments)]),
+        contextlib.redirect_stdout(output := io.StringIO()),
+        contextlib.redirect_stderr(output),
+        pytest.raises(SystemExit) as ended,
     ):
-        link.request("GET", path)
-        response = link.getresponse()
-        return response.read() if response.status == 200 else None
+        main()
+    return " ".join(output.getvalue().split()), ended.value.code
+
+
+def spooled(uri, experiment, *records, **header):
+    """A spool such as a run leaves behind, made without starting a writer."""
+    spool = Spool.create(Path("mlruns", ROOT_NAME).absolute())
+    header = {"run_key": os.urandom(16).hex(), "created_ms": now_ms()} | header
+    spool.write_header(SpoolHeader(tracking_uri=uri, experiment=experiment, **header))
+    spool.append(*([kind, now_ms(), *rest] for kind, *rest in records))
+    return spool
 
 
 def python(*arguments, **options):
-    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    paths = filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, text=True, **options)
 
 
@@ -125,7 +132,10 @@ def serving(port, *arguments, **options):
 
 
 class Gateway(http.server.ThreadingHTTPServer):
-    """Stands before a real server. `fault(path)` gives None, "refuse", "hang" or "lose the answer"."""
+    """Stands before a real server.
+
+    `fault(path)` gives None, a status, "refuse", "hang" or "lose the answer".
+    """
 
     def __init__(self, server_port):
         super().__init__(("127.0.0.1", 0), _Forward)
@@ -148,10 +158,12 @@ class _Forward(http.server.BaseHTTPRequestHandler):
             self.server.stopped.wait()
         if fault in ("refuse", "hang"):
             return
+        if isinstance(fault, int):
+            self.send_error(fault)
+            return
+        headers = {name: self.headers.get(name, "") for name in ("Content-Type", "Authorization")}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as link:
-            link.request(
-                self.command, self.path, body, {"Content-Type": self.headers.get("Content-Type", "")}
-            )
+            link.request(self.command, self.path, body, headers)
             response = link.getresponse()
             content = response.read()
         if fault is None:

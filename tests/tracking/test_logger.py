@@ -1,6 +1,7 @@
 """The logger on a real SQLite store."""
 
 import math
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -20,6 +21,7 @@ from perfkit.training.run_log import RunLog
 from tests.profiler.support import Regression, fit, loader, make_trainer
 from tests.tracking.support import REPOSITORY, only_run, runs_in, spools, steps_of
 
+pytest.importorskip("mlflow")
 slow = pytest.mark.slow
 
 
@@ -69,11 +71,25 @@ def test_a_fit_is_whole_in_the_store_when_it_returns(client):
     assert (artifacts / "plans/a.json").read_text() == "new"
     assert "&lt;first&gt;" in (artifacts / "report.html").read_text() and "summary/fit_s" in run.data.metrics
     assert (artifacts / "profile/modules.svg").exists()
-    assert (artifacts / "epoch=0-step=10/epoch=0-step=10.ckpt").exists()
+    assert list(artifacts.glob("**/epoch=0-step=10/epoch=0-step=10.ckpt"))  # Lightning 2.4 nests it.
     assert Path(trainer.checkpoint_callback.best_model_path).is_relative_to(Path("mlruns").absolute())
     assert [path.name for path in Path().iterdir()] == ["mlruns"]
     assert logger.experiment.get_run(logger.run_id).info.status == "FINISHED"
     assert pickle.loads(pickle.dumps(logger)).run_id == logger.run_id
+
+
+@slow
+def test_the_other_lightning_package_takes_the_logger_and_uploads_its_checkpoints(client):
+    package = pytest.importorskip("lightning.pytorch")
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    logger = mlflow_logger("other", log_model="all")
+    assert isinstance(logger, package.loggers.MLFlowLogger)
+    options = {"package": package, "max_steps": 2, "enable_checkpointing": True, "limit_val_batches": 0}
+    fit(StepProfiler(), model=BoringModel(), data=BoringModel().train_dataloader(), logger=logger, **options)
+    run = only_run(client, "other")
+    assert run.info.status == "FINISHED" and run.data.params["model"] == "BoringModel"
+    assert list(Path("mlruns/artifacts", run.info.run_id).rglob("epoch=0-step=2.ckpt"))
 
 
 @slow
@@ -179,7 +195,7 @@ def test_a_deleted_experiment_gets_a_successor(client):
 def test_the_store_is_the_argument_then_the_variable_then_mlruns(monkeypatch):
     assert Store.chosen().database == Path("mlruns/mlflow.db").absolute()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", " http://me:secret@127.0.0.1:1 ")
-    assert str(Store.chosen()) == "http://me:***@127.0.0.1:1"
+    assert str(Store.chosen()) == "http://***@127.0.0.1:1"
     assert Store.chosen("sqlite:///a.db").database == Path("a.db").absolute()
 
 
@@ -193,8 +209,10 @@ def test_making_a_logger_touches_nothing():
 @pytest.mark.parametrize(
     ("options", "remedy"),
     [
-        ({"tracking_uri": "file:./mlruns"}, "sqlite:///mlruns/mlflow.db"),
-        ({"tracking_uri": "./mlruns"}, "migrate-filestore"),
+        ({"tracking_uri": "localhost:5000"}, "http://host:5000"),
+        ({"tracking_uri": "127.0.0.1:5000"}, "has no scheme"),
+        ({"tracking_uri": "arn:aws:sagemaker:nowhere:0:mlflow-tracking-server/x"}, "sagemaker-mlflow"),
+        ({"run_id": " ", "tracking_uri": "http://127.0.0.1:1"}, "use run_name"),
         ({"tracking_uri": "sqlite://x.db"}, "names no database file"),
         ({"run_id": "my run"}, "use run_name"),
         ({"log_model": "best"}, '"all"'),
@@ -208,7 +226,32 @@ def test_bad_arguments_are_refused_before_training(options, remedy):
 
 
 def test_an_old_file_store_is_pointed_out():
+    from mlflow.cli import cli
+
     Path("mlruns/0").mkdir(parents=True)
     Path("mlruns/0/meta.yaml").touch()
-    with pytest.warns(PerfkitWarning, match="mlflow migrate-filestore --source"):
+    remedy = "mlflow migrate-filestore --source" if "migrate-filestore" in cli.commands else "tracking_uri="
+    with pytest.warns(PerfkitWarning, match=remedy):
         mlflow_logger("e")
+
+
+@pytest.mark.parametrize("uri", ["file:./files", "./files"])
+def test_the_file_store_is_refused_only_where_mlflow_refuses_it(uri):
+    from mlflow import MlflowClient, MlflowException
+
+    try:
+        MlflowClient(Path("trial").absolute().as_uri())
+    except MlflowException:
+        with pytest.raises(PerfkitError, match=r"sqlite:///mlruns/mlflow\.db.*migrate-filestore"):
+            mlflow_logger("e", tracking_uri=uri)
+    else:
+        assert mlflow_logger("e", tracking_uri=uri).run.store.file_store == Path("files").absolute()
+
+
+@slow
+def test_a_file_store_that_is_allowed_holds_nothing_but_experiments(monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger = mlflow_logger("files", tracking_uri="mlruns")
+    fit(logger=logger, enable_checkpointing=True, log_every_n_steps=1)
+    assert "train_loss" in only_run(logger.experiment, "files").data.metrics
+    assert set(os.listdir("mlruns")) <= {".trash", "models", "0", logger.experiment_id}

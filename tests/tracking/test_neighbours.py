@@ -4,7 +4,6 @@ import os
 import threading
 from pathlib import Path
 
-import mlflow
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -17,6 +16,7 @@ from perfkit.training.run_keeper import CHECKPOINT_KEY
 from tests.profiler.support import Regression, fit, loader, make_trainer, same_weights
 from tests.tracking.support import only_run, steps_of
 
+mlflow = pytest.importorskip("mlflow")
 CONFIG = """
 trainer:
   accelerator: cpu

@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
-from mlflow import MlflowClient
 
 from perfkit import PerfkitError, StepProfiler, mlflow_logger
 from perfkit.errors import PerfkitWarning
@@ -19,6 +18,7 @@ from tests.profiler.support import fit, loader, same_weights
 from tests.tracking import support
 from tests.tracking.support import Gateway, only_run, spools, steps_of, wait_until
 
+mlflow = pytest.importorskip("mlflow")
 pytestmark = pytest.mark.slow
 GIVE_UP_S = 10
 
@@ -50,13 +50,20 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def client(server):
-    return MlflowClient(server.uri)
+    with Store(server.uri).in_use():
+        yield mlflow.MlflowClient(server.uri)
 
 
 @pytest.fixture
 def gateway(server):
     with Gateway(server.port) as gateway:
         yield gateway
+
+
+def artifact_names(client, run):
+    folders = (None, "model/checkpoints")  # The second is Lightning 2.4's.
+    files = (file for folder in folders for file in client.list_artifacts(run.info.run_id, folder))
+    return {file.path.rpartition("/")[2] for file in files}
 
 
 def sync():
@@ -124,7 +131,7 @@ def test_a_server_that_dies_and_comes_back_is_never_called_by_training_and_gets_
     assert same_weights(trainer.lightning_module, fit(max_epochs=4).lightning_module)
     run = only_run(client, "revived")
     assert steps_of(client, run, "train_loss") == steps_of(client, run, "time/step_ms") == list(range(40))
-    assert "epoch=1-step=20" in [file.path for file in client.list_artifacts(run.info.run_id)]
+    assert "epoch=1-step=20" in artifact_names(client, run)
 
 
 def test_a_server_that_is_down_from_the_start_gets_it_all_through_sync(gateway, client):
@@ -140,8 +147,7 @@ def test_a_server_that_is_down_from_the_start_gets_it_all_through_sync(gateway, 
     assert sync() == ("Nothing is waiting to be sent.\n", 0)
     run = only_run(client, "down")
     assert run.info.status == "FINISHED" and steps_of(client, run, "time/step_ms") == list(range(10))
-    artifacts = {file.path for file in client.list_artifacts(run.info.run_id)}
-    assert artifacts >= {"epoch=0-step=10", "profile", "report.html"}
+    assert artifact_names(client, run) >= {"epoch=0-step=10", "profile", "report.html"}
 
 
 def test_a_server_that_stops_answering_is_given_up_on(gateway):

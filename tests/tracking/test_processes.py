@@ -30,6 +30,7 @@ from tests.tracking.support import (
     wait_until,
 )
 
+pytest.importorskip("mlflow")
 pytestmark = pytest.mark.slow
 
 

@@ -33,6 +33,7 @@ from tests.tracking.support import (
     wait_until,
 )
 
+pytest.importorskip("mlflow")
 slow = pytest.mark.slow
 
 
