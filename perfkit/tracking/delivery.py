@@ -262,7 +262,7 @@ class Delivery:
                 self._send_params({items[0].key: items[0].value})
             else:
                 self._send(kind, items)
-        else:
+        elif not _is_duplicate(error):
             self._report("notice", f"MLflow refused {items[0].key!r}: {brief(error, self.store.uri)}")
 
     def _log_batch(self, kind: str, items: list[Any]) -> MlflowException | None:
@@ -270,6 +270,8 @@ class Delivery:
         try:
             self.client.log_batch(self._run_id, **{kind: items}, synchronous=True)
         except MlflowException as error:
+            if kind == "metrics" and _is_duplicate(error):
+                return error
             if error.error_code != "INVALID_PARAMETER_VALUE" or not self._active_run(self._run_id):
                 raise
             return error
@@ -296,6 +298,12 @@ def _without_colons(item: Any) -> Any:
     if isinstance(item, Metric):
         return Metric(key, item.value, item.timestamp, item.step)
     return type(item)(key, item.value)
+
+
+def _is_duplicate(error: MlflowException) -> bool:
+    """Older stores do not recognise a NaN that is sent again, and fail on their table's key."""
+    pattern = r"UNIQUE constraint failed: metrics\.|(Duplicate entry|duplicate key).*INSERT INTO metrics "
+    return re.search(pattern, str(error), re.DOTALL) is not None
 
 
 def _is_about_names(error: MlflowException) -> bool:

@@ -34,7 +34,10 @@ from tests.profiler.support import fit
 from tests.tracking.support import perfkit as command
 
 for name in perfkit.__all__:
-    getattr(perfkit, name), getattr(perfkit.lightning, name)
+    try:
+        getattr(perfkit, name), getattr(perfkit.lightning, name)
+    except perfkit.PerfkitError as error:  # It may need a newer torch.
+        assert "MLflow" not in str(error)
 for logger in (False, pl.loggers.CSVLogger("csv")):
     callbacks = perfkit.StepProfiler(), perfkit.ActivationCheckpointing(0.6)
     strategy = perfkit.PlacementStrategy({"": "cpu"}) if logger else "auto"

@@ -1,5 +1,6 @@
 """Real servers with logins, as a user who is no admin."""
 
+import math
 import os
 import time
 import warnings
@@ -11,7 +12,7 @@ from perfkit import PerfkitError, load_plan, mlflow_logger
 from perfkit.errors import PerfkitWarning
 from perfkit.tracking import patience
 from perfkit.tracking.run import TrackedRun
-from perfkit.tracking.spool import METRICS, PARAMS
+from perfkit.tracking.spool import METRICS, PARAMS, now_ms
 from perfkit.tracking.store import Store
 from perfkit.tracking.trouble import diagnose
 from tests.profiler.support import fit
@@ -80,8 +81,16 @@ def test_logging_sync_compare_and_plans(login_servers, log_in, release, monkeypa
     client.log_text(logger.run_id, "by hand", "note.txt")
 
     losses = ([METRICS, step, {"train_loss": 7 + step % 2}] for step in range(30))
-    spooled(server.uri, "team", [PARAMS, {"budget": "0.5"}], *losses, run_name="late")
+    records = [PARAMS, {"budget": "0.5"}], [METRICS, 0, {"diverged": math.nan}], *losses
+    late = spooled(server.uri, "team", *records, run_name="late")
+    deliver(late)
+    (late.folder / "delivered").unlink()  # The answer was lost, so all is sent again.
+    late.append([METRICS, now_ms(), 30, {"train_loss": 8}])
     assert perfkit("sync") == (f"Sent run 'late' of 'team' to {server.uri}.", 0)
+    (late,) = (run for run in runs_in(client, "team") if run.info.run_name == "late")
+    assert steps_of(client, late, "train_loss") == list(range(31)) and steps_of(client, late, "diverged") == [
+        0
+    ]
 
     options = ["--experiment", "team", "--tracking-uri", server.uri, "--csv", "out.csv"]
     output, status = perfkit("compare", logger.run_id, "late", *options)
