@@ -250,20 +250,26 @@ class Delivery:
         if not items:
             return
         error = self._log_batch(kind, items if self._takes_colons else list(map(_without_colons, items)))
-        if error is None:
+        if error is None or (len(items) == 1 and _is_duplicate(error)):
             return
         if len(items) > 1:
             self._send(kind, items[: len(items) // 2])
             self._send(kind, items[len(items) // 2 :])
-        elif self._takes_colons and ":" in items[0].key and _is_about_names(error):
+        elif self._is_refused_for_its_colons(kind, items[0]):
             self._takes_colons = False
             self._report("notice", "This MLflow store refuses `:` in a key, so it becomes `_`.")
             if kind == "params":
                 self._send_params({items[0].key: items[0].value})
             else:
                 self._send(kind, items)
-        elif not _is_duplicate(error):
+        else:
             self._report("notice", f"MLflow refused {items[0].key!r}: {brief(error, self.store.uri)}")
+
+    def _is_refused_for_its_colons(self, kind: str, item: Any) -> bool:
+        if not self._takes_colons or ":" not in item.key:
+            return False
+        plain = _without_colons(item)
+        return (kind == "params" and plain.key in self._params) or self._log_batch(kind, [plain]) is None
 
     def _log_batch(self, kind: str, items: list[Any]) -> MlflowException | None:
         """Gives the error if the store refuses an item, and raises any other."""
@@ -304,11 +310,6 @@ def _is_duplicate(error: MlflowException) -> bool:
     """Older stores do not recognise a NaN that is sent again, and fail on their table's key."""
     pattern = r"UNIQUE constraint failed: metrics\.|(Duplicate entry|duplicate key).*INSERT INTO metrics "
     return re.search(pattern, str(error), re.DOTALL) is not None
-
-
-def _is_about_names(error: MlflowException) -> bool:
-    """Whether MLflow lists the characters that a key may have, and a colon is not among them."""
-    return "may only contain" in str(error) and "colon" not in str(error).partition("may only contain")[2]
 
 
 def _clean_text(text: str, length: int) -> str:

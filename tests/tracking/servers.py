@@ -111,6 +111,10 @@ def python_with(release):
             shutil.rmtree(home, ignore_errors=True)
             _uv(release, "venv", "--python", sys.executable, home)
             _uv(release, "pip", "install", "--python", python, "--no-deps", "-r", pins)
+            # MLflow 2 imports this one name of Databricks' SDK as it starts.
+            errors = next(home.glob("lib/*/site-packages")) / "databricks/sdk/errors"
+            errors.mkdir(parents=True)
+            (errors / "platform.py").write_text("class NotFound(Exception): ...\n")
             installed.touch()
     return str(python)
 
