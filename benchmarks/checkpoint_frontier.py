@@ -2,8 +2,8 @@
 
     python benchmarks/checkpoint_frontier.py [MODEL ...] [--methods perfkit per-block] [--picture F.svg]
 
-Each method becomes an MLflow run in the experiment `checkpoint-frontier`. Results gather in a JSON file,
-so that models can be run apart, and the table and the picture cover all that it holds.
+With MLflow, each method becomes a run in the experiment `checkpoint-frontier`. Results gather in a JSON
+file, so that models can be run apart, and the table and the picture cover all that it holds.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from checkpoint_workloads import ROWS, workload
 
 from perfkit.formats.sizes import MIB
 from perfkit.report.pictures import PALETTE, figure, to_svg
+from perfkit.tracking.installed import has_mlflow
 from perfkit.tracking.run import TrackedRun
 
 EXPERIMENT = "checkpoint-frontier"
@@ -111,6 +112,8 @@ def main() -> None:
     print(table(results))
     if results and options.only != "measure":  # Only now, so that the writer never runs beside a timing.
         options.picture.write_text(drawn := picture(results), encoding="utf-8")
+        if not has_mlflow():
+            return
         for name in set(options.models or ROWS) & set(results):
             log(name, results[name])
         with TrackedRun(EXPERIMENT, run_name="frontier") as run:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from perfkit import BudgetError
 from perfkit.measure.memory import MemoryMeter
+from perfkit.runtime.placement.devices import synchronize
 from perfkit.training.checkpointing.budget import Budget
 from perfkit.training.checkpointing.controller import Controller, Setting
 
@@ -26,6 +27,9 @@ _DEAR_OPS = [
     aten.addmm.default,
     aten.bmm.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
 ]
 
 
@@ -55,6 +59,7 @@ class Plain:
         self.optimizer.zero_grad(set_to_none=False)
         self.forward_and_backward()
         self.optimizer.step()
+        synchronize([self.work.batch[0].device])
         return time.perf_counter() - start
 
 
@@ -126,12 +131,14 @@ def compare(
 ) -> tuple[dict[str, Result], dict[str, Plain]]:
     methods = {"plain": Plain(work, share)} | {name: METHODS[name](work, share) for name in names}
     peaks, seconds = {}, {name: [] for name in methods}
+    device = work.batch[0].device
     for name, method in methods.items():
-        method.step(0)
+        for _ in range(1 if device.type == "cpu" else 3):  # A GPU's first step is too cold to plan from.
+            method.step(0)
         meter = MemoryMeter(method.model)
         meter.start()
         method.step(1)
-        peaks[name] = meter.stop().activation_bytes["cpu"]
+        peaks[name] = meter.stop().activation_bytes[str(device)]
     for seed in range(2, 2 + rounds):
         for name in list(methods)[:: 1 if seed % 2 else -1]:
             seconds[name].append(methods[name].step(seed))

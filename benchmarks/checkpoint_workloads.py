@@ -46,6 +46,14 @@ class Workload:
     loss: Callable[[nn.Module, Tensor, Tensor], Tensor]
     batch: tuple[Tensor, Tensor]
 
+    def on(self, device: str, autocast: torch.dtype | None) -> "Workload":
+        loss = (
+            self.loss
+            if autocast is None
+            else torch.autocast(device, autocast, cache_enabled=False)(self.loss)
+        )
+        return Workload(self.model.to(device), loss, tuple(tensor.to(device) for tensor in self.batch))
+
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     names = {module: type(module).__name__ for module in model.modules()}
@@ -104,34 +112,47 @@ def _classify(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def gpt2(
-    batch_size: int, width: int = 256, length: int = 256, vocabulary: int = 2048, layers: int = 12
+    batch_size: int,
+    width: int = 256,
+    length: int = 256,
+    vocabulary: int = 2048,
+    layers: int = 12,
+    heads: int = 4,
 ) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = {"n_layer": layers, "n_embd": width, "n_head": 4, "vocab_size": vocabulary, "n_positions": length}
+    sizes = {
+        "n_layer": layers,
+        "n_embd": width,
+        "n_head": heads,
+        "vocab_size": vocabulary,
+        "n_positions": length,
+    }
     model = GPT2LMHeadModel(GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0))
     tokens = torch.randint(vocabulary, (batch_size, length))
     return Workload(model.train(), lambda m, x, y: m(input_ids=x, labels=y).loss, (tokens, tokens))
 
 
-def workload(name: str, batch_size: int) -> Workload:
+def workload(name: str, batch_size: int, pixels: int | None = None) -> Workload:
     torch.manual_seed(0)
     if name == "gpt2":
         return gpt2(batch_size)
     if name == "cells":
-        model, pixels = CellNetwork(), 32
+        model, usual = CellNetwork(), 32
     elif name == "vit":  # ViT-S/16
-        model, pixels = torchvision.models.VisionTransformer(224, 16, 12, 6, 384, 1536), 224
+        model, usual = torchvision.models.VisionTransformer(224, 16, 12, 6, 384, 1536), 224
         nn.init.normal_(model.heads.head.weight, std=0.02)  # It starts at zero, and so would the gradients.
     elif name == "inception_v3":
-        model, pixels = torchvision.models.inception_v3(aux_logits=False, init_weights=False), 299
+        model, usual = torchvision.models.inception_v3(aux_logits=False, init_weights=False), 299
     else:
-        model, pixels = torchvision.models.get_model(name), 224
+        model, usual = torchvision.models.get_model(name), 224
     if name.startswith(("vgg", "alexnet")):
         ends = [at + 1 for at, layer in enumerate(model.features) if isinstance(layer, nn.MaxPool2d)]
         model.features = nn.Sequential(
             *(Stage(*model.features[a:b]) for a, b in zip([0, *ends], ends, strict=False))
         )
     return Workload(
-        model, _classify, (torch.randn(batch_size, 3, pixels, pixels), torch.randint(10, (batch_size,)))
+        model,
+        _classify,
+        (torch.randn(batch_size, 3, *[pixels or usual] * 2), torch.randint(10, (batch_size,))),
     )

@@ -22,7 +22,6 @@ import urllib.request
 from pathlib import Path
 
 import psutil
-from mlflow.entities import Metric, Param
 
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.report.runs import PARTS
@@ -39,6 +38,8 @@ SELECT :key, :value * (1 + (random() % 100) / 2000.0), :start + step, :run, step
 
 
 def build(store):
+    from mlflow.entities import Metric, Param
+
     client, generator, histories = store.client(), random.Random(0), []
     experiment = client.create_experiment(EXPERIMENT, store.artifact_root)
     for index in range(RUNS):

@@ -28,6 +28,7 @@ import torch
 from torch import nn
 
 import perfkit
+from perfkit.tracking.installed import has_mlflow
 
 WIDTH, ROWS, EPOCH, PEER_EVERY = 16, 128, 500, 10
 
@@ -88,7 +89,7 @@ def measure(steps, devices, tracking_uri):
         accelerator="cpu",
         strategy=perfkit.PlacementStrategy({"": devices[0]}, devices=devices),
         callbacks=[perfkit.StepProfiler(), checkpointing, tuner, tenths],
-        logger=perfkit.mlflow_logger("long", tracking_uri=tracking_uri),
+        logger=has_mlflow() and perfkit.mlflow_logger("long", tracking_uri=tracking_uri),
         max_steps=steps,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -29,6 +29,7 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 
 import perfkit
+from perfkit.tracking.installed import has_mlflow
 from perfkit.tracking.store import Store
 
 TURN_S = 0.05
@@ -77,9 +78,12 @@ class Batches:
 def train(side, net, batches):
     options = {"logger": False}
     if side == "perfkit":
-        options = {"logger": perfkit.mlflow_logger("overhead"), "callbacks": [perfkit.StepProfiler()]}
+        options = {
+            "logger": has_mlflow() and perfkit.mlflow_logger("overhead"),
+            "callbacks": [perfkit.StepProfiler()],
+        }
     elif side == "stock":
-        logger = pl.loggers.MLFlowLogger("overhead", tracking_uri=Store.chosen().uri)
+        logger = has_mlflow() and pl.loggers.MLFlowLogger("overhead", tracking_uri=Store.chosen().uri)
         options = {
             "logger": logger,
             "callbacks": [LogStepTime()],
@@ -142,7 +146,10 @@ def main():
     logging.disable(logging.WARNING)
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        Store.chosen().create()
+        if has_mlflow():
+            Store.chosen().create()
+        else:
+            print("MLflow is not installed, so neither side logs.")
         for case in arguments.cases:
             net, batch = workload(case)
             steps_a_turn = round(TURN_S * (1000 if case == "tiny" else 20))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from perfkit._torch.release import RELEASE
 from perfkit.patches import Patches
 
 MODULE = "torch._dynamo"  # Every optimizer imports it.
@@ -36,6 +37,16 @@ def never_compiled(function: Function) -> Function:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def compile_apart(module: torch.nn.Module) -> Any:
+    """Compiles for fixed shapes. Earlier compilations of the same code do not use up its recompile limit."""
+    options: dict[str, Any] = {"isolate_recompiles": True} if RELEASE >= (2, 13) else {}
+    compiled: Any = torch.compile(module, dynamic=False, **options)
+    if not options:
+        limit = torch._dynamo.config.accumulated_recompile_limit
+        compiled.forward = torch._dynamo.config.patch(recompile_limit=limit)(compiled.forward)
+    return compiled
 
 
 def forget_compiled_code() -> None:

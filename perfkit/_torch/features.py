@@ -17,6 +17,7 @@ from perfkit.cache import cache_folder
 from perfkit.errors import PerfkitError
 
 NEWEST_TESTED = (2, 14)
+COMPILED_CHECKPOINTING = "ActivationCheckpointing with torch.compile"
 _TIMEOUT_S = 600
 
 
@@ -28,9 +29,11 @@ class Needs(NamedTuple):
 _MEASURING = ("tensors", "modules", "autograd", "profiler", "compiler")
 _TRACING = (*_MEASURING, "dispatch")
 FEATURES = {
-    "benchmark": Needs((2, 9), ("tensors", "profiler")),
+    "benchmark": Needs((2, 9), ("tensors", "profiler", "compiler")),
     "StepProfiler": Needs((2, 9), (*_MEASURING, "distributed")),
     "ActivationCheckpointing": Needs((2, 9), _TRACING),
+    # Under a dispatch mode, 2.9 compiles at every call, and past its limit silently runs eagerly.
+    COMPILED_CHECKPOINTING: Needs((2, 10), ()),
     "PlacementStrategy": Needs((2, 9), _TRACING),
     "PlacementTuner": Needs((2, 9), _TRACING),
     # Before 2.11, a function mode does not see `torch.autograd.backward`.

@@ -44,6 +44,8 @@ def start_logging_allocations() -> None:
 def stop_logging_allocations() -> list[tuple[int, int, str]]:
     """The address, bytes and device of each event, in order. A release has negative bytes."""
     with _while_enabled:
+        if not torch._C._autograd._profiler_enabled():  # Another profiler has stopped it.
+            return []
         results = torch._C._autograd._disable_profiler()
     allocation = torch._C._profiler._EventType.Allocation
     events = [event for event in results.experimental_event_tree() if event.tag == allocation]

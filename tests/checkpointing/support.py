@@ -24,6 +24,11 @@ def block(width=WIDTH):
     return nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.GELU(), nn.Dropout(0.1))
 
 
+class Block(nn.Sequential):
+    def forward(self, x):  # Before torch 2.13, `Module.compile` passes over torch's own modules.
+        return super().forward(x)
+
+
 def stack(make=block, depth=8):
     return nn.Sequential(*(make() for _ in range(depth)))
 

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 import re
 import sys
@@ -215,6 +216,13 @@ def test_verify_sees_a_difference():
     assert logger.metrics["verify/output_difference"] > 0 and logger.metrics["verify/gradient_difference"] > 0
 
 
+# Lightning 2.6 caps the search, and takes a margin off what it finds.
+_SEARCH_OPTIONS = inspect.signature(Tuner.scale_batch_size).parameters
+UNCAPPED = {
+    name: value for name, value in {"margin": 0.0, "max_val": 40_000}.items() if name in _SEARCH_OPTIONS
+}
+
+
 class Sized(Task):
     batch_size = 1024
 
@@ -228,7 +236,7 @@ def test_the_batch_size_search_leaves_the_reserve_alone(monkeypatch):
         monkeypatch.setattr(budget, "free_bytes", lambda device, processes: 8 * 2**20)
         monkeypatch.setattr(budget, "usable_bytes", lambda device, free: usable_mib * 2**20)
         trainer = pl.Trainer(accelerator="cpu", callbacks=[ActivationCheckpointing()], **QUIET)
-        return Tuner(trainer).scale_batch_size(Sized(), init_val=2048, steps_per_trial=1, max_val=40_000)
+        return Tuner(trainer).scale_batch_size(Sized(), init_val=2048, steps_per_trial=1, **UNCAPPED)
 
     assert found(usable_mib=8) == 2 * found(usable_mib=4)
 
@@ -240,7 +248,7 @@ def test_the_predicted_largest_batches_are_what_a_search_finds():
     task = Sized()
     trainer = pl.Trainer(accelerator="cpu", callbacks=[ActivationCheckpointing(max_memory=limit)], **QUIET)
     found = Tuner(trainer).scale_batch_size(
-        task, mode="binsearch", init_val=4096, max_trials=7, steps_per_trial=1, margin=0.0, max_val=40_000
+        task, mode="binsearch", init_val=4096, max_trials=7, steps_per_trial=1, **UNCAPPED
     )
     assert logger.metrics["checkpoint/largest_batch"] == pytest.approx(found, rel=0.1)
     assert max(train(Task, rows(3, found), ActivationCheckpointing(max_memory=limit)).peaks[1:]) <= limit

@@ -9,7 +9,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from perfkit import ActivationCheckpointing, BudgetError, PerfkitError
 from perfkit.runtime import compiler_budget
-from tests.checkpointing.support import ROWS, WIDTH, Task, assert_same_training, rows, stack, train
+from tests.checkpointing.support import ROWS, WIDTH, Block, Task, assert_same_training, rows, stack, train
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +43,7 @@ def wide():
 
 def one_block(backend):
     model = stack(wide, 6)
+    model[2] = Block(*model[2])
     model[2].compile(backend=backend)
     return Task(model)
 

@@ -168,5 +168,10 @@ def test_the_tuner_works_under_a_share():
     def tuner():
         return Tuner(pl.Trainer(accelerator="cpu", callbacks=[ActivationCheckpointing(0.3)], **QUIET))
 
-    assert tuner().scale_batch_size(Tunable(stack(depth=2)), max_trials=3, steps_per_trial=1) == 8
+    plain = Tuner(pl.Trainer(accelerator="cpu", **QUIET))
+    sizes = [
+        it.scale_batch_size(Tunable(stack(depth=2)), max_trials=3, steps_per_trial=1)
+        for it in (tuner(), plain)
+    ]
+    assert sizes[0] == sizes[1] >= 8
     assert len(tuner().lr_find(Tunable(stack(depth=2)), num_training=4, update_attr=False).results["lr"]) == 4

@@ -54,11 +54,12 @@ class Manual(Task):
 
     def training_step(self, batch, batch_idx):
         for part, optimizer in enumerate(self.optimizers()):
-            with self.toggled_optimizer(optimizer):
-                optimizer.zero_grad(set_to_none=bool(part))
-                self.manual_backward(self.loss(batch))
-                self.clip_gradients(optimizer, 0.1, "norm")
-                optimizer.step()
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad(set_to_none=bool(part))
+            self.manual_backward(self.loss(batch))
+            self.clip_gradients(optimizer, 0.1, "norm")
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
 
     def configure_optimizers(self):
         parts = self.net.features, self.net.classifier

@@ -132,7 +132,7 @@ def refused(name):
     kind, split, options, _ = REFUSED[name]
     model, loader = make(kind)
     if name == "sampler":
-        loader = DataLoader(loader.dataset, 5, sampler=DistributedSampler(loader.dataset, 2, dist.get_rank()))
+        loader = DataLoader(loader.dataset, 5, sampler=DistributedSampler(loader.dataset, 2, 0))
     before = {key: value.clone() for key, value in model.double().state_dict().items()}
     message = refusal(fit, model, loader, perfkit.PipelineStrategy(split, timeout=60), **options)
     assert_close(model.state_dict(), before, 0)

@@ -1,5 +1,6 @@
 """`training_step` runs as the user wrote it, whatever it does before, between and after the cuts."""
 
+import functools
 import random
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from pytorch_lightning import Callback
+from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -287,7 +289,10 @@ def test_split_batch_divides_a_batch_that_is_not_plainly_sliceable():
     assert_matches(launch["time-first"], plain(TimeFirst))
 
 
-def test_bf16_mixed_matches_one_process_at_that_precision():
+def test_bf16_mixed_matches_one_process_at_that_precision(monkeypatch):
+    # With the cache of casts that Lightning kept before 2.6, one process would add micro-batches in bfloat16.
+    uncached = functools.partial(torch.autocast, "cpu", torch.bfloat16, cache_enabled=False)
+    monkeypatch.setattr(MixedPrecision, "autocast_context_manager", staticmethod(uncached))
     found, expected = launch["bf16"], plain(Gpt2, precision="bf16-mixed", max_epochs=1)
     assert_matches(found, expected, 1e-4)
     with pytest.raises(AssertionError):

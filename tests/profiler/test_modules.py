@@ -15,6 +15,7 @@ from perfkit import ActivationCheckpointing, PerfkitError, StepProfiler
 from perfkit.measure import step_clock
 from perfkit.measure.module_survey import ModuleSurvey
 from perfkit.training.profiling.flop_model import BatchShape, FlopModel
+from tests.checkpointing.support import Block
 from tests.profiler.support import fit, make_trainer, profile_of, same_weights, topics
 from tests.profiler.test_time import QueuedDevice
 
@@ -195,6 +196,7 @@ def test_compiled_code_is_one_row_and_is_not_compiled_again(whole):
         if whole:
             model.training_step = torch.compile(model.training_step, backend=backend)
         else:
+            model.net[1] = Block(*model.net[1])
             model.net[1].compile(backend=backend)
         data = batches(*[(4, 8)] * 3, *[(6, 8)] * 5)  # The second size compiles in a surveyed step.
         return fit(*callbacks, model=model, data=data), len(graphs)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from perfkit._torch.release import RELEASE
 from perfkit.runtime.recompute import transparency
 from perfkit.runtime.recompute.recording import unseen
 from perfkit.runtime.recompute.tape import Decisions, ModulePaths, Tape
@@ -94,6 +95,8 @@ def changed_ops():
 
     changed, compared = set(), 0
     usable = [op for op in op_db if "empty" not in op.name and torch.float32 in op.supported_dtypes("cpu")]
+    if RELEASE < (2, 13):  # It gives other bits from one plain call to the next.
+        usable = [op for op in usable if op.name != "linalg.lstsq"]
     for op, gradients in itertools.product(usable, (False, True)):
         # `sample_inputs` would walk the call stack for each sample, which takes minutes in all.
         samples = op.sample_inputs_func(op, "cpu", torch.float32, gradients and op.supports_autograd)

@@ -33,6 +33,15 @@ def check_compiling_is_announced_skipped_and_forgotten() -> None:
     assert len(starts) == 2
 
 
+def check_a_module_is_compiled_past_the_recompile_limit() -> None:
+    class Telling(torch.nn.Module):
+        def forward(self, tensor: Tensor) -> Tensor:
+            return tensor * torch.compiler.is_compiling()
+
+    with torch._dynamo.config.patch(recompile_limit=1), torch.compiler.set_stance(force_backend="eager"):
+        assert all(compiler.compile_apart(Telling())(torch.ones(size)).all() for size in (2, 3))
+
+
 def check_the_partitioner_takes_a_budget() -> None:
     budgets = []
 

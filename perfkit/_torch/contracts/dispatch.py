@@ -12,6 +12,7 @@ from torch import Tensor
 from perfkit._torch import dispatch
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.contracts.tensors import Spy
+from perfkit._torch.release import RELEASE
 from perfkit._torch.tensors import no_dispatch, version_of
 
 
@@ -39,14 +40,21 @@ def check_dispatch_modes_stack_and_lift() -> None:
 
 
 def check_compiled_code_runs_compiled_under_a_mode() -> None:
-    ran = []
+    events = []
 
     def backend(graph: Any, inputs: Any) -> Any:
-        return lambda *args: ran.append(True) or graph(*args)  # type: ignore[func-returns-value]
+        def run(*args: Any) -> Any:
+            events.append("run")
+            return graph(*args)
 
+        events.append("compile")
+        return run
+
+    compiled = torch.compile(lambda tensor: tensor.sin() + 1, backend=backend)
     with _Handling(id):
-        torch.compile(lambda tensor: tensor.sin() + 1, backend=backend)(torch.ones(2))
-    assert ran == [True]
+        for _ in range(2):
+            compiled(torch.ones(2))
+    assert events == ["compile", "run", *(["compile"] if RELEASE < (2, 10) else []), "run"]
 
 
 def check_function_modes_stack_and_lift() -> None:

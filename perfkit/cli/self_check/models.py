@@ -114,7 +114,12 @@ def fit(make: Callable[[], Task], steps: int = 6, data_seed: int = 0, **options:
         "enable_model_summary": False,
         "enable_progress_bar": False,
     }
-    defaults = {"logger": False, "deterministic": True, "devices": 1, "use_distributed_sampler": False}
+    defaults: dict[str, Any] = {
+        "logger": False,
+        "deterministic": True,
+        "devices": 1,
+        "use_distributed_sampler": False,
+    }
     with without_lightnings_advice():
         trainer = pl.Trainer(max_epochs=1, **quiet | defaults | options)
         trainer.fit(task, DataLoader(batches, batch_size=None))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
@@ -18,6 +17,7 @@ from perfkit.cli.self_check import models, one_process, two_ranks
 from perfkit.cli.self_check.processes import ProcessFailed, run_apart
 from perfkit.cli.self_check.verdicts import Skipped
 from perfkit.runtime.placement.devices import accelerators
+from perfkit.tracking.installed import has_mlflow
 
 _TIMEOUT_S = 180
 _PACKAGES = ("perfkit", "torch", "pytorch-lightning", "lightning", "mlflow", "numpy", "numba")
@@ -63,7 +63,7 @@ def checks_for(devices: list[str]) -> list[Check]:
     kind = torch.device(devices[0]).type if devices else "cpu"
     kind = kind if kind in ("cuda", "mps") else "cpu"
     gpus = len(devices) if kind == "cuda" else 0
-    no_mlflow = None if find_spec("mlflow") else "MLflow is not installed"
+    no_mlflow = None if has_mlflow() else "MLflow is not installed"
     return [
         Check("torch's internals", one_process.contracts),
         *_on_one_device(kind),

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from perfkit._torch.compiler import compile_apart
 from perfkit.errors import PerfkitError
 from perfkit.formats.bench_config import CONTROL
 from perfkit.measure.benchmark.layers import built_in, imported
@@ -50,8 +51,7 @@ def bf16_true(workload: Workload) -> Workload:
 
 
 def compiled(workload: Workload) -> Workload:
-    module: Any = torch.compile(workload.module, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
-    return replace(workload, module=module)
+    return replace(workload, module=compile_apart(workload.module))
 
 
 def fake_quant(workload: Workload) -> Workload:

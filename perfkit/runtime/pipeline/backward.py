@@ -72,10 +72,12 @@ class Graph:
         return self._input_gradients()
 
     def backward_inputs(self, weights: Sequence[nn.Parameter]) -> dict[int, Tensor]:
-        if self._root is not None and self._anchors:
+        # Before 2.13, torch raises for an input that the outputs do not depend on.
+        reached = set() if self._root is None else set(map(id, leaves_under([self._root])))
+        anchors = [anchor for anchor in self._anchors.values() if id(anchor) in reached]
+        if self._root is not None and anchors:
             with torch.enable_grad():
-                root, anchors = self._root.clone(), list(self._anchors.values())
-                _, groups = backward_for_inputs([root], None, anchors, iter(weights))
+                _, groups = backward_for_inputs([self._root.clone()], None, anchors, iter(weights))
             self._inputs_are_done = True
             # Torch's second half miscounts a weight that serves several ops, and misses one that it
             # cannot reach from the inputs. One pass for the weights takes its place then.
@@ -106,6 +108,7 @@ class Graph:
 
 
 def _has_gradients(group: dict[str, Any]) -> bool:
-    (gradients,) = group.get("grads") or [()]
-    is_torchs_own = not isinstance(group["intermediates"][0], torch.autograd.function.BackwardCFunction)
-    return is_torchs_own and any(gradient is not None for gradient in gradients)
+    """Only for its node's first output, since torch takes every gradient for that one's."""
+    ((first, *others),), (node,) = group.get("grads") or [(None,)], group["intermediates"]
+    is_torchs_own = not isinstance(node, torch.autograd.function.BackwardCFunction)
+    return is_torchs_own and first is not None and all(gradient is None for gradient in others)

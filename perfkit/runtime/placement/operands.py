@@ -215,7 +215,9 @@ class OperandMover(TorchFunctionMode):
             args = (bring(args[0]), lengths.cpu(), *map(bring, args[2:]))
         else:
             args = tuple(map(bring, args))
-        return func(*args, **{key: bring(value) for key, value in kwargs.items()})
+        kwargs = {key: bring(value) for key, value in kwargs.items()}
+        copies.clear()  # `bring` refers to itself, so it would hold them until a garbage collection.
+        return func(*args, **kwargs)
 
     def _one_by_one(self, func: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A `_foreach_` op over several devices, as in a moving average of all weights."""

@@ -11,6 +11,7 @@ from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.compiler import forget_compiled_code, memory_budget
 from perfkit.errors import PerfkitError
 from perfkit.measure.cold_steps import cudnn_searches
+from perfkit.measure.memory import MemoryMeter
 from perfkit.patches import Patches
 from perfkit.planning.checkpoint.planner import Planner
 from perfkit.runtime import compiler_budget
@@ -18,6 +19,7 @@ from perfkit.runtime.random_state import RandomState
 from perfkit.training.checkpointing.budget import AIM
 from perfkit.training.checkpointing.controller import Controller
 from perfkit.training.checkpointing.rehearsal import Rehearsal
+from perfkit.training.checkpointing.step import Step
 from perfkit.training.checkpointing.verification import is_out_of_memory
 
 _MOST_COMPILES = 5
@@ -33,6 +35,8 @@ def fit_compiled_code(controller: Controller, rehearsal: Rehearsal) -> None:
         controller.known.plain_bytes = planner.plain.activation_bytes
     for compiles_left in reversed(range(_MOST_COMPILES)):
         shortfall = rehearsal.highest(2.0 if planner is None else _shortfall(controller, planner))
+        if not rehearsal.highest(float(planner is None or _needs_a_plan(controller, planner))) and planner:
+            shortfall = rehearsal.highest(_measured_shortfall(controller, rehearsal, planner))
         if (shortfall <= 1 and not controller.budget.least) or budget <= compiler_budget.LEAST:
             return
         # The peak falls more slowly than the budget, so each step goes a little further.
@@ -48,10 +52,23 @@ def fit_compiled_code(controller: Controller, rehearsal: Rehearsal) -> None:
             )
 
 
+def _needs_a_plan(controller: Controller, planner: Planner) -> bool:
+    return planner.excess(planner.plain, controller.limits_for(planner)) > 0
+
+
+def _measured_shortfall(controller: Controller, rehearsal: Rehearsal, planner: Planner) -> float:
+    """No checked step follows where nothing is dropped, and compiled code can hold what autograd let go."""
+    meter = MemoryMeter(controller.setting.model) if controller.setting.can_measure else None
+    ledger = rehearsal.run(lambda: Step(meter=meter, compiler=controller.compiler)).ledger
+    peaks = ledger.reading().activation_bytes if ledger else {}
+    limits = zip(planner.graph.devices, controller.limits_for(planner), strict=True)
+    return max(peaks.get(device, 0) / max(limit, 1) for device, limit in limits)
+
+
 def _shortfall(controller: Controller, planner: Planner) -> float:
     """How many times the limit the least plan still needs."""
     limits = controller.limits_for(planner)
-    if planner.excess(planner.plain, limits) <= 0:
+    if not _needs_a_plan(controller, planner):
         return 1.0
     peaks = planner.device_peaks(planner.least).values()
     return max(peak / max(limit * AIM, 1) for peak, limit in zip(peaks, limits, strict=True))

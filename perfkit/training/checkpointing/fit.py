@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from perfkit._torch.compiler import forget_compiled_code
+from perfkit._torch.compiler import forget_compiled_code, on_compiling
+from perfkit._torch.features import COMPILED_CHECKPOINTING, require, why_too_old
 from perfkit.errors import BudgetError, PerfkitWarning
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import MIB
@@ -50,6 +51,9 @@ class Fit:
         self._patches, self._for_controller = Patches(), Patches()
         self._for_the_fit = ExitStack()
         self._for_the_fit.enter_context(rare_ops_mended())
+        self._has_compiled = False
+        if why_too_old(COMPILED_CHECKPOINTING):
+            self._for_the_fit.enter_context(on_compiling(self._note_compiling))
         if callback._budget.fits_what_there_is:
             self._for_the_fit.enter_context(unfragmented_heap())
         if (pipeline := getattr(trainer.strategy, "pipeline", None)) is not None:
@@ -69,6 +73,10 @@ class Fit:
         self._patches.undo()
         self._for_the_fit.close()
         self._drop_controller()
+
+    def _note_compiling(self, *_: Any) -> None:
+        """It finds compiled functions too, which no look at the model would."""
+        self._has_compiled |= self._step is not None and self._step.recording is not None
 
     def _drop_controller(self) -> None:
         self._for_controller.undo()
@@ -158,6 +166,8 @@ class Fit:
 
     def _finish_step(self) -> None:
         step = self._end_step()
+        if self._has_compiled:
+            require(COMPILED_CHECKPOINTING)
         if step is not None and self.controller is not None:
             with self._refusal_as_the_tuner_expects():
                 self.controller.finish(step)
@@ -174,6 +184,8 @@ class Fit:
 
     def _start(self, rehearsal: Rehearsal) -> None:
         callback, trainer, model = self._callback, self._trainer, self._trainer.lightning_module
+        if compiler_budget.is_compiled(model):
+            require(COMPILED_CHECKPOINTING)
         torch_profilers = from_each_package("profilers", "PyTorchProfiler")
         setting = Setting(
             model,
