@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
+import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -16,8 +19,31 @@ named_scope = private("torch._C._profiler:_RecordFunctionFast")  # It calls no o
 _while_enabled = ExitStack()
 
 
+class _Profiles:
+    """Finds torch's profile objects. It searches the heap only when their number may have changed."""
+
+    def __init__(self) -> None:
+        self._references, self._found = 0, list[weakref.ref[Any]]()
+
+    def alive(self) -> list[Any]:
+        kind = torch.autograd.profiler.profile
+        references = sys.getrefcount(kind)  # Each instance holds one.
+        if references != self._references or not all(found() for found in self._found):
+            self._found = [weakref.ref(item) for item in gc.get_referrers(kind) if isinstance(item, kind)]
+            self._references = references
+        return [found() for found in self._found]
+
+
+_profiles = _Profiles()
+
+
 def is_running() -> bool:
-    return torch._C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+    """Also in a schedule's warm-up, which no flag shows. Starting another then can crash the first."""
+    if torch._C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+        return True
+    return any(
+        each.enabled and each.entered and not each.profiling_start_time_ns for each in _profiles.alive()
+    )
 
 
 def start_logging_allocations() -> None:

@@ -1,4 +1,4 @@
-"""torch's private names live in `perfkit._torch`, and each has a check. CI also runs this on an older torch."""
+"""torch's private names live in `perfkit._torch`, and each has a check. CI runs this on torch 2.11 too."""
 
 import ast
 import pkgutil

@@ -143,9 +143,12 @@ def test_gloo_times_out_before_nccl_aborts_the_process():
 def backward_threads():
     seen, backward = set(), batch_step.Graph.backward
     noting = lambda graph: (seen.add(torch._C._is_multithreading_enabled()), backward(graph))[1]  # noqa: E731
-    with mock.patch.object(
-        batch_step, "with_forwards_kernels", lambda: torch.autograd.set_multithreading_enabled(False)
-    ), mock.patch.object(batch_step.Graph, "backward", noting):
+    with (
+        mock.patch.object(
+            batch_step, "with_forwards_kernels", lambda: torch.autograd.set_multithreading_enabled(False)
+        ),
+        mock.patch.object(batch_step.Graph, "backward", noting),
+    ):
         piped(
             Mlp,
             ["blocks.1", "blocks.2"],
@@ -204,10 +207,12 @@ class Branching(nn.Module):
         super().__init__()
         self.net, self.everywhere = nn.Sequential(nn.Flatten(), nn.LazyLinear(CLASSES)), everywhere
         self.net(split.usual_batches(dtype=torch.float32)[0][0][0])
-        self.offset = nn.Parameter(torch.zeros(CLASSES))
+        self.offset = nn.Parameter(torch.zeros(1))
 
     def forward(self, x):
-        return self.net(x) + (self.offset if self.everywhere or os.environ["RANK"] == "0" else 0)
+        return self.net(
+            x.requires_grad_() + (self.offset if self.everywhere or os.environ["RANK"] == "0" else 0)
+        )
 
 
 def overlaps(everywhere):

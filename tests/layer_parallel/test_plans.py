@@ -10,7 +10,6 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from mlflow import MlflowClient
 from torch import nn
 
 import perfkit
@@ -199,7 +198,7 @@ def test_a_profiled_run_logs_its_plan_and_brings_it_back_from_ranks_that_lightni
     plan = strategy.plan
     assert difference(model.state_dict(), plain.state_dict()) < 1e-9
     assert plan.splits()["net.classifier.0", "linear", 0].by == "filter"
-    client = MlflowClient(f"sqlite:///{Path('mlruns/mlflow.db').resolve()}")
+    client = pytest.importorskip("mlflow").MlflowClient(f"sqlite:///{Path('mlruns/mlflow.db').resolve()}")
     (run,) = client.search_runs([client.get_experiment_by_name("splits").experiment_id])
     assert run.data.metrics["summary/step_ms"] > 0 and run.data.metrics["summary/samples"] == 48
     assert perfkit.load_plan(client.download_artifacts(run.info.run_id, "plans/parallel.json", ".")) == plan

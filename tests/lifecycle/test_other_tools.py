@@ -4,7 +4,6 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-import mlflow
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -110,7 +109,7 @@ def test_autolog_can_save_the_model(monkeypatch):
     client = ready_store().client()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "")  # So that it is removed again.
     # The real call pickles too, and then spends long on finding the model's requirements.
-    flavor = import_module("mlflow.pytorch")
+    mlflow, flavor = import_module("mlflow"), import_module("mlflow.pytorch")
     monkeypatch.setattr(flavor, "log_model", lambda model, **options: torch.save(model, "model.pt"))
     plain, trainer = trained(plain_trainer()), full_trainer(logger=False)
     mlflow.set_tracking_uri(client.tracking_uri)

@@ -5,7 +5,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from mlflow import MlflowClient
 from typer.testing import CliRunner
 
 from perfkit import ParallelPlan, PerfkitError, load_plan
@@ -43,7 +42,7 @@ def test_the_plan_is_printed_saved_and_logged_with_its_picture():
     assert 0 < found["planned_ms"] <= found["searches_ms"]["jia"] <= found["data_parallel_ms"]
     assert 1 <= found["devices_used"] <= 4
     assert "gelu" in found["estimated"]["net.4"] and "net.0" not in found["estimated"]
-    client = MlflowClient(f"sqlite:///{Path('mlruns/mlflow.db').resolve()}")
+    client = pytest.importorskip("mlflow").MlflowClient(f"sqlite:///{Path('mlruns/mlflow.db').resolve()}")
     (run,) = client.search_runs([client.get_experiment_by_name("perfkit-parallelize").experiment_id])
     assert run.data.metrics["parallel/predicted_ms"] == found["planned_ms"]
     assert run.data.metrics["parallel/data_parallel_ms"] == found["data_parallel_ms"]

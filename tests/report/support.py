@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from mlflow.entities import Metric, Param
+import pytest
 
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.placement_plan import PlacementPlan
+
+entities = pytest.importorskip("mlflow.entities")
 
 NASTY = "=SUM(A1) <script>document.title='ran'</script>'\"`%[bold]$x$\x1b[2J"
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -41,9 +43,11 @@ def add_run(
     experiment_id = found.experiment_id if found else client.create_experiment(experiment, _artifacts(client))
     start = start or len(client.search_runs([experiment_id])) + 1
     run_id = client.create_run(experiment_id, start, run_name=name).info.run_id
-    points = [Metric(key, value, 0, 0) for key, value in dict(metrics).items()]
-    points += [Metric(key, value, step, step) for key, own in dict(series).items() for step, value in own]
-    client.log_batch(run_id, points, [Param(key, str(value)) for key, value in dict(params).items()])
+    points = [entities.Metric(key, value, 0, 0) for key, value in dict(metrics).items()]
+    points += [
+        entities.Metric(key, value, step, step) for key, own in dict(series).items() for step, value in own
+    ]
+    client.log_batch(run_id, points, [entities.Param(key, str(value)) for key, value in dict(params).items()])
     for path, text in dict(files).items():
         client.log_text(run_id, text, path)
     client.set_terminated(run_id, status)

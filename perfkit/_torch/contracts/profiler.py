@@ -19,6 +19,17 @@ def check_allocations_are_logged_in_order() -> None:
     assert events == [(kept.data_ptr(), 100, "cpu"), (address, 200, "cpu"), (address, -200, "cpu")]
 
 
+def check_a_schedules_warm_up_counts_as_running() -> None:
+    schedule, running = torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=2), []
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], schedule=schedule
+    ) as profile:
+        for _ in range(7):
+            running.append(profiler.is_running())
+            profile.step()
+    assert running == [False, True, True, False, True, True, False] and not profiler.is_running()
+
+
 def check_a_profile_has_ops_with_their_arguments() -> None:
     tensor = torch.ones(2, 3, requires_grad=True)
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
