@@ -34,7 +34,7 @@ def test_a_plan_is_made_from_the_tensors_sizes(plain, monkeypatch):
 
 def test_the_profiler_adds_up_the_tensors_and_logs_no_zero(plain):
     logger, profiler = MemoryLogger(), perfkit.StepProfiler(log_every=1)
-    with pytest.warns(PerfkitWarning, match="The true peak is higher"):
+    with pytest.warns(PerfkitWarning, match="a lower bound"):
         assert_same_training(train(Task, rows(8), extra=[profiler], logger=logger, measure=False), plain)
     for key, exact in {"activation_mib": plain.activations[-1], "peak_mib": plain.peaks[-1]}.items():
         figures = [*logger.values(f"memory/{key}"), profiler.summary[f"summary/{key}"]]

@@ -166,7 +166,7 @@ class Recording:
         if self._memory.unreported:
             self._warn_once(
                 f"The allocator of {min(self._memory.unreported)} does not report to torch's profiler, so "
-                "StepProfiler adds up the sizes of the tensors that backward needs. The true peak is higher."
+                "StepProfiler adds up the sizes of the tensors that backward needs. That is a lower bound."
             )
         if step.metered:
             self._clock.leave()
