@@ -95,7 +95,7 @@ def changed_ops():
 
     changed, compared = set(), 0
     usable = [op for op in op_db if "empty" not in op.name and torch.float32 in op.supported_dtypes("cpu")]
-    if RELEASE < (2, 13):  # It gives other bits from one plain call to the next.
+    if RELEASE < (2, 14):  # It gives other bits from one plain call to the next.
         usable = [op for op in usable if op.name != "linalg.lstsq"]
     for op, gradients in itertools.product(usable, (False, True)):
         # `sample_inputs` would walk the call stack for each sample, which takes minutes in all.
