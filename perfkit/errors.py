@@ -20,5 +20,9 @@ class BudgetError(PerfkitError):
         self.least_share = least_share
 
 
+class UnrepeatableStep(PerfkitError):
+    """Two dry runs of a step differed, so it has state that perfkit cannot put back."""
+
+
 class PerfkitWarning(UserWarning):
     """Something the user should know, while training goes on."""

@@ -17,6 +17,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 gradient_hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 storage_id: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # the address of its C++ object
+DATA = private("torch._C:TensorBase.data")  # the descriptor of `tensor.data`
 has_storage = private("torch._C:_has_storage")
 is_alias_of = private("torch._C:_is_alias_of")
 can_assign_data = private("torch:_has_compatible_shallow_copy_type")
@@ -79,13 +80,28 @@ def is_held(reference: weakref.ref[Tensor]) -> bool:
         return references > (tensor._use_count() > 1)  # type: ignore[attr-defined]  # C++ takes one too.
 
 
-def swap_content(parameter: nn.Parameter, data: Tensor) -> None:
-    """Gives `parameter` another kind of tensor as its content.
+def hooks_restorer(tensor: Tensor) -> Callable[[], None]:
+    """A function that gives the tensor the gradient hooks that it has now."""
+    with no_torch_function():
+        before = [dict(getattr(tensor, table) or {}) for table in HOOK_TABLES]
+
+    def restore() -> None:
+        with no_torch_function():
+            for table, hooks in zip(HOOK_TABLES, before, strict=True):
+                if (now := getattr(tensor, table)) is not None and now != hooks:
+                    now.clear()
+                    now.update(hooks)
+
+    return restore
+
+
+def swap_content(parameter: Tensor, data: Tensor) -> None:
+    """Gives a parameter or a buffer another kind of tensor as its content.
 
     `torch.utils.swap_tensors` would drop the user's hooks and attributes. It also refuses an RNN's
     weights, and any weight that a graph still refers to, as one does after a failed step.
     """
-    other = nn.Parameter(data, parameter.requires_grad)
+    other = nn.Parameter(data, parameter.requires_grad) if isinstance(parameter, nn.Parameter) else data
     internal = {*vars(parameter.data), "_is_param"}
     attributes = {name: value for name, value in vars(parameter).items() if name not in internal}
     hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -11,13 +12,23 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from perfkit.errors import PerfkitError
+from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.files import read_json, validate
 from perfkit.formats.limits import MAX_LAYERS
 from perfkit.formats.names import nearest_names
 
 Devices = int | list[int]  # A list shards a layer's output channels over those devices.
 Four = Annotated[list[PositiveInt], Field(min_length=4, max_length=4)]
+Activation = Literal["relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "swish", "sigmoid", "tanh"]
+_Keyword = BeforeValidator(lambda it: (it and str(it).strip().lower().removeprefix("none")) or None)
+# Other tools' fields that would make another layer, each with the values that do not.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("group", "groups", "num_groups", "depth_multiplier"), (1,)),
+    **dict.fromkeys(("dilation", "dilations", "dilation_rate", "rate"), (1, [1, 1], [1, 1, 1, 1])),
+    **dict.fromkeys(("bias", "use_bias", "bias_term"), (True,)),
+    "data_format": ("NHWC",),
+    "operation": ("add", "sum", "SUM"),
+}
 _NEEDS = {
     "Input": ("tensor",),
     "Convolution": ("filter", "strides", "padding"),
@@ -33,7 +44,7 @@ _NEEDS = {
 
 
 class LayerSpec(BaseModel, frozen=True, allow_inf_nan=False):
-    """One entry of `layers`. Nets carry other fields too, for other tools."""
+    """One entry of `layers`."""
 
     type: str
     parents: list[str] = Field(default_factory=list)
@@ -49,8 +60,8 @@ class LayerSpec(BaseModel, frozen=True, allow_inf_nan=False):
     num_classes: PositiveInt | None = None
     dim: int | None = None
     dropout_keep_prob: Annotated[float, Field(gt=0, le=1)] = 0.5
-    activation_fn: str | None = "relu"
-    normalizer_fn: str | None = None
+    activation_fn: Annotated[Activation | None, _Keyword] = "relu"
+    normalizer_fn: Annotated[Literal["batch_norm"] | None, _Keyword] = None
     layers: dict[str, Any] | None = Field(None, max_length=MAX_LAYERS)
     endpoint: str | None = None
 
@@ -176,6 +187,18 @@ def _read_spec(entry: Any, where: str) -> LayerSpec:
     for field in entry.keys() - LayerSpec.model_fields.keys():
         if meant := get_close_matches(field.strip().lower(), LayerSpec.model_fields, n=1, cutoff=0.8):
             raise PerfkitError(f"{where}: unknown field {field!r}. Write {meant[0]!r}.")
+        if (neutral := _NEUTRAL.get(field.strip().lower())) is None:
+            warnings.warn(f"A net's field {field!r} is ignored.", PerfkitWarning, stacklevel=1)
+        elif entry[field] not in neutral:
+            raise PerfkitError(
+                f"{where}: {field}={entry[field]!r} is not supported, and the layer would be another without "
+                "it. Remove it, or give a torch model in the net's place."
+            )
+    for field in ("activation_fn", "normalizer_fn"):
+        if kind != "Convolution" and field in entry and getattr(spec, field):
+            warnings.warn(
+                f"A net's {field!r} is ignored, except in a Convolution.", PerfkitWarning, stacklevel=1
+            )
     for field in _NEEDS[kind]:
         if getattr(spec, field) is None:
             raise PerfkitError(f"{where}: a {kind} needs {field!r}. Add it.")

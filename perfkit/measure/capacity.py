@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import math
-import platform
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,13 +18,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from perfkit.formats.sizes import MIB
+from perfkit.measure.heap import free_heap_bytes, tensors_mapped_apart
 from perfkit.measure.memory import MemoryMeter, bytes_by_device
+from perfkit.runtime.interrupts import uninterrupted
 from perfkit.runtime.tensors import distinct_storages, tensors_in
 
 # The share of free memory that tensors can really use, after the allocator's fragmentation.
 _USABLE = {"cuda": 0.92, "mps": 0.8, "cpu": 0.8}
 _RESERVE_BYTES = 64 * MIB
-_M_MMAP_THRESHOLD = -3
 _CGROUP = Path("/sys/fs/cgroup")
 _PROBE_COUNT, _PROBE_SIDE = 8, 64
 _ADAMS_STATE, _ADAMS_TEMPORARIES = 2.0, 3.0
@@ -63,37 +62,15 @@ def _rlimit_room() -> float:
         (process.rlimit(psutil.RLIMIT_AS)[0], used.vms),
     )
     rooms = [limit - size for limit, size in limits if limit != psutil.RLIM_INFINITY]
-    return min(rooms) + _free_heap_bytes() if rooms else math.inf
+    return min(rooms) + free_heap_bytes() if rooms else math.inf
 
 
-@contextmanager
-def unfragmented_heap() -> Iterator[None]:
+def unfragmented_heap() -> AbstractContextManager[None]:
     """Under a `ulimit` that binds, has glibc map each tensor on its own.
 
     Holes in its heap count against that limit, and can double what a step seems to need.
     """
-    if _rlimit_room() >= psutil.virtual_memory().available or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_THRESHOLD, 128 * 2**10)
-    try:
-        yield
-    finally:
-        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # Where glibc's own adjustment of it ends.
-
-
-class _Mallinfo(ctypes.Structure):
-    _fields_ = [("before", ctypes.c_size_t * 8), ("free_bytes", ctypes.c_size_t), ("after", ctypes.c_size_t)]
-
-
-def _free_heap_bytes() -> int:
-    """glibc keeps freed memory, which counts against the limit and yet is there to be used."""
-    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
-    if mallinfo is None:
-        return 0
-    mallinfo.restype = _Mallinfo
-    return int(mallinfo().free_bytes)
+    return nullcontext() if _rlimit_room() >= psutil.virtual_memory().available else tensors_mapped_apart()
 
 
 def _cgroup_room() -> float:
@@ -191,14 +168,15 @@ def _probe(
     twin.param_groups, twin.state = [{**settings, "params": list(weights)}], defaultdict(dict)
     step: Any = kind.step.__wrapped__  # type: ignore[attr-defined]  # below the user's hooks
     meter = MemoryMeter(weights, [twin])
-    try:
-        step(twin)
-        meter.start()
-        step(twin)
-    except (RuntimeError, TypeError, AttributeError):  # It needs a closure, or sparse gradients.
-        return _ADAMS_STATE, _ADAMS_TEMPORARIES
-    finally:
-        ledger = meter.stop_for_ledger()
+    with uninterrupted():
+        try:
+            step(twin)
+            meter.start()
+            step(twin)
+        except (RuntimeError, TypeError, AttributeError):  # It needs a closure, or sparse gradients.
+            return _ADAMS_STATE, _ADAMS_TEMPORARIES
+        finally:
+            ledger = meter.stop_for_ledger()
     state = sum(storage.nbytes() for storage in distinct_storages(tensors_in(twin.state)))
     temporary = ledger.reading().activation_bytes.get(str(device), 0)
     temporaries = temporary / weights[0].nbytes if ledger.is_complete else _ADAMS_TEMPORARIES

@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from perfkit.formats.sizes import MIB
+from perfkit.measure.heap import Mallinfo
 from perfkit.measure.memory import bytes_by_device
 from perfkit.runtime.tensors import distinct_storages, tensors_in
 
@@ -31,13 +32,6 @@ class Growth:
     device: str
     bytes_per_step: float
     steps: int
-
-
-class _Mallinfo(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    ]
 
 
 class GrowthWatch:
@@ -88,7 +82,7 @@ def _glibcs_count() -> Any:
     mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) if psutil.LINUX else None
     if mallinfo is None:
         return None
-    mallinfo.restype = _Mallinfo
+    mallinfo.restype = Mallinfo
     before = mallinfo()
     probe = torch.UntypedStorage(MIB, device="cpu")
     after = mallinfo()

@@ -47,8 +47,8 @@ def _trace_once(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> Ste
         meter = MemoryMeter(model, batch=batch)
         tape = TracingTape(model, batch, meter, Findings(), FrugalRule(math.inf, share=0.5))
         recording = Recording(tape, transparency.ALL_MENDS)
-        meter.start()
         try:
+            meter.start()
             recording.start()
             step().backward()
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,6 +60,7 @@ def find(
     if not figures.get("step_ms") or not sum(mean_parts.values()):
         return []
     found = [
+        *_of_the_sample(figures),
         *_of_the_step(figures, mean_parts),
         *_of_the_ranks(figures, ranks_share_batch),
         *_of_the_modules(mean_parts, modules),
@@ -99,6 +101,15 @@ def out_of_memory_finding(census: OutOfMemory) -> Finding:
         elif top.what == "the model's attributes":
             advice = "Look for tensors that the model keeps from each step."
     return Finding(topic="out_of_memory", text=text, advice=advice)
+
+
+def _of_the_sample(figures: Mapping[str, float]) -> Weighted:
+    if figures.get("steady_batches") == 0:
+        text = (
+            f"No batch of {figures['batches']:,.0f} was steady: each was warm-up, planning or a sample of "
+            "the memory, so the times are too high."
+        )
+        yield math.inf, Finding(topic="unsteady", text=text, advice="Profile a longer fit.")
 
 
 def _of_the_step(figures: Mapping[str, float], parts: Mapping[str, float]) -> Weighted:

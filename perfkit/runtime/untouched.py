@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import random
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -16,36 +18,42 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils.data import DataLoader, Dataset
 
 from perfkit._torch.compiler import is_compilers_own
+from perfkit._torch.tensors import hooks_restorer
 from perfkit.runtime.random_state import RandomState, rnns_with_cudnn_dropout
+from perfkit.runtime.rewinding import Rewindable, is_opaque_iterator
 from perfkit.runtime.tensors import PLAIN_TYPES, distinct_storages, flat_view
 
-_MAX_DEPTH = 5
-_NOT_STATE = (type, ModuleType, DataLoader, Dataset, str, bytes, int, float)
+_MAX_DEPTH = 10
+_NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
 _MACHINERY = ("logging", "threading", "queue", "torch.distributed", "perfkit", "mlflow")
 _LIGHTNING = ("pytorch_lightning", "lightning")
 
 
 @contextmanager
-def untouched(model: nn.Module, batch: object = None) -> Iterator[None]:
-    """Restores all that the model and the batch hold, and every random state.
+def untouched(model: nn.Module, *others: object) -> Iterator[None]:
+    """Restores all that the model and the others hold, and every random state.
 
     Inside, gradients start as None. The copies wait in host memory.
     """
-    with snapshot(model, batch) as undo:
+    with snapshot(model, *others) as undo:
         for parameter in model.parameters():
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
         yield
 
 
-def snapshot(model: nn.Module, *others: object) -> ExitStack:
+def snapshot(model: nn.Module, *others: object, with_weights: bool = True) -> ExitStack:
     """Closing it restores all but gradients that these hold, and every random state. It may be dropped."""
     found = _reachable([*model.modules(), *model.parameters(), *model.buffers(), *others])
     tensors = [item for item in found if isinstance(item, Tensor) and not item.is_meta]
     undo = ExitStack()
-    for item in (*found, *distinct_storages(tensors), random, np.random):
+    _rewind_iterators(undo, found)
+    copied = (tensor for tensor in tensors if with_weights or not isinstance(tensor, nn.Parameter))
+    for item in (*found, *distinct_storages(copied), random, np.random):
         if restore := _restorer(item):
             undo.callback(restore)
+    for tensor in tensors:
+        undo.callback(hooks_restorer(tensor))
     for device in {torch.device("cpu"), *(tensor.device for tensor in tensors)}:
         state = RandomState(None, device)
         undo.callback(state.set, state.state)
@@ -55,6 +63,39 @@ def snapshot(model: nn.Module, *others: object) -> ExitStack:
     for parameter in model.parameters():
         undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
     return undo
+
+
+def _rewind_iterators(undo: ExitStack, found: list[Any]) -> None:
+    """Puts a `Rewindable` in each iterator's places. It stays only if it has something to give again."""
+    entries = [
+        (holder, key, item)
+        for holder in found
+        if isinstance(holder, dict | list)
+        for key, item in (holder.items() if isinstance(holder, dict) else enumerate(holder))
+        if not isinstance(item, _NOT_STATE) and is_opaque_iterator(item)
+    ]
+    if not entries:
+        return
+    stand_ins = {id(item): item if type(item) is Rewindable else Rewindable(item) for *_, item in entries}
+    for holder, key, item in entries:
+        holder[key] = stand_ins[id(item)]
+    generators = [
+        pair for item in (*found, torch.default_generator, random, np.random) if (pair := _state_access(item))
+    ]
+    for stand_in in stand_ins.values():
+        stand_in.mark(generators)
+
+    def end(rewinds: bool) -> None:
+        for stand_in in stand_ins.values():
+            stand_in.rewind() if rewinds else stand_in.keep()
+        for holder, key, item in entries:
+            with suppress(LookupError):
+                if holder[key] is stand_ins[id(item)] and holder[key].is_idle:
+                    holder[key] = holder[key].source
+
+    if_dropped = weakref.finalize(undo, end, False)
+    undo.callback(end, True)
+    undo.callback(if_dropped.detach)
 
 
 def _reachable(roots: list[Any]) -> list[Any]:
@@ -69,6 +110,8 @@ def _reachable(roots: list[Any]) -> list[Any]:
 def _is_state(item: Any) -> bool:
     if isinstance(item, nn.Module | dict):
         return True
+    if is_opaque_iterator(item):
+        return False
     is_machinery = type(item).__module__.startswith(_MACHINERY + _LIGHTNING) or is_compilers_own(type(item))
     return not isinstance(item, _NOT_STATE) and not is_machinery
 
@@ -78,7 +121,13 @@ def _parts(item: Any) -> list[Any]:
         return list(item.values())
     if isinstance(item, list | tuple | set | deque):
         return list(item)
-    fields = None if isinstance(item, Tensor) else getattr(item, "__dict__", None)
+    if isinstance(item, DataLoader):
+        return [item.generator, getattr(item.sampler, "generator", None)]
+    fields = (
+        None
+        if isinstance(item, Tensor) and type(item) not in PLAIN_TYPES
+        else getattr(item, "__dict__", None)
+    )
     return [fields] if isinstance(fields, dict) else []
 
 
@@ -95,18 +144,22 @@ def _restorer(item: Any) -> Callable[[], Any] | None:
     if isinstance(item, np.ndarray) and item.flags.writeable and not isinstance(item, np.memmap):
         array = item.copy()
         return lambda: np.copyto(item, array)
+    if pair := _state_access(item):
+        return functools.partial(pair[1], pair[0]())
+    return None
+
+
+def _state_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to get and set the state of a random generator of any kind."""
     if isinstance(item, np.random.Generator):
-        bits = item.bit_generator.state
-        return lambda: setattr(item.bit_generator, "state", bits)
+        return lambda: item.bit_generator.state, functools.partial(setattr, item.bit_generator, "state")
     if isinstance(item, torch.Generator):
-        saved = RandomState(item, item.device)
-        return lambda: saved.set(saved.state)
+        state = RandomState(item, item.device)
+        return state.get, state.set
     if item is np.random or isinstance(item, np.random.RandomState):
-        state: Any = item.get_state()
-        return lambda: item.set_state(state)
+        return item.get_state, item.set_state
     if item is random or type(item) is random.Random:
-        state = item.getstate()
-        return lambda: item.setstate(state)
+        return item.getstate, item.setstate
     return None
 
 

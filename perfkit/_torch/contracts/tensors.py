@@ -80,9 +80,18 @@ def check_a_parameter_keeps_its_hooks_with_new_content() -> None:
     weight.register_hook(calls.append)
     weight.register_post_accumulate_grad_hook(calls.append)
     assert tensors.can_assign_data(weight, torch.ones(3)) and tensors.gradient_hooks_of(weight)
+    restore = tensors.hooks_restorer(weight)
+    weight.register_hook(calls.append)
+    restore()
     tensors.swap_content(weight, torch.ones(3))
     weight.sum().backward()
     assert weight.tolist() == [1, 1, 1] and len(calls) == 2
+
+
+def check_data_is_a_descriptor_of_the_base_class() -> None:
+    tensor = torch.zeros(1)
+    tensors.DATA.__set__(tensor, torch.ones(2))
+    assert tensors.DATA.__get__(tensor).tolist() == [1, 1] and "data" not in vars(Tensor)
 
 
 def check_a_wrapper_is_dispatched_in_python() -> None:

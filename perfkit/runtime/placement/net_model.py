@@ -8,11 +8,21 @@ import math
 import torch
 from torch import Tensor, nn
 
-from perfkit.formats.net import LayerSpec, Net
+from perfkit.formats.net import Activation, LayerSpec, Net
 from perfkit.planning.placement.net_costs import Shape, costs_of, padding, stride, window
 
 _CHANNELS_FIRST = (0, 3, 1, 2)  # for each of torch's dimensions, the net's
-_ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+_ACTIVATIONS: dict[Activation, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "leaky_relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "swish": nn.SiLU,
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+}
 
 
 class _Sum(nn.Module):
@@ -91,5 +101,5 @@ def _sliding(spec: LayerSpec, shape: Shape) -> list[nn.Module]:
     if spec.normalizer_fn:
         parts.append(nn.BatchNorm2d(spec.filter[3]))
     if spec.activation_fn:
-        parts.append(_ACTIVATIONS.get(spec.activation_fn.lower(), nn.ReLU)())
+        parts.append(_ACTIVATIONS[spec.activation_fn]())
     return parts

@@ -1,4 +1,4 @@
-"""Moves weights and optimizer state between devices. A parameter stays the same object throughout."""
+"""Moves weights and optimizer state between devices. A weight stays the same object throughout."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from perfkit._torch.modules import moves_itself
 from perfkit._torch.tensors import can_assign_data, swap_content, tree_map_only
 from perfkit.runtime.placement.assignment import Assignment
+
+_placed_buffers = WeakIdKeyDictionary()
 
 
 def move_weights(assignment: Assignment) -> None:
@@ -27,7 +30,7 @@ def move_weights(assignment: Assignment) -> None:
                     _move_parameter(parameter, device)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 if id(buffer) not in moved:
-                    moved[id(buffer)] = buffer.to(device)
+                    moved[id(buffer)] = _moved_buffer(buffer, device)
                     replaced.append(buffer)
                 setattr(module, name, moved[id(buffer)])
             if isinstance(module, nn.RNNBase):
@@ -38,7 +41,17 @@ def move_weights(assignment: Assignment) -> None:
                 module.to(device)
 
 
-def _move_parameter(parameter: nn.Parameter, device: torch.device) -> None:
+def _moved_buffer(buffer: Tensor, device: torch.device) -> Tensor:
+    """The first move copies it, as `Module.to` does. Later ones are in place, as callbacks may hold it."""
+    if buffer in _placed_buffers and buffer.is_leaf and not buffer.is_inference():
+        _move_parameter(buffer, device)
+    else:
+        buffer = buffer.to(device)
+    _placed_buffers[buffer] = True
+    return buffer
+
+
+def _move_parameter(parameter: Tensor, device: torch.device) -> None:
     if parameter.device == device:
         return
     # Both copies come first, so that running out of memory loses nothing.

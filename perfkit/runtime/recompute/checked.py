@@ -253,6 +253,10 @@ class CheckedTape(Tape):
             self._before_storage_write(storage)
         history.exposed |= reason == exposure.ADDRESS
 
+    def before_unseen_write(self, tensor: Tensor, may_come_later: bool) -> None:
+        with exposure.profile_hook(None):
+            super().before_unseen_write(tensor, may_come_later)
+
     def _before_storage_write(self, storage: UntypedStorage) -> None:
         history = self._history(storage)
         if history.saved:
@@ -361,7 +365,7 @@ def _unseen_write(value: Value) -> PerfkitError:
     return PerfkitError(
         f"Recomputing {op} in module {module or '(the root)'!r} gave other values than forward did. "
         "Something wrote to its output, or to what it was computed from, without torch's dispatcher: "
-        "a C++ or Triton kernel, or a hook that edits `.data`. No optimizer step has used these "
+        "a C++ kernel, most likely. No optimizer step has used these "
         "gradients. Call that kernel from a torch.autograd.Function, or train without "
         "ActivationCheckpointing."
     )

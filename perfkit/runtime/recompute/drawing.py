@@ -11,6 +11,7 @@ from torch import Tensor
 
 from perfkit._torch.dispatch import count_dispatch_modes
 from perfkit.planning.compiling import compiled
+from perfkit.runtime.recompute import raw_access
 
 _WORTHWHILE = 2**16
 _BLOCK, _LAG = 624, 397  # MT19937's sizes (Matsumoto and Nishimura, 1998), as are its other constants below
@@ -54,7 +55,8 @@ def _draw(mask: Tensor, p: float, generator: torch.Generator | None) -> Tensor:
     generator = generator or torch.default_generator
     word = _WORDS[mask.dtype]
     # Through DLPack, since `numpy()` would forbid resizing the mask's own storage.
-    marks = torch.from_dlpack(mask.detach().view(-1).view(word)).numpy()
+    with raw_access.unannounced():
+        marks = torch.from_dlpack(mask.detach().view(-1).view(word)).numpy()
     one = torch.ones(1, dtype=mask.dtype, device="cpu").view(word).numpy()[0]
     raw_state = generator.get_state()
     state = np.frombuffer(raw_state.numpy(), _STATE, count=1)[0]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from perfkit.planning.compiling import compiled
+from perfkit.runtime.recompute import raw_access
 from perfkit.runtime.tensors import flat_view
 
 Packed = tuple[Callable[..., Tensor], tuple[Any, ...]]  # Calling it gives the storage's bytes back.
@@ -26,13 +27,15 @@ def pack_on_host(mask: Tensor) -> Packed | None:
     lanes = min(_LANES, -(-count // 32))
     bits = torch.empty(-(-count // (32 * lanes)), lanes, dtype=torch.int32, device="cpu")
     # `.numpy()` would forbid resizing the user's storage.
-    other, is_two_valued = _pack(np.from_dlpack(words), bits.numpy())
+    with raw_access.unannounced():
+        other, is_two_valued = _pack(np.from_dlpack(words), bits.numpy())
     return (_unpack_on_host, (bits, count, words.dtype, other, mask.dtype)) if is_two_valued else None
 
 
 def _unpack_on_host(bits: Tensor, count: int, word: torch.dtype, other: int, dtype: torch.dtype) -> Tensor:
     words = torch.empty(count, dtype=word, device="cpu")
-    _unpack(bits.numpy(), other, words.numpy())
+    with raw_access.unannounced():
+        _unpack(bits.numpy(), other, words.numpy())
     return words.view(dtype)
 
 

@@ -14,7 +14,7 @@ from perfkit._torch.autograd import top_saved_tensor_hooks, wrap_backward
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.dispatch import DispatchMode, OpOverload, TransparentMode, dispatch_modes
 from perfkit.patches import Patches
-from perfkit.runtime.recompute import ops, transparency
+from perfkit.runtime.recompute import ops, raw_access, transparency
 from perfkit.runtime.recompute.tape import Tape
 
 
@@ -42,9 +42,11 @@ class _RecordingMode(TransparentMode):
         return func(*args, **kwargs)
 
 
-def rare_ops_mended() -> AbstractContextManager[None]:
-    """For a whole fit, since a step may begin to use one of them at any time."""
-    return transparency.mended(transparency.RARE_OPS, unseen, set())
+@contextmanager
+def ready_for_any_step() -> Iterator[None]:
+    """For a whole fit, since a step may begin to use a rare op or raw memory at any time."""
+    with transparency.mended(transparency.RARE_OPS, unseen, set()), raw_access.watched():
+        yield
 
 
 def with_forwards_kernels() -> AbstractContextManager[Any]:
@@ -73,6 +75,7 @@ class Recording:
         patches = Patches()
         self._installed.callback(self.tape.close)
         self._installed.callback(patches.undo)
+        self._installed.enter_context(raw_access.watched())
         self._installed.enter_context(transparency.mended(self._mends, unseen, self.mends_used))
         wrap_backward(patches, self._run_backward)
         patches.wrap(torch.autograd.graph, "disable_saved_tensors_hooks", self._without_hooks)

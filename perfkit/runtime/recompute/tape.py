@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from perfkit._torch.autograd import next_node_number, node_number
 from perfkit._torch.dispatch import sharing_version_counters
 from perfkit._torch.modules import MODULE_CALL
 from perfkit._torch.tensors import has_storage, keyed_weak_ref, no_dispatch, version_of, weak_ref
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.runtime.random_state import RandomState
+from perfkit.runtime.recompute import raw_access
 from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
 from perfkit.runtime.recompute.shortcuts import Call, Shortcut
 from perfkit.runtime.recompute.values import Recipe, Source, Value, lasting_witness, materialise
@@ -89,11 +91,18 @@ class Tape:
         self._dropped: dict[int, Value] = {}  # These two go by id(storage).
         self._pinned: dict[int, weakref.ref[Value]] = {}
         self._count = 0
-        dropped = self._dropped
+        self._is_closed = False
+        self._exposed: dict[int, Any] = {}  # storages that code outside torch can write at any time
+        self._given_new_data: dict[int, Tensor] = {}
+        raw_access.listeners.add(self)
+        dropped, exposed = self._dropped, self._exposed
+        self._on_exposed_freed: Callable[[Any], Any] = lambda ref: exposed.pop(ref.key, None)
         self._on_storage_freed: Callable[[Any], Any] = lambda ref: dropped.pop(ref.key, None)
 
     def close(self) -> None:
         self._dropped.clear()
+        self._exposed.clear()
+        self._is_closed = True
 
     def while_recording(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -204,7 +213,7 @@ class Tape:
         if inner is None:
             raise Unrecordable
         storage = inner.untyped_storage()
-        if info.fills and inner.nbytes == storage.nbytes():
+        if info.fills and inner.nbytes == storage.nbytes() and id(storage) not in self._exposed:
             recipe.target = Source(Value(None, inner.nbytes), target, inner, weak_ref(target))
             recipe.fills = storage.device
         else:
@@ -215,7 +224,10 @@ class Tape:
         inner = dense(tensor)
         if inner is None or tensor.is_inference():
             raise Unrecordable
-        value = self._value_of(tensor, inner.untyped_storage())
+        storage = inner.untyped_storage()
+        if self._exposed and id(storage) in self._exposed:
+            raise Unrecordable
+        value = self._value_of(tensor, storage)
         if value.recipe is None and value.is_original:
             return Source(value, tensor, inner, self._witness_of_kept(value, tensor))
         return Source(value, tensor, inner, weak_ref(tensor))
@@ -264,6 +276,17 @@ class Tape:
             if self._pinned_value(storage):
                 self._before_storage_write(storage)
 
+    def before_unseen_write(self, tensor: Tensor, may_come_later: bool) -> None:
+        for storage in storages_of(tensor):
+            if id(storage) in self._dropped or self._pinned_value(storage):
+                self._before_storage_write(storage)
+            if may_come_later and not self._is_closed:
+                self._exposed[id(storage)] = keyed_weak_ref(storage, self._on_exposed_freed, id(storage))
+
+    def before_new_data(self, tensor: Tensor) -> None:
+        if weakref.getweakrefcount(tensor):  # Otherwise autograd has not saved it.
+            self._given_new_data[id(tensor)] = tensor
+
     def _before_storage_write(self, storage: UntypedStorage) -> None:
         """Recipes go on reading the old contents. Autograd reads the new ones, as it would without us."""
         value = self._dropped.pop(id(storage), None) or self._pinned_value(storage)
@@ -278,34 +301,48 @@ class Tape:
     def pack(self, tensor: Tensor) -> Any:
         kind = type(tensor)
         if kind is nn.Parameter:
-            return tensor, version_of(tensor)
+            return tensor, version_of(tensor), None
         self.saved_elements += tensor.numel()
         inner = tensor if kind is Tensor and has_storage(tensor) else dense(tensor)
         value = None if inner is None else self._value_to_save(tensor, inner.untyped_storage())
         if value is not None and (inner := dense(tensor)) is not None:
             value.saved = True
-            return Source(value, tensor, inner, lasting_witness(tensor))
+            source = Source(value, tensor, inner, lasting_witness(tensor))
+            source.saved = weak_ref(tensor), next_node_number()
+            return source
         if tensor.is_leaf:
-            return tensor, version_of(tensor)
+            return tensor, version_of(tensor), None
         # An output must not hold its own grad_fn, or an unused branch would never be freed.
+        saved = weak_ref(tensor), next_node_number()
         if kind is not Tensor:
-            return tensor.detach(), version_of(tensor)
+            return tensor.detach(), version_of(tensor), saved
         with no_dispatch():
-            return tensor.detach(), version_of(tensor)
+            return tensor.detach(), version_of(tensor), saved
 
     def _value_to_save(self, tensor: Tensor, storage: UntypedStorage) -> Value | None:
         return self._dropped.get(id(storage))
 
     def unpack(self, packed: Any) -> Tensor:
         if type(packed) is tuple:
-            tensor, version = packed
+            tensor, version, saved = packed
             if version_of(tensor) != version:
                 raise _modified_in_place(tensor.shape, version_of(tensor), version)
+            if self._given_new_data and saved and (changed := self._with_new_data(*saved)) is not None:
+                return changed
             return tensor
         if (version := version_of(packed.witness())) != packed.version:
             raise _modified_in_place(packed.shape, version, packed.version)
+        if self._given_new_data and (changed := self._with_new_data(*packed.saved)) is not None:
+            return changed
         value = packed.value
         return packed.view(materialise(value, self.allowance) if value.latest is None else value.latest)
+
+    def _with_new_data(self, reference: Callable[[], Tensor | None], next_node: int) -> Tensor | None:
+        """Autograd holds an op's inputs themselves, though not its outputs, so it sees their new `.data`."""
+        tensor = self._given_new_data.get(id(reference()))
+        if tensor is None or (tensor.grad_fn is not None and node_number(tensor.grad_fn) == next_node - 1):
+            return None
+        return tensor
 
 
 def witness_in_handler(tensor: Tensor) -> Callable[[], Tensor]:

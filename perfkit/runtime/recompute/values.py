@@ -25,7 +25,7 @@ from perfkit._torch.dispatch import (
     no_dispatch_modes,
     outside_vmap,
 )
-from perfkit._torch.tensors import no_dispatch, no_torch_function, version_of
+from perfkit._torch.tensors import DATA, no_dispatch, no_torch_function, version_of
 from perfkit.errors import PerfkitError
 from perfkit.runtime.random_state import RandomState
 from perfkit.runtime.tensors import copy_of
@@ -67,7 +67,9 @@ class Value:
 class Source:
     """A tensor, as a view of a value that may not be in memory."""
 
-    __slots__ = ("dtype", "offset", "shape", "stride", "value", "version", "witness", "wrapper")
+    __slots__ = ("dtype", "offset", "saved", "shape", "stride", "value", "version", "witness", "wrapper")
+
+    saved: tuple[Any, int]  # where autograd saved it: the tensor, weakly, and the next node's number
 
     def __init__(
         self, value: Value, tensor: Tensor, inner: Tensor, witness: Callable[[], Tensor | None]
@@ -127,7 +129,7 @@ def lasting_witness(tensor: Tensor) -> Callable[[], Tensor]:
     with no_dispatch():
         witness = Tensor.detach(tensor)
         if type(tensor) is Tensor:  # Below Python dispatch, a wrapper's detached form has no data anyway.
-            witness.data = _NO_DATA if tensor.is_cpu or tensor.is_cuda else tensor.new_empty(0)
+            DATA.__set__(witness, _NO_DATA if tensor.is_cpu or tensor.is_cuda else tensor.new_empty(0))
     return lambda: witness
 
 

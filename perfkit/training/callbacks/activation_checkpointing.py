@@ -15,6 +15,7 @@ from perfkit.training.checkpointing.budget import Budget
 from perfkit.training.checkpointing.fit import Fit
 from perfkit.training.checkpointing.verification import Verification
 from perfkit.training.packages import Callback
+from perfkit.training.spawned import ReturnsResults
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _STATE_VERSION = 1
 
 
-class ActivationCheckpointing(Callback):
+class ActivationCheckpointing(ReturnsResults, Callback):
     """Traces the real step, and recomputes as little as the budget allows. Results stay bit-identical.
 
     Args:
@@ -32,6 +33,8 @@ class ActivationCheckpointing(Callback):
         plan: A plan to use as it is: a `CheckpointPlan`, a path or a `runs:/` URI.
         verify: Before training, run one batch with and without the plan, and log what differs.
     """
+
+    _returned = ("_plan", "_verification")
 
     def __init__(
         self,
@@ -74,6 +77,7 @@ class ActivationCheckpointing(Callback):
             return
         if sum(isinstance(callback, ActivationCheckpointing) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise PerfkitError("The trainer has two ActivationCheckpointing callbacks. Keep one.")
+        self._return_results(trainer)
         self._resumed = None
         self._fit = Fit(self, trainer)
 

@@ -15,6 +15,7 @@ from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.tuning_state import TuningState
 from perfkit.training.run_keeper import LightCallback
 from perfkit.training.run_log import RunLog
+from perfkit.training.spawned import ReturnsResults
 from perfkit.training.tuning.ground import Ground
 from perfkit.training.tuning.session import Session
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class PlacementTuner(LightCallback):
+class PlacementTuner(ReturnsResults, LightCallback):
     """Moves the live model to the simulator's candidates, times training steps, and keeps the fastest.
 
     It needs `PlacementStrategy` or `PipelineStrategy`, and tunes again when the step time drifts.
@@ -31,6 +32,8 @@ class PlacementTuner(LightCallback):
         trials: The most candidates to try in a round, besides the placement that it starts from.
         steps_per_trial: The optimizer steps to time on each. The first after a move comes on top.
     """
+
+    _returned = ("_state",)
 
     def __init__(self, trials: int = 8, *, steps_per_trial: int = 3) -> None:
         require("PlacementTuner")
@@ -59,6 +62,7 @@ class PlacementTuner(LightCallback):
         if stage != "fit":
             return
         _ground_of(trainer)
+        self._return_results(trainer)
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise PerfkitError(
                 "PlacementTuner cannot trace or repeat a training_step that takes dataloader_iter. "

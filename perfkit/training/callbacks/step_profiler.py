@@ -19,6 +19,7 @@ from perfkit.training.profiling.fit_report import FitReport
 from perfkit.training.profiling.recording import Options, Recording
 from perfkit.training.run_keeper import LightCallback
 from perfkit.training.run_log import RunLog
+from perfkit.training.spawned import ReturnsResults
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _MOST_TFLOPS = 1e6  # A larger figure was surely meant as FLOP/s.
 
 
-class StepProfiler(LightCallback):
+class StepProfiler(ReturnsResults, LightCallback):
     """Logs each training batch's time and its parts, throughput and peak memory. At the end it logs a
     summary, each module's costs, and what to do about them.
 
@@ -41,6 +42,8 @@ class StepProfiler(LightCallback):
     Attributes:
         summary: The `summary/*` metrics of the last fit, on rank 0, whatever the logger.
     """
+
+    _returned = ("summary", "_profile")
 
     def __init__(
         self,
@@ -90,6 +93,7 @@ class StepProfiler(LightCallback):
         if stage == "fit":
             self._end_fit()
             self._report = FitReport(trainer)
+            self._return_results(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_training(together=False)

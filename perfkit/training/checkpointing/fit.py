@@ -18,7 +18,7 @@ from perfkit.formats.sizes import MIB
 from perfkit.measure.capacity import unfragmented_heap
 from perfkit.patches import Patches
 from perfkit.runtime import compiler_budget
-from perfkit.runtime.recompute.recording import rare_ops_mended, unseen
+from perfkit.runtime.recompute.recording import ready_for_any_step, unseen
 from perfkit.runtime.tensors import shapes_in
 from perfkit.training.batches import evident_batch_size
 from perfkit.training.checkpointing import plan_log
@@ -50,7 +50,7 @@ class Fit:
         self._batch_size: int | None = None
         self._patches, self._for_controller = Patches(), Patches()
         self._for_the_fit = ExitStack()
-        self._for_the_fit.enter_context(rare_ops_mended())
+        self._for_the_fit.enter_context(ready_for_any_step())
         self._has_compiled = False
         if why_too_old(COMPILED_CHECKPOINTING):
             self._for_the_fit.enter_context(on_compiling(self._note_compiling))
@@ -110,8 +110,9 @@ class Fit:
             self._callback._plan = self.controller.plan
         if self.controller.is_planning:
             self._batch_size = evident_batch_size(batch, self._trainer)
-        self._step, self._in_training_step = step.__enter__(), True
+        self._step, self._in_training_step = step, True
         try:
+            step.__enter__()
             output = original(*args, **kwargs)
         except BaseException:
             self._end_step()
@@ -159,9 +160,10 @@ class Fit:
             return original(*args, **kwargs)
 
     def _end_step(self) -> Step | None:
-        step, self._step = self._step, None
+        step = self._step
         if step is not None:
             step.__exit__()
+        self._step = None
         return step
 
     def _finish_step(self) -> None:

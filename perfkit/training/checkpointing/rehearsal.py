@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import copy
+import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from perfkit.errors import UnrepeatableStep
+from perfkit.measure.cold_steps import starts_cold
 from perfkit.patches import Patches
+from perfkit.runtime.compiler_budget import is_compiled
 from perfkit.runtime.random_state import without_cudnn_dropout
 from perfkit.runtime.tensors import tensors_in
 from perfkit.runtime.untouched import untouched
@@ -33,6 +39,7 @@ class Rehearsal:
         self.batch, self.ms = batch, 0.0
         self._trainer, self._model = trainer, trainer.lightning_module
         self._args, self._kwargs = args, kwargs
+        self._first_norms: list[float] | None = None
 
     def obstacle(self) -> str | None:
         """Why this step cannot be run and undone."""
@@ -52,17 +59,36 @@ class Rehearsal:
         )
 
     def run(self, make_step: Callable[[], Step], outcome: Outcome | None = None) -> Step:
-        """Afterwards, `ms` is how long it took."""
+        """Afterwards, `ms` is how long it took. It raises if the results differ from the first run's."""
+        is_repeatable = not self.obstacle()
         with without_cudnn_dropout(self._model), self._nothing_changes(outcome) as steps:
             start = _when_idle(self._model)
             steps.append(make_step())
             with steps[0]:
                 output = self._forward_and_backward()
             self.ms = (_when_idle(self._model) - start) * 1e3
+            gradients = (p.grad for p in self._model.parameters() if p.grad is not None)
+            norms = [_norm(tensor) for tensor in (*tensors_in(output), *gradients)]
             if outcome is not None:
                 outcome.outputs += [_on_host(tensor) for tensor in tensors_in(output)]
                 self._copy_gradients(outcome)
+        if is_repeatable:
+            self._first_norms = norms if self._first_norms is None else self._first_norms
+            self._refuse_if_different(norms, self._first_norms)
         return steps[0]
+
+    def _refuse_if_different(self, norms: list[float], first: list[float]) -> None:
+        # Kernels that are not deterministic, or are compiled anew, round otherwise.
+        tolerance = 1e-2 if starts_cold(self._model) or is_compiled(self._model) else 1e-5
+        noise = 1e-2 * tolerance * max(filter(math.isfinite, first), default=0.0)
+        if len(norms) != len(first) or not np.allclose(norms, first, tolerance, noise, equal_nan=True):
+            raise UnrepeatableStep(
+                "Two dry runs of training_step on one batch gave different results, so the step uses state "
+                "that perfkit cannot put back: a global, a closure's variable, a file or an unseeded "
+                "generator. No weight has changed. Keep that state in an attribute of the module, or do "
+                'without dry runs: give a plan or a mapping in place of "auto", and leave out verify=True '
+                "and PlacementTuner."
+            )
 
     def _forward_and_backward(self) -> Any:
         with self._trainer.precision_plugin.train_step_context():
@@ -94,7 +120,9 @@ class Rehearsal:
             return loss
 
         with ExitStack() as stack:
-            stack.enter_context(untouched(self._model, self.batch))
+            stack.enter_context(
+                untouched(self._model, self.batch, *trainer.callbacks, *_hook_tables(trainer.optimizers))
+            )
             stack.enter_context(_schedules_restored(trainer))
             patches = Patches()
             stack.callback(patches.undo)
@@ -110,6 +138,20 @@ def _when_idle(model: nn.Module) -> float:
     for device in {parameter.device for parameter in model.parameters() if parameter.is_cuda}:
         torch.cuda.synchronize(device)
     return time.perf_counter()
+
+
+def _norm(tensor: Tensor) -> float:
+    tensor = getattr(tensor, "to_local", lambda: tensor)().detach()
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    if values.is_nested or not (values.is_floating_point() or values.is_complex()):
+        return 0.0
+    return float(torch.linalg.vector_norm(values))
+
+
+def _hook_tables(optimizers: list[Optimizer]) -> list[Any]:
+    return [
+        table for optimizer in optimizers for table in vars(optimizer).values() if type(table) is OrderedDict
+    ]
 
 
 def _nothing(*_: Any, **__: Any) -> None:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from perfkit.measure.memory import Ledger, MemoryMeter
 from perfkit.runtime.compiler_budget import compiler_budget
+from perfkit.runtime.interrupts import uninterrupted
 from perfkit.runtime.recompute.recording import Recording
 from perfkit.runtime.recompute.tape import Tape
 
@@ -34,6 +35,12 @@ class Step:
 
     def __enter__(self) -> Step:
         with ExitStack() as stack:
+            self._start(stack)
+            self._open = stack.pop_all()
+        return self
+
+    def _start(self, stack: ExitStack) -> None:
+        with uninterrupted():
             if self._compiler is not None:
                 stack.enter_context(compiler_budget(self._compiler))
             if self._meter is not None and self._meter.start():
@@ -41,11 +48,10 @@ class Step:
             if self.recording is not None:
                 stack.callback(self.recording.stop)
                 self.recording.start()
-            self._open = stack.pop_all()
-        return self
 
     def __exit__(self, *exception: object) -> None:
-        self._open.close()
+        with uninterrupted():
+            self._open.close()
 
     def _read_meter(self, meter: MemoryMeter) -> None:
         ledger = meter.stop_for_ledger()

@@ -12,6 +12,7 @@ from perfkit.formats.sizes import MIB
 from perfkit.measure.cuda_peaks import CudaPeaks
 from perfkit.measure.memory import MemoryMeter, MemoryReading
 from perfkit.measure.memory_estimate import MemoryEstimate
+from perfkit.runtime.interrupts import uninterrupted
 from perfkit.training.packages import from_each_package
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class StepMemory:
         self._batches = 0
         self._sampled_batch = 0
         self._due_at = 0.0
-        self._largest = 0
+        self._largest = self._largest_yet = 0  # of the steady batches since the last plan, and of the others
         # What a steady step has still to be measured doing: anything at all, and stepping the optimizer.
         self._wants_any = self._wants_stepping = True
         self._started_at = self._start_cost = 0.0
@@ -53,8 +54,9 @@ class StepMemory:
             return False
         if not steady:  # A new plan may follow.
             self._wants_any = self._wants_stepping = True
-            self._largest = 0
-            return self._batches <= _FIRST_BATCHES
+            self._largest, is_largest = 0, elements > self._largest_yet * _LARGER
+            self._largest_yet = elements if is_largest else self._largest_yet
+            return self._batches <= _FIRST_BATCHES or is_largest
         since = self._batches - self._sampled_batch
         if self._has_peers:
             routine = self._batches % _BATCHES_BETWEEN_ON_RANKS == 0
@@ -153,12 +155,15 @@ class ValidationMemory:
         if self._samples and elements > self._largest.get(loader, -1) * _LARGER:
             self._largest[loader], self._started_at = elements, time.perf_counter()
             meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
-            self._meter = meter if meter.start() else None
+            with uninterrupted():
+                self._meter = meter if meter.start() else None
 
     def batch_ended(self) -> None:
-        meter, self._meter = self._meter, None
-        if meter is not None:
-            if not (ledger := meter.stop_for_whole_ledger()).unreported:
+        if self._meter is not None:
+            with uninterrupted():
+                meter, self._meter = self._meter, None
+                ledger = meter.stop_for_whole_ledger()
+            if not ledger.unreported:
                 self._peak = max([self._peak, *ledger.reading().peak_bytes.values()])
             now = time.perf_counter()
             self._due_at = now + _METERED_SLOWDOWN * (now - self._started_at) / _TIME_SHARE

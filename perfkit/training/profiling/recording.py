@@ -21,6 +21,7 @@ from perfkit.formats.step_profile import Finding, ModuleCost
 from perfkit.measure.memory_growth import GrowthWatch
 from perfkit.measure.step_clock import PAUSED, StepClock
 from perfkit.report.findings import growth_finding, retries_finding
+from perfkit.runtime.interrupts import uninterrupted
 from perfkit.tracking.spool import now_ms
 from perfkit.tracking.store import brief
 from perfkit.training.batches import collated_shapes, evident_batch_size
@@ -139,14 +140,16 @@ class Recording:
         self._memory.begin()
         if self._memory.is_due(self._elements, steady):
             self._clock.enter(PAUSED)
-            self._memory.start_meter(batch)
+            with uninterrupted():
+                self._memory.start_meter(batch)
             self._clock.leave()
             step.metered = self._memory.meter is not None
         if steady and not step.metered and self._batches == WARM_UP_BATCHES + 1:
             self._warn_once("Another torch profiler is running, so StepProfiler cannot measure exact memory.")
         if not (step.metered or planning) and self._surveys.is_due(self._batches, self._shape):
             self._clock.enter(PAUSED)
-            self._surveys.start(self._batches, batch)
+            with uninterrupted():
+                self._surveys.start(self._batches, batch)
             self._clock.leave()
             step.metered = self._surveys.running is not None
         self.watches_optimizer = step.metered
@@ -161,15 +164,17 @@ class Recording:
         self._may_have_changed = self._is_planning()
         if step.metered:
             self._clock.enter(PAUSED)
-            self._surveys.end(None if self._may_have_changed else self._shape)
-        step.memory = self._memory.end()
+            with uninterrupted():
+                self._surveys.end(None if self._may_have_changed else self._shape)
+                step.memory = self._memory.end()
+            self._clock.leave()
+        else:
+            step.memory = self._memory.end()
         if self._memory.unreported:
             self._warn_once(
                 f"The allocator of {min(self._memory.unreported)} does not report to torch's profiler, so "
                 "StepProfiler adds up the sizes of the tensors that backward needs. That is a lower bound."
             )
-        if step.metered:
-            self._clock.leave()
         step.flops, step.peak_tflops = self._surveys.flop_model.flops(self._shape), self._peak_tflops
         if step.steady and self._batches >= self._growth.due_batch and not self._growth.found:
             self._growth.look(self._batches, batch)
@@ -233,7 +238,7 @@ class Recording:
     @_harmless
     def _close_step(self, completed: bool) -> None:
         step, self._step = self._step, None
-        if step is None or step.metered:
+        if step is None or step.metered or not completed:
             self._surveys.end(None)
             self._memory.abandon()
         # An exception in a later hook does not undo a batch that was trained on.

@@ -27,6 +27,7 @@ class Summary:
         self._first = _Timings()
         self._steady_memory: dict[str, float] = {}
         self._latest_memory: dict[str, float] = {}
+        self._highest_memory: dict[str, float] = {}
 
     def add(self, step: Step) -> None:
         if step.steady and not step.metered:
@@ -40,6 +41,7 @@ class Summary:
         )
         if step.memory:
             self._latest_memory |= step.memory
+            keep_highest(self._highest_memory, step.memory)
             if step.steady:
                 keep_highest(self._steady_memory, step.memory)
 
@@ -65,7 +67,10 @@ class Summary:
         if self._samples is not None:
             figures["samples"] = self._samples
         for key, value in (self._latest_memory | self._steady_memory).items():
-            figures[key.removeprefix("memory/")] = value
+            # The activation peak is what a budget is a share of, and that binds only once there is a plan.
+            figures[key.removeprefix("memory/")] = value if "activation" in key else self._highest_memory[key]
+            if key == "memory/peak_mib":
+                figures["steady_peak_mib"] = value
         return {f"summary/{key}": float(value) for key, value in figures.items()}
 
 

@@ -14,11 +14,10 @@ from perfkit.training.checkpointing.controller import Controller, Setting
 from perfkit.training.checkpointing.rehearsal import Rehearsal
 
 
-def trace_training_step(trainer: Any, batch: Any, batch_idx: int, *, warm_up: bool = True) -> StepGraph:
+def trace_training_step(trainer: Any, batch: Any, batch_idx: int) -> StepGraph:
     """It recomputes all it can meanwhile, so a step that only fits with checkpointing can be traced.
 
-    A first run loads kernels and allocates workspaces, so only a graph whose times go unused may skip
-    `warm_up`.
+    It runs twice, since a first run loads kernels, and since two runs that differ show unseen state.
     """
     model = trainer.lightning_module
     parameters = inspect.signature(model.training_step).parameters
@@ -29,7 +28,7 @@ def trace_training_step(trainer: Any, batch: Any, batch_idx: int, *, warm_up: bo
         )
     takes_index = len(parameters) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
     rehearsal = Rehearsal(trainer, (batch, batch_idx) if takes_index else (batch,), {}, batch)
-    for _ in range(1 + warm_up):
+    for _ in range(2):
         controller = Controller(Budget(least=True), Setting(model, lambda: trainer.optimizers))
         step = rehearsal.run(partial(controller.traced_step, batch))
     with warnings.catch_warnings():  # Beside a profiler, memory is estimated, which is enough here.

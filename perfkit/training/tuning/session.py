@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from perfkit.errors import PerfkitWarning
+from perfkit.errors import PerfkitWarning, UnrepeatableStep
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.tuning_state import Failure, TuningState
 from perfkit.patches import Patches
@@ -78,7 +78,7 @@ class Session:
         try:
             yield
         except Exception as error:
-            if self._is_stopped or not self._ground.survives(error):
+            if self._is_stopped or isinstance(error, UnrepeatableStep) or not self._ground.survives(error):
                 raise
             self._is_stopped = True
             self.close()

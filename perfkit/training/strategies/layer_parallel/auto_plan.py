@@ -69,7 +69,7 @@ def _search(trainer: Any, batch: Any, batch_idx: int) -> ParallelPlan:
     allows, timer = _what_runs(trainer.lightning_module), ShardTimer(device)
 
     def trace() -> Any:
-        step = trace_training_step(trainer, batch, batch_idx, warm_up=False)
+        step = trace_training_step(trainer, batch, batch_idx)
         return layers_of(step, batch_size=layers_of(step).batch_size * world) if rank == 0 else None
 
     network = _together(trace)

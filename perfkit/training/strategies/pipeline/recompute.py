@@ -20,7 +20,6 @@ from perfkit.planning.checkpoint.planner import Planner, Solution
 from perfkit.planning.pipeline.schedules import most_in_flight
 from perfkit.runtime.pipeline.skeleton import fresh_copy
 from perfkit.runtime.pipeline.stage import Parcel
-from perfkit.runtime.pipeline.state import State
 from perfkit.runtime.recompute.checked import CheckedTape
 from perfkit.runtime.tensors import tensors_in
 from perfkit.runtime.untouched import snapshot
@@ -109,12 +108,8 @@ class _StageRehearsal(Rehearsal):
     def _nothing_changes(self, outcome: Outcome | None) -> Iterator[list[Step]]:
         pipeline, self._keeps_results = self._pipeline, outcome is not None
         with ExitStack() as undo:
-            if pipeline.findings.writes_parameters:
-                undo.enter_context(snapshot(pipeline.module))
-            else:  # A copy of the weights could be more than the budget leaves.
-                state = State(dict(pipeline.module.named_modules()), None, restorable=True)
-                undo.callback(lambda: state.restore(state.changes()))
-                undo.enter_context(pipeline.randomness.forked())
+            # A copy of the weights could be more than the budget leaves.
+            undo.enter_context(snapshot(pipeline.module, with_weights=pipeline.findings.writes_parameters))
             for tensor in tensors_in(self._parcel.tensors):
                 undo.callback(tensor.copy_, tensor.clone())
             for parameter in pipeline.weights.own():

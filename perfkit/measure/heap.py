@@ -1,0 +1,70 @@
+"""glibc's heap: what is free in it, and the size from which it maps each block on its own."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from perfkit.formats.sizes import MIB
+
+_M_MMAP_THRESHOLD = -3
+_PAGE = 4096
+_LOWEST, _HIGHEST = 128 * 2**10, 32 * MIB  # where glibc's own adjustment of the threshold begins and ends
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    ]
+
+
+@functools.cache
+def _glibc() -> Any:
+    library: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if not hasattr(library, "mallinfo2"):
+        return None
+    library.mallinfo2.restype, library.malloc.restype = Mallinfo, ctypes.c_void_p
+    library.malloc.argtypes, library.free.argtypes = [ctypes.c_size_t], [ctypes.c_void_p]
+    return library
+
+
+def free_heap_bytes() -> int:
+    """glibc keeps freed memory, which counts against a `ulimit` and yet is there to be used."""
+    return int(_glibc().mallinfo2().fordblks) if _glibc() else 0
+
+
+@contextmanager
+def tensors_mapped_apart() -> Iterator[None]:
+    """Lowers the threshold meanwhile. glibc cannot be asked for it, so the one to put back is measured."""
+    if not _glibc():
+        yield
+        return
+    # Unless the user has fixed the threshold, this moves it to the end of glibc's own adjustment.
+    _is_mapped(_HIGHEST - 2 * _PAGE)
+    sizes = range(0, _HIGHEST, _PAGE)
+    threshold = _PAGE * bisect.bisect_left(sizes, True, lo=_LOWEST // _PAGE, key=_is_mapped)
+    if threshold > _LOWEST:
+        _glibc().mallopt(_M_MMAP_THRESHOLD, _LOWEST)
+    try:
+        yield
+    finally:
+        if threshold > _LOWEST:
+            _glibc().mallopt(_M_MMAP_THRESHOLD, threshold)
+
+
+def _is_mapped(size: int) -> bool:
+    """Allocates until the heap's holes are used up, and sees where the next block comes from."""
+    glibc, blocks = _glibc(), []
+    before = now = glibc.mallinfo2()
+    while now.hblks <= before.hblks and now.arena <= before.arena and (block := glibc.malloc(size)):
+        blocks.append(block)
+        now = glibc.mallinfo2()
+    for block in reversed(blocks):
+        glibc.free(block)
+    return bool(now.hblks > before.hblks)

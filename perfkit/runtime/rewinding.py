@@ -1,0 +1,110 @@
+"""Gives a step's next run the items that an undone run took from an iterator."""
+
+from __future__ import annotations
+
+import copy
+import io
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from perfkit._torch.tensors import tree_leaves
+
+Generators = Sequence[tuple[Callable[[], Any], Callable[[Any], Any]]]  # their states' get and set
+
+
+class _Taken(NamedTuple):
+    item: Any
+    error: Exception | None
+    draws: list[tuple[Callable[[], Any], Callable[[Any], Any], Any, Any]]  # with the states before and after
+
+
+def is_opaque_iterator(item: Any) -> bool:
+    """Whether it is an iterator whose position no copy of its attributes would hold."""
+    if not isinstance(item, Iterator) or isinstance(item, io.IOBase):
+        return False
+    return not hasattr(item, "__dict__") or type(item).__module__.startswith("torch.utils.data")
+
+
+class Rewindable:
+    """Takes an iterator's place. Between `mark` and `rewind`, it remembers what it gives."""
+
+    __slots__ = ("_generators", "_pending", "_taken", "source")
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self.source = source
+        self._pending: deque[_Taken] = deque()
+        self._taken: list[list[_Taken]] = []  # since each mark
+        self._generators: Generators = ()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending and not self._taken
+
+    def mark(self, generators: Generators) -> None:
+        self._taken.append([])
+        self._generators = generators
+
+    def rewind(self) -> None:
+        self._pending.extendleft(reversed(self._taken.pop()))
+
+    def keep(self) -> None:
+        """Ends the last mark, for a run that stands."""
+        taken = self._taken.pop()
+        if self._taken:
+            self._taken[-1] += taken
+
+    def __iter__(self) -> Rewindable:
+        return self
+
+    def __next__(self) -> Any:
+        if self.is_idle:
+            return next(self.source)
+        taken = self._pending.popleft() if self._pending else self._take()
+        for (
+            get,
+            set_state,
+            before,
+            after,
+        ) in taken.draws:  # Making the item drew random numbers, as a shuffle does.
+            if _same(get(), before):
+                set_state(after)
+        if self._taken:
+            self._taken[-1].append(taken)
+        if taken.error is not None:
+            raise taken.error
+        with suppress(Exception):  # The step may write to it.
+            return copy.deepcopy(taken.item) if self._taken else taken.item
+        return taken.item
+
+    def _take(self) -> _Taken:
+        before, item, error = [get() for get, _ in self._generators], None, None
+        try:
+            item = next(self.source)
+        except Exception as raised:
+            error = raised
+        states = [(*pair, old, pair[0]()) for pair, old in zip(self._generators, before, strict=True)]
+        return _Taken(item, error, [entry for entry in states if not _same(*entry[2:])])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def __len__(self) -> int:
+        return len(self.source)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.source.__reduce_ex__(protocol)
+
+
+def _same(first: Any, second: Any) -> bool:
+    pairs = zip(tree_leaves(first), tree_leaves(second), strict=True)
+    return all(np.array_equal(a, b) if isinstance(a, np.ndarray | Tensor) else a == b for a, b in pairs)

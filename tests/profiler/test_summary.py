@@ -1,0 +1,37 @@
+"""The summary's figures are true of the whole fit, and reach the process that asked for them."""
+
+import copy
+
+import pytest
+import pytorch_lightning as pl
+import torch
+
+from perfkit import ActivationCheckpointing, StepProfiler
+from tests.checkpointing.support import QUIET, Task, loader, rows, train
+
+
+def test_the_peak_is_the_fits_highest_with_the_steady_one_beside_it():
+    profiler = StepProfiler()
+    run = train(Task, rows(size=[256, 256, 256, 1024, *[256] * 5]), extra=[profiler])
+    assert profiler.summary["summary/peak_mib"] * 2**20 == pytest.approx(max(run.peaks), rel=0.01)
+    assert profiler.summary["summary/steady_peak_mib"] * 2**20 == pytest.approx(run.peaks[-1], rel=0.01)
+
+
+@pytest.mark.parametrize(("steps", "says_so"), [(3, True), (12, False)])
+def test_a_fit_without_a_steady_batch_says_so(steps, says_so):
+    train(Task, rows(steps, 8), extra=[profiler := StepProfiler()], measure=False)
+    assert (f"No batch of {steps} was steady" in profiler.report()) is says_so
+
+
+@pytest.mark.slow
+def test_results_come_back_from_spawned_ranks():
+    callbacks = [StepProfiler(), ActivationCheckpointing(0.6)]
+    copies = copy.deepcopy(callbacks)
+    strategy = pl.strategies.DDPStrategy(start_method="spawn")
+    trainer = pl.Trainer(
+        accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=callbacks, **QUIET
+    )
+    trainer.fit(Task(), loader(torch.stack(rows(6))))
+    assert callbacks[0].summary["summary/batches"] == 3 and "Where the fit goes" in callbacks[0].report()
+    assert callbacks[1].plan.recompute
+    assert not copies[0].summary and copies[1].plan is None
