@@ -18,6 +18,7 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 gradient_hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 storage_id: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # the address of its C++ object
 DATA = private("torch._C:TensorBase.data")  # the descriptor of `tensor.data`
+address_of = private("torch._C:StorageBase.data_ptr")  # whatever `UntypedStorage.data_ptr` has become
 has_storage = private("torch._C:_has_storage")
 is_alias_of = private("torch._C:_is_alias_of")
 can_assign_data = private("torch:_has_compatible_shallow_copy_type")

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from perfkit._torch import profiler
+from perfkit._torch.tensors import address_of
 
 # A mark is a short-lived allocation, known again by its address and its odd size. `record_function`
 # would not do: a scope that opens in one profile and closes in the next writes to freed memory.
@@ -92,7 +93,7 @@ class AllocationLog:
         mark = next(_mark_numbers)
         if _open_logs:
             nbytes = _MARK_SIZES[mark % len(_MARK_SIZES)]
-            _unread_marks[torch.UntypedStorage(nbytes, device="cpu").data_ptr(), nbytes].append(mark)
+            _unread_marks[address_of(torch.UntypedStorage(nbytes, device="cpu")), nbytes].append(mark)
         return mark
 
     def stop(self) -> Timeline:

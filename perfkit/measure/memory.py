@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
-from perfkit._torch.tensors import no_dispatch, no_torch_function
+from perfkit._torch.tensors import address_of, no_dispatch, no_torch_function
 from perfkit.errors import PerfkitError
 from perfkit.measure.allocations import AllocationLog, Block, Timeline
 from perfkit.runtime.tensors import distinct_storages, storages_of, tensors_in
@@ -145,7 +145,7 @@ class MemoryMeter:
     def _on_accumulate(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
             mark = self.log.mark()
-            self._accumulations += [(mark, storage.data_ptr()) for storage in storages_of(parameter.grad)]
+            self._accumulations += [(mark, address_of(storage)) for storage in storages_of(parameter.grad)]
 
     def begin_optimizer(self) -> None:
         if len(self._optimizer_marks) % 2 == 0:
@@ -183,7 +183,7 @@ class MemoryMeter:
         ledger.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
         self._book_gradients(ledger)
         for storage in distinct_storages(state_tensors(self._model, self._optimizers)):
-            if block := timeline.block_at(storage.data_ptr(), timeline.length):
+            if block := timeline.block_at(address_of(storage), timeline.length):
                 ledger.activations.pop(block, None)
         return ledger
 
@@ -196,7 +196,7 @@ class MemoryMeter:
         taken = [(timeline.marks[mark], at) for mark, at in self._accumulations if mark in timeline.marks]
         # Sharded gradients reach their weights without the hook.
         gradients = distinct_storages(p.grad for p in self._model.parameters() if p.grad is not None)
-        unhooked = [(timeline.length, storage.data_ptr()) for storage in gradients]
+        unhooked = [(timeline.length, address_of(storage)) for storage in gradients]
         booked: set[Block] = set()
         for position, address in taken + unhooked:
             block = timeline.block_at(address, position)

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils.flop_counter import flop_registry
 
 from perfkit._torch.autograd import next_node_number, node_number
-from perfkit._torch.tensors import is_used_by_a_tensor, storage_id, weak_ref
+from perfkit._torch.tensors import address_of, is_used_by_a_tensor, storage_id, weak_ref
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.formats.graph import Operand, StepGraph
 from perfkit.measure.cold_steps import starts_cold
@@ -120,7 +120,7 @@ class TracingTape(CheckedTape):
         previous = self._indices.get(storage)
         index = self._indices[storage] = len(self.log.values)
         shape = [] if tensor.is_nested else list(tensor.shape)
-        place = str(storage.device), storage.data_ptr()
+        place = str(storage.device), address_of(storage)
         self.log.values.append(ValueEntry((key, output), op, storage.nbytes(), shape, *place, previous))
         if op is not None:
             self._in_users_hands[index] = weak_ref(storage)

@@ -234,8 +234,9 @@ def _remarks(run: RunRecord) -> list[str]:
 def summary_line(metrics: Mapping[str, float]) -> str:
     """One run's `summary/*` metrics, in a sentence."""
     run = RunRecord("", "", "", {}, metrics)
-    parts = ", ".join(f"{name} {number(run.figure(key))}" for key, name in PARTS.items())
-    line = f"{number(run.figure('step_ms'))} ms a step ({parts})"
+    means = run.mean_parts()
+    parts = ", ".join(f"{name} {number(ms)}" for name, ms in means.items())
+    line = f"median {number(run.figure('step_ms'))} ms a step, mean {number(sum(means.values()))} ({parts})"
     for key, template in (
         ("samples_per_s", "; {} samples/s"),
         ("peak_mib", "; peak {} MiB"),

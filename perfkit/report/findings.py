@@ -25,6 +25,11 @@ _PARTS = {
         "moves the batch to the device",
         "Set pin_memory=True, send smaller dtypes, and look at the transfer hooks.",
     ),
+    "waiting": (
+        0.2,
+        "waits for the pipeline's other stages",
+        "Give more micro-batches, or balance the split with PlacementTuner.",
+    ),
     "optimizer": (
         0.25,
         "is the optimizer's",
@@ -115,8 +120,8 @@ def _of_the_sample(figures: Mapping[str, float]) -> Weighted:
 def _of_the_step(figures: Mapping[str, float], parts: Mapping[str, float]) -> Weighted:
     step_ms = sum(parts.values())
     for part, (least, doing, advice) in _PARTS.items():
-        if (share := parts[part] / step_ms) >= least:
-            text = f"{share:.0%} of the step {doing} ({parts[part]:,.1f} of {step_ms:,.1f} ms)."
+        if (share := parts.get(part, 0.0) / step_ms) >= least:
+            text = f"{share:.0%} of the step {doing} ({parts[part]:,.1f} of {step_ms:,.1f} ms on average)."
             yield share, Finding(topic=part, text=text, advice=advice)
     if (share := (parts["forward"] + parts["backward"]) / step_ms) >= 0.7:
         text = f"{share:.0%} of the step is forward and backward"

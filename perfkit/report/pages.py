@@ -49,6 +49,7 @@ class Page:
     findings: Sequence[str] = ()
     tiles: list[tuple[str, str, str]] = field(default_factory=list)  # figure, name, detail
     bars: list[StepBar] = field(default_factory=list)
+    bar_statistic: str = "median"
     bar_unit: str = "ms a step"
     line: Line | None = None
     lead_picture: str | None = None

@@ -27,7 +27,7 @@ def tables(profile: StepProfile, most_rows: int = 100) -> list[Table]:
             "Forward ms",
             "Backward ms",
             "Recompute ms",
-            "Share",
+            "Share of all rows",
             "Kept for backward",
         ]
         rows = [
@@ -40,7 +40,11 @@ def tables(profile: StepProfile, most_rows: int = 100) -> list[Table]:
             ]
             for cost in grouped(profile.modules, most_rows)
         ]
-        found.append(Table("Each module, without its children", header, rows, text_columns=2))
+        title = "Each module, without its children"
+        title += f", in the median of {profile.sampled_steps} sampled steps" * (profile.sampled_steps > 1)
+        if "summary/waiting_mean_ms" in profile.summary:
+            title += ". Stages run at the same time, so the rows add up to more than a step"
+        found.append(Table(title, header, rows, text_columns=2))
     return found
 
 

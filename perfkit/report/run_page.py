@@ -47,8 +47,9 @@ def run_page(
         page = Page(
             one_line(run.name), _subtitle(run), findings=findings, tiles=_tiles(run), line=_line(steps)
         )
-        if step := run.figure("step_ms"):
-            page.bars = [StepBar.of("", step, map(run.figure, PARTS))]
+        if means := run.mean_parts():
+            page.bar_statistic = "mean"
+            page.bars = [StepBar("", sum(means.values()), {name: ms for name, ms in means.items() if ms > 0})]
         if metrics.get("summary/steady_batches") == 0:
             page.warnings = ["This run is so short that its figures include warm-up."]
         page.pictures, page.notes = _fitting(pictures or {})
@@ -75,7 +76,9 @@ def _tiles(run: RunRecord) -> list[tuple[str, str, str]]:
     tiles = []
     for key, name in ({"step_ms": "ms a step"} | THROUGHPUT).items():
         if figure := run.figure(key):
-            tiles.append((number(figure), name, f"95%: {_interval(figure)}" if figure.interval else "median"))
+            tiles.append(
+                (number(figure), name, f"median; 95%: {_interval(figure)}" if figure.interval else "median")
+            )
     return tiles + [
         (number(figure), name, "highest measured")
         for key, name in MEMORY.items()
@@ -84,12 +87,17 @@ def _tiles(run: RunRecord) -> list[tuple[str, str, str]]:
 
 
 def _parts(run: RunRecord) -> Table:
-    parts = {name: figure for key, name in PARTS.items() if (figure := run.figure(key))}
-    total = sum(figure.value for figure in parts.values()) or 1
-    rows = [
-        [name, number(part), _interval(part), f"{part.value / total:.0%}"] for name, part in parts.items()
-    ]
-    return Table("Parts of the step", ["part", "median ms", "95% interval", "share"], rows)
+    """Shares come from the means, as the findings' do, since medians do not add up."""
+    means = run.mean_parts()
+    medians = {name: run.figure(key) for key, name in PARTS.items()}
+    if "waiting" in means:  # Forward's median includes it.
+        del medians["forward"]
+    rows = []
+    for name, ms in means.items():
+        median = medians.get(name)
+        row = [name, number(ms), f"{ms / (sum(means.values()) or 1):.0%}"]
+        rows.append([*row, *((number(median), _interval(median)) if median else ("", ""))])
+    return Table("Parts of the step", ["part", "mean ms", "share", "median ms", "its 95% interval"], rows)
 
 
 def _results(run: RunRecord) -> Table:

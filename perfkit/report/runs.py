@@ -65,6 +65,11 @@ class RunRecord:
             return None
         return Estimate(max(values)) if key in MEMORY else Estimate(median(values), median_interval(values))
 
+    def mean_parts(self) -> dict[str, float]:
+        """The mean milliseconds of each part of the step, which add up to its mean, if they were logged."""
+        keys = {name: f"summary/{name}_mean_ms" for name in (*PARTS.values(), "waiting")}
+        return {name: self.metrics[key] for name, key in keys.items() if key in self.metrics}
+
     def last(self, key: str) -> Estimate | None:
         """A metric's last value, within the interval logged beside it or else its recent noise."""
         if key not in self.metrics:

@@ -204,11 +204,12 @@ def test_verify_reports_and_leaves_no_trace(make, capsys):
 
 
 def test_verify_sees_a_difference():
-    unrestorable = iter(range(1, 100))
     logger = Logged()
     with pytest.warns(PerfkitWarning, match="other results"):
         train(
-            lambda: Task(loss=lambda model, x: model(x).square().mean() * next(unrestorable)),
+            lambda: Task(
+                loss=lambda model, x: model(x).square().mean() * (1 + torch._C._len_torch_dispatch_stack())
+            ),
             rows(1),
             ActivationCheckpointing(0.5, verify=True),
             logger=logger,

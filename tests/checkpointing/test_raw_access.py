@@ -32,6 +32,11 @@ def through_its_address(hidden):
     return hidden.sin()
 
 
+def through_its_storage(hidden):
+    ctypes.memset(hidden.untyped_storage().data_ptr(), 0, 4096)
+    return hidden.sin()
+
+
 def long_after_the_view_is_taken(hidden):
     view, result = hidden.detach().numpy(), hidden * 2
     view[:] = 1
@@ -64,7 +69,7 @@ def new_data_for_a_mask(hidden):
 
 
 EDITS = [
-    *(through_numpy, through_array, through_dlpack, through_its_address),
+    *(through_numpy, through_array, through_dlpack, through_its_address, through_its_storage),
     *(long_after_the_view_is_taken, after_autograd_saved_it),
     *(new_data_for_an_input, new_data_for_an_output, new_data_for_a_mask),
 ]

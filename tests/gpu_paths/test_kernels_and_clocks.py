@@ -12,13 +12,13 @@ from perfkit.measure import device_probe, flops
 from perfkit.measure.timing import Timing
 from perfkit.measure.trace_log import Stamp
 from perfkit.runtime.placement.operands import OperandMover
-from perfkit.runtime.recompute import exposure
+from perfkit.runtime.recompute import exposure, raw_access
 from tests.recompute.support import assert_exact, leaf
 
 
 def test_what_a_bare_triton_launch_could_write_is_kept():
     def kernel(tensor):
-        with exposure.profile_hook(None):  # Triton takes the address in C.
+        with raw_access.unannounced():
             tensor.detach().numpy()[:4] = 7
 
     launcher = {"__name__": "triton.runtime.jit", "kernel": kernel}

@@ -59,7 +59,7 @@ def test_a_loader_that_stalls_only_now_and_then_is_found(clock):
     data = slow_loader(lambda ms: clock.spend(0 if next(fetches) % 4 else 304), samples=4 * 46)
     _, profile = profile_of(model=Slow(clock.spend), data=data)
     assert profile.summary["summary/data_ms"] == 0
-    assert profile.findings[0].text == "50% of the step waits for data (76.0 of 152.0 ms)."
+    assert profile.findings[0].text == "50% of the step waits for data (76.0 of 152.0 ms on average)."
     assert "num_workers" in profile.findings[0].advice and "5.0× as long" in topics(profile)["uneven"]
 
 

@@ -42,7 +42,8 @@ def test_each_sample_is_that_batchs_own_peak_and_a_larger_batch_is_sampled():
     assert logger.steps("memory/peak_mib") == [0, 1, 5, 7]
     assert logger.values("memory/activation_mib") == pytest.approx([21, 7, 7, 14], abs=0.01)
     assert logger.values("memory/peak_mib") == pytest.approx([28, 12, 12, 20], abs=0.01)
-    assert profiler.summary["summary/peak_mib"] == pytest.approx(20, abs=0.01)
+    assert profiler.summary["summary/peak_mib"] == pytest.approx(28, abs=0.01)
+    assert profiler.summary["summary/steady_peak_mib"] == pytest.approx(20, abs=0.01)
     assert profiler.summary["summary/activation_mib"] == pytest.approx(14, abs=0.01)
 
 

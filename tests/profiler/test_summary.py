@@ -1,13 +1,20 @@
 """The summary's figures are true of the whole fit, and reach the process that asked for them."""
 
 import copy
+import re
+import time
+from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.loggers import CSVLogger
 
 from perfkit import ActivationCheckpointing, StepProfiler
 from tests.checkpointing.support import QUIET, Task, loader, rows, train
+from tests.pipeline.models import Mlp
+from tests.pipeline.support import piped
+from tests.ranks import on_ranks
 
 
 def test_the_peak_is_the_fits_highest_with_the_steady_one_beside_it():
@@ -35,3 +42,30 @@ def test_results_come_back_from_spawned_ranks():
     assert callbacks[0].summary["summary/batches"] == 3 and "Where the fit goes" in callbacks[0].report()
     assert callbacks[1].plan.recompute
     assert not copies[0].summary and copies[1].plan is None
+
+
+class Unbalanced(Mlp):
+    def forward(self, x):
+        hidden = self.blocks(x)
+        time.sleep(0.02)  # Only the last stage gets here.
+        return self.head(hidden)
+
+
+def profiled_pipeline():
+    profiler = StepProfiler()
+    piped(Unbalanced, ["blocks.2"], microbatches=2, callbacks=[profiler], max_epochs=6, logger=CSVLogger("."))
+    return profiler.summary, profiler._profile
+
+
+@pytest.mark.slow
+def test_a_pipelines_wait_is_shown_as_waiting_and_the_pages_shares_agree():
+    (summary, profile), _ = on_ranks(2, profiled_pipeline)
+    means = {key: ms for key, ms in summary.items() if key.endswith("_mean_ms")}
+    step_ms = means.pop("summary/step_mean_ms")
+    assert sum(means.values()) == pytest.approx(step_ms) and means["summary/waiting_mean_ms"] > 30
+    share = f"{means['summary/waiting_mean_ms'] / step_ms:.0%}"
+    assert any(
+        finding.text.startswith(f"{share} of the step waits for the pipeline") for finding in profile.findings
+    )
+    (page,) = Path().rglob("report.html")
+    assert re.search(rf"waiting</t[dh]>\s*<td[^>]*>[^<]*</td>\s*<td[^>]*>{share}", page.read_text("utf-8"))

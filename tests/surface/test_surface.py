@@ -44,12 +44,14 @@ def test_the_keys_of_a_profiled_fit():
         "step_p95_ms",
         "step_mean_ms",
         "peak_mib",
+        "steady_peak_mib",
         "activation_mib",
         "batches",
         "samples",
         "steady_batches",
     ]
     once += [f"{part}_s" for part in ("fit", "startup", "training", "validation", "saving")]
+    once += [f"{part}_mean_ms" for part in PARTS]
     once += [name + end for name in (*times, *rates) for end in ("", "_low", "_high")]
     groups = {"time": times, "throughput": rates, "memory": ["peak_mib", "activation_mib"], "summary": once}
     assert keys == {"train_loss", "epoch"} & keys | {f"{it}/{name}" for it in groups for name in groups[it]}

@@ -32,6 +32,7 @@ def check_a_view_shares_its_bases_version_and_storage() -> None:
     assert tensors.version_of(base) == 1 and tensors.base_of(view) is base and tensors.base_of(base) is None
     assert tensors.is_alias_of(base, view) and not tensors.is_alias_of(base, base.clone())
     assert base.untyped_storage() is view.untyped_storage()
+    assert tensors.address_of(view.untyped_storage()) == base.data_ptr()
     first, same, other = (tensors.storage_id(t.untyped_storage()) for t in (base, view, base.clone()))
     assert first == same != other
 

@@ -253,9 +253,11 @@ class CheckedTape(Tape):
             self._before_storage_write(storage)
         history.exposed |= reason == exposure.ADDRESS
 
-    def before_unseen_write(self, tensor: Tensor, may_come_later: bool) -> None:
+    def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None:
         with exposure.profile_hook(None):
-            super().before_unseen_write(tensor, may_come_later)
+            if not self._is_closed:  # So that the plan counts on none of what depends on it.
+                self._on_exposure(storage, exposure.ADDRESS if may_come_later else exposure.CUSTOM_FUNCTION)
+            super().before_unseen_write(storage, may_come_later)
 
     def _before_storage_write(self, storage: UntypedStorage) -> None:
         history = self._history(storage)

@@ -1,4 +1,4 @@
-"""Notices tensors that code outside the dispatcher could write: Triton and pybind kernels, numpy, DLPack.
+"""Notices the tensors that custom Functions and Triton kernels get, which they could write unseen.
 
 A dispatch mode sees none of that. Python's profile hook does, at a price, so only checked steps look.
 """
@@ -21,10 +21,8 @@ from perfkit.runtime.tensors import storages_of
 CUSTOM_FUNCTION = "a custom autograd.Function could write it"
 TRITON = "a Triton kernel could write it"
 ADDRESS = "its address was handed out"
-_GIVES_ADDRESS = frozenset(("data_ptr", "numpy"))
-# Triton takes addresses in C, where no event shows it. Every launch begins in one of these functions.
+# Every launch of Triton's begins in one of these functions.
 _TRITON_LAUNCHERS = frozenset(("run", "runner"))
-_DLPACK = Tensor.__dlpack__.__code__
 
 
 @contextmanager
@@ -67,8 +65,6 @@ class ExposureWatch:
         if event == "call":
             if self._callers and id(frame.f_back) == self._callers[-1]:
                 self._expose(_arguments_of(frame), CUSTOM_FUNCTION)
-            elif frame.f_code is _DLPACK:
-                self._expose([frame.f_locals["self"]], ADDRESS)
             elif frame.f_code.co_name in _TRITON_LAUNCHERS and _is_tritons(frame):
                 self._expose([_unwrapped(item) for item in _arguments_of(frame)], TRITON)
         elif event != "return":
@@ -78,8 +74,6 @@ class ExposureWatch:
                     self._callers.append(id(frame))
                 elif self._callers:
                     self._callers.pop()
-            elif event == "c_call" and name in _GIVES_ADDRESS:
-                self._expose([callee.__self__], ADDRESS)
 
     def _expose(self, candidates: list[Any], reason: str) -> None:
         if torch.compiler.is_compiling():
@@ -88,5 +82,4 @@ class ExposureWatch:
             storages = storages_of(item) if isinstance(item, Tensor) else [item]
             for storage in storages:
                 if isinstance(storage, UntypedStorage):
-                    # An address taken inside a Function serves that call's kernels.
-                    self._report(storage, CUSTOM_FUNCTION if self._callers else reason)
+                    self._report(storage, reason)

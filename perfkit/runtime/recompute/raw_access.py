@@ -14,23 +14,29 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from perfkit._torch.autograd import in_backward, is_forward_ad_enabled
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.tensors import DATA, no_dispatch, no_torch_function
+from perfkit.runtime.tensors import storages_of
 
-_HANDS_OUT_MEMORY = ("data_ptr", "numpy", "__dlpack__")
+_HANDS_OUT_MEMORY: tuple[tuple[type, str], ...] = (
+    (Tensor, "data_ptr"),
+    (Tensor, "numpy"),
+    (Tensor, "__dlpack__"),
+    (UntypedStorage, "data_ptr"),
+)
 
 
 class Listener(Protocol):
-    def before_unseen_write(self, tensor: Tensor, may_come_later: bool) -> None: ...
+    def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None: ...
     def before_new_data(self, tensor: Tensor) -> None: ...
 
 
 listeners: weakref.WeakSet[Listener] = weakref.WeakSet()  # A tape listens for as long as its graph lives.
 _users = 0
-_replaced: dict[str, Any] = {}
+_replaced: dict[tuple[type, str], Any] = {}
 _own = threading.local()
 
 
@@ -41,16 +47,18 @@ def watched() -> Iterator[None]:
     _users += 1
     try:
         if _users == 1:
-            members = {name: _announcing(getattr(Tensor, name)) for name in _HANDS_OUT_MEMORY}
-            for name, member in (members | {"data": property(_get_data, _set_data)}).items():
-                _replaced[name] = vars(Tensor).get(name)
-                setattr(Tensor, name, member)
+            members = {place: _announcing(getattr(*place)) for place in _HANDS_OUT_MEMORY}
+            for (owner, name), member in (
+                members | {(Tensor, "data"): property(_get_data, _set_data)}
+            ).items():
+                _replaced[owner, name] = vars(owner).get(name)
+                setattr(owner, name, member)
         yield
     finally:
         _users -= 1
         while not _users and _replaced:
-            name, member = _replaced.popitem()
-            delattr(Tensor, name) if member is None else setattr(Tensor, name, member)
+            (owner, name), member = _replaced.popitem()
+            delattr(owner, name) if member is None else setattr(owner, name, member)
 
 
 @contextmanager
@@ -63,19 +71,20 @@ def unannounced() -> Iterator[None]:
         _own.is_active = False
 
 
-def _announce(tensor: Tensor, may_come_later: bool) -> None:
+def _announce(target: Tensor | UntypedStorage, may_come_later: bool) -> None:
     if listeners and not getattr(_own, "is_active", False) and not torch.compiler.is_compiling():
         with no_torch_function(), no_dispatch():
-            for listener in list(listeners):
-                listener.before_unseen_write(tensor, may_come_later)
+            for storage in storages_of(target) if isinstance(target, Tensor) else [target]:
+                for listener in list(listeners):
+                    listener.before_unseen_write(storage, may_come_later)
 
 
 def _announcing(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
-    def announcing(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def announcing(target: Any, *args: Any, **kwargs: Any) -> Any:
         # An address that a custom Function takes serves that call's kernels.
-        _announce(tensor, may_come_later=is_forward_ad_enabled())
-        return method(tensor, *args, **kwargs)
+        _announce(target, may_come_later=is_forward_ad_enabled())
+        return method(target, *args, **kwargs)
 
     return never_compiled(announcing)
 

@@ -276,12 +276,11 @@ class Tape:
             if self._pinned_value(storage):
                 self._before_storage_write(storage)
 
-    def before_unseen_write(self, tensor: Tensor, may_come_later: bool) -> None:
-        for storage in storages_of(tensor):
-            if id(storage) in self._dropped or self._pinned_value(storage):
-                self._before_storage_write(storage)
-            if may_come_later and not self._is_closed:
-                self._exposed[id(storage)] = keyed_weak_ref(storage, self._on_exposed_freed, id(storage))
+    def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None:
+        if id(storage) in self._dropped or self._pinned_value(storage):
+            self._before_storage_write(storage)
+        if may_come_later and not self._is_closed:
+            self._exposed[id(storage)] = keyed_weak_ref(storage, self._on_exposed_freed, id(storage))
 
     def before_new_data(self, tensor: Tensor) -> None:
         if weakref.getweakrefcount(tensor):  # Otherwise autograd has not saved it.

@@ -43,6 +43,7 @@ def fit_compiled_code(controller: Controller, rehearsal: Rehearsal) -> None:
         budget = 0.0 if controller.budget.least or not compiles_left else budget / shortfall**1.5 - 0.05
         controller.compiler = budget = max(round(budget, 2), compiler_budget.LEAST)
         forget_compiled_code()
+        rehearsal.forget_results()
         planner, draws = _trace(controller, rehearsal)
         if draws and not users_draws:
             raise PerfkitError(

@@ -39,7 +39,7 @@ class Rehearsal:
         self.batch, self.ms = batch, 0.0
         self._trainer, self._model = trainer, trainer.lightning_module
         self._args, self._kwargs = args, kwargs
-        self._first_norms: list[float] | None = None
+        self._first_norms: dict[type, list[float]] = {}  # by the kind of tape
 
     def obstacle(self) -> str | None:
         """Why this step cannot be run and undone."""
@@ -59,7 +59,7 @@ class Rehearsal:
         )
 
     def run(self, make_step: Callable[[], Step], outcome: Outcome | None = None) -> Step:
-        """Afterwards, `ms` is how long it took. It raises if the results differ from the first run's."""
+        """Afterwards, `ms` is how long it took. It raises if the results differ from those of a like run."""
         is_repeatable = not self.obstacle()
         with without_cudnn_dropout(self._model), self._nothing_changes(outcome) as steps:
             start = _when_idle(self._model)
@@ -68,20 +68,24 @@ class Rehearsal:
                 output = self._forward_and_backward()
             self.ms = (_when_idle(self._model) - start) * 1e3
             gradients = (p.grad for p in self._model.parameters() if p.grad is not None)
-            norms = [_norm(tensor) for tensor in (*tensors_in(output), *gradients)]
+            norms = [_norm(tensor) for tensor in (*gradients, *tensors_in(output))]
             if outcome is not None:
                 outcome.outputs += [_on_host(tensor) for tensor in tensors_in(output)]
                 self._copy_gradients(outcome)
         if is_repeatable:
-            self._first_norms = norms if self._first_norms is None else self._first_norms
-            self._refuse_if_different(norms, self._first_norms)
+            self._refuse_if_different(norms, self._first_norms.setdefault(type(steps[0].tape), norms))
         return steps[0]
+
+    def forget_results(self) -> None:
+        """Later runs are not compared with earlier ones, as the code is compiled anew."""
+        self._first_norms.clear()
 
     def _refuse_if_different(self, norms: list[float], first: list[float]) -> None:
         # Kernels that are not deterministic, or are compiled anew, round otherwise.
         tolerance = 1e-2 if starts_cold(self._model) or is_compiled(self._model) else 1e-5
         noise = 1e-2 * tolerance * max(filter(math.isfinite, first), default=0.0)
-        if len(norms) != len(first) or not np.allclose(norms, first, tolerance, noise, equal_nan=True):
+        shared = min(len(norms), len(first))  # A stage returns its outputs only where they are wanted.
+        if not np.allclose(norms[:shared], first[:shared], tolerance, noise, equal_nan=True):
             raise UnrepeatableStep(
                 "Two dry runs of training_step on one batch gave different results, so the step uses state "
                 "that perfkit cannot put back: a global, a closure's variable, a file or an unseeded "

@@ -84,6 +84,7 @@ class Recording:
         self._batch_size_fn, self._length_fn = options.batch_size_fn, options.length_fn
         self._series, self._summary = Series(options.log_every), Summary()
         self._ranks: Ranks | None = None
+        self._pipeline = getattr(trainer.strategy, "pipeline", None)
         self._step: Step | None = None
         self._batches = 0
         self._trained = False
@@ -162,6 +163,8 @@ class Recording:
         if self._fetches_by_itself:
             self._count(step, batch)
         self._may_have_changed = self._is_planning()
+        if self._pipeline is not None and self._pipeline.last_step is not None:
+            step.stages_ms = self._pipeline.last_step.rank_ms[self._trainer.global_rank]
         if step.metered:
             self._clock.enter(PAUSED)
             with uninterrupted():

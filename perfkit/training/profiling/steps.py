@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from perfkit.measure.step_clock import PARTS
+from perfkit.measure.step_clock import BACKWARD, FORWARD, PARTS
 
 WARM_UP_BATCHES = 5
 # Beyond this many ranks, a line for each would swamp the store. The summary still has them all.
@@ -18,6 +18,7 @@ class Step:
     steady: bool  # Neither warm-up nor planning.
     timestamp_ms: int = 0
     parts: list[float] = field(default_factory=list)  # Milliseconds, in the order of PARTS.
+    stages_ms: float | None = None  # In a pipeline, how long this rank's stages computed.
     samples: int | None = None
     tokens: int | None = None
     flops: float | None = None
@@ -29,6 +30,13 @@ class Step:
     @property
     def ms(self) -> float:
         return sum(self.parts)
+
+    @property
+    def waiting_ms(self) -> float:
+        """The part of a pipeline's forward in which this rank waited for the others."""
+        if self.stages_ms is None:
+            return 0.0
+        return min(self.parts[FORWARD], max(0.0, self.parts[FORWARD] + self.parts[BACKWARD] - self.stages_ms))
 
     def throughput(self) -> dict[str, float]:
         rates: dict[str, float] = {}

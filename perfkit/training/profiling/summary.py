@@ -50,11 +50,12 @@ class Summary:
         return next((group for group in (self._clean, self._unclean) if group.sample.count), self._first)
 
     def mean_parts(self) -> dict[str, float]:
-        """Unlike the medians, these show a loader that stalls only now and then."""
+        """Unlike the medians, these add up, and show a loader that stalls only now and then."""
         timings = self._timings
-        return {
-            part: ms / max(1, timings.sample.count) for part, ms in zip(PARTS, timings.totals, strict=True)
-        }
+        totals = dict(zip(PARTS, timings.totals, strict=True))
+        if timings.waiting_ms:
+            totals |= {"forward": totals["forward"] - timings.waiting_ms, "waiting": timings.waiting_ms}
+        return {part: ms / max(1, timings.sample.count) for part, ms in totals.items()}
 
     def history(self) -> list[tuple[int, float]]:
         return [(step.index, step.ms) for step in self._timings.sample.in_order()]
@@ -62,7 +63,7 @@ class Summary:
     def metrics(self) -> dict[str, float]:
         if not self._batches:
             return {}
-        figures = self._timings.figures()
+        figures = self._timings.figures() | {f"{part}_mean_ms": ms for part, ms in self.mean_parts().items()}
         figures |= {"batches": self._batches, "steady_batches": self._clean.sample.count}
         if self._samples is not None:
             figures["samples"] = self._samples
@@ -77,12 +78,13 @@ class Summary:
 class _Timings:
     def __init__(self) -> None:
         self.sample: Reservoir[Step] = Reservoir(_SAMPLE_SIZE)
-        self.totals = [0.0] * len(PARTS)
+        self.totals, self.waiting_ms = [0.0] * len(PARTS), 0.0
         self._ranks: dict[int, Reservoir[list[float]]] = defaultdict(lambda: Reservoir(_RANK_SAMPLE_SIZE))
 
     def add(self, step: Step) -> None:
         self.sample.add(dataclasses.replace(step, memory={}, rank_parts={}) if step.rank_parts else step)
         self.totals = list(map(operator.add, self.totals, step.parts))
+        self.waiting_ms += step.waiting_ms
         for rank, parts in step.rank_parts.items():
             self._ranks[rank].add(parts)
 

@@ -14,6 +14,7 @@ from perfkit.formats.step_profile import ModuleCost
 from perfkit.measure.module_survey import ModuleSurvey
 from perfkit.patches import Patches
 from perfkit.training.profiling.flop_model import BatchShape, FlopModel
+from perfkit.training.profiling.ranks import share_batch
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -78,10 +79,19 @@ class Surveys:
         self._surveyed_batch, self._started_at = batches, time.perf_counter()
         survey = self.running = ModuleSurvey(self._trainer.lightning_module, self._devices, batch)
         if survey.start(count=self._counts):
-            self._patches.wrap(self._trainer.strategy, "training_step", survey.forward)
+            self._patches.wrap(*self._forward_pass(), survey.forward)
         else:
             self.running = None
         self._cost = time.perf_counter() - self._started_at
+
+    def _forward_pass(self) -> tuple[Any, str]:
+        if not share_batch(self._trainer):
+            return self._trainer.strategy, "training_step"
+        from perfkit.training.strategies.pipeline.batch_step import (
+            BatchStep,  # It imports torch's pipelining.
+        )
+
+        return BatchStep, "run_stage"  # A pipeline's whole step would include the wait for other stages.
 
     def end(self, shape: BatchShape | None) -> None:
         """Without a shape, the batch was no ordinary step and nothing is learnt."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from perfkit.errors import PerfkitWarning
+from perfkit.errors import PerfkitWarning, UnrepeatableStep
 from perfkit.formats.parallel_plan import LayerKey, ParallelPlan, Split
 from perfkit.measure.collectives import probe_ranks
 from perfkit.measure.shard_timing import ShardTimer, update_bandwidth
@@ -37,10 +37,15 @@ def _together(action: Callable[[], Result]) -> Result:
     try:
         result = action()
     except Exception as error:
-        fault = f"{type(error).__name__}: {error}"
+        # A dry run that changed the user's state ends the fit. After other faults, training can go on.
+        fault = (
+            error
+            if isinstance(error, UnrepeatableStep)
+            else _PlanningFailed(f"{type(error).__name__}: {error}")
+        )
     answers = from_everyone((result if dist.get_rank() == 0 else None, fault))
     if faults := [fault for _, fault in answers if fault]:
-        raise _PlanningFailed(faults[0])
+        raise faults[0]
     return answers[0][0]
 
 
