@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +24,11 @@ _PARTS = {
         0.15,
         "moves the batch to the device",
         "Set pin_memory=True, send smaller dtypes, and look at the transfer hooks.",
+    ),
+    "waiting": (
+        0.2,
+        "waits for the pipeline's other stages",
+        "Give more micro-batches, or balance the split with PlacementTuner.",
     ),
     "optimizer": (
         0.25,
@@ -59,6 +65,7 @@ def find(
     if not figures.get("step_ms") or not sum(mean_parts.values()):
         return []
     found = [
+        *_of_the_sample(figures),
         *_of_the_step(figures, mean_parts),
         *_of_the_ranks(figures, ranks_share_batch),
         *_of_the_modules(mean_parts, modules),
@@ -101,11 +108,20 @@ def out_of_memory_finding(census: OutOfMemory) -> Finding:
     return Finding(topic="out_of_memory", text=text, advice=advice)
 
 
+def _of_the_sample(figures: Mapping[str, float]) -> Weighted:
+    if figures.get("steady_batches") == 0:
+        text = (
+            f"No batch of {figures['batches']:,.0f} was steady: each was warm-up, planning or a sample of "
+            "the memory, so the times are too high."
+        )
+        yield math.inf, Finding(topic="unsteady", text=text, advice="Profile a longer fit.")
+
+
 def _of_the_step(figures: Mapping[str, float], parts: Mapping[str, float]) -> Weighted:
     step_ms = sum(parts.values())
     for part, (least, doing, advice) in _PARTS.items():
-        if (share := parts[part] / step_ms) >= least:
-            text = f"{share:.0%} of the step {doing} ({parts[part]:,.1f} of {step_ms:,.1f} ms)."
+        if (share := parts.get(part, 0.0) / step_ms) >= least:
+            text = f"{share:.0%} of the step {doing} ({parts[part]:,.1f} of {step_ms:,.1f} ms on average)."
             yield share, Finding(topic=part, text=text, advice=advice)
     if (share := (parts["forward"] + parts["backward"]) / step_ms) >= 0.7:
         text = f"{share:.0%} of the step is forward and backward"

@@ -32,6 +32,7 @@ def check_a_view_shares_its_bases_version_and_storage() -> None:
     assert tensors.version_of(base) == 1 and tensors.base_of(view) is base and tensors.base_of(base) is None
     assert tensors.is_alias_of(base, view) and not tensors.is_alias_of(base, base.clone())
     assert base.untyped_storage() is view.untyped_storage()
+    assert tensors.address_of(view.untyped_storage()) == base.data_ptr()
     first, same, other = (tensors.storage_id(t.untyped_storage()) for t in (base, view, base.clone()))
     assert first == same != other
 
@@ -80,9 +81,18 @@ def check_a_parameter_keeps_its_hooks_with_new_content() -> None:
     weight.register_hook(calls.append)
     weight.register_post_accumulate_grad_hook(calls.append)
     assert tensors.can_assign_data(weight, torch.ones(3)) and tensors.gradient_hooks_of(weight)
+    restore = tensors.hooks_restorer(weight)
+    weight.register_hook(calls.append)
+    restore()
     tensors.swap_content(weight, torch.ones(3))
     weight.sum().backward()
     assert weight.tolist() == [1, 1, 1] and len(calls) == 2
+
+
+def check_data_is_a_descriptor_of_the_base_class() -> None:
+    tensor = torch.zeros(1)
+    tensors.DATA.__set__(tensor, torch.ones(2))
+    assert tensors.DATA.__get__(tensor).tolist() == [1, 1] and "data" not in vars(Tensor)
 
 
 def check_a_wrapper_is_dispatched_in_python() -> None:
