@@ -54,6 +54,14 @@ class RunRecord:
     def has_summary(self) -> bool:
         return "summary/step_ms" in self.metrics
 
+    @property
+    def timed_steps(self) -> int | None:
+        """How many steps after the warm-up the step time rests on, where that is known."""
+        if not self.has_summary:
+            return sum(step >= _WARM_UP_STEPS for step, _ in self.recent.get(SERIES["step_ms"], ()))
+        count = self.metrics.get("summary/steady_batches", math.nan)
+        return int(count) if math.isfinite(count) else None
+
     def figure(self, key: str) -> Estimate | None:
         """A summary figure. A run that has no summary yet is summed up by its last steps."""
         if found := self.last(f"summary/{key}"):

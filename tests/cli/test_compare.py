@@ -47,6 +47,8 @@ def store(tmp_path_factory):
     add("it's", NASTY, summary(60, 90), {"note": NASTY, "hardware": NASTY})
     add("gate", "at-the-limit", summary(105, 420), usual)
     add("gate", "noisy", summary(110, noise=0.2), usual)
+    add("gate", "counted", summary(110, noise=0.2) | {"summary/steady_batches": 20}, usual)
+    add("gate", "brief", {"summary/step_ms": 300, "summary/steady_batches": 2}, usual)
     add("gate", "big-batch", summary(300, batch=128), usual | {"batch_size": 128})
     add("gate", "small-batch", summary(50, batch=8), usual | {"batch_size": 8})
     add("gate", "unprofiled", {"train_loss": 1}, usual)
@@ -138,7 +140,13 @@ def test_plans_and_changed_parameters(compare):
         ("worse --fail-if-larger 0%", 1, "2.5% more, against a limit of 0%"),
         ("at-the-limit --fail-if-slower 5% --fail-if-larger 0.05", 0, "Gate passed"),
         ("at-the-limit --fail-if-slower 4.9%", 1, "Gate failed"),
-        ("noisy --fail-if-slower 5%", 0, "within noise. More steps"),
+        ("noisy --fail-if-slower 5%", 3, "within noise. About 9 times as many steps"),
+        ("counted --fail-if-slower 5%", 3, "About 148 more steps in each run would tell."),
+        ("noisy worse --fail-if-slower 5%", 1, "Gate undecided: noisy"),
+        ("noisy --fail-if-slower 15%", 0, "Gate passed"),
+        ("--baseline brief --fail-if-slower 5%", 3, "brief has too few steady steps (2)"),
+        ("killed --fail-if-larger 60%", 3, "its peak may be higher"),
+        ("killed --fail-if-larger 5%", 1, "Gate failed"),
         ("big-batch --fail-if-slower 5%", 0, "Gate passed"),
         ("small-batch --fail-if-slower 5%", 1, "2.00× (1.94–2.07) the time per sample"),
         ("worse --baseline worse --fail-if-slower 5%", 0, "Gate passed"),
@@ -150,6 +158,7 @@ def test_plans_and_changed_parameters(compare):
 def test_the_gate(compare, arguments, status, message):
     found, output = compare("plain", *arguments.split(), "--csv", "out.csv")
     assert found == status and message in output and Path("out.csv").exists() == (status != 2)
+    assert ("Gate passed" in output) == (status == 0)
 
 
 def test_names_stay_text(compare):

@@ -33,6 +33,31 @@ def test_a_ratios_interval_holds_the_true_ratio():
     assert 0.9 <= np.mean([low <= 1.2 <= high for low, high in intervals]) < 1
 
 
+@pytest.mark.parametrize("count", [3, 5, 10, 25, 200])
+@pytest.mark.parametrize("noise", ["independent", "hiccups", "drifting"])
+def test_a_medians_interval_covers_the_true_median(count, noise):
+    random, trials = np.random.default_rng(0), 400
+    errors = random.normal(0, 0.1, (trials + 1000, count))
+    if noise == "hiccups":
+        errors += 2 * (random.random(errors.shape) < 0.05)
+    elif noise == "drifting":
+        errors += np.repeat(random.normal(0, 0.1, errors.shape), max(1, count // 20), axis=1)[:, :count]
+    steps = 100 * np.exp(errors)
+    truth = np.median(steps)
+    covered = np.mean([low <= truth <= high for low, high in map(median_interval, steps[:trials])])
+    assert 0.91 <= covered <= 0.995
+
+
+@pytest.mark.parametrize(("count", "hiccups"), [(5, 1), (8, 2), (10, 3), (20, 3), (100, 20)])
+def test_a_few_slow_steps_in_the_baseline_do_not_hide_a_regression(count, hiccups):
+    random = np.random.default_rng(0)
+    for _ in range(50):
+        baseline, slower = (ms * random.lognormal(0, 0.02, count) for ms in (40, 60))
+        baseline[1 : 1 + hiccups] += 300
+        found = ratio(*(Estimate(np.median(steps), median_interval(steps)) for steps in (slower, baseline)))
+        assert found.interval[0] > 1.05
+
+
 def test_a_last_values_interval_follows_the_noise_and_not_the_trend():
     random, trend = np.random.default_rng(0), np.linspace(5, 1, 20)
     assert last_value_interval(trend, 1) == pytest.approx((1, 1))

@@ -6,7 +6,7 @@ import typer
 from perfkit.cli.options import TrackingUri
 from perfkit.errors import PerfkitError
 
-GATE_FAILED = 1
+GATE_FAILED, GATE_UNDECIDED = 1, 3
 LOGGED_PAGE = "comparison/report.html"
 
 
@@ -69,3 +69,5 @@ def compare(
     print_tables((), remarks)
     if gate.failures:
         raise typer.Exit(GATE_FAILED)
+    if gate.doubts:
+        raise typer.Exit(GATE_UNDECIDED)
