@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import errno
 import itertools
-import json
-import re
 import shutil
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.utils import validation as limits
 from mlflow.utils.git_utils import get_git_commit
 
 from perfkit.errors import PerfkitError
+from perfkit.tracking import keys
 from perfkit.tracking import spool as records
-from perfkit.tracking.spool import Spool
+from perfkit.tracking.batches import Batches, Item, active_run, clean_text
+from perfkit.tracking.earlier_files import EarlierFiles
+from perfkit.tracking.identity import ORIGIN_TAGS
+from perfkit.tracking.keys import KEY_TAG, SOURCE_EXPERIMENT_TAG, SOURCE_RUN_TAG
+from perfkit.tracking.run_folders import note_key
+from perfkit.tracking.spool import Spool, parse_record
+from perfkit.tracking.status import STATUS_TAG, RunStatus
 from perfkit.tracking.store import MOVABLE_TAG, Store, find_run
 from perfkit.tracking.trouble import Refusal, Trouble, brief, diagnose, http_status
 
-KEY_TAG = "perfkit.run_key"
-# MLflow's parameters cannot change, so a later value goes in a tag with this prefix.
-CHANGED_PREFIX = "perfkit.changed."
+_INT64 = range(-(2**63), 2**63)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT)  # The last is for a temporary folder.
 
 
 class Delivery:
@@ -37,17 +41,21 @@ class Delivery:
         store: Store,
         report: Callable[[str, Any], None],
         uploading: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        *,
+        live: bool = False,
     ) -> None:
-        """`uploading(size)` surrounds each upload."""
+        """`uploading(size)` surrounds each upload. `live`: the process that logs is still there."""
         self.spool, self.header, self.store = spool, spool.read_header(), store
         self._report, self._uploading = report, uploading
         self._refused: dict[Path, Trouble] = {}  # Artifacts, which must not hold up the rest.
-        self._takes_colons = True
+        self._sent: set[Path] = set()  # They stay in a spool that is no longer writable.
+        self._status = RunStatus(spool, self.header, live)
         self._offset = spool.delivered()
         self._client: MlflowClient | None = None
         self._run: Run | None = None
-        self._params: dict[str, str] = {}
-        self._created_run = False
+        self._last_run: Run | None = None  # As last opened, for when it is deleted for good.
+        self._created_id: str | None = None
+        self._tagged_id: str | None = None
 
     @property
     def client(self) -> MlflowClient:
@@ -60,6 +68,11 @@ class Delivery:
         """Why an artifact stays in the spool, if one does."""
         return next(iter(self._refused.values()), None)
 
+    @property
+    def artifact_uri(self) -> str:
+        assert self._run
+        return str(self._run.info.artifact_uri)
+
     def try_refused_again(self) -> None:
         self._refused.clear()
 
@@ -70,7 +83,8 @@ class Delivery:
                 self._open_run()
             if self._send_records():
                 return True
-            if folder := next((it for it in self.spool.artifacts() if it not in self._refused), None):
+            done = self._refused.keys() | self._sent
+            if folder := next((it for it in self.spool.artifacts() if it not in done), None):
                 self._upload(folder)
                 return True
         except Exception:
@@ -80,18 +94,7 @@ class Delivery:
 
     def end_abandoned_run(self) -> None:
         """Ends a run that this spool began and that nothing ended."""
-        began, ended, closed, last_ms = self._created_run, False, False, self.header.created_ms
-        offset = 0
-        while (chunk := self.spool.read(offset))[0]:
-            lines, offset = chunk
-            for line in lines[-1:] + [line for line in lines if not line.startswith(b'["metrics"')]:
-                with contextlib.suppress(ValueError, TypeError):
-                    kind, ms, *rest = json.loads(line)
-                    last_ms, closed = max(last_ms, ms), closed or kind == records.CLOSED
-                    if kind == records.STATUS:
-                        began, ended, closed = True, rest != ["RUNNING"], False
-        if began and not ended and self.client.get_run(self._run_id).info.status == "RUNNING":
-            self._set_status("FINISHED" if closed else "KILLED", last_ms)
+        self._status.end_abandoned(self.client, self._run_id)
 
     @property
     def _run_id(self) -> str:
@@ -102,7 +105,10 @@ class Delivery:
         files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
         try:
             with self._uploading(sum((folder / file).stat().st_size for file in files)):
+                for file in files:
+                    self._keep_earlier(PurePosixPath(file.as_posix()), folder / file)
                 self.client.log_artifacts(self._run_id, str(folder))
+                self._earlier.note_upload(PurePosixPath(file.as_posix()) for file in files)
         except Exception as error:
             cause, remedy = diagnose(error, self.store.uri)
             if not remedy:
@@ -113,56 +119,121 @@ class Delivery:
         outdated = [earlier for earlier in self._refused if any((earlier / file).is_file() for file in files)]
         for done in (*outdated, folder):
             self._refused.pop(done, None)
-            shutil.rmtree(done)
+            self._sent.add(done)
+            shutil.rmtree(done, ignore_errors=True)
+
+    def _keep_earlier(self, path: PurePosixPath, replacement: Path) -> None:
+        try:
+            self._earlier.keep(path, replacement)
+        except Exception as error:
+            cause, remedy = diagnose(error, self.store.uri)
+            if not remedy and getattr(error, "errno", None) not in _NO_ROOM:
+                raise
+            self._notice(f"{path} is uploaded without a look for an earlier version to keep ({cause}).")
+
+    def _notice(self, text: str) -> None:
+        self._report("notice", text)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """A spawned trainer, its parent and a loader's worker may all be writing to the run."""
+        path = self.spool.folder.parent / f"{keys.digest(self.header.run_key, 64)}.lock"
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError):  # A full disk must not stop the delivery.
+                held.callback(_remove, path)
+                held.enter_context(FileLock(path))
+            yield
 
     def _open_run(self) -> None:
-        header = self.header
+        header, deleted = self.header, None
         if header.must_exist:
-            run = self._active_run(header.run_key)
+            run = active_run(self.client, header.run_key)
             if run is None:
                 raise Refusal(
                     f"it has no run {header.run_key} that this user may read, or that run was deleted",
                     "Check the id, restore the run, or ask the server's admin for the permission.",
                 )
         else:
-            # A spawned trainer and its parent may both be looking for the run.
-            lock = self.spool.folder.parent / f"{hashlib.sha256(header.run_key.encode()).hexdigest()}.lock"
-            try:
-                with FileLock(lock):
-                    run = self._find_or_create_run()
-            finally:
-                with contextlib.suppress(OSError):
-                    lock.unlink()
-        self._run, self._params = run, dict(run.data.params)
-        tags = self._tags().items()
-        self._send("tags", [RunTag(k, v) for k, v in tags if header.must_exist or k not in run.data.tags])
-        self._report("run", [run.info.run_id, run.info.experiment_id])
+            with self._alone():
+                run, deleted = self._find_or_create_run()
+        run_id = run.info.run_id
+        if self._last_run is None or self._last_run.info.run_id != run_id:
+            self._earlier = EarlierFiles(run, is_new=run_id == self._created_id)
+        self._batches = Batches(self.client, run, self._notice, self._alone)
+        if deleted:
+            self._succeed(deleted, run)
+        if self._tagged_id != run_id:
+            self._batches.send_tags(self._new_tags(run))
+        self._run = self._last_run = run
+        self._tagged_id = run_id
+        self._report("run", [run_id, run.info.experiment_id])
 
-    def _tags(self) -> dict[str, str]:
-        return {clean_key(k): _clean_text(v, limits.MAX_TAG_VAL_LENGTH) for k, v in self.header.tags.items()}
+    def _new_tags(self, run: Run) -> dict[str, str]:
+        tags = dict(self.header.tags)
+        if (source := self._source_id(tags)) == run.info.run_id:
+            tags = {key: value for key, value in tags.items() if not key.startswith(keys.SOURCE_PREFIX)}
+        elif source:
+            tags[SOURCE_RUN_TAG] = source
+        # These say how the run began, so a later fit leaves them.
+        first = () if self.header.must_exist else run.data.tags.keys() & set(ORIGIN_TAGS)
+        return {key: it for key, it in tags.items() if key not in first and run.data.tags.get(key) != it}
 
-    def _active_run(self, run_id: str) -> Run | None:
-        run = find_run(self.client, run_id)
-        return run if run and run.info.lifecycle_stage == "active" else None
+    def _succeed(self, deleted: Run, run: Run) -> None:
+        """Gives a new run the parameters and tags of the deleted one, and all that the spool holds."""
+        held = {*run.data.tags, STATUS_TAG}
+        self._batches.keep_params(deleted.data.params)
+        self._batches.keep_tags({k: v for k, v in deleted.data.tags.items() if k not in held})
+        self._notice(
+            f"The MLflow run {deleted.info.run_id} was deleted, so logging goes on in the new run "
+            f"{run.info.run_id}, with its parameters. Restoring the deleted run shows its artifacts."
+        )
 
-    def _find_or_create_run(self) -> Run:
+    def _runs_of(self, key: str, experiment_id: str) -> list[Run]:
+        """Those with that key, newest first. The key may also be a run's id."""
+        found = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{key}'", ViewType.ALL)
+        if any(run.info.lifecycle_stage == "active" for run in found):
+            return list(found)
+        return [*found, *filter(None, [find_run(self.client, key)])]
+
+    def _find_or_create_run(self) -> tuple[Run, Run | None]:
+        """The run, and the deleted one whose place it takes."""
         header = self.header
         with self._naming_the_experiment():
             experiment_id = self._experiment_id()
-        found = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{header.run_key}'")
-        # The key from a checkpoint may be the id of a run that perfkit did not create.
-        if run := found[-1] if found else self._active_run(header.run_key):
-            return run
-        # A refused tag would cost the whole run here. Those with colons follow, in `_open_run`.
-        tags = {key: value for key, value in self._tags().items() if ":" not in key}
-        tags[KEY_TAG] = header.run_key
+        found = self._runs_of(header.run_key, experiment_id)
+        active = [run for run in found if run.info.lifecycle_stage == "active"]
+        gone = [run for run in (*found, self._last_run) if run and run not in active]
+        deleted = max(gone, key=lambda run: len(run.data.params), default=None)
+        if active:
+            is_half_made = active[-1].info.run_id == self._created_id != self._tagged_id
+            return active[-1], deleted if is_half_made else None
+        # A refused tag would cost the whole run here. The others follow, in `_open_run`.
+        tags = {
+            key: clean_text(value, limits.MAX_TAG_VAL_LENGTH)
+            for key, value in header.tags.items()
+            if keys.clean_key(key, colons=False) == key != SOURCE_RUN_TAG
+        }
+        tags |= {KEY_TAG: header.run_key, keys.FORMAT_TAG: keys.FORMAT}
         if commit := get_git_commit(tags.get("mlflow.source.name", "")):
             tags.setdefault("mlflow.source.git.commit", commit)
         if header.run_name:
-            tags["mlflow.runName"] = _clean_text(header.run_name, limits.MAX_ENTITY_KEY_LENGTH)
-        self._created_run = True
+            tags["mlflow.runName"] = clean_text(header.run_name, limits.MAX_ENTITY_KEY_LENGTH)
+        if self._offset:
+            self._mark_delivered(0)
         with self._naming_the_experiment():
-            return self.client.create_run(experiment_id, header.created_ms, tags)
+            run = self.client.create_run(experiment_id, header.created_ms, tags)
+        self._created_id = run.info.run_id
+        note_key(self.spool.folder.parent, run.info.run_id, header.run_key)
+        return run, deleted
+
+    def _source_id(self, tags: dict[str, str]) -> str | None:
+        """A checkpoint knows its run's key, and people know its id."""
+        if SOURCE_RUN_TAG in tags and SOURCE_EXPERIMENT_TAG in tags:
+            with contextlib.suppress(MlflowException):
+                source = self.client.get_experiment_by_name(tags[SOURCE_EXPERIMENT_TAG])
+                for run in self._runs_of(tags[SOURCE_RUN_TAG], source.experiment_id) if source else ():
+                    return str(run.info.run_id)
+        return None
 
     @contextlib.contextmanager
     def _naming_the_experiment(self) -> Iterator[None]:
@@ -196,8 +267,7 @@ class Delivery:
                 break
             name = f"{wanted} ({number})"
         if name != wanted:
-            self._report(
-                "notice",
+            self._notice(
                 f"The MLflow experiment {wanted!r} was deleted, and MLflow keeps its name taken, so this "
                 f"run goes to {name!r}. `mlflow gc` frees the name.",
             )
@@ -206,111 +276,47 @@ class Delivery:
 
     def _send_records(self) -> bool:
         assert self._run
+        if self._offset > self.spool.size() >= 0:  # It was cut short, and may have grown since.
+            self._offset = 0
         lines, offset = self.spool.read(self._offset)
-        metrics: list[Metric] = []
+        metrics: list[Item] = []
         params: list[dict[str, str]] = []
         statuses: list[tuple[str, int]] = []
         for line in lines:
             try:
-                kind, ms, *rest = json.loads(line)
+                kind, ms, *rest = parse_record(line)
                 if kind == records.SYSTEM:  # Its step is the run's age in seconds, so a resume repeats none.
                     kind, rest = records.METRICS, [max(0, ms - self._run.info.start_time) // 1000, *rest]
                 if kind == records.METRICS:
-                    metrics += [Metric(clean_key(k), float(v), ms, rest[0]) for k, v in rest[1].items()]
+                    metrics += self._points(int(ms), int(rest[0]), rest[1])
                 elif kind == records.PARAMS:
-                    params.append(dict(rest[0]))
+                    params.append({key: str(value) for key, value in rest[0].items()})
                 elif kind == records.STATUS:
-                    statuses.append((rest[0], ms))
-            except (ValueError, TypeError, LookupError, AttributeError):
-                self._report("notice", f"A damaged line of {self.spool.folder} was skipped.")
+                    statuses.append((rest[0], int(ms)))
+            except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
+                self._notice(f"A damaged line of {self.spool.folder} was skipped.")
         for group in params:
-            self._send_params(group)
-        self._send("metrics", metrics)
+            self._batches.send_params(group)
+        self._batches.send_metrics(metrics)
         for status, ms in statuses[-1:]:
-            self._set_status(status, ms)
-        self._offset = offset
+            self._status.tell(self.client, self._run_id, status, ms)
         if lines:
-            with contextlib.suppress(PerfkitError):  # On a full disk, a later sync merely repeats some.
-                self.spool.mark_delivered(offset)
+            self._mark_delivered(offset)
         return bool(lines)
 
-    def _send_params(self, given: dict[str, str]) -> None:
-        params = {clean_key(k): _clean_text(v, limits.MAX_PARAM_VAL_LENGTH) for k, v in given.items()}
-        for key in params.keys() - self._params.keys():
-            if not self._takes_colons and (stored := key.replace(":", "_")) in self._params:
-                self._params[key] = self._params[stored]
-        new = {key: value for key, value in params.items() if key not in self._params}
-        changed = {key: value for key, value in params.items() if self._params.get(key, value) != value}
-        self._send("params", [Param(key, value) for key, value in new.items()])
-        self._send("tags", [RunTag(clean_key(CHANGED_PREFIX + key), value) for key, value in changed.items()])
-        self._params |= new
+    def _points(self, ms: int, step: int, values: dict[str, float]) -> list[Item]:
+        if ms in _INT64 and step in _INT64:
+            return [(key, float(value), ms, step) for key, value in values.items()]
+        named = ", ".join(map(repr, values))
+        self._notice(f"Points of {named} are not logged: MLflow takes steps below 2**63. Use a larger unit.")
+        return []
 
-    def _send(self, kind: str, items: list[Any]) -> None:
-        """One bad item makes MLflow drop its whole batch, so a refused batch is halved."""
-        if not items:
-            return
-        error = self._log_batch(kind, items if self._takes_colons else list(map(_without_colons, items)))
-        if error is None or (len(items) == 1 and _is_duplicate(error)):
-            return
-        if len(items) > 1:
-            self._send(kind, items[: len(items) // 2])
-            self._send(kind, items[len(items) // 2 :])
-        elif self._is_refused_for_its_colons(kind, items[0]):
-            self._takes_colons = False
-            self._report("notice", "This MLflow store refuses `:` in a key, so it becomes `_`.")
-            if kind == "params":
-                self._send_params({items[0].key: items[0].value})
-            else:
-                self._send(kind, items)
-        else:
-            self._report("notice", f"MLflow refused {items[0].key!r}: {brief(error, self.store.uri)}")
-
-    def _is_refused_for_its_colons(self, kind: str, item: Any) -> bool:
-        if not self._takes_colons or ":" not in item.key:
-            return False
-        plain = _without_colons(item)
-        return (kind == "params" and plain.key in self._params) or self._log_batch(kind, [plain]) is None
-
-    def _log_batch(self, kind: str, items: list[Any]) -> MlflowException | None:
-        """Gives the error if the store refuses an item, and raises any other."""
-        try:
-            self.client.log_batch(self._run_id, **{kind: items}, synchronous=True)
-        except MlflowException as error:
-            if kind == "metrics" and _is_duplicate(error):
-                return error
-            if error.error_code != "INVALID_PARAMETER_VALUE" or not self._active_run(self._run_id):
-                raise
-            return error
-        return None
-
-    def _set_status(self, status: str, ms: int) -> None:
-        info = self.client.get_run(self._run_id).info
-        if (info.end_time or 0) > ms:  # A late delivery, and the run has been resumed and ended since.
-            return
-        if status != "RUNNING":
-            self.client.set_terminated(self._run_id, status, ms)
-        elif info.status != "RUNNING":
-            self.client.update_run(self._run_id, status)
+    def _mark_delivered(self, offset: int) -> None:
+        self._offset = offset
+        with contextlib.suppress(PerfkitError):  # On a full disk, a later sync merely repeats some.
+            self.spool.mark_delivered(offset)
 
 
-def clean_key(key: str) -> str:
-    """The nearest key that MLflow accepts."""
-    parts = re.sub(r"[^/\w.\- :]", "_", key)[: limits.MAX_ENTITY_KEY_LENGTH].split("/")
-    return "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)[: limits.MAX_ENTITY_KEY_LENGTH]
-
-
-def _without_colons(item: Any) -> Any:
-    key = item.key.replace(":", "_")
-    if isinstance(item, Metric):
-        return Metric(key, item.value, item.timestamp, item.step)
-    return type(item)(key, item.value)
-
-
-def _is_duplicate(error: MlflowException) -> bool:
-    """Older stores do not recognise a NaN that is sent again, and fail on their table's key."""
-    pattern = r"UNIQUE constraint failed: metrics\.|(Duplicate entry|duplicate key).*INSERT INTO metrics "
-    return re.search(pattern, str(error), re.DOTALL) is not None
-
-
-def _clean_text(text: str, length: int) -> str:
-    return text.encode(errors="replace").decode().replace("\0", "?")[:length]
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

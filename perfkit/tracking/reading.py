@@ -19,6 +19,7 @@ from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.plans import Plan
 from perfkit.report.runs import SERIES, RunRecord, loss_key
 from perfkit.tracking.histories import recent_points
+from perfkit.tracking.keys import CHANGED_PREFIX, KeyNames, prefixed
 from perfkit.tracking.store import Store, default_settings, find_run, is_usual_run_id, tidy_run_id
 from perfkit.tracking.trouble import brief
 
@@ -65,20 +66,40 @@ def read_runs(
         if baseline is not None:
             runs = [finder.find(baseline), *runs]
         runs = list({run.info.run_id: run for run in runs}.values())
-        logged = {key for run in runs for key in run.data.metrics}
+        metric_keys, param_keys = _as_typed(runs, "metrics", metrics), _as_typed(runs, "params")
+        records = list(map(_record, runs, metric_keys, param_keys))
+        logged = {key for record in records for key in record.metrics}
         for key in metrics:
             if key not in logged:
                 nearest = _nearest(key, logged, "They logged none.")
                 raise PerfkitError(f"None of these runs has the metric {key!r}. {nearest}")
-        records = [_record(run) for run in runs]
         noisy = {*metrics, loss_key(record.metrics for record in records) or ""}
+        names = {name for keys in metric_keys for name, key in keys.items() if key in noisy}
         unfinished = [run for run, record in zip(runs, records, strict=True) if not record.has_summary]
-        noise = recent_points(client, runs, noisy, _NOISE_POINTS)
+        noise = recent_points(client, runs, names, _NOISE_POINTS)
         steps = recent_points(client, unfinished, SERIES.values(), _SUMMARY_POINTS)
         return [
-            dataclasses.replace(record, recent=noise[record.run_id] | steps[record.run_id], plans=plans)
-            for record, plans in zip(records, _plans_of_each(runs, store), strict=True)
+            dataclasses.replace(
+                record,
+                recent={keys[name]: it for name, it in (noise[record.run_id] | steps[record.run_id]).items()},
+                plans=plans,
+            )
+            for record, keys, plans in zip(records, metric_keys, _plans_of_each(runs, store), strict=True)
         ]
+
+
+def _as_typed(runs: Sequence[Run], kind: str, wanted: Sequence[str] = ()) -> list[dict[str, str]]:
+    """For each run, the key of each name in the store. A name that is `wanted` itself stays as it is."""
+    names = [KeyNames(run, kind) for run in runs]
+    typed = [key for own in names for key in own.typed.values()]
+    as_shown = set(wanted) - set(typed)
+    return [
+        {
+            name: name if name in as_shown and key not in wanted else key
+            for name, key in own.as_typed([*typed, *wanted]).items()
+        }
+        for own in names
+    ]
 
 
 def latest_experiment_id(store: Store) -> str | None:
@@ -98,16 +119,15 @@ def latest_experiment_id(store: Store) -> str | None:
         return None
 
 
-def _record(run: Run) -> RunRecord:
-    from perfkit.tracking.delivery import CHANGED_PREFIX
-
-    info, tags = run.info, run.data.tags.items()
-    changed = {
-        key.removeprefix(CHANGED_PREFIX): value for key, value in tags if key.startswith(CHANGED_PREFIX)
-    }
+def _record(run: Run, metric_keys: dict[str, str], param_keys: dict[str, str]) -> RunRecord:
+    info, data = run.info, run.data
     status = info.status if info.lifecycle_stage == "active" else "DELETED"
-    params = run.data.params | changed
-    return RunRecord(info.run_id, info.run_name or info.run_id, status, params, run.data.metrics)
+    params = {
+        param_keys[name]: data.tags.get(prefixed(CHANGED_PREFIX, name), first)
+        for name, first in data.params.items()
+    }
+    metrics = {metric_keys[name]: value for name, value in data.metrics.items()}
+    return RunRecord(info.run_id, info.run_name or info.run_id, status, params, metrics)
 
 
 def _plans_of_each(runs: Sequence[Run], store: Store) -> list[dict[str, Plan | str]]:

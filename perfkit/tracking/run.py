@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import getpass
 import math
 import os
-import shutil
-import sys
 import threading
 import time
 import warnings
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from filelock import BaseFileLock
-
 from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.formats.sizes import MIB
 from perfkit.tracking import spool as records
+from perfkit.tracking.identity import Identity, new_key, origin
+from perfkit.tracking.keys import clean_key, digest
+from perfkit.tracking.outbox import Content, Outbox
 from perfkit.tracking.redaction import redact_value
-from perfkit.tracking.spool import Spool, SpoolHeader, now_ms, spool_roots
+from perfkit.tracking.spool import SpoolHeader, now_ms
 from perfkit.tracking.store import Store
 from perfkit.tracking.sync import undelivered_warning
 from perfkit.tracking.trouble import Trouble, brief
@@ -33,7 +30,8 @@ Point = tuple[int, int, Mapping[str, float]]  # milliseconds since the epoch, st
 _LISTEN_EVERY_S = 1.0
 _MAX_RESTARTS = 3
 _ID_TIMEOUT_S = 120.0
-_MAX_WAITING_LINES = 10_000
+_MAX_PARAM_LENGTH = 6000
+_SEND_FROM_MEMORY_BYTES, _MOST_IN_MEMORY_BYTES = 4 * MIB, 256 * MIB
 _STILL_FAILING_S = 30.0  # For so long, a store that was given up on is taken to be failing unless it answers.
 
 
@@ -46,7 +44,7 @@ class TrackedRun:
             run.log_artifact("results.json", text)
 
     Leaving the block waits until a working store holds everything. The run may be logged to again
-    after `close`, and a pickled copy logs to the same run.
+    after `close`, and a copy that is made once it has begun logs to the same run.
     """
 
     def __init__(
@@ -57,62 +55,62 @@ class TrackedRun:
         store: Store | None = None,
         run_id: str | None = None,
         tags: Mapping[str, object] | None = None,
+        joins: bool = False,
+        store_is_given: bool = True,
     ) -> None:
-        self.store = store or Store.chosen()
-        tags = {**({} if run_id else _origin()), **(tags or {})}
-        self._header = SpoolHeader(
-            tracking_uri=self.store.uri,
+        """`joins`: log to the run that is open, if one is, and in its store unless `store_is_given`."""
+        store = store or Store.chosen()
+        header = SpoolHeader(
+            tracking_uri=store.uri,
             experiment=_whole_characters(experiment),
-            run_key=run_id or os.urandom(16).hex(),
+            run_key=run_id or new_key(),
             must_exist=run_id is not None,
             run_name=run_name and _whole_characters(run_name),
-            tags={_whole_characters(key): _whole_characters(self._text(it)) for key, it in tags.items()},
+            tags=_tag_texts({**({} if run_id else origin()), **(tags or {})}, store),
             created_ms=now_ms(),
         )
-        self._roots = spool_roots(self.store)
+        self.identity = Identity(header, joins=joins, store_is_given=store_is_given)
         self._ids: tuple[str, str] | None = None
-        self._settled = run_id is not None
         self._said: set[str] = set()
-        self._maker = os.getpid()
-        self._notes = [root / f"{self._header.run_key}.continued" for root in self._roots if not run_id]
-        weakref.finalize(self, _remove_notes, self._notes, self._maker)
+        self._status_ms = 0
         self._detach()
 
     @property
-    def header(self) -> SpoolHeader:
-        """Only a spawned trainer sees the checkpoint that it resumes, so it leaves a note of the run."""
-        for note in () if self._settled or self._maker != os.getpid() else self._notes:
-            with contextlib.suppress(PerfkitError):
-                continued = SpoolHeader.load(note)
-                _remove_notes(self._notes, self._maker)
-                self.continue_run(continued.run_key, continued.run_name)
-        return self._header
+    def store(self) -> Store:
+        return self.identity.store
 
-    def _detach(self) -> None:
+    @property
+    def header(self) -> SpoolHeader:
+        return self.identity.header
+
+    def _detach(self, params: Mapping[str, str] | None = None) -> None:
+        """Leaves the spool and its writer to the process or the original that has them."""
         self._pid = os.getpid()
         self._mutex = threading.RLock()
-        self._waiting: deque[list[Any]] = deque(maxlen=_MAX_WAITING_LINES)  # while no spool can be made
-        self._undelivered: Spool | None = None
+        self._outbox = Outbox(self.identity.roots, self._spools_header, self._warn_once, self._stop_writer)
+        if params:
+            self._outbox.add([records.PARAMS, now_ms(), dict(params)])
         self._gave_up_at = -math.inf
-        self._outage_told = False
-        self._forget_spool()
+        self._outage_told = self._in_stage = self._tells_the_end = self._is_settled = False
+        self._send_from_memory_at = _SEND_FROM_MEMORY_BYTES
+        self._forget_writer()
 
-    def _forget_spool(self) -> None:
-        self._spool: Spool | None = None
-        self._producer_lock: BaseFileLock | None = None
+    def _spools_header(self) -> SpoolHeader:
+        return self.identity.given
+
+    def _forget_writer(self) -> None:
         self._writer: WriterProcess | None = None
         self._restarts = 0
         self._listened_at = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("store", "_roots", "_ids", "_settled", "_said", "_maker", "_notes")
-        header = self.header.model_copy(update={"tracking_uri": ""})  # The store guards its password.
-        return {"_header": header} | {name: getattr(self, name) for name in kept}
+        kept = ("identity", "_ids", "_said", "_status_ms")
+        early = {} if self.identity.settled else self._outbox.params
+        return {name: getattr(self, name) for name in kept} | {"early_params": early}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._header = self._header.model_copy(update={"tracking_uri": self.store.uri})
-        self._detach()
+        self._detach(vars(self).pop("early_params"))
 
     def __enter__(self) -> Self:
         self.begin()
@@ -121,48 +119,80 @@ class TrackedRun:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(status_after(error))
 
+    def enter_stage(self, is_alone: bool) -> None:
+        """A trainer begins a stage in this process, so a failure counts even before anything is logged.
+
+        `is_alone`: it was not started as a rank. A logger that it got from another process is then a copy.
+        """
+        with self._guarded():
+            if is_alone and self.identity.maker != os.getpid():
+                self.identity.renew()
+            self._in_stage = True
+
     def continue_run(self, run_key: str, run_name: str | None) -> None:
         """Logs to an earlier run instead, unless this one may be in the store already."""
-        if not self._settled:
-            self._header = self._header.model_copy(update={"run_key": run_key, "run_name": run_name})
-            with self._guarded():
-                if self._maker != os.getpid():
-                    note = self._notes[self._roots.index(self._open().folder.parent)]
-                    self._header.model_copy(update={"tracking_uri": str(self.store)}).save(note)
-                if self._spool:
-                    self._spool.write_header(self._header)
+        with self._guarded():
+            if not self.identity.settled:
+                self.identity.change(run_key=run_key, run_name=run_name)
+
+    def add_tags(self, tags: Mapping[str, object]) -> None:
+        with self._guarded():
+            self.identity.change(tags=self.header.tags | _tag_texts(tags, self.store))
+            if self._is_settled:
+                self._stop_writer()  # It has read the header.
+                self._outbox.update_header()
 
     def begin(self) -> None:
         """Shows the run as running."""
-        self._append([records.STATUS, now_ms(), "RUNNING"], deliver=True)
+        with self._guarded():
+            self._settle()
+            self._append(*self._status("RUNNING"), deliver=True)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self.log_points([(now_ms(), step or 0, metrics)])
 
     def log_points(self, points: Iterable[Point]) -> None:
         with self._guarded():
-            lines = [[records.METRICS, ms, int(step), self._numbers(values)] for ms, step, values in points]
+            lines = []
+            for ms, step, values in points:
+                try:
+                    lines.append([records.METRICS, ms, int(step), self._numbers(values)])
+                except (TypeError, ValueError, OverflowError):
+                    self._warn_once(f"step={step!r:.60} is no whole number, so its metrics are not logged.")
             self._append(*lines, deliver=True)
 
     def log_params(self, params: Mapping[str, object]) -> None:
+        """A value that is too long for MLflow is also logged whole, as an artifact."""
         with self._guarded():
-            self._append([records.PARAMS, now_ms(), {str(key): self._text(it) for key, it in params.items()}])
+            texts = {str(key): redact_value(str(value), self.store.uri) for key, value in params.items()}
+            self._append([records.PARAMS, now_ms(), texts])
+            for key, text in texts.items():
+                if len(text) > _MAX_PARAM_LENGTH:
+                    name = clean_key(key.replace("/", "_"), colons=False)[:50]
+                    self.log_artifact(f"params/{name}-{digest(key, 8)}.txt", _whole_characters(text))
 
     def log_artifact(self, path: str, content: str | bytes) -> None:
-        """Logging a path again replaces it."""
-        self._add_artifact(path, lambda target: target.write_bytes(as_bytes(content)))
+        """Logging a path again replaces it. The run keeps the old content under `earlier/`."""
+        with self._guarded():
+            self._add_artifact(path, as_bytes(content))
 
     def log_file(self, path: str, source: str | os.PathLike[str]) -> None:
         """The file is copied now, so it may be changed or deleted afterwards."""
-        self._add_artifact(path, lambda target: shutil.copyfile(source, target))
+        with self._guarded():
+            file = Path(source).absolute()
+            self._add_artifact(path, file.read_bytes() if file.stat().st_size < MIB else file)
 
     def ids(self) -> tuple[str, str]:
         """The run's id and its experiment's. Unlike logging, this waits for the store and can fail."""
         deadline, hurried = time.monotonic() + _ID_TIMEOUT_S, None
+        with self._guarded():
+            self._listen()  # A deleted run has a successor.
         while self._ids is None:
-            self._append(deliver=True)
             with self._guarded():
-                if self._writer and self._writer is not hurried:
+                self._append(deliver=True, insist=True)
+                if self._writer is None:
+                    self._send_from_memory()
+                elif self._writer is not hurried:
                     (hurried := self._writer).hurry()
                 self._listen()
             if self._ids is None:
@@ -179,34 +209,74 @@ class TrackedRun:
     def close(self, status: str | None = None) -> None:
         """Returns once a working store holds everything. A failing store is given up on within 10 s."""
         with self._guarded():
-            if self._spool is None and not self._waiting:
+            outbox, in_stage, self._in_stage = self._outbox, self._in_stage, False
+            if outbox.spool is None and not outbox.is_holding and not self._owes(status, in_stage):
                 return
-            ending = [[records.STATUS, now_ms(), status]] if status else []
-            self._append(*ending, [records.CLOSED, now_ms()])
+            self._settle()
+            # A helper process that ends says nothing of the run.
+            closed = [[records.CLOSED, now_ms()]] if self._tells_the_end else []
+            self._append(*self._status(status), *closed, insist=True)
+            delivered = False
             try:
-                self._finish_writer()
+                if outbox.is_holding:
+                    self._send_from_memory()
+                delivered = outbox.spool is not None and self._finish_writer()
             finally:
-                self._release()
+                if not outbox.is_holding:
+                    atexit.unregister(self.close)
+                outbox.release(delivered)
+                self._forget_writer()
 
-    def _finish_writer(self) -> None:
+    def _owes(self, status: str | None, in_stage: bool) -> bool:
+        """Whether the store must hear of this ending, though this process has logged nothing."""
+        identity = self.identity
+        if status is None or not (self.header and identity.settled) or identity.is_joined:
+            return False
+        if status != "FINISHED":
+            return in_stage
+        is_owed, identity.was_begun_elsewhere = identity.was_begun_elsewhere, False
+        return is_owed
+
+    def _status(self, status: str | None) -> list[list[Any]]:
+        """Its record. Their times only grow, also if the clock is set back."""
+        if status is None or (self.header and self.identity.is_joined):
+            return []
+        self._status_ms = max(now_ms(), self._status_ms + 1, self.header.created_ms + 1)
+        self._tells_the_end = True
+        return [[records.STATUS, self._status_ms, status]]
+
+    def _settle(self) -> None:
+        """Fixes which run this is, before the store hears of it."""
+        identity, outbox = self.identity, self._outbox
+        if self._is_settled:
+            return
+        header, was_open = identity.header, not identity.settled
+        identity.settle()
+        self._is_settled = True
+        if was_open and identity.is_new and (self._in_stage or identity.maker == os.getpid()):
+            outbox.add([records.STATUS, header.created_ms, "RUNNING"])
+            self._tells_the_end = True
+        outbox.update_header()
+        if outbox.spool:
+            identity.leave_note(outbox.spool)
+
+    def _finish_writer(self) -> bool:
+        """Says whether the store has the whole spool."""
         # `fit`, then `test`, then the exit each close the run, and a dead store may delay only the first.
         if self._is_still_failing():
             if self._writer:
                 self._writer.abandon()
-            self._undelivered = self._spool
-            return
+            return False
         self._start_writer()
         assert self._writer
         delivered, trouble = self._writer.finish(), self._writer.trouble
         self._relay(self._writer)
-        self._undelivered, self._gave_up_at = None if delivered else self._spool, -math.inf
-        if delivered and self._spool:
-            self._release_lock()
-            self._spool.remove()
-        elif trouble:
+        self._gave_up_at = -math.inf
+        if trouble and not delivered:
             if not trouble.remedy:  # A permanent error delays nothing, so each stage may try again.
                 self._gave_up_at = time.monotonic()
             self._warn_of(trouble, again=not self._outage_told)
+        return delivered
 
     def _is_still_failing(self) -> bool:
         if writer := self._writer:
@@ -218,18 +288,6 @@ class TrackedRun:
                 return self._gave_up_at > -math.inf
         return time.monotonic() < self._gave_up_at + _STILL_FAILING_S
 
-    def _release(self) -> None:
-        atexit.unregister(self.close)
-        self._release_lock()
-        self._forget_spool()
-
-    def _release_lock(self) -> None:
-        if self._producer_lock:
-            self._producer_lock.release()
-
-    def _text(self, value: object) -> str:
-        return redact_value(str(value), self.store.uri)
-
     def _numbers(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         numbers = {}
         for key, value in metrics.items():
@@ -239,72 +297,61 @@ class TrackedRun:
                 self._warn_once(f"The metric {key!r} is not one number, so it is not logged.")
         return numbers
 
-    def _append(self, *lines: list[Any], deliver: bool = False) -> None:
-        with self._guarded():
-            self._waiting += lines
-            spool, waiting = self._open(), list(self._waiting)
-            self._waiting.clear()
-            try:
-                spool.append(*waiting)
-            finally:
-                # Parameters and artifacts start no writer: a checkpoint may yet name the run to continue.
-                if deliver:
-                    self._start_writer()
-            if self._writer and time.monotonic() > self._listened_at + _LISTEN_EVERY_S:
-                self._listen()
-
-    def _add_artifact(self, path: str, write: Callable[[Path], object]) -> None:
-        with self._guarded():
-            self._open().add_artifact(artifact_path(path), write)
-
-    def _open(self) -> Spool:
-        if self._spool is not None and not self._spool.exists():
-            self._leave_lost_spool(self._spool)
-        if self._spool is None:
-            if not self._reopen():
-                try:
-                    self._open_under(self._roots[0])
-                except (OSError, PerfkitError):
-                    self._open_under(self._roots[-1])
+    def _append(self, *lines: list[Any], deliver: bool = False, insist: bool = False) -> None:
+        """Parameters and artifacts start no writer: a checkpoint may yet name the run to continue."""
+        outbox = self._outbox
+        if deliver:
+            self._settle()
+        if outbox.spool is None:
+            atexit.unregister(self.close)
             atexit.register(self.close)
-        assert self._spool
-        return self._spool
+        outbox.add(*lines)
+        outbox.flush(insist)
+        if deliver and outbox.spool:
+            self._start_writer()
+        if deliver and len(outbox.lines) > self._send_from_memory_at:
+            self._send_from_memory()
+        if self._writer and time.monotonic() > self._listened_at + _LISTEN_EVERY_S:
+            self._listen()
 
-    def _leave_lost_spool(self, spool: Spool) -> None:
-        if self._writer:
-            self._writer.abandon()
-        self._release()
-        self._ids = None
-        self._warn_once(
-            f"{spool.folder.parent} was moved or deleted while the run was logging. The run goes on in a "
-            f"new one, to {self.store}. If it was moved, `perfkit sync` there sends what was waiting."
-        )
-
-    def _reopen(self) -> bool:
-        """What an earlier stage could not deliver goes first, unless `perfkit sync` has it."""
-        spool, self._undelivered = self._undelivered, None
-        if spool is not None and spool.exists():
-            with contextlib.suppress(OSError):
-                lock = spool.lock("producer")
-                lock.acquire(timeout=0)
-                self._spool, self._producer_lock = spool, lock
-        return self._spool is not None
-
-    def _open_under(self, root: Path) -> None:
-        spool = Spool.create(root)
-        lock = spool.lock("producer")
-        try:
-            lock.acquire()
-            spool.write_header(self.header)
-        except BaseException:
-            spool.remove()
-            raise
-        self._spool, self._producer_lock = spool, lock
+    def _add_artifact(self, path: str, content: Content) -> None:
+        self._outbox.files.append((artifact_path(path), content))
+        self._append(deliver=self._writer is not None)
 
     def _start_writer(self) -> None:
         if self._writer is None:
-            self._header, self._settled = self.header, True
-            self._writer = WriterProcess(self._open(), self.store, live=True)
+            assert self._outbox.spool
+            self._writer = WriterProcess(self._outbox.spool, self.store, live=True)
+
+    def _stop_writer(self) -> None:
+        if self._writer:
+            self._writer.abandon()
+        self._ids = None
+        self._forget_writer()
+
+    def _send_from_memory(self) -> None:
+        from perfkit.tracking.from_memory import send_from_memory
+
+        def hear(kind: str, value: Any) -> None:
+            if kind == "run":
+                self._ids = value[0], value[1]
+            elif kind == "notice":
+                self._warn_once(value)
+
+        outbox = self._outbox
+        self._stop_writer()
+        try:
+            send_from_memory(outbox, self.header, hear)
+        except Exception as error:
+            self._warn_once(
+                f"The MLflow store {self.store} is failing ({brief(error, self.store.uri)}), and no disk has "
+                "room. What is logged waits in memory until this process ends. Make room before then.",
+                "nowhere",
+            )
+            if len(outbox.lines) > _MOST_IN_MEMORY_BYTES:
+                del outbox.lines[: outbox.lines.index(b"\n", len(outbox.lines) // 2) + 1]
+                self._warn_once("Too much waited in memory for MLflow, so the older half was dropped.")
+        self._send_from_memory_at = len(outbox.lines) + _SEND_FROM_MEMORY_BYTES
 
     def _listen(self) -> None:
         self._listened_at = time.monotonic()
@@ -320,6 +367,7 @@ class TrackedRun:
         if not running:
             writer.trouble = writer.trouble or Trouble("its writer keeps ending")
         self._relay(writer)
+        self._outbox.check(store_works=not writer.trouble)
         if writer.trouble:
             self._warn_of(writer.trouble)
 
@@ -333,13 +381,13 @@ class TrackedRun:
 
     def _warn_of(self, trouble: Trouble, again: bool = False) -> None:
         """Each permanent error is told once. So are outages, unless `again`."""
-        assert self._spool
+        assert self._outbox.spool
         topic = trouble.remedy or "outage"
         if again and not trouble.remedy:
             self._said.discard(topic)
         if topic not in self._said:
             self._outage_told |= not trouble.remedy
-            self._warn_once(undelivered_warning(self._spool, self.store, trouble), topic)
+            self._warn_once(undelivered_warning(self._outbox.spool, self.store, trouble), topic)
 
     def _warn_once(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self._said:
@@ -349,7 +397,7 @@ class TrackedRun:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         if self._pid != os.getpid():  # Forked: the spool and its writer are the parent's.
-            self._detach()
+            self._detach(None if self.identity.settled else self._outbox.params)
         with self._mutex:
             try:
                 yield
@@ -357,12 +405,6 @@ class TrackedRun:
                 cause = brief(error, self.store.uri)
                 message = f"Something could not be logged to MLflow, and may be lost ({cause})."
                 self._warn_once(message, topic=type(error).__name__)
-
-
-def _remove_notes(notes: list[Path], maker: int) -> None:
-    for note in notes if maker == os.getpid() else ():
-        with contextlib.suppress(OSError):
-            note.unlink()
 
 
 def status_after(error: BaseException | None) -> str:
@@ -387,9 +429,5 @@ def _whole_characters(value: object) -> str:
     return str(value).encode(errors="replace").decode()
 
 
-def _origin() -> dict[str, str]:
-    """The tags that MLflow would add if this process made the run itself."""
-    tags = {"mlflow.source.name": sys.argv[0] if sys.argv else "", "mlflow.source.type": "LOCAL"}
-    with contextlib.suppress(OSError, KeyError, ImportError):
-        tags["mlflow.user"] = getpass.getuser()
-    return tags
+def _tag_texts(tags: Mapping[str, object], store: Store) -> dict[str, str]:
+    return {_whole_characters(k): _whole_characters(redact_value(str(v), store.uri)) for k, v in tags.items()}

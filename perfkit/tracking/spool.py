@@ -14,8 +14,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +27,6 @@ from filelock import BaseFileLock
 from pydantic import Field
 
 from perfkit.formats.files import Document, write_atomically
-from perfkit.formats.sizes import MIB
 from perfkit.tracking.locks import spool_lock
 from perfkit.tracking.redaction import without_secrets
 from perfkit.tracking.store import Store
@@ -38,7 +39,8 @@ STATUS = "status"  # an MLflow run status
 CLOSED = "closed"  # nothing: the process that logged ended in good order
 
 ROOT_NAME = ".perfkit-spool"
-_MAX_BACKLOG_BYTES = 16 * MIB
+_RECORD_START = re.compile(rb'\["(?:metrics|system|params|status|closed)", -?\d')
+_SHARED_MEMORY = "/dev/shm"
 _READ_BYTES = 64 * 1024
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 # Windows seeks and then writes, so the writer's system metrics could overwrite training's records.
@@ -64,22 +66,45 @@ def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
+def encode_record(record: list[Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def parse_record(line: bytes) -> Any:
+    """A write that a full disk cut short leaves the start of a record before the next one."""
+    try:
+        return json.loads(line)
+    except ValueError:
+        return json.loads(line[max((found.start() for found in _RECORD_START.finditer(line)), default=0) :])
+
+
 def spool_roots(store: Store) -> list[Path]:
-    """Where a store's spools go: its own folder, or the user's cache if that cannot be written."""
+    """Where a store's spools go, in order: its own folder, the user's cache, and temporary folders."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     own = [store.folder / ROOT_NAME] if store.has_room_in_folder else []
-    return [*own, Path(cache, "perfkit", "spool")]
+    return [*own, Path(cache, "perfkit", "spool"), *_temporary_roots()]
+
+
+def _temporary_roots() -> list[Path]:
+    """Other users can write beside these, so one that is not this user's own is left out."""
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    places = [_SHARED_MEMORY] if os.path.isdir(_SHARED_MEMORY) else []
+    with contextlib.suppress(OSError):
+        places.insert(0, tempfile.gettempdir())
+    homes = [Path(place, f"perfkit-{user}") for place in places]
+    return [home / "spool" for home in homes if not os.path.lexists(home) or home.lstat().st_uid == user]
 
 
 class Spool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._records = folder / "records.jsonl"
-        self._backlog = b""
         self._artifact_count = 0
 
     @classmethod
     def create(cls, root: Path) -> Spool:
+        if root in _temporary_roots():
+            root.parent.mkdir(mode=0o700, exist_ok=True)
         root.mkdir(parents=True, exist_ok=True)
         spool = cls(root / f"{now_ms()}-{os.urandom(4).hex()}")
         spool.folder.mkdir(mode=0o700)  # The header may hold a password.
@@ -93,12 +118,30 @@ class Spool:
     def exists(self) -> bool:
         return os.path.exists(self._records)
 
+    def size(self) -> int:
+        """Of the records, in bytes; -1 if they are gone."""
+        try:
+            return os.stat(self._records).st_size
+        except OSError:
+            return -1
+
+    def is_sent(self) -> bool:
+        return self.delivered() == self.size() and not self.artifacts()
+
+    def has_header(self) -> bool:
+        header = self.folder / "header.json"
+        return header.exists() and header.stat().st_size > 0
+
+    def is_beside_database(self, header: SpoolHeader) -> bool:
+        database = Store(header.tracking_uri).database
+        return database is not None and database.parent / ROOT_NAME == self.folder.parent
+
     def lock(self, holder: str) -> BaseFileLock:
         return spool_lock(self.folder, holder)
 
     def write_header(self, header: SpoolHeader) -> None:
         database = Store(header.tracking_uri).database
-        if database and database.parent / ROOT_NAME == self.folder.parent:
+        if database and self.is_beside_database(header):
             header = header.model_copy(update={"database_name": database.name})
         if self.folder.stat().st_mode & 0o077:  # Windows, or a mounted bucket or share.
             header = header.model_copy(update={"tracking_uri": without_secrets(header.tracking_uri)})
@@ -115,14 +158,16 @@ class Spool:
         return store
 
     def append(self, *records: list[Any]) -> None:
-        """What a full disk refuses waits in memory, within a bound, for the next call."""
-        if len(self._backlog) < _MAX_BACKLOG_BYTES:
-            self._backlog += "".join(json.dumps(record) + "\n" for record in records).encode()
+        self.append_lines(b"".join(map(encode_record, records)))
+
+    def append_lines(self, lines: bytes) -> int:
+        """Gives the offset after them."""
         with contextlib.nullcontext() if _APPENDS_ARE_ATOMIC else self.lock("append"):
             file = os.open(self._records, _APPEND)
             try:
-                while self._backlog:
-                    self._backlog = self._backlog[os.write(file, self._backlog) :]
+                while lines:
+                    lines = lines[os.write(file, lines) :]
+                return os.lseek(file, 0, os.SEEK_CUR)
             finally:
                 os.close(file)
 
@@ -146,8 +191,12 @@ class Spool:
         self._artifact_count += 1
         partial = self.folder / "partial"
         shutil.rmtree(partial, ignore_errors=True)
-        (partial / path).parent.mkdir(parents=True)
-        write(partial / path)
+        try:
+            (partial / path).parent.mkdir(parents=True)
+            write(partial / path)
+        except OSError:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
         (self.folder / "artifacts").mkdir(exist_ok=True)
         partial.rename(self.folder / "artifacts" / f"{self._artifact_count:09d}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,17 +45,20 @@ def deliver_leftovers(store: Store, experiment: str | None = None) -> Iterator[O
     that, a run that could not be created goes to `experiment`.
     """
     here = Store.at(f"sqlite:///{DEFAULT_FOLDER}/mlflow.db")
-    for root in dict.fromkeys([*spool_roots(store), *spool_roots(here)]):
-        for spool in Spool.all_under(root):
-            try:
-                yield _deliver(spool, store, experiment)
-            except PerfkitError as error:
-                if spool.folder.exists():  # Otherwise its own writer finished meanwhile.
-                    yield Outcome(str(error), failed=True)
-            except OSError as error:
-                yield Outcome(
-                    f"{spool.folder} cannot be sent ({error.strerror}). Make it writable.", failed=True
-                )
+    roots = dict.fromkeys([*spool_roots(store), *spool_roots(here)])
+    for root in filter(os.path.isdir, roots):
+        for folder in [root, *filter(os.path.isdir, root.glob("*"))]:
+            if os.path.exists(folder) and not os.access(folder, os.R_OK | os.X_OK):
+                yield Outcome(f"{folder} cannot be read. Run `perfkit sync` as its owner.", failed=True)
+    spools = [spool for root in roots for spool in Spool.all_under(root)]
+    for spool in sorted(spools, key=lambda spool: spool.folder.name):  # oldest first
+        try:
+            yield _deliver(spool, store, experiment)
+        except PerfkitError as error:
+            if spool.folder.exists():  # Otherwise its own writer finished meanwhile.
+                yield Outcome(str(error), failed=True)
+        except OSError as error:
+            yield Outcome(f"{spool.folder} cannot be sent ({error.strerror}). Make it writable.", failed=True)
 
 
 def _deliver(spool: Spool, given: Store, experiment: str | None) -> Outcome:
@@ -76,7 +80,10 @@ def _deliver(spool: Spool, given: Store, experiment: str | None) -> Outcome:
                 else:
                     spool.write_header(header)
     except Timeout:
-        return Outcome(f"Run {name} of {header.experiment!r} is still being written, and sends its own.")
+        message = f"Run {name} of {header.experiment!r} is still being written or sent by another process"
+        if spool.is_sent() or not spool.folder.exists():
+            return Outcome(f"{message}, and the store has all of it so far.")
+        return Outcome(f"{message}, and some of it is waiting. Try again when that ends.", failed=True)
     if trouble is None:
         spool.remove()
         return Outcome(f"Sent run {name} of {header.experiment!r} to {store}.", notices=notices)

@@ -55,7 +55,7 @@ class Writer:
         sampler = SystemSampler(spool, until=self._closing)
         from perfkit.tracking.delivery import Delivery
 
-        delivery = Delivery(spool, self._store, self.report, self._uploading)
+        delivery = Delivery(spool, self._store, self.report, self._uploading, live=live)
         if live:
             sampler.start()
         while True:

@@ -129,6 +129,7 @@ def _environment(store: Store) -> dict[str, str]:
     Plugins and older MLflow clients also look for their server in that variable.
     """
     own = {"OMP_NUM_THREADS": "1", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_TRACKING_URI": store.uri}
+    own["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     return FAIL_FAST | dict(os.environ) | own | _notebook_login(store)
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
-import re
 import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
@@ -18,9 +18,11 @@ from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.tracking.installed import can_migrate_file_store
 from perfkit.tracking.redaction import DATABASE_SCHEMES
 from perfkit.tracking.run import TrackedRun, status_after
+from perfkit.tracking.run_folders import find_folder, folder_name
 from perfkit.tracking.store import Store, is_usual_run_id, tidy_run_id
-from perfkit.tracking.trouble import brief
+from perfkit.training.model_uploads import ModelUploads
 from perfkit.training.packages import PACKAGES, from_each_package
+from perfkit.training.run_settings import Settings, logged_by_hand
 
 STOCK_LOGGERS = from_each_package("loggers", "MLFlowLogger")
 _MAX_EXPERIMENT_NAME = 250
@@ -44,11 +46,13 @@ def mlflow_logger(
 ) -> BackgroundLogger:
     """An `MLFlowLogger` that writes in the background.
 
+    Inside `mlflow.start_run()`, or with `MLFLOW_RUN_ID` set, it logs to that run and leaves it open.
+
     Args:
         experiment: The experiment's name. It is created if need be.
         run_name: The run's name. MLflow makes one up otherwise.
         tracking_uri: The store. By default `MLFLOW_TRACKING_URI`, else `mlruns/mlflow.db`.
-        run_id: An existing run to continue. A fit that resumes from a checkpoint needs none.
+        run_id: An existing run to continue. A fit that resumes with unchanged settings needs none.
         tags: Tags for the run.
         log_model: Upload `ModelCheckpoint`'s files: at the end (True), or as they are saved ("all").
     """
@@ -82,9 +86,11 @@ def mlflow_logger(
             stacklevel=2,
         )
     name = None if run_name is None else str(run_name)
-    return BackgroundLogger(
-        TrackedRun(experiment, run_name=name, store=store, run_id=run_id, tags=tags), log_model
+    is_given = bool(str(tracking_uri or "").strip())
+    run = TrackedRun(
+        experiment, run_name=name, store=store, run_id=run_id, tags=tags, joins=True, store_is_given=is_given
     )
+    return BackgroundLogger(run, log_model)
 
 
 class BackgroundLogger(MLFlowLogger):
@@ -93,15 +99,27 @@ class BackgroundLogger(MLFlowLogger):
     def __init__(self, run: TrackedRun, log_model: bool | Literal["all"]) -> None:
         # The stock initialiser is skipped, because it connects to the store.
         self.run = run
-        self.tags = dict(run.header.tags)
-        self._experiment: Any = _LazyClient(run.store)
-        self._experiment_name, self._run_name = run.header.experiment, run.header.run_name
+        header = run.identity.given  # Which run is open counts when the run is first needed, not now.
+        self.tags = dict(header.tags)
+        self.early_settings: Settings = {}  # of the hyperparameters that were logged before the fit
+        self._experiment: Any = _LazyClient(run)
+        self._experiment_name, self._run_name = header.experiment, header.run_name
         self._folder = run.store.folder if run.store.has_room_in_folder else None
-        self._run_id = run.header.run_key if run.header.must_exist else None
+        self._found: dict[str, tuple[str, str]] = {}  # The name and version, by the run's key.
+        self._run_id = header.run_key if header.must_exist else None
+        self._uploads = ModelUploads(run)
+        self._savers: dict[str, Any] = {}
         self._log_model = log_model
         self._logged_model_time = {}
         self._checkpoint_callback = None
         self._checkpoint_path_prefix = ""  # Lightning 2.5.1 reads it.
+
+    def __copy__(self) -> Self:
+        """Like a deep copy, it has a run of its own if this one has not begun."""
+        return copy.deepcopy(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_savers": {}}
 
     @property
     def _tracking_uri(self) -> str:  # type: ignore[override]
@@ -111,7 +129,17 @@ class BackgroundLogger(MLFlowLogger):
     @property
     def experiment(self) -> Any:
         """An `MlflowClient` that connects on first use. Off rank 0 its calls do nothing."""
+        # Each stage begins by reading this. No hook shows a logger its trainer before a checkpoint loads.
+        if (caller := sys._getframe(1)).f_code.co_name == "_call_setup_hook":
+            self._enter_stage(caller.f_locals["trainer"])
         return self._experiment if _is_rank_zero() else _SilentClient()
+
+    def _enter_stage(self, trainer: Any) -> None:
+        from perfkit.training.run_keeper import RunKeeper
+
+        if _is_rank_zero():
+            self.run.enter_stage(is_alone=trainer.world_size == 1 and trainer.strategy.launcher is None)
+        RunKeeper.of(trainer)
 
     @property
     def run_id(self) -> str | None:
@@ -124,11 +152,21 @@ class BackgroundLogger(MLFlowLogger):
     @property
     def name(self) -> str:
         """The experiment's name, made safe as the name of a checkpoint folder."""
-        return _folder_name(self.run.header.experiment)[:60]
+        return self._name_and_version()[0]
 
     @property
     def version(self) -> str:
-        return _folder_name(self.run.header.run_key)[:250]
+        """The name of the run's folder, which is the same in each fit of the run."""
+        return self._name_and_version()[1]
+
+    def _name_and_version(self) -> tuple[str, str]:
+        header = self.run.header
+        name = folder_name(header.experiment)[:60]
+        if self.run.identity.is_new:
+            return name, folder_name(header.run_key)
+        if header.run_key not in self._found:
+            self._found[header.run_key] = find_folder(header, self._folder if self.save_dir else None, name)
+        return self._found[header.run_key]
 
     @property
     def save_dir(self) -> str | None:
@@ -144,35 +182,53 @@ class BackgroundLogger(MLFlowLogger):
     @rank_zero_only
     def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
         stock = import_module(f"{PACKAGES[0]}.loggers.mlflow")
-        self.run.log_params(stock._flatten_dict(stock._convert_params(params)))
+        flat: dict[str, Any] = {}
+        for key, value in stock._convert_params(params).items():
+            for name, leaf in stock._flatten_dict({key: value}).items():
+                while name in flat:  # as from {"a/b": 1, "a": {"b": 2}}
+                    name += "_"
+                flat[name] = leaf
+        if not self.run.identity.settled:
+            with contextlib.suppress(Exception):  # A value that cannot be hashed cannot be compared.
+                self.early_settings |= logged_by_hand(flat)
+        self.run.log_params(flat)
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
-        """The one call that shows a logger its trainer, which it needs if no perfkit callback is there."""
+        """Shows the logger its trainer, also where the stage did not begin by reading `experiment`."""
         from perfkit.training.run_keeper import RunKeeper
 
         if (trainer := getattr(model, "_trainer", None)) is not None:
             RunKeeper.of(trainer).continue_checkpoints_run(trainer)
 
     @rank_zero_only
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        super().after_save_checkpoint(checkpoint_callback)
+        if self._checkpoint_callback is not None:  # The stock logger remembers only the last one.
+            self._checkpoint_callback = None
+            self.upload_at_the_end(checkpoint_callback)
+
+    def upload_at_the_end(self, saver: Any) -> None:
+        """Has `finalize` upload this `ModelCheckpoint`'s files, if `log_model` is True."""
+        if self._log_model is True:
+            self._savers[f"{saver.state_key} {getattr(saver, 'dirpath', '')}"] = saver
+
+    @rank_zero_only
     def finalize(self, status: str = "success") -> None:
-        if self._checkpoint_callback:
-            self._scan_and_log_checkpoints(self._checkpoint_callback)
+        savers, self._savers = self._savers, {}
+        for saver in savers.values():
+            self._scan_and_log_checkpoints(saver)
         failure = status_after(sys.exception() or RuntimeError())
         self.run.close("FINISHED" if status.lower() in ("success", "finished") else failure)
 
     @rank_zero_only
     def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
-        client, self._experiment = self._experiment, _SpoolingClient(self.run)
+        client, self._experiment = self._experiment, self._uploads
         try:
             super()._scan_and_log_checkpoints(checkpoint_callback)
         except Exception as error:
-            warnings.warn(f"A checkpoint was not logged ({brief(error)}).", PerfkitWarning, stacklevel=2)
+            self._uploads.log_the_rest(checkpoint_callback, self._logged_model_time, error)
         finally:
             self._experiment = client
-
-
-def _folder_name(text: str) -> str:
-    return re.sub(r"[^\w.\- ]|^\.", "_", text)
 
 
 def _is_rank_zero() -> bool:
@@ -180,37 +236,24 @@ def _is_rank_zero() -> bool:
 
 
 class _LazyClient:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._client: Any = None
+    def __init__(self, run: TrackedRun) -> None:
+        self._run = run
+        self._clients: dict[Store, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _LazyClient, (self._store,)
+        return _LazyClient, (self._run,)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        if self._client is None:
-            with self._store.in_use():
-                self._client = self._store.client()
-        member = getattr(self._client, name)
-        return self._store.in_use()(member) if callable(member) else member
+        store = Store(self._run.header.tracking_uri)
+        if store not in self._clients:
+            with store.in_use():
+                self._clients[store] = store.client()
+        member = getattr(self._clients[store], name)
+        return store.in_use()(member) if callable(member) else member
 
 
 class _SilentClient:
     def __getattr__(self, name: str) -> Any:
         return lambda *args, **kwargs: None
-
-
-class _SpoolingClient:
-    """Takes the stock logger's checkpoint uploads."""
-
-    def __init__(self, run: TrackedRun) -> None:
-        self._run = run
-
-    def log_artifact(self, run_id: object, local_path: str | Path, artifact_path: str | Path) -> None:
-        self._run.log_file(Path(artifact_path, Path(local_path).name).as_posix(), local_path)
-
-    def log_artifacts(self, run_id: object, local_dir: str, artifact_path: str | Path) -> None:
-        for file in Path(local_dir).iterdir():
-            self.log_artifact(run_id, file, artifact_path)

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.errors import PerfkitWarning
 from perfkit.formats.files import write_atomically
 from perfkit.tracking.run import Point, TrackedRun, artifact_path, as_bytes
 from perfkit.tracking.store import Store
 from perfkit.tracking.trouble import brief
+from perfkit.training import run_resuming as resuming
 from perfkit.training.batches import evident_batch_size
 from perfkit.training.logger import STOCK_LOGGERS, BackgroundLogger
 from perfkit.training.packages import Callback
 from perfkit.training.run_params import describe_run
+from perfkit.training.run_resuming import CHECKPOINT_KEY as CHECKPOINT_KEY
+from perfkit.training.run_settings import Settings, settings_of
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
-
-CHECKPOINT_KEY = "perfkit_run"
-_CHECKPOINT_FORMAT = {"format": "perfkit.run", "version": 1}
 
 
 class MLflowDestination:
@@ -83,6 +82,8 @@ class RunKeeper(LightCallback):
         self.params: dict[str, str] = {}
         self.pictures: dict[str, str] = {}  # These two are for the run's report.
         self._faults: set[str] = set()
+        self._settings: Settings = {}  # as the fit began
+        self._has_resumed = False
 
     @classmethod
     def of(cls, trainer: Trainer) -> RunKeeper:
@@ -123,16 +124,28 @@ class RunKeeper(LightCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._connect(trainer)
+        self._has_resumed = False
+        if stage == "fit":
+            self._settings = {}
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        runs = [
-            {"experiment": header.experiment, "run_name": header.run_name, "run_key": header.run_key}
-            for header in (destination.run.header for destination in self._mlflow())
-        ]
-        if runs:
-            checkpoint[CHECKPOINT_KEY] = _CHECKPOINT_FORMAT | {"runs": runs}
+        if runs := [destination.run for destination in self._mlflow()]:
+            with self._guarded(self):
+                checkpoint[CHECKPOINT_KEY] = resuming.run_state(runs, self._first_settings(trainer))
+
+    def _first_settings(self, trainer: Trainer) -> Settings:
+        if not self._settings:
+            self._settings = settings_of(trainer)
+            for destination in self._mlflow():
+                self._settings |= {} if destination.is_stock else destination.logger.early_settings
+        return self._settings
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._mlflow():
+            with self._guarded(self):
+                self._first_settings(trainer)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -140,23 +153,31 @@ class RunKeeper(LightCallback):
         self.continue_checkpoints_run(trainer)
 
     def continue_checkpoints_run(self, trainer: Trainer) -> None:
-        """A fit that resumes goes on in the checkpoint's run, unless its logger names another."""
-        with self._guarded(self):
-            saved = trainer._checkpoint_connector._loaded_checkpoint.get(CHECKPOINT_KEY)
-            if trainer.state.fn != "fit" or not saved or not self._mlflow():
-                return
-            if saved["version"] != _CHECKPOINT_FORMAT["version"]:
-                raise PerfkitError("a newer perfkit named the checkpoint's run, so a new run begins")
-            for destination in self._mlflow():
-                header = destination.run.header
-                for run in saved["runs"]:
-                    same = run["experiment"] == header.experiment and header.run_name in (
-                        None,
-                        run["run_name"],
-                    )
-                    # The key goes into an MLflow filter, which cannot escape a quote.
-                    if same and re.fullmatch(r"[^\s'\"\\]+", run["run_key"]):
-                        destination.run.continue_run(run["run_key"], run["run_name"])
+        """A fit that resumes with the same settings goes on in the checkpoint's run, and in its folder."""
+        checkpoint = trainer._checkpoint_connector._loaded_checkpoint
+        if trainer.state.fn != "fit" or not checkpoint.get(CHECKPOINT_KEY) or self._has_resumed:
+            return
+        self._has_resumed = True
+        savers = resuming.savers_elsewhere(trainer, checkpoint)
+        folders: resuming.Folders = {}
+        for destination in self._mlflow():
+            with self._guarded(self):
+                if not destination.is_stock:
+                    folders |= self._resume(destination.logger, trainer, checkpoint, savers)
+        if savers:  # Every rank must remember the same best scores, or they would wait for each other.
+            folders = trainer.strategy.broadcast(folders)
+            with self._guarded(self):
+                resuming.move_savers(savers, folders, checkpoint)
+
+    def _resume(
+        self, logger: BackgroundLogger, trainer: Trainer, checkpoint: dict[str, Any], savers: dict[str, Any]
+    ) -> resuming.Folders:
+        before = logger.name, logger.version
+        if not resuming.continue_or_branch(logger, checkpoint, self._first_settings(trainer), trainer):
+            return {}
+        for saver in trainer.checkpoint_callbacks:
+            logger.upload_at_the_end(saver)  # A fit that was killed left its best one behind.
+        return resuming.runs_folders(savers, checkpoint, logger, before)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for destination in self._mlflow():

@@ -54,5 +54,5 @@ class RunLog:
         self._keeper.log_params(params)
 
     def log_artifact(self, path: str, content: str | bytes) -> None:
-        """`path` is such as "plans/checkpoint.json". Logging a path again replaces it."""
+        """`path` is such as "plans/a.json". Logging it again replaces it; a run keeps both versions."""
         self._keeper.log_artifact(path, content)

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from tests.tracking import servers
-from tests.tracking.support import ready_store
+from tests.tracking.support import WriterInProcess, ready_store
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +17,11 @@ def _own_cache_and_store(tmp_path, monkeypatch):
 @pytest.fixture
 def client(_work_in_an_empty_folder):
     return ready_store().client()
+
+
+@pytest.fixture
+def quick_writer(monkeypatch):
+    monkeypatch.setattr("perfkit.tracking.run.WriterProcess", WriterInProcess)
 
 
 @pytest.fixture(scope="session")

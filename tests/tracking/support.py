@@ -75,6 +75,47 @@ def deliver(spool):
     return [text for kind, text in reports if kind == "notice"]
 
 
+class WriterInProcess:
+    """Stands in for `WriterProcess`, whose start takes seconds. It sends when it is hurried or finished."""
+
+    def __init__(self, spool, store, *, live):
+        from perfkit.tracking.delivery import Delivery
+
+        self.run_id = self.experiment_id = self.trouble = None
+        self.uploading, self.notices = False, []
+        self._delivery = Delivery(spool, store, self._hear, live=live)
+
+    def _hear(self, kind, value):
+        if kind == "run":
+            self.run_id, self.experiment_id = value
+        else:
+            self.notices.append(value)
+
+    def listen(self):
+        return True
+
+    def abandon(self):
+        pass
+
+    def hurry(self):
+        with self._delivery.store.in_use():
+            while self._delivery.send_some():
+                pass
+
+    def finish(self):
+        self.hurry()
+        self._delivery.end_abandoned_run()
+        return True
+
+
+def artifacts_of(run):
+    """The content of each file in a run of the default store."""
+    root = Path("mlruns/artifacts", run.info.run_id, "artifacts")
+    return {
+        file.relative_to(root).as_posix(): file.read_bytes() for file in root.rglob("*") if file.is_file()
+    }
+
+
 class _OwnWeights(DDPStrategy):
     def setup_environment(self):
         unshare_weights(self.lightning_module, "forkserver")

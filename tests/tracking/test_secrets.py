@@ -159,7 +159,7 @@ def test_a_spool_that_others_can_read_gets_no_secret(uri):
 @pytest.mark.slow
 def test_a_writer_shows_the_secret_in_no_warning_command_line_or_open_file(host):
     run = TrackedRun("e", store=Store(f"http://me:MADEUP/MADEUP@{host}"))
-    run._maker = 0  # as in a spawned trainer, which leaves a note of the run that it continues
+    run.identity.maker = 0  # as in a spawned trainer, which leaves a note of the run that it continues
     run.continue_run("earlier", None)
     with pytest.warns(PerfkitWarning, match="percent-encode") as caught:
         run.log_metrics({"x": 1})

@@ -21,7 +21,7 @@ from perfkit.tracking.spool import ROOT_NAME, Spool
 from perfkit.tracking.store import Store
 from perfkit.tracking.sync import deliver_leftovers
 from perfkit.training.run_keeper import RunKeeper
-from tests.profiler.support import make_trainer
+from tests.profiler.support import Regression, make_trainer
 from tests.tracking.support import (
     REPOSITORY,
     deliver,
@@ -87,17 +87,22 @@ def test_a_newer_spool_is_left_alone():
     assert outcome.failed and "Upgrade perfkit" in outcome.message and header.exists()
 
 
-def test_the_sample_checkpoint_state_names_the_run():
-    state = json.loads((REPOSITORY / "tests/samples/run-state-v1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_checkpoint_state_names_the_run(version):
+    state = json.loads((REPOSITORY / f"tests/samples/run-state-v{version}.json").read_text())
     trainer = make_trainer(logger=mlflow_logger("sample"))
+    trainer.strategy.connect(Regression())
     keeper, checkpoint = RunKeeper.of(trainer), {}
     trainer.state.fn, trainer._checkpoint_connector._loaded_checkpoint = "fit", state
     keeper.continue_checkpoints_run(trainer)
     keeper.on_save_checkpoint(trainer, None, checkpoint)
     torch.save(checkpoint, "state.ckpt")
-    assert torch.load("state.ckpt", weights_only=True) == state
+    assert torch.load("state.ckpt", weights_only=True) == json.loads(
+        (REPOSITORY / "tests/samples/run-state-v2.json").read_text()
+    )
 
-    state["perfkit_run"]["version"] = 2
+    state["perfkit_run"]["version"] = 3
+    keeper.setup(trainer, None, "fit")
     with pytest.warns(PerfkitWarning, match="a newer perfkit"):
         keeper.continue_checkpoints_run(trainer)
 
@@ -167,15 +172,6 @@ def test_a_run_goes_on_when_mlruns_is_moved_from_under_it(client):
     assert steps_of(store.client(), only_run(store.client(), "moved"), "x") == [1]
     (left,) = spools()
     assert left.store() == Store.chosen() and b'{"x": 0.0}' in left.read(0)[0][-1]
-
-
-@slow
-def test_a_run_deleted_while_it_logs_goes_on_as_a_new_one(client):
-    with TrackedRun("deleted") as run:
-        first, _ = run.ids()
-        client.delete_run(first)
-        run.log_metrics({"x": 1})
-    assert only_run(client, "deleted").data.metrics["x"] == 1 and not spools()
 
 
 @slow

@@ -1,0 +1,80 @@
+"""A run's one checkpoint folder. It is named by the run's key, which is known before its id is."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.files import write_atomically
+from perfkit.tracking.keys import KEY_TAG
+from perfkit.tracking.spool import SpoolHeader, spool_roots
+from perfkit.tracking.store import Store, default_settings, find_run
+
+CHECKPOINTS = "checkpoints"
+_INDEX = ".perfkit-runs"  # Beside the spools. A file named by a run's id holds its key.
+
+
+def folder_name(text: str) -> str:
+    return re.sub(r"[^\w.\- ]|^\.", "_", text)[:250]
+
+
+def note_key(spool_root: Path, run_id: str, key: str) -> None:
+    """So that the folder is found by the run's id while the store is down."""
+    with contextlib.suppress(PerfkitError):
+        write_atomically(spool_root.with_name(_INDEX) / folder_name(run_id), key.encode())
+
+
+def find_folder(header: SpoolHeader, save_dir: Path | None, name: str) -> tuple[str, str]:
+    """The name and the version under which an earlier run has its checkpoints in `save_dir`."""
+    store, given = Store(header.tracking_uri), header.run_key
+    folders = list(save_dir.glob(f"*/*/{CHECKPOINTS}")) if save_dir else []
+    key = noted = _noted_key(store, given)
+    if key is None and header.must_exist and (folders or save_dir is None):
+        key = _stored_key(store, given)
+    keys = {given, key or given}
+    versions = set(map(folder_name, keys))
+    # A run with no note may be from a release that gave each resumed fit another folder.
+    searched = [it for it in folders if it.parent.name in versions or (not noted and it.parts[-3] == name)]
+    for file in _newest_first(file for folder in searched for file in folder.glob("*.ckpt")):
+        if file.parts[-3] in versions or _names_run(file, keys):
+            return file.parts[-4], file.parts[-3]
+    return name, folder_name(key or given)
+
+
+def _noted_key(store: Store, run_id: str) -> str | None:
+    for root in spool_roots(store):
+        with contextlib.suppress(OSError, ValueError):
+            return (root.with_name(_INDEX) / folder_name(run_id)).read_text() or None
+    return None
+
+
+def _stored_key(store: Store, run_id: str) -> str | None:
+    with (
+        contextlib.suppress(PerfkitError),
+        default_settings({"MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}),
+        store.reading() as client,
+    ):
+        run = find_run(client, run_id)
+        return run.data.tags.get(KEY_TAG) if run else None
+    return None
+
+
+def _newest_first(files: Iterable[Path]) -> list[Path]:
+    times = {}
+    for file in files:
+        with contextlib.suppress(OSError):
+            times[file] = file.stat().st_mtime_ns
+    return sorted(times, key=times.__getitem__, reverse=True)
+
+
+def _names_run(checkpoint: Path, keys: Iterable[str]) -> bool:
+    """Looks for the key in the checkpoint's pickle, without loading it."""
+    pattern = rb"run_key.{1,12}(%b)" % b"|".join(re.escape(key.encode()) for key in keys)
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(checkpoint) as archive:
+        pickles = (archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+        return any(re.search(pattern, content, re.DOTALL) for content in pickles)
+    return False

@@ -1,0 +1,91 @@
+"""Sets a run's status, unless a later fit has set it. Machines' clocks differ, so times alone cannot tell."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+
+from mlflow import MlflowClient
+from mlflow.entities import Run, RunTag
+
+from perfkit.tracking import spool as records
+from perfkit.tracking.spool import Spool, SpoolHeader, parse_record
+
+# When the logger that last set the status was made, and when it set it.
+STATUS_TAG = "perfkit.status_from"
+
+
+@dataclass
+class _Course:
+    """What a spool's records say of its part of the run."""
+
+    last_ms: int
+    opened: bool = False  # It began a new run.
+    running: bool = False
+    closed: bool = False
+    last_points: dict[str, tuple[int, int]] = field(default_factory=dict)  # step and time, by key
+
+
+class RunStatus:
+    def __init__(self, spool: Spool, header: SpoolHeader, live: bool) -> None:
+        """`live`: the process that logs is still there, so what it says is news."""
+        self._spool, self._created_ms, self._live = spool, header.created_ms, live
+
+    def tell(self, client: MlflowClient, run_id: str, status: str, ms: int) -> None:
+        if self._is_opening(status, ms):  # A run is created as running.
+            return
+        run = client.get_run(run_id)
+        if self._live or self._is_news(run, ms, self._course()):
+            self._set(client, run, status, ms)
+
+    def end_abandoned(self, client: MlflowClient, run_id: str) -> None:
+        """Ends a run that the spool began and that nothing ended."""
+        course = self._course()
+        if course.running:
+            run = client.get_run(run_id)
+            if run.info.status == "RUNNING" and self._is_news(run, course.last_ms, course):
+                self._set(client, run, "FINISHED" if course.closed else "KILLED", course.last_ms)
+
+    def _is_opening(self, status: str, ms: int) -> bool:
+        return status == "RUNNING" and ms == self._created_ms
+
+    def _is_news(self, run: Run, ms: int, course: _Course) -> bool:
+        setter, set_ms = None, 0
+        with contextlib.suppress(ValueError):
+            setter, set_ms = map(int, run.data.tags.get(STATUS_TAG, "").split())
+        is_latest = ms >= max(set_ms, 0 if run.info.status == "RUNNING" else run.info.end_time or 0)
+        if setter == self._created_ms:
+            return is_latest
+        if course.opened or run.info.start_time == self._created_ms:  # Any other logger came later.
+            return is_latest and setter is None
+        stored = {point.key: (point.step, point.timestamp) for point in run.data.to_proto().metrics}
+        shared = stored.keys() & course.last_points.keys()
+        # Where the spool's points lead the run, it trained on from the others, whatever its clock says.
+        got_furthest = bool(shared) and all(stored[key] == course.last_points[key] for key in shared)
+        return is_latest or got_furthest
+
+    def _set(self, client: MlflowClient, run: Run, status: str, ms: int) -> None:
+        run_id = run.info.run_id
+        client.log_batch(run_id, tags=[RunTag(STATUS_TAG, f"{self._created_ms} {ms}")], synchronous=True)
+        if status != "RUNNING":
+            client.set_terminated(run_id, status, ms)
+        elif run.info.status != "RUNNING":
+            client.update_run(run_id, status)
+
+    def _course(self) -> _Course:
+        course, offset = _Course(self._created_ms), 0
+        while (chunk := self._spool.read(offset))[0]:
+            lines, offset = chunk
+            for line in [line for line in lines[:-20] if not line.startswith(b'["metrics"')] + lines[-20:]:
+                with contextlib.suppress(ValueError, TypeError, LookupError):
+                    kind, ms, *rest = parse_record(line)
+                    course.last_ms = max(course.last_ms, ms)
+                    course.closed |= kind == records.CLOSED
+                    if kind == records.METRICS:
+                        for key in rest[1]:
+                            point = rest[0], ms
+                            course.last_points[key] = max(point, course.last_points.get(key, point))
+                    elif kind == records.STATUS:
+                        course.opened |= self._is_opening(rest[0], ms)
+                        course.running, course.closed = rest == ["RUNNING"], False
+        return course
