@@ -124,7 +124,15 @@ class Outbox:
         yield from (piece for _, piece in self._unsent)
 
     def _is_whole(self, spool: Spool) -> bool:
-        return spool.size() >= self._end and os.access(spool.folder, os.W_OK) and not self._has_old_header
+        size = spool.size()
+        if size < self._end or self._has_old_header or not os.access(spool.folder, os.W_OK):
+            return False
+        if size == self._end or not self._unsent:
+            return True
+        start, piece = self._unsent[-1]  # The writer's system metrics may have filled a gap.
+        with contextlib.suppress(OSError):
+            return piece.startswith(b"".join(spool.read(start)[0][:1])) or not piece
+        return False
 
     def _has_moved_away(self) -> bool:
         """Whether the folder that holds the spools is gone, and with it the embedded store."""

@@ -10,28 +10,28 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Self
 
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.sizes import MIB
 from perfkit.tracking import spool as records
 from perfkit.tracking.identity import Identity, new_key, origin
-from perfkit.tracking.keys import clean_key, digest
 from perfkit.tracking.outbox import Content, Outbox
-from perfkit.tracking.redaction import redact_value
 from perfkit.tracking.spool import SpoolHeader, now_ms
 from perfkit.tracking.store import Store
 from perfkit.tracking.sync import undelivered_warning
 from perfkit.tracking.trouble import Trouble, brief
+from perfkit.tracking.values import artifact_path, as_texts, long_params, whole_characters
+from perfkit.tracking.values import as_bytes as as_bytes
 from perfkit.tracking.writer_process import WriterProcess
 
 Point = tuple[int, int, Mapping[str, float]]  # milliseconds since the epoch, step, metrics
 _LISTEN_EVERY_S = 1.0
 _MAX_RESTARTS = 3
 _ID_TIMEOUT_S = 120.0
-_MAX_PARAM_LENGTH = 6000
-_SEND_FROM_MEMORY_BYTES, _MOST_IN_MEMORY_BYTES = 4 * MIB, 256 * MIB
+_MOST_IN_MEMORY_BYTES = 256 * MIB
+_HOLD_S, _HOLD_AFTER_FAILURE_S = 30.0, 300.0  # between deliveries from memory, for which training waits
 _STILL_FAILING_S = 30.0  # For so long, a store that was given up on is taken to be failing unless it answers.
 
 
@@ -62,11 +62,11 @@ class TrackedRun:
         store = store or Store.chosen()
         header = SpoolHeader(
             tracking_uri=store.uri,
-            experiment=_whole_characters(experiment),
+            experiment=whole_characters(experiment),
             run_key=run_id or new_key(),
             must_exist=run_id is not None,
-            run_name=run_name and _whole_characters(run_name),
-            tags=_tag_texts({**({} if run_id else origin()), **(tags or {})}, store),
+            run_name=run_name and whole_characters(run_name),
+            tags=as_texts({**({} if run_id else origin()), **(tags or {})}, store),
             created_ms=now_ms(),
         )
         self.identity = Identity(header, joins=joins, store_is_given=store_is_given)
@@ -92,7 +92,8 @@ class TrackedRun:
             self._outbox.add([records.PARAMS, now_ms(), dict(params)])
         self._gave_up_at = -math.inf
         self._outage_told = self._in_stage = self._tells_the_end = self._is_settled = False
-        self._send_from_memory_at = _SEND_FROM_MEMORY_BYTES
+        self._has_logged = False  # since it was last closed
+        self._hold_until: float | None = None
         self._forget_writer()
 
     def _spools_header(self) -> SpoolHeader:
@@ -137,7 +138,7 @@ class TrackedRun:
 
     def add_tags(self, tags: Mapping[str, object]) -> None:
         with self._guarded():
-            self.identity.change(tags=self.header.tags | _tag_texts(tags, self.store))
+            self.identity.change(tags=self.header.tags | as_texts(tags, self.store))
             if self._is_settled:
                 self._stop_writer()  # It has read the header.
                 self._outbox.update_header()
@@ -164,12 +165,9 @@ class TrackedRun:
     def log_params(self, params: Mapping[str, object]) -> None:
         """A value that is too long for MLflow is also logged whole, as an artifact."""
         with self._guarded():
-            texts = {str(key): redact_value(str(value), self.store.uri) for key, value in params.items()}
-            self._append([records.PARAMS, now_ms(), texts])
-            for key, text in texts.items():
-                if len(text) > _MAX_PARAM_LENGTH:
-                    name = clean_key(key.replace("/", "_"), colons=False)[:50]
-                    self.log_artifact(f"params/{name}-{digest(key, 8)}.txt", _whole_characters(text))
+            self._append([records.PARAMS, now_ms(), texts := as_texts(params, self.store)])
+            for path, text in long_params(texts).items():
+                self.log_artifact(path, text)
 
     def log_artifact(self, path: str, content: str | bytes) -> None:
         """Logging a path again replaces it. The run keeps the old content under `earlier/`."""
@@ -210,7 +208,7 @@ class TrackedRun:
         """Returns once a working store holds everything. A failing store is given up on within 10 s."""
         with self._guarded():
             outbox, in_stage, self._in_stage = self._outbox, self._in_stage, False
-            if outbox.spool is None and not outbox.is_holding and not self._owes(status, in_stage):
+            if not (self._has_logged or outbox.is_holding or self._owes(status, in_stage)):
                 return
             self._settle()
             # A helper process that ends says nothing of the run.
@@ -223,6 +221,7 @@ class TrackedRun:
                 delivered = outbox.spool is not None and self._finish_writer()
             finally:
                 if not outbox.is_holding:
+                    self._has_logged = False
                     atexit.unregister(self.close)
                 outbox.release(delivered)
                 self._forget_writer()
@@ -299,19 +298,20 @@ class TrackedRun:
 
     def _append(self, *lines: list[Any], deliver: bool = False, insist: bool = False) -> None:
         """Parameters and artifacts start no writer: a checkpoint may yet name the run to continue."""
-        outbox = self._outbox
+        outbox, now = self._outbox, time.monotonic()
         if deliver:
             self._settle()
-        if outbox.spool is None:
-            atexit.unregister(self.close)
+        if not self._has_logged:
+            self._has_logged = True
             atexit.register(self.close)
         outbox.add(*lines)
         outbox.flush(insist)
         if deliver and outbox.spool:
             self._start_writer()
-        if deliver and len(outbox.lines) > self._send_from_memory_at:
+        self._hold_until = (self._hold_until or now + _HOLD_S) if outbox.is_holding else None
+        if deliver and self._hold_until and now > self._hold_until:
             self._send_from_memory()
-        if self._writer and time.monotonic() > self._listened_at + _LISTEN_EVERY_S:
+        if self._writer and now > self._listened_at + _LISTEN_EVERY_S:
             self._listen()
 
     def _add_artifact(self, path: str, content: Content) -> None:
@@ -342,7 +342,9 @@ class TrackedRun:
         self._stop_writer()
         try:
             send_from_memory(outbox, self.header, hear)
+            self._hold_until = None
         except Exception as error:
+            self._hold_until = time.monotonic() + _HOLD_AFTER_FAILURE_S
             self._warn_once(
                 f"The MLflow store {self.store} is failing ({brief(error, self.store.uri)}), and no disk has "
                 "room. What is logged waits in memory until this process ends. Make room before then.",
@@ -351,7 +353,6 @@ class TrackedRun:
             if len(outbox.lines) > _MOST_IN_MEMORY_BYTES:
                 del outbox.lines[: outbox.lines.index(b"\n", len(outbox.lines) // 2) + 1]
                 self._warn_once("Too much waited in memory for MLflow, so the older half was dropped.")
-        self._send_from_memory_at = len(outbox.lines) + _SEND_FROM_MEMORY_BYTES
 
     def _listen(self) -> None:
         self._listened_at = time.monotonic()
@@ -411,23 +412,3 @@ def status_after(error: BaseException | None) -> str:
     if error is None:
         return "FINISHED"
     return "KILLED" if isinstance(error, KeyboardInterrupt | SystemExit) else "FAILED"
-
-
-def artifact_path(path: str) -> str:
-    parsed = PurePosixPath(path)
-    if parsed.is_absolute() or not parsed.parts or ".." in parsed.parts:
-        raise PerfkitError(f"{path!r} is no path inside a run. Give one such as 'plans/checkpoint.json'.")
-    return str(parsed)
-
-
-def as_bytes(content: str | bytes) -> bytes:
-    return content.encode() if isinstance(content, str) else content
-
-
-def _whole_characters(value: object) -> str:
-    """A file name that is not UTF-8 reaches Python in halves of characters, which JSON cannot hold."""
-    return str(value).encode(errors="replace").decode()
-
-
-def _tag_texts(tags: Mapping[str, object], store: Store) -> dict[str, str]:
-    return {_whole_characters(k): _whole_characters(redact_value(str(v), store.uri)) for k, v in tags.items()}

@@ -30,6 +30,7 @@ class RunStatus:
     def __init__(self, spool: Spool, header: SpoolHeader, live: bool) -> None:
         """`live`: the process that logs is still there, so what it says is news."""
         self._spool, self._created_ms, self._live = spool, header.created_ms, live
+        self._continues = header.must_exist
 
     def tell(self, client: MlflowClient, run_id: str, status: str, ms: int) -> None:
         if self._is_opening(status, ms):  # A run is created as running.
@@ -47,7 +48,7 @@ class RunStatus:
                 self._set(client, run, "FINISHED" if course.closed else "KILLED", course.last_ms)
 
     def _is_opening(self, status: str, ms: int) -> bool:
-        return status == "RUNNING" and ms == self._created_ms
+        return status == "RUNNING" and ms == self._created_ms and not self._continues
 
     def _is_news(self, run: Run, ms: int, course: _Course) -> bool:
         setter, set_ms = None, 0
@@ -58,6 +59,8 @@ class RunStatus:
             return is_latest
         if course.opened or run.info.start_time == self._created_ms:  # Any other logger came later.
             return is_latest and setter is None
+        if self._continues and (setter, set_ms) == (run.info.start_time, run.info.end_time):
+            return True  # The fit that began the run ended it, and this one was given its id.
         stored = {point.key: (point.step, point.timestamp) for point in run.data.to_proto().metrics}
         shared = stored.keys() & course.last_points.keys()
         # Where the spool's points lead the run, it trained on from the others, whatever its clock says.

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.files import write_atomically
-from perfkit.tracking.run import Point, TrackedRun, artifact_path, as_bytes
+from perfkit.tracking.run import Point, TrackedRun
 from perfkit.tracking.store import Store
 from perfkit.tracking.trouble import brief
+from perfkit.tracking.values import artifact_path, as_bytes
 from perfkit.training import run_resuming as resuming
 from perfkit.training.batches import evident_batch_size
 from perfkit.training.logger import STOCK_LOGGERS, BackgroundLogger

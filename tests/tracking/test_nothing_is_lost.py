@@ -92,7 +92,9 @@ def full(*args):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize("fault", ["emptied", "cut", "deleted", "full", "all full", "all full at first"])
+@pytest.mark.parametrize(
+    "fault", ["emptied", "refilled", "cut", "deleted", "full", "all full", "all full at first"]
+)
 def test_a_spool_that_fails_loses_nothing_while_the_store_works(client, monkeypatch, fault):
     def fill(where):
         for name in ("append_lines", "add_artifact"):
@@ -115,7 +117,9 @@ def test_a_spool_that_fails_loses_nothing_while_the_store_works(client, monkeypa
                 shutil.rmtree("mlruns/.perfkit-spool")
             elif step == 20:
                 records = spools()[0].folder / "records.jsonl"
-                os.truncate(records, 0 if fault == "emptied" else records.stat().st_size - 100)
+                os.truncate(records, records.stat().st_size - 100 if fault == "cut" else 0)
+                if fault == "refilled":  # as by the writer's system metrics
+                    spools()[0].append(*[[METRICS, now_ms(), 0, {"system/x": 1}]] * 40)
             run.log_metrics({"x": step}, step)
         run.log_artifact("report.html", "page")
         run.log_file("model/model.ckpt", "model.ckpt")
@@ -162,15 +166,18 @@ def test_a_worker_that_logs_and_ends_leaves_the_status_alone(client, monkeypatch
     assert only_run(client, "e").info.status == "FINISHED"
 
 
-@pytest.mark.parametrize("late", [False, True], ids=["live", "by sync"])
+@pytest.mark.parametrize("late", [None, "by id", "by checkpoint"])
 def test_a_clock_that_is_behind_still_sets_the_status(client, monkeypatch, late):
     with TrackedRun("e") as first:
         first.log_metrics({"x": 1}, 0)
     run_id, clock = first.ids()[0], time.time_ns
     monkeypatch.setattr(time, "time_ns", lambda: clock() - 600 * 10**9)
     if late:
-        records = [STATUS, "RUNNING"], [METRICS, 1, {"x": 1}], [STATUS, "FAILED"]
-        deliver(spooled(first.store.uri, "e", *records, run_key=run_id, must_exist=True))
+        by_id = late == "by id"
+        points = [] if by_id else [[METRICS, 1, {"x": 1}]]
+        header = {"run_key": run_id if by_id else first.header.run_key, "created_ms": now_ms() - 1}
+        records = [STATUS, "RUNNING"], *points, [STATUS, "FAILED"]
+        deliver(spooled(first.store.uri, "e", *records, must_exist=by_id, **header))
     else:
         with pytest.raises(ZeroDivisionError), TrackedRun("e", run_id=run_id):
             raise ZeroDivisionError

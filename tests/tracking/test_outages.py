@@ -13,6 +13,7 @@ import pytorch_lightning as pl
 from perfkit import PerfkitError, StepProfiler, mlflow_logger
 from perfkit.errors import PerfkitWarning
 from perfkit.tracking.run import TrackedRun
+from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import Store
 from tests.profiler.support import fit, loader, same_weights
 from tests.tracking import support
@@ -80,6 +81,22 @@ def test_a_slow_server_gets_few_calls_and_every_point(gateway, client):
     assert steps_of(client, run, "train_loss") == steps_of(client, run, "time/step_ms") == list(range(200))
     assert len(gateway.calls) < 40
     assert [file.path for file in client.list_artifacts(run.info.run_id, "plans")] == ["plans/a.json"]
+
+
+def test_with_no_room_on_any_disk_a_server_gets_everything_from_memory(server, client, monkeypatch):
+    monkeypatch.setattr(Spool, "create", mock.Mock(side_effect=OSError("No space left on device")))
+    monkeypatch.setattr("perfkit.tracking.run._HOLD_S", 0)
+    with (
+        pytest.warns(PerfkitWarning, match="from memory"),
+        TrackedRun("none", store=Store(server.uri)) as run,
+    ):
+        run.log_artifact("plans/a.json", "{}")
+        for step in range(3):
+            run.log_metrics({"x": step}, step)
+        assert 0 in steps_of(client, only_run(client, "none"), "x")  # before the end
+    stored = only_run(client, "none")
+    assert stored.info.status == "FINISHED" and steps_of(client, stored, "x") == [0, 1, 2]
+    assert [file.file_size for file in client.list_artifacts(stored.info.run_id, "plans")] == [2]
 
 
 def test_lost_answers_repeat_neither_the_run_nor_a_point(gateway, client):

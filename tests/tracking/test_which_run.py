@@ -140,7 +140,7 @@ def test_a_checkpoint_of_version_1_continues_its_run_unless_a_hyperparameter_dif
     assert train(mlflow_logger("e"), 2, "old.ckpt").logger.run_id == first.logger.run_id
 
 
-def test_perfkits_arguments_are_settings_and_addresses_are_not():
+def test_perfkits_arguments_are_settings():
     def settings(*callbacks, **options):
         trainer = make_trainer(*callbacks, **options)
         trainer.strategy.connect(Overfits())
@@ -151,9 +151,18 @@ def test_perfkits_arguments_are_settings_and_addresses_are_not():
     assert settings() != half != settings(ActivationCheckpointing(0.4))
     placed = [settings(strategy=perfkit.PlacementStrategy(it)) for it in ("auto", "auto", {"": "cpu"})]
     assert placed[0] == placed[1] != placed[2]
-    four, again, two = (settings(strategy=perfkit.PipelineStrategy(microbatches=n)) for n in (4, 4, 2))
-    assert four == again != two
 
+
+def test_a_pipelines_arguments_are_settings():
+    def settings(**options):
+        trainer = make_trainer(strategy=perfkit.PipelineStrategy(**options))
+        trainer.strategy.connect(Overfits())
+        return settings_of(trainer)
+
+    assert settings() == settings(timeout=60) != settings(microbatches=2)
+
+
+def test_equal_objects_are_equal_settings_at_any_address():
     class Options:
         def __init__(self, rate):
             self.rate, self.act, self.weights = rate, lambda x: x, torch.ones(2)

@@ -1,0 +1,43 @@
+"""What is logged, in the forms that a spool and a store can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+
+from perfkit.errors import PerfkitError
+from perfkit.tracking.keys import clean_key, digest
+from perfkit.tracking.redaction import redact_value
+from perfkit.tracking.store import Store
+
+_MAX_PARAM_LENGTH = 6000
+
+
+def artifact_path(path: str) -> str:
+    parsed = PurePosixPath(path)
+    if parsed.is_absolute() or not parsed.parts or ".." in parsed.parts:
+        raise PerfkitError(f"{path!r} is no path inside a run. Give one such as 'plans/checkpoint.json'.")
+    return str(parsed)
+
+
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
+
+
+def whole_characters(value: object) -> str:
+    """A file name that is not UTF-8 reaches Python in halves of characters, which JSON cannot hold."""
+    return str(value).encode(errors="replace").decode()
+
+
+def as_texts(values: Mapping[str, object], store: Store) -> dict[str, str]:
+    """Parameters or tags, without the store's login."""
+    return {whole_characters(k): whole_characters(redact_value(str(v), store.uri)) for k, v in values.items()}
+
+
+def long_params(params: Mapping[str, str]) -> dict[str, str]:
+    """Those that MLflow would cut, by the path of an artifact for each."""
+    return {
+        f"params/{clean_key(key.replace('/', '_'), colons=False)[:50]}-{digest(key, 8)}.txt": text
+        for key, text in params.items()
+        if len(text) > _MAX_PARAM_LENGTH
+    }
