@@ -34,6 +34,11 @@ def collective_methods() -> list[str]:
     return [name for name in _COLLECTIVE_METHODS if hasattr(dist.ProcessGroup, name)]
 
 
+def registered_groups() -> list[Any]:
+    """Every process group that this rank is a member of."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
 def world_timeout() -> timedelta:
     world: Any = dist.group.WORLD
     return world._get_backend(world._device_types[0]).options._timeout

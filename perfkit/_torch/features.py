@@ -37,8 +37,8 @@ FEATURES = {
     "PlacementStrategy": Needs((2, 9), _TRACING),
     "PlacementTuner": Needs((2, 9), _TRACING),
     # Before 2.11, a function mode does not see `torch.autograd.backward`.
-    "LayerParallelStrategy": Needs((2, 11), (*_TRACING, "distributed")),
-    "PipelineStrategy": Needs((2, 11), (*_TRACING, "distributed", "pipelining")),
+    "LayerParallelStrategy": Needs((2, 11), (*_TRACING, "distributed", "transforms")),
+    "PipelineStrategy": Needs((2, 11), (*_TRACING, "distributed", "pipelining", "transforms")),
 }
 _passed: set[str] = set()
 

@@ -1,9 +1,7 @@
 """The rest of a training run, around the split step."""
 
-import contextlib
 import copy
 import pickle
-import warnings
 
 import pytest
 import pytorch_lightning as pl
@@ -238,18 +236,12 @@ def one_rank_reads():
     def read(model):
         if dist.get_rank() == 0:
             model.net.classifier[0].weight.norm()
-        raise SystemExit
 
-    weights.READER_WAIT_S, weights.FAILURE_WAIT_S = 0.5, 0.1
-    model, message = build(Vgg), ""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with contextlib.suppress(SystemExit):
-            message = refusal(
-                lambda: split_trainer(MIXED, callbacks=AtStepTwo(read)).fit(model, own(steps(3)))
-            )
-    dist.barrier()
-    return message, str([str(w.message) for w in caught]), model.net.classifier[0].weight.detach()
+    weights.READER_WAIT_S = 0.5
+    model, plain, data = build(Vgg), build(Vgg), steps(3)
+    message = refusal(lambda: split_trainer(MIXED, callbacks=AtStepTwo(read)).fit(model, own(data)))
+    plain_trainer(max_steps=2).fit(plain, loader(joined(data)))
+    return message, difference(dict(model.named_parameters()), dict(plain.named_parameters()))
 
 
 @pytest.fixture(scope="module")
@@ -304,12 +296,6 @@ def test_a_failure_on_all_ranks_leaves_a_whole_plain_model(on_two):
     assert all(error < 1e-9 and not anything_left for error, anything_left in on_two["failure_on_all_ranks"])
 
 
-def test_one_rank_reading_a_cut_weight_is_refused_and_lost_parts_are_marked(on_two):
-    assert f"Rank 0 alone reads '{CUT}'" in on_two["one_rank_reads"][0][0]
-    for _, said, weight in on_two["one_rank_reads"]:
-        assert (
-            "are NaN" in said
-            and weight.shape == (11, 54)
-            and weight.isnan().any()
-            and not weight.isnan().all()
-        )
+def test_one_rank_reading_a_cut_weight_is_refused_and_no_weight_is_lost(on_two):
+    for message, error in on_two["one_rank_reads"]:
+        assert f"Rank 0 alone reads '{CUT}'" in message and error < 1e-9

@@ -32,6 +32,12 @@ def check_the_world_has_a_timeout_and_a_store() -> None:
         assert distributed.world_timeout() == _TIMEOUT
 
 
+def check_groups_are_registered() -> None:
+    with one_rank() as world:
+        group = dist.new_group()
+        assert distributed.registered_groups() == [world, group]
+
+
 def check_a_group_can_be_aborted() -> None:
     with one_rank():
         distributed.abort_group(group := dist.new_group())

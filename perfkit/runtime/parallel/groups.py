@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from perfkit._torch.distributed import begin_all_to_all, wait_for, world_timeout
-from perfkit.runtime.process_groups import end_groups
+from perfkit.runtime.process_groups import disconnect, end_groups
 
 # Each has groups of its own, so that a small, urgent message never waits behind a bucket of gradients.
 Purpose = Literal["activations", "gradients", "weights", "host", "measurements"]
@@ -40,11 +40,14 @@ def runs_on_devices() -> bool:
     return dist.get_backend() != "gloo"
 
 
-def abort_device_groups() -> None:
-    """After a failure. Otherwise the process would wait for their unmatched collectives as it exits."""
-    if _world[0] is dist.group.WORLD and dist.is_initialized() and runs_on_devices():
-        keys = [key for key in _groups if key[1] not in _ON_HOSTS]
-        end_groups([_groups.pop(key) for key in keys], after_failure=True)
+def end_groups_after_failure() -> None:
+    """They may hold unmatched collectives, for which the next fit or the process's exit would wait."""
+    groups = list(_groups.values()) if _world[0] is dist.group.WORLD else []
+    _groups.clear()
+    for group in groups:
+        if isinstance(group, dist.ProcessGroup) and dist.get_backend(group) == "gloo":
+            disconnect(group)
+    end_groups(groups, after_failure=True)
 
 
 def everyone(purpose: Purpose) -> Any:

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim import Optimizer
 
+from perfkit._torch.transforms import outside_transforms
 from perfkit.formats.parallel_plan import Split, shard_range
 from perfkit.runtime.parallel.groups import everyone, group_of
 from perfkit.runtime.parallel.split_tensor import as_plain_tensors
@@ -22,7 +23,11 @@ _CUT_DIMS = {"filter": 0, "channel": 1}
 
 def own_part(whole: Tensor, split: Split) -> Tensor:
     """A view, which is empty on a rank that the split leaves out."""
-    rank, dim = dist.get_rank(), _CUT_DIMS.get(split.by)
+    return _part_of(dist.get_rank(), whole, split)
+
+
+def _part_of(rank: int, whole: Tensor, split: Split) -> Tensor:
+    dim = _CUT_DIMS.get(split.by)
     if rank not in split.ranks:
         return whole[:0]
     if dim is None:
@@ -33,6 +38,23 @@ def own_part(whole: Tensor, split: Split) -> Tensor:
 
 def is_on_every_rank(split: Split) -> bool:
     return split.by not in _CUT_DIMS and split.devices == dist.get_world_size()
+
+
+def _moments(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[tuple[dict[str, Any], str]]:
+    """Where its optimizer state has a number for each of its own."""
+    return [
+        (state, key)
+        for state in (optimizer.state.get(parameter, {}) for optimizer in optimizers)
+        for key, value in sorted(state.items())
+        if isinstance(value, Tensor) and value.shape == parameter.shape
+    ]
+
+
+def host_copies(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """What this rank holds of a weight and its optimizer state, for `WeightShard.join_copies`."""
+    with as_plain_tensors():
+        tensors = [parameter, *(state[key] for state, key in _moments(parameter, optimizers))]
+        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
 class WeightShard:
@@ -55,7 +77,8 @@ class WeightShard:
         self.gradient_group = group_of(split.ranks, "gradients") if len(self.replicas) > 1 else None
 
     def whole_for_reader(self, part: Tensor) -> Tensor:
-        return self._on_read(self, part)
+        with outside_transforms():
+            return self._on_read(self, part)
 
     def use(self) -> Tensor:
         self.is_in_graph = True
@@ -88,6 +111,18 @@ class WeightShard:
     def join(self, optimizers: Iterable[Optimizer]) -> None:
         self._change(optimizers, lambda part, is_gradient: self.gathered(part, is_gradient=is_gradient))
 
+    def join_copies(self, optimizers: Iterable[Optimizer], everyones: list[list[Tensor]]) -> None:
+        """From each rank's `host_copies`. A failure may have left the weight whole on some ranks."""
+        columns = zip(*everyones, strict=False)
+
+        def joined(own: Tensor, _: bool) -> Tensor:
+            whole = torch.empty_like(self.outline, dtype=own.dtype, device=own.device)
+            for rank, part in enumerate(next(columns)):
+                (whole if part.shape == whole.shape else _part_of(rank, whole, self.split)).copy_(part)
+            return whole
+
+        self._change(optimizers, joined)
+
     def join_alone(self, optimizers: Iterable[Optimizer]) -> None:
         """With NaN for the parts that other ranks hold."""
 
@@ -111,12 +146,8 @@ class WeightShard:
             self.unguard()
             gradient, data = parameter.grad, change(parameter.data, False)
             changed = None if gradient is None else change(gradient, True)
-            states = [optimizer.state.get(parameter, {}) for optimizer in optimizers]
             moments = [
-                (state, key, change(value, False))
-                for state in states
-                for key, value in sorted(state.items())
-                if isinstance(value, Tensor) and value.shape == parameter.shape
+                (state, key, change(state[key], False)) for state, key in _moments(parameter, optimizers)
             ]
             # Only a change of type makes autograd forget the shape that an earlier step's graph had.
             parameter.grad = None

@@ -16,11 +16,14 @@ from torch.overrides import TorchFunctionMode
 from perfkit._torch.autograd import redispatch_backward
 from perfkit._torch.distributed import broadcast_coalesced
 from perfkit._torch.modules import BatchNorm, buffers_of
+from perfkit._torch.transforms import may_be_transformed, running_transforms
+from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.runtime.parallel import followers, layers
 from perfkit.runtime.parallel.choices import Choices
 from perfkit.runtime.parallel.gradients import BUCKET_BYTES, averaging, ranks_reach_the_same
 from perfkit.runtime.parallel.groups import everyone, runs_on_devices
+from perfkit.runtime.parallel.meetings import from_everyone
 from perfkit.runtime.parallel.split_tensor import as_plain_tensors
 from perfkit.runtime.parallel.step import Forks, Step
 from perfkit.runtime.parallel.weights import Weights
@@ -42,6 +45,10 @@ class _Splitting(TorchFunctionMode):
         if (rule := _RULES.get(func)) is not None:
             if self._step.may_split:
                 result = rule(self._step, func, *args, **kwargs)
+            elif may_be_transformed() and any(isinstance(arg, nn.Parameter) for arg in args):
+                _check_is_not_traced()
+        elif func is F.batch_norm and may_be_transformed():
+            _check_needs_no_statistics(*args, **kwargs)
         elif func is F.batch_norm:
             result = followers.batch_norm(self._step, func, *args, **kwargs)
         elif func in _BACKWARD and not self._is_in_backward:
@@ -60,6 +67,23 @@ class _Splitting(TorchFunctionMode):
             return func(*args, **kwargs)
         with self:  # A checkpoint's second run of BatchNorm must share its statistics too.
             return redispatch_backward(func, types, args, kwargs)
+
+
+def _check_is_not_traced() -> None:
+    if "linearize" in running_transforms():
+        raise PerfkitError(
+            "torch.func.linearize traces a layer, whose weight LayerParallelStrategy may have to gather from "
+            "the ranks. Use torch.func.jvp."
+        )
+
+
+def _check_needs_no_statistics(*args: Any, training: bool = False, **_: Any) -> None:
+    if training or any(arg is True for arg in args):
+        what = next((f"torch.func.{name}" for name in running_transforms()), "Forward-mode differentiation")
+        raise PerfkitError(
+            f"{what} runs a BatchNorm, and LayerParallelStrategy cannot give it the whole batch's statistics "
+            "there. Put that module in eval mode, or use GroupNorm."
+        )
 
 
 class SplitModel:
@@ -83,7 +107,6 @@ class SplitModel:
         self._sparse = {
             id(m.weight) for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
         }
-        self._with_buffers = [m for m in modules if buffers_of(m) and not isinstance(m, BatchNorm)]
         self._everyone = everyone("gradients")
 
     @contextmanager
@@ -99,6 +122,17 @@ class SplitModel:
             self._is_in_step = False
         step.close()
         self.ran = step.ran
+
+    def recover(self, first_failed: int | None) -> bool:
+        """Makes the model whole after that rank's failure, or None if a rank is gone. False if it is not."""
+        is_whole = self.weights.recover(is_alone=first_failed is None)
+        if first_failed is not None and is_whole:
+            # The other ranks may have fed them from a collective that was aborted.
+            statistics = [b for m in self._model.modules() if isinstance(m, BatchNorm) for b in m.buffers()]
+            everyones = from_everyone([buffer.cpu() for buffer in statistics])
+            for buffer, theirs in zip(statistics, everyones[first_failed], strict=False):
+                buffer.data.copy_(theirs)
+        return is_whole
 
     def backward(self) -> Any:
         """Around a backward that may follow its step, or be a part of it."""
@@ -132,8 +166,7 @@ class SplitModel:
         return dense, sparse
 
     def _copy_first_ranks_buffers(self) -> None:
-        """As DDP does. BatchNorm's are the same on all ranks already."""
-        if buffers := [
-            buffer.data for module in self._with_buffers for buffer in module.buffers(recurse=False)
-        ]:
+        """As DDP does. BatchNorm's are the same on all ranks already, and pruning adds more as it goes."""
+        modules = (m for m in self._model.modules() if buffers_of(m) and not isinstance(m, BatchNorm))
+        if buffers := [buffer.data for module in modules for buffer in module.buffers(recurse=False)]:
             broadcast_coalesced(self._everyone, buffers, BUCKET_BYTES, 0)

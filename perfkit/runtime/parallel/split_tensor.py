@@ -23,6 +23,7 @@ from perfkit._torch.tensors import (
     tree_map_only,
     version_of,
 )
+from perfkit._torch.transforms import outside_transforms
 from perfkit.errors import PerfkitError
 from perfkit.runtime.parallel.exchange import exchange
 from perfkit.runtime.parallel.layouts import Cut, Layout, Shape, layout_of
@@ -112,11 +113,12 @@ class SplitTensor(Tensor):
     def at_home(self) -> Tensor:
         self.check()
         if self._plain is None:
-            if not self.spread.is_home and not self.spread.is_lost:
-                meet(f"reads the output of {self.spread.maker!r}")
-            home = self.spread.bring_home()
-            with torch.inference_mode(False), torch.enable_grad():
-                self._plain = home if home.shape == self.seen_as else home.view(self.seen_as)
+            with outside_transforms():
+                if not self.spread.is_home and not self.spread.is_lost:
+                    meet(f"reads the output of {self.spread.maker!r}")
+                home = self.spread.bring_home()
+                with torch.inference_mode(False), torch.enable_grad():
+                    self._plain = home if home.shape == self.seen_as else home.view(self.seen_as)
         return self._plain
 
     @classmethod

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from perfkit._torch.autograd import in_backward, top_saved_tensor_hooks
 from perfkit._torch.tensors import base_of
+from perfkit._torch.transforms import may_be_transformed
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.runtime.parallel.batch_norm import RunningStatistics
@@ -60,11 +61,12 @@ class Step:
 
     @property
     def may_split(self) -> bool:
-        """Not in a custom Function, nor in code that torch.utils.checkpoint reruns on each rank apart."""
+        """Not in a custom Function or a transform, nor in code that torch.utils.checkpoint reruns."""
         return (
             self.is_open
             and torch.is_grad_enabled()
             and not in_backward()
+            and not may_be_transformed()
             and top_saved_tensor_hooks() is None
         )
 

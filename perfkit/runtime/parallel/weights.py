@@ -11,7 +11,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -22,8 +22,10 @@ from perfkit._torch.modules import hook_first_after_step
 from perfkit._torch.tensors import gradient_hooks_of
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.parallel_plan import Split
+from perfkit.runtime.lost_weights import refuse_saving
 from perfkit.runtime.parallel.groups import everyone, everyone_comes, numbers_of_all
-from perfkit.runtime.parallel.shard import WeightShard, is_on_every_rank, own_part
+from perfkit.runtime.parallel.meetings import from_everyone
+from perfkit.runtime.parallel.shard import WeightShard, host_copies, is_on_every_rank, own_part
 from perfkit.runtime.parallel.split_tensor import as_plain_tensors
 
 # They update each number by itself. LBFGS, Adafactor, Muon and LAMB look at a weight as a whole.
@@ -31,7 +33,7 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
 )
-READER_WAIT_S, FAILURE_WAIT_S = 60.0, 5.0
+READER_WAIT_S = 60.0
 _HABIT_STEPS = 3  # A weight that is read again this soon is not worth cutting.
 
 
@@ -107,20 +109,25 @@ class Weights:
         for shard in list(self.shards.values()):
             self._join(shard)
 
-    def release(self, *, after_failure: bool) -> None:
-        if after_failure and self.shards:
-            self._lent.clear()
-            for shard in self.shards.values():
-                shard.parameter.grad = None
-            try:
-                if everyone_comes(f"{self._token}/failure", FAILURE_WAIT_S):
-                    self.join_all()
-            except RuntimeError:  # A rank is gone.
-                pass
-            if self.shards:
-                self._give_up_others_parts()
+    def release(self) -> None:
         self.join_all()
         self._unhook()
+
+    def recover(self, is_alone: bool) -> bool:
+        """Joins the weights after a failure, over new groups between the hosts. False if parts are lost."""
+        self._lent.clear()
+        for shard in self.shards.values():
+            shard.unguard()
+            shard.parameter.grad = None
+        with suppress(RuntimeError):  # A rank may die meanwhile.
+            named = dict(self._model.named_parameters())
+            own = [name for name, weight in named.items() if id(weight) in self.shards]
+            for name in () if is_alone else sorted(set().union(*from_everyone(own))):
+                everyones = from_everyone(host_copies(named[name], self._hooked))
+                if (key := id(named[name])) in self.shards:
+                    self.shards[key].join_copies(self._hooked, everyones)
+                    del self.shards[key]
+        return self._give_up_others_parts()
 
     def clip_by_norm(self, parameters: Iterable[Tensor], limit: float) -> None:
         with self.unguarded():
@@ -246,14 +253,21 @@ class Weights:
                 "Results are the same, but its gradient is averaged in full, as under DDP."
             )
 
-    def _give_up_others_parts(self) -> None:
+    def _give_up_others_parts(self) -> bool:
         shards, self.shards = list(self.shards.values()), {}
         for shard in shards:
             shard.join_alone(self._hooked)
-        _warn(
-            f"Training failed while other ranks held parts of {', '.join(s.name for s in shards)}. Those "
-            "parts are NaN in this rank's model. Go on from a checkpoint."
-        )
+        if lost := [shard.name for shard in shards if _has_nan(shard.parameter)]:
+            refuse_saving(self._model, _has_nan)
+            _warn(
+                f"A rank that held parts of {', '.join(lost)} is dead or hung. Those parts are NaN in this "
+                "rank's model, which cannot be saved. Go on from a checkpoint."
+            )
+        return not lost
+
+
+def _has_nan(weight: Tensor) -> bool:
+    return bool(weight.isnan().any())
 
 
 def _warn(message: str) -> None:

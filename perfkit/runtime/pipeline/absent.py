@@ -30,9 +30,11 @@ _BOOKKEEPING = frozenset(
 
 class Keeper(Protocol):
     is_open: bool
+    by_id: dict[int, Any]
     is_lending: bool
     is_in_step: bool
     shows_shapes: bool
+    fetch: Callable[[Iterable[str]], dict[str, Tensor]] | None
 
     def lent(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]: ...
     def adopt(self, parameter: nn.Parameter, name: str) -> None: ...
@@ -105,6 +107,9 @@ class Absent(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         keeper = self.absence.keeper
+        if keeper is not None and keeper.fetch and not keeper.is_lending and id(self) in keeper.by_id:
+            (data,) = keeper.fetch([self.absence.name]).values()
+            return memo.setdefault(id(self), nn.Parameter(data.to(self.device), self.requires_grad))
         if keeper is None or not keeper.is_lending:
             return memo.setdefault(id(self), _placeholder(self.absence, self.dtype, self.requires_grad))
         name = self.absence.name
@@ -114,13 +119,14 @@ class Absent(nn.Parameter):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        absence = self.absence
-        if absence.keeper is not None and absence.keeper.is_open:
-            raise _held_elsewhere(absence, "saving")
-        return _placeholder, (Absence(absence.name, absence.shape, None), self.dtype, self.requires_grad)
+        raise _held_elsewhere(self.absence, "saving")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Parameter {self.absence.name} of shape {list(self.absence.shape)}, held by another rank"
+
+
+def is_absent(tensor: Tensor) -> bool:
+    return isinstance(tensor, Absent)
 
 
 def _placeholder(absence: Absence, dtype: torch.dtype, requires_grad: bool) -> Absent:
@@ -160,6 +166,6 @@ def _held_elsewhere(absence: Absence, use: str) -> PerfkitError:
         )
     return PerfkitError(
         f"{absence.name} is held by another rank of the pipeline, and code outside a step needs its values "
-        f"({use}). Read weights in training_step, validation_step, test_step or predict_step, or after fit. "
-        "To save them, use trainer.save_checkpoint."
+        f"({use}). Take them from self.state_dict(), or read them in training_step, validation_step, "
+        "test_step or predict_step, or after fit."
     )

@@ -37,6 +37,7 @@ from perfkit._torch.tensors import (
     no_torch_function,
     version_of,
 )
+from perfkit._torch.transforms import may_be_transformed, running_transforms
 from perfkit.errors import PerfkitError
 from perfkit.runtime.pipeline.absent import KIND_QUERIES, SHAPE_QUERIES, name_of, tensors_among
 from perfkit.runtime.pipeline.backward import enter
@@ -146,6 +147,8 @@ class Run(TorchFunctionMode):
         if self.in_event or (name := name_of(func)) in _QUERIES:
             return func(*args, **kwargs)
         if func in _BACKWARD_PASSES:
+            if transforms := running_transforms():
+                raise _outside_a_block(transforms)
             raise PerfkitError(
                 f"training_step calls torch.autograd's {name}, as for a gradient penalty, and a backward "
                 "pass inside the step cannot cross pipeline stages. Use PlacementStrategy or DDP instead."
@@ -157,12 +160,14 @@ class Run(TorchFunctionMode):
             id(tensor) in self.model.names or self.number_of(tensor) is not None for tensor in operands
         ):
             return func(*args, **kwargs)
+        self._check_transforms()
         return self._event(name, func, args, kwargs, operands)
 
     def _on_unit(self, name: str, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self.in_event:
             return call(*args, **kwargs)
         with without_top_function_mode() if top_function_mode() is self else nullcontext():
+            self._check_transforms()
             this = name, self._calls[name]
             self._calls[name] += 1
             if self._done >= self._to_replay and self._ends_at is not None and self._ends_at(this):
@@ -171,6 +176,15 @@ class Run(TorchFunctionMode):
                 raise Cut
             operands = tensors_among((args, kwargs))
             return with_captures(call, lambda func: self._event(f"{name}()", func, args, kwargs, operands))
+
+    def _check_transforms(self) -> None:
+        """What a transform wraps can be neither noted nor replayed."""
+        transforms = running_transforms() if may_be_transformed() else []
+        if transforms and not (set(transforms) == {"vmap"} and self.admits_vmap()):
+            raise _outside_a_block(transforms)
+
+    def admits_vmap(self) -> bool:
+        return self._ends_at is None and self.is_live
 
     def number_of(self, tensor: Tensor) -> int | None:
         number, reference = self._numbers.get(id(tensor), (None, None))
@@ -340,6 +354,15 @@ class Run(TorchFunctionMode):
             f"that one ran {self.journal.entries[self._done][0]}. It must not branch on the rank, on the "
             "clock, or on what a module of another stage stores in itself."
         )
+
+
+def _outside_a_block(transforms: list[str]) -> PerfkitError:
+    names = ", ".join(f"torch.func.{name}" for name in dict.fromkeys(transforms))
+    return PerfkitError(
+        f"training_step applies {names} between the model's blocks, and a transform cannot span pipeline "
+        "stages. Move it into the forward of one block that holds all the layers it calls, or use "
+        "PlacementStrategy."
+    )
 
 
 def uncopyable(name: str, error: Exception) -> PerfkitError:

@@ -19,7 +19,8 @@ from torch.distributed import pipelining
 from perfkit._torch.pipelining import BareStage, actions_of, new_schedule, run_schedule, start_transfers
 from perfkit.planning.pipeline.schedules import BACKWARD, FORWARD, INPUTS, WEIGHTS, Action
 from perfkit.runtime.pipeline.skeleton import Spec
-from perfkit.runtime.pipeline.wire import FIRST_FREE_TAG, Wire, is_lost_contact
+from perfkit.runtime.pipeline.wire import FIRST_FREE_TAG, Wire
+from perfkit.runtime.process_groups import is_lost_contact
 
 _KINDS = {"F": FORWARD, "B": BACKWARD, "I": INPUTS, "W": WEIGHTS}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +50,7 @@ class Weights:
         self.is_open, self.shows_shapes = True, True
         self.is_lending = self.is_in_step = False
         self.may_not_be_whole = False
+        self.fetch: Callable[[Iterable[str]], dict[str, Tensor]] | None = None  # while the ranks serve it
         self._lends_copies = False
         self._long_loans: list[Weight] | None = None
 
@@ -242,6 +243,20 @@ class Weights:
         finally:
             for weight in visitors if self.wire.rank == 0 else ():
                 self._empty(weight)
+
+    def send_copies(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Each rank gets the weights that it names, on its host."""
+        self.agree_on_buffers()
+        wire, copies = self.wire, {}
+        wanted = wire.everyones(set(names))
+        with _plainly():
+            for weight in self:
+                for rank in (rank for rank in range(wire.size) if weight.name in wanted[rank]):
+                    if wire.rank == weight.holders[0]:
+                        wire.send(weight.parameter.data, rank)
+                    elif wire.rank == rank:
+                        copies[weight.name] = self.on_host(wire.receive(weight.holders[0]))
+        return copies
 
     def make_whole(self) -> None:
         """On every rank's host."""

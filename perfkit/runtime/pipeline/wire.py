@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from perfkit._torch.tensors import no_dispatch, no_torch_function
-from perfkit.errors import PerfkitError
 from perfkit.runtime.pipeline.skeleton import CPU, Spec, put_together, separate
-from perfkit.runtime.process_groups import end_groups
+from perfkit.runtime.process_groups import RankLost, end_groups, is_lost_contact, is_timeout
 
 # A note's first message has a fixed size, so most notes need no second one.
 _FRAME_BYTES, _LENGTH_BYTES = 16 * 2**10, 8
@@ -24,17 +23,6 @@ _INLINE_BYTES = 64 * 2**10
 _NCCL_GRACE = timedelta(seconds=60)
 _OBJECT_TAG = 1
 FIRST_FREE_TAG = 2
-
-
-class RankLost(PerfkitError):
-    """Another rank died or does not answer."""
-
-
-def is_lost_contact(error: BaseException) -> bool:
-    if isinstance(error, RankLost | dist.DistBackendError | dist.DistNetworkError):
-        return True
-    signs = ("gloo/", "Connection closed by peer", "Connection reset by peer", "Timed out waiting")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
 class Wire:
@@ -78,7 +66,7 @@ class Wire:
     def lost(self, error: BaseException, peer: int | None = None) -> RankLost:
         peer = 1 - self.rank if self.size == 2 else peer
         other = "another rank" if peer is None else f"rank {peer}"
-        if "timed out" in str(error).lower() or "timeout" in str(error).lower():
+        if is_timeout(error):
             return RankLost(
                 f"Rank {self.rank} had no answer from {other} within the timeout of "
                 f"{self.timeout.total_seconds():g} s, so a rank is hung and the job ends. If a step can "

@@ -74,6 +74,7 @@ _HOST_LENGTHS = frozenset(
     ["_pack_padded_sequence", "_pad_packed_sequence", "tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu"]
 )
 _SHORT = 16
+_SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
 
 
 @functools.cache
@@ -100,6 +101,28 @@ def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
 def _share_memory(one: Tensor, other: Tensor) -> bool:
     bases = [tensor if base_of(tensor) is None else base_of(tensor) for tensor in (one, other)]
     return bases[0] is bases[1] or (one.device == other.device and is_alias_of(one, other))
+
+
+def _share_wrapped(target: Tensor, source: Tensor) -> None:
+    """Where a device's tensors wrap others, `target.data = source` by itself assigns no values."""
+    if type(target) is type(source) and hasattr(source, "__tensor_flatten__"):
+        for name in source.__tensor_flatten__()[0]:
+            setattr(target, name, getattr(source, name))
+
+
+def _seeds_at_roots(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The gradients that start a backward pass, such as `vjp`'s cotangents, each on its output's device."""
+    for name in ("grad_outputs", "grad_tensors", "gradient"):
+        if (seeds := kwargs.get(name)) is not None and args:
+            pairs = zip(
+                *([part] if isinstance(part, Tensor) else part for part in (args[0], seeds)), strict=False
+            )
+            moved = [
+                s.to(r.device) if isinstance(r, Tensor) and isinstance(s, Tensor) else s for r, s in pairs
+            ]
+            if isinstance(seeds, Tensor) or len(moved) == len(seeds):
+                return kwargs | {name: moved[0] if isinstance(seeds, Tensor) else tuple(moved)}
+    return kwargs
 
 
 class OperandMover(TorchFunctionMode):
@@ -152,10 +175,12 @@ class OperandMover(TorchFunctionMode):
         if func in _BACKWARD:
             # A plain call would switch the mode off for the user's code that backward runs.
             with self:
-                return redispatch_backward(func, types, args, kwargs)
+                return redispatch_backward(func, types, args, _seeds_at_roots(args, kwargs))
         operands = _tensors_among((*args, *kwargs.values()))
         mixed = len(operands) > 1 and len({operand.device for operand in operands}) > 1
         mixed = mixed or func is pack_padded_sequence  # A hook may have taken its lengths off the host.
+        if len(operands) == 2 and not mixed and func == _SET_DATA:
+            _share_wrapped(*operands)
         if not mixed and not self._twins:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]

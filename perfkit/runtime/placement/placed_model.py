@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.nn.utils import prune
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -56,6 +57,8 @@ class PlacedModel:
         if self._mover is None:
             self._mover = OperandMover().__enter__()
             self._patches.wrap(BackwardCFunction, "apply", _return_gradients_home)
+            self._patches.wrap(nn.utils, "parameters_to_vector", _joined_on_host)
+            self._patches.wrap(prune, "custom_from_mask", _mask_beside_weight)
         holders = Counter(id(tensor) for module in self.model.modules() for tensor in own_tensors(module))
         tied = {key for key, count in holders.items() if count > 1}
         self._mover.configure(_in_running_order(assignment), tied, others)
@@ -100,6 +103,17 @@ class _InputMover:
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model, such as a moving average, outlives the placement: its hooks do nothing.
         return _InputMover, ()
+
+
+def _joined_on_host(join: Callable[..., Tensor], parameters: Iterable[Tensor]) -> Tensor:
+    """torch refuses weights of several devices, which global pruning joins, and none may have the room."""
+    weights = list(parameters)
+    is_spread = len({weight.device for weight in weights}) > 1
+    return join([weight.cpu() for weight in weights] if is_spread else weights)
+
+
+def _mask_beside_weight(apply: Callable[..., Any], module: nn.Module, name: str, mask: Tensor) -> Any:
+    return apply(module, name, mask.to(getattr(module, name).device))
 
 
 def _return_gradients_home(backward: Callable[..., Any], node: Any, *gradients: Any) -> Any:

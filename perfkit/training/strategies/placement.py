@@ -20,11 +20,13 @@ from perfkit.runtime.placement.clipping import clip_by_norm
 from perfkit.runtime.placement.devices import CPU, can_autocast
 from perfkit.runtime.placement.placed_model import PlacedModel
 from perfkit.runtime.placement.weights import move_optimizer_state
-from perfkit.runtime.tensors import shapes_in
+from perfkit.runtime.tensors import shapes_in, storages_of
 from perfkit.training.checkpointing.growth import growth
 from perfkit.training.run_log import RunLog
 from perfkit.training.strategies.placement_log import log_plan, log_search
 from perfkit.training.strategies.placement_request import DeviceName, PlacementSource, read_request
+from perfkit.training.strategies.pruning import keep_rewinds_plain
+from perfkit.training.strategies.signals import DeferredSignals
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -66,6 +68,7 @@ class PlacementMixin(_Strategy):
         self._log: RunLog | None = None
         self._plan_is_logged = False
         self._patches = Patches()
+        self._signals: DeferredSignals | None = None
 
     @property
     def root_device(self) -> torch.device:
@@ -109,7 +112,8 @@ class PlacementMixin(_Strategy):
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         move_optimizer_state(self.optimizers)
-        self._log = RunLog(trainer)
+        self._log, self._signals = RunLog(trainer), self._signals or DeferredSignals(trainer)
+        keep_rewinds_plain(trainer, self._trainer_devices()[0], self._patches)
         plugin = self.precision_plugin
         if type(plugin).clip_grad_by_norm.__qualname__ == "Precision.clip_grad_by_norm":  # not the user's own
             self._patches.wrap(plugin, "clip_grad_by_norm", self._clip_by_norm)
@@ -256,16 +260,7 @@ class PlacementMixin(_Strategy):
         move_optimizer_state(self.optimizers)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """On the CPU, with a tied weight stored once."""
-        state = super().lightning_module_state_dict()
-        first_names: dict[int, str] = {}
-        for name, weight in self._module.named_parameters(remove_duplicate=False):
-            if isinstance(state.get(name), Tensor):
-                first = first_names.setdefault(id(weight), name)
-                state[name] = state[first].cpu()
-        for name, value in state.items():
-            state[name] = _on_cpu(value)
-        return state
+        return _on_cpu(super().lightning_module_state_dict())
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """No tensor of a checkpoint is on a device, so it loads on any machine."""
@@ -273,13 +268,15 @@ class PlacementMixin(_Strategy):
             from perfkit.training.strategies.placement_state import note_of
 
             checkpoint = checkpoint | note_of(self._searched[1], self._module.trainer)
-        portable = {key: part if key == "state_dict" else _on_cpu(part) for key, part in checkpoint.items()}
-        super().save_checkpoint(portable, filepath, storage_options)
+        super().save_checkpoint(_on_cpu(checkpoint), filepath, storage_options)
 
     def teardown(self) -> None:
         """Lightning's own would move a model that was refused, and replace parameters as it moves them."""
         placed, self._placed, self._assignment, self._resumed = self._placed, None, None, None
         self._patches.undo()
+        signals, self._signals = self._signals, None
+        if signals is not None:
+            signals.close()
         if placed is not None:
             placed.release(self.optimizers)
         if self.lightning_module is not None:
@@ -302,7 +299,19 @@ def _on(device: torch.device, data: Any) -> Any:
 
 
 def _on_cpu(data: Any) -> Any:
-    return apply_to_collection(data, Tensor, Tensor.cpu, allow_frozen=True)
+    """A tied weight is stored once, also in a callback's copy of the model."""
+    copies: dict[tuple[Any, ...], Tensor] = {}
+
+    def copy_of(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            return tensor.cpu()
+        storages = tuple(storages_of(tensor))
+        key = storages or id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        if key not in copies:
+            copies[key] = tensor.cpu()
+        return copies[key]
+
+    return apply_to_collection(data, Tensor, copy_of, allow_frozen=True)
 
 
 @runtime_checkable

@@ -6,9 +6,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
 from perfkit.training.strategies.layer_parallel.strategy import LayerParallelMixin, ReturnsPlan
+from perfkit.training.strategies.spawning import SavesInRanks
 
 
-class _Spawner(ReturnsPlan, _MultiProcessingLauncher):
+class _Spawner(ReturnsPlan, SavesInRanks, _MultiProcessingLauncher):
     pass
 
 

@@ -6,9 +6,10 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 
 from perfkit.training.strategies.layer_parallel.strategy import LayerParallelMixin, ReturnsPlan
+from perfkit.training.strategies.spawning import SavesInRanks
 
 
-class _Spawner(ReturnsPlan, _MultiProcessingLauncher):
+class _Spawner(ReturnsPlan, SavesInRanks, _MultiProcessingLauncher):
     pass
 
 

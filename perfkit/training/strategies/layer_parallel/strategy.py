@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -22,7 +23,8 @@ from perfkit.formats.parallel_plan import ParallelPlan, PlannedLayer
 from perfkit.patches import Patches
 from perfkit.runtime.parallel.choices import Choices
 from perfkit.runtime.parallel.gradients import BUCKET_BYTES
-from perfkit.runtime.parallel.groups import abort_device_groups, everyone
+from perfkit.runtime.parallel.groups import end_groups_after_failure, everyone
+from perfkit.runtime.parallel.meetings import from_everyone
 from perfkit.runtime.parallel.split_model import SplitModel
 from perfkit.runtime.parallel.weights import why_not_cut
 from perfkit.runtime.tensors import shapes_in
@@ -30,12 +32,11 @@ from perfkit.training.run_log import RunLog
 from perfkit.training.strategies.layer_parallel.request import PlanSource, check_trainable, read_request
 from perfkit.training.strategies.own_weights import unshare_weights
 from perfkit.training.strategies.parallel_log import log_plan
+from perfkit.training.strategies.pruning import keep_rewinds_plain
+from perfkit.training.strategies.recovery import RecoveryMixin
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
-    from pytorch_lightning.strategies import DDPStrategy as _Strategy
-else:
-    _Strategy = object
 
 CHECKPOINT_KEY = "perfkit_parallel_plan"
 
@@ -56,7 +57,7 @@ def _plan_in(text: str, source: str) -> ParallelPlan:
     return ParallelPlan.from_data(parse_json(text.encode(), source), source)
 
 
-class LayerParallelMixin(_Strategy):
+class LayerParallelMixin(RecoveryMixin):
     """Trains as DDP does, but splits each layer its own way over the ranks, with no change to the model.
 
     Args:
@@ -69,7 +70,6 @@ class LayerParallelMixin(_Strategy):
     """
 
     strategy_name = "layer_parallel"
-    _spawner: Any  # its package's launcher of "spawn" and "fork", with `ReturnsPlan`
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class LayerParallelMixin(_Strategy):
         self._split: SplitModel | None = None
         self._patches = Patches()
         self._log: RunLog | None = None
-        self._must_search = self._plan_is_logged = self._has_failed = False
+        self._must_search = self._plan_is_logged = False
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_split": None, "_patches": Patches(), "_log": None}
@@ -99,15 +99,11 @@ class LayerParallelMixin(_Strategy):
         assert self.lightning_module is not None
         return self.lightning_module
 
-    def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        if self._start_method != "popen":
-            self._launcher = self._spawner(self, start_method=self._start_method)
-
     def setup_distributed(self) -> None:
         unshare_weights(self.lightning_module, self._start_method)
         super().setup_distributed()
-        self._resumed, self._has_failed = None, False
+        self._resumed = None
+        self._watch_ranks(from_everyone(f"perfkit/{uuid.uuid4().hex}")[0])
 
     def setup(self, trainer: Trainer) -> None:
         self._layer_sync = None  # Statistics are shared anyway, and also on a CPU.
@@ -123,6 +119,7 @@ class LayerParallelMixin(_Strategy):
         self._split = SplitModel(model, lambda: self.optimizers, self._obstacle())
         self._split.choices = choices
         self._log, self._plan_is_logged = RunLog(trainer), False
+        keep_rewinds_plain(trainer, self.root_device, self._patches)
         # Callbacks' hooks come before a strategy's, and should find whole weights.
         self._patches.wrap(trainer.fit_loop, "on_advance_end", self._with_whole_weights)
         self._patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._with_whole_weights)
@@ -179,8 +176,8 @@ class LayerParallelMixin(_Strategy):
         if idle := sorted(name for name in named - acted if split.choices.modules[name] != home):
             warnings.warn(
                 f"The first step split nothing in {', '.join(map(repr, idle))}, so each rank runs it on its "
-                "own samples. It was not called, ran under no_grad or torch.utils.checkpoint, or has no "
-                "convolution, linear layer or pooling that takes such a split.",
+                "own samples. It was not called, ran under no_grad, torch.func or torch.utils.checkpoint, "
+                "or has no convolution, linear layer or pooling that takes such a split.",
                 PerfkitWarning,
                 stacklevel=2,
             )
@@ -219,10 +216,12 @@ class LayerParallelMixin(_Strategy):
 
     def _with_whole_weights(self, action: Callable[..., Any], *args: Any) -> Any:
         if self._split is not None:
+            self._wait_for_ranks()
             self._split.weights.join_all()
         return action(*args)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._check_nothing_is_lost()
         return self._with_whole_weights(super().lightning_module_state_dict)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -237,14 +236,19 @@ class LayerParallelMixin(_Strategy):
         stored = {} if self.plan is None else {CHECKPOINT_KEY: self.plan.to_json()}
         super().save_checkpoint(checkpoint | stored, filepath, storage_options)
 
-    def on_exception(self, exception: BaseException) -> None:
-        self._has_failed = True
+    def _holds_parts(self) -> bool:
+        return self._split is not None and bool(self._split.weights.shards)
+
+    def _end_groups(self) -> None:
+        end_groups_after_failure()
+
+    def _recover_weights(self, first_failed: int | None) -> bool:
+        return self._split is None or self._split.recover(first_failed)
 
     def teardown(self) -> None:
         split, self._split, self._log = self._split, None, None
         self._patches.undo()
+        self._stop_watching()
         if split is not None:
-            split.weights.release(after_failure=self._has_failed)
-            if self._has_failed:
-                abort_device_groups()
+            split.weights.release()
         super().teardown()

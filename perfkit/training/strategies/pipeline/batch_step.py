@@ -191,6 +191,8 @@ class BatchStep:
         graph = self._graphs.pop((stage, index), None)
         if graph is None or (parcel is None and stage < self._last):
             return None
+        if self._pipeline.trainer.fit_loop._skip_backward:  # SWA's last epoch only renews batch norm.
+            return None
         if parcel is not None:
             graph.take(parcel.tensors)
         if not whole:

@@ -9,17 +9,19 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from perfkit._torch.autograd import top_saved_tensor_hooks
+from perfkit._torch.autograd import in_func_transform, top_saved_tensor_hooks
 from perfkit._torch.dispatch import DispatchMode, OpOverload
 from perfkit._torch.distributed import COLLECTIVE_NAMESPACES
 from perfkit._torch.tensors import tree_map_only
+from perfkit._torch.transforms import running_transforms
 from perfkit.measure.trace_log import Stamp
+from perfkit.patches import Patches
 from perfkit.planning.pipeline.outline import Position
 from perfkit.runtime.pipeline.absent import Absent, tensors_among
 from perfkit.runtime.pipeline.backward import enter
@@ -28,6 +30,7 @@ from perfkit.runtime.pipeline.run import Args, Journal, Kwargs, Model, Run, in_c
 from perfkit.runtime.pipeline.skeleton import put_together, take_apart
 from perfkit.runtime.pipeline.weights import Weights
 from perfkit.runtime.recompute import ops
+from perfkit.runtime.saved_hooks import lift_for_transforms
 from perfkit.runtime.tensors import distinct_storages, storages_of, tensors_in
 
 _NO_END = 2**31
@@ -61,7 +64,7 @@ class Probe(Run):
             anchors = [
                 enter(aliases[key])
                 for key, tensor in {id(tensor): tensor for tensor in operands}.items()
-                if self.number_of(tensor) in self._differentiable
+                if self.number_of(tensor) in self._differentiable and not in_func_transform()
             ]
             if aliases:
                 args, kwargs = _with_aliases((args, kwargs), aliases)
@@ -80,6 +83,9 @@ class Probe(Run):
                 position.forward_ms += start.ms_until(end)
                 position.backward_ms += self._backward_ms(outputs, anchors, used)
             return self._without_graph(result, operands, aliases)
+
+    def admits_vmap(self) -> bool:
+        return True
 
     @contextmanager
     def watching(self, name: str, used: list[Tensor], operands: list[Tensor], inputs: Any) -> Iterator[None]:
@@ -114,7 +120,11 @@ class Probe(Run):
                     position.saved_bytes += storage.nbytes()
             return tensor.detach()
 
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        with ExitStack() as stack:
+            hooks, patches = torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor), Patches()
+            stack.enter_context(hooks)
+            stack.callback(patches.undo)
+            lift_for_transforms(hooks, patches)
             yield
 
     def _backward_ms(self, outputs: list[Tensor], anchors: list[Tensor], used: list[Tensor]) -> float:
@@ -196,6 +206,11 @@ class Inspection(Probe):
                 position.obstacle = position.obstacle or cause
         return result
 
+    def admits_vmap(self) -> bool:
+        cause = "torch.func.vmap runs layers between the model's blocks, which only the last stage can"
+        self._obstacles.insert(0, (len(self.positions) - 1, _NO_END, cause))
+        return True
+
     def _begin_position(self, name: str, unit: nn.Module, operands: list[Tensor]) -> None:
         super()._begin_position(name, unit, operands)
         at = len(self.positions) - 1
@@ -257,6 +272,8 @@ class Inspection(Probe):
             f"{maker} passes a tensor to {reader} through an attribute, a hook or a shared object, and only "
             "what modules return can cross a cut"
         )
+        if transforms := running_transforms():
+            cause = f"torch.func.{transforms[0]} takes a result of {maker}, so both must be in one stage"
         # Only a stage that has executed the maker can get past glue that reads it.
         self._obstacles.append((made_at, at if self._event_name.endswith("()") else _NO_END, cause))
 

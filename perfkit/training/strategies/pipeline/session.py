@@ -19,20 +19,26 @@ from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.sizes import format_size
 from perfkit.patches import Patches
 from perfkit.planning.pipeline.outline import Layout, Split
+from perfkit.runtime.control_group import ControlGroup
+from perfkit.runtime.lost_weights import refuse_saving
+from perfkit.runtime.pipeline.absent import is_absent
 from perfkit.runtime.pipeline.collectives import guard_collectives
 from perfkit.runtime.pipeline.microbatches import Microbatch, sliced, split_by
 from perfkit.runtime.pipeline.randomness import Randomness
 from perfkit.runtime.pipeline.run import Model
 from perfkit.runtime.pipeline.stage import Stages
+from perfkit.runtime.pipeline.state_dicts import StateDicts
 from perfkit.runtime.pipeline.units import find_units, glue_modules, intercepted, is_metric
 from perfkit.runtime.pipeline.weights import Weights
 from perfkit.runtime.pipeline.wire import Wire
 from perfkit.runtime.tensors import shapes_in
 from perfkit.training.batches import evident_batch_size
 from perfkit.training.run_log import RunLog
+from perfkit.training.strategies.lightning_classes import overrides
 from perfkit.training.strategies.pipeline import cautions, survey
 from perfkit.training.strategies.pipeline.batch_step import BatchStep, Report
 from perfkit.training.strategies.pipeline.gradients import Gradients, clip_values, global_norm
+from perfkit.training.strategies.pipeline.hooks import serve_hooks
 from perfkit.training.strategies.pipeline.logs import replay_logs
 from perfkit.training.strategies.pipeline.request import Request, check_loader, compiled_whole
 from perfkit.training.strategies.placement_log import log_plan
@@ -57,9 +63,9 @@ class StepTimes(NamedTuple):
 class Pipeline:
     """Until the first batch the model stays as it is. Then it is shared out, and split once it trains."""
 
-    def __init__(self, strategy: Any, request: Request, wire: Wire) -> None:
+    def __init__(self, strategy: Any, request: Request, wire: Wire, control: ControlGroup) -> None:
         self.module, self.trainer = strategy.lightning_module, strategy.lightning_module.trainer
-        self.request, self.wire, self._strategy = request, wire, strategy
+        self.request, self.wire, self.control, self._strategy = request, wire, control, strategy
         self.processes_here = max(1, strategy.num_processes)
         self.weights, self.randomness = Weights(self.module, wire), Randomness(wire.device)
         self.split: Split | None = None
@@ -73,6 +79,12 @@ class Pipeline:
         self._did_extra_work = False
         self._said: set[str] = set()
         self._until_the_end = ExitStack()
+        self.state_dicts = StateDicts(self.weights, control, lambda: self.holds_parts)
+        self._until_the_end.callback(self.state_dicts.close)
+
+    @property
+    def holds_parts(self) -> bool:
+        return self.is_shared_out or self.weights.may_not_be_whole
 
     def prepare(self) -> None:
         """Once the model is built."""
@@ -90,6 +102,8 @@ class Pipeline:
         self.log = RunLog(self.trainer)
         patches = Patches()
         self._until_the_end.callback(patches.undo)
+        self.state_dicts.add_hooks()
+        serve_hooks(self, patches)
         guard_collectives(patches, lambda: self.weights.is_in_step and not self.wire.is_talking)
         wrap_total_norm(patches, self._total_norm)
         patches.wrap(torch.nn.utils, "clip_grad_value_", clip_values)
@@ -107,12 +121,23 @@ class Pipeline:
             return local_norm(*args, **kwargs)
         return global_norm(self.weights, local_norm, *args, **kwargs)
 
-    def close(self, together: bool) -> None:
-        """Where all ranks are here, each gets the whole model back."""
+    def reconnect(self) -> bool:
+        """Collective, after a failure. False if that has cut a move of the weights short."""
+        self.wire = self.weights.wire = Wire(self.wire.device, self.request.timeout)
+        own = self.is_shared_out, [weight.holders for weight in self.weights]
+        shared_out, holders = zip(*self.wire.everyones(own), strict=True)
+        self.is_shared_out, self.weights.buffers_agree = any(shared_out), False
+        return all(theirs == holders[0] for theirs in holders)
+
+    def close(self, is_lost: bool) -> None:
+        """Unless weights are lost, each rank gets the whole model back."""
         self._until_the_end.close()
-        if together and (self.is_shared_out or self.weights.may_not_be_whole):
-            self.weights.make_whole()
-        self.weights.is_open = False
+        try:
+            if self.holds_parts and not is_lost:
+                self.weights.make_whole()
+        finally:
+            self.weights.is_open = False
+            refuse_saving(self.module, is_absent)
 
     def caution(self, message: str) -> None:
         topic = cautions.COUPLED if message == cautions.TOKENS else message
@@ -369,12 +394,6 @@ class Pipeline:
 
     def _overrides(self, hook: str) -> bool:
         return overrides(type(self.module), hook)
-
-
-def overrides(kind: type, hook: str) -> bool:
-    """Whether the hook is defined outside Lightning."""
-    owner = next(base for base in kind.__mro__ if hook in vars(base))
-    return owner.__module__.partition(".")[0] not in ("lightning", "pytorch_lightning")
 
 
 def _mean_loss(output: Any) -> torch.Tensor:

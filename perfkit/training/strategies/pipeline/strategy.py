@@ -22,22 +22,23 @@ from perfkit.runtime.pipeline import building
 from perfkit.runtime.pipeline.microbatches import Splitter
 from perfkit.runtime.pipeline.randomness import Randomness
 from perfkit.runtime.pipeline.skeleton import CPU
-from perfkit.runtime.pipeline.wire import RankLost, Wire, is_lost_contact
+from perfkit.runtime.pipeline.wire import Wire
+from perfkit.runtime.process_groups import RankLost, is_lost_contact
+from perfkit.training.strategies.lightning_classes import overrides
 from perfkit.training.strategies.own_weights import unshare_weights
 from perfkit.training.strategies.pipeline import checkpoints, request
-from perfkit.training.strategies.pipeline.session import Pipeline, overrides
+from perfkit.training.strategies.pipeline.hooks import check_callbacks
+from perfkit.training.strategies.pipeline.session import Pipeline
 from perfkit.training.strategies.pipeline.watchdog import Watchdog
+from perfkit.training.strategies.recovery import RecoveryMixin
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
-    from pytorch_lightning.strategies import DDPStrategy as _Strategy
-else:
-    _Strategy = object
 
 _CHILDRENS_LAST_WORDS_S = 2.0
 
 
-class PipelineMixin(_Strategy):
+class PipelineMixin(RecoveryMixin):
     """Trains one model in stages over the ranks, with no change to the model. It starts as DDP does.
 
     Args:
@@ -78,7 +79,6 @@ class PipelineMixin(_Strategy):
         self._watchdog: Watchdog | None = None
         self._until_the_end: ExitStack | None = None
         self._uninitialised: list[str] = []
-        self._is_together = True
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"pipeline": None, "_watchdog": None, "_until_the_end": None}
@@ -95,15 +95,18 @@ class PipelineMixin(_Strategy):
     # Setting up.
 
     def setup_environment(self) -> None:
+        check_callbacks(self.lightning_module and self.lightning_module.trainer)
         unshare_weights(self.lightning_module, self._start_method)
         # DDP seeds anew, so the loader would shuffle otherwise than in one process. A spawned rank needs it.
         with Randomness(self.root_device).forked() if self._start_method == "popen" else ExitStack():
             super().setup_environment()
         wire = Wire(self.root_device, self._request.timeout)
-        self.pipeline, self._is_together, self._uninitialised = Pipeline(self, self._request, wire), True, []
+        name = wire.broadcast(f"perfkit/{uuid.uuid4().hex}", 0)
+        control = self._watch_ranks(f"{name}/control")
+        self.pipeline, self._uninitialised = Pipeline(self, self._request, wire, control), []
         self._until_the_end = stack = ExitStack()
+        stack.callback(self._stop_watching)
         if wire.size > 1:
-            name = wire.broadcast(f"perfkit/{uuid.uuid4().hex}", 0)
             self._watchdog = Watchdog(name, wire.rank, wire.size, self._end_children)
         # The sampler that Lightning would put in shuffles, whatever the user's loader does.
         connector = self.pipeline.trainer._accelerator_connector
@@ -208,15 +211,21 @@ class PipelineMixin(_Strategy):
     # Checkpoints are those of the plain model.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._check_nothing_is_lost()
         pipeline = self.pipeline
-        if pipeline is None or not (pipeline.is_shared_out or pipeline.weights.may_not_be_whole):
+        if pipeline is None or not pipeline.holds_parts:
             return super().lightning_module_state_dict()
-        with pipeline.weights.whole_on_rank_0():
+        if pipeline.weights.is_lending:  # Each weight comes as it is read.
+            return checkpoints.on_host(super().lightning_module_state_dict())
+        pipeline.state_dicts.serve()
+        with pipeline.state_dicts.off(), pipeline.weights.whole_on_rank_0():
             state = super().lightning_module_state_dict()
             return checkpoints.on_host(state) if self.is_global_zero else state
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         state = super().optimizer_state(optimizer)
+        if self._is_alone:
+            return state
         if self.pipeline is not None:
             return checkpoints.whole_state(state, self.pipeline.wire, self.pipeline.weights.on_host)
         if not torch.distributed.is_initialized():
@@ -249,23 +258,42 @@ class PipelineMixin(_Strategy):
         own = None if self.pipeline is None else self.pipeline.weights.own()
         checkpoints.load_own_state(self.optimizers, checkpoint["optimizer_states"], own)
 
+    # A hook may wait here for a rank that first needs this one's weights.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self.pipeline is not None:
+            self.pipeline.state_dicts.serve()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if self.pipeline is not None:
+            self.pipeline.state_dicts.serve()
+        return super().broadcast(obj, src)
+
     # Ending.
 
+    def _holds_parts(self) -> bool:
+        return self.world_size > 1 and self._active.holds_parts
+
+    def _end_groups(self) -> None:
+        self._active.wire.close(after_failure=True)
+
+    def _recover_weights(self, first_failed: int | None) -> bool:
+        return not self._holds_parts() if first_failed is None else self._active.reconnect()
+
     def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
         pipeline, is_lost = self.pipeline, is_lost_contact(exception)
-        if pipeline is None or self._watchdog is None:
+        if pipeline is None or self._watchdog is None or not self._is_alone:
             return
         if is_lost:
             explained = exception if isinstance(exception, RankLost) else pipeline.wire.lost(exception)
             logging.getLogger("perfkit").error("%s", explained)  # Lightning may kill this process any moment.
             if explained is not exception:
                 exception.add_note(str(explained))
-        self._is_together = self._watchdog.all_fail_too(exception, may_meet=not is_lost)
+        self._watchdog.tell(exception)
         if is_lost:
             self._end_children()
-        elif self._is_together:  # Messages may be left in the old groups.
-            pipeline.wire.close(after_failure=True)
-            pipeline.wire = pipeline.weights.wire = Wire(self.root_device, self._request.timeout)
 
     def _end_children(self) -> None:
         for child in getattr(self.launcher, "procs", ()):
@@ -282,8 +310,8 @@ class PipelineMixin(_Strategy):
             if watchdog is not None:
                 stack.callback(watchdog.stop)
             if pipeline is not None:
-                stack.callback(pipeline.wire.close, after_failure=not self._is_together)
-                pipeline.close(self._is_together)
+                stack.callback(pipeline.wire.close, after_failure=self._is_alone)
+                pipeline.close(self._weights_are_lost)
         self._layer_sync = None  # It was never applied: there is one copy of the model.
         super().teardown()
 

@@ -48,6 +48,10 @@ class Watchdog:
             self._end_children()
             os._exit(1)
 
+    def tell(self, error: BaseException) -> None:
+        """Has the other ranks end, without waiting for them."""
+        self.all_fail_too(error, may_meet=False)
+
     def all_fail_too(self, error: BaseException, may_meet: bool) -> bool:
         """Tells the others. True, on all ranks or none, if each of them comes here within a few seconds."""
         self.stop()
