@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from perfkit._torch.autograd import top_saved_tensor_hooks, wrap_backward
+from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.dispatch import DispatchMode, OpOverload, TransparentMode, dispatch_modes
 from perfkit.patches import Patches
 from perfkit.runtime.recompute import ops, raw_access, transparency
 from perfkit.runtime.recompute.tape import Tape
+from perfkit.runtime.saved_hooks import lift_for_transforms
 
 
 class _RecordingMode(TransparentMode):
@@ -78,7 +79,7 @@ class Recording:
         self._installed.enter_context(raw_access.watched())
         self._installed.enter_context(transparency.mended(self._mends, unseen, self.mends_used))
         wrap_backward(patches, self._run_backward)
-        patches.wrap(torch.autograd.graph, "disable_saved_tensors_hooks", self._without_hooks)
+        lift_for_transforms(self._hooks, patches)
         self._switch(on=True)
 
     def stop(self) -> None:
@@ -103,17 +104,6 @@ class Recording:
         elif not on and self._on is not None:
             stack, self._on = self._on, None
             stack.close()
-
-    @contextmanager
-    def _without_hooks(self, disable: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
-        """`torch.func` refuses to run under saved-tensor hooks, so what it saves is kept."""
-        top = top_saved_tensor_hooks()
-        with ExitStack() as stack:
-            if top is not None and top[0] is self._hooks.pack_hook:
-                self._hooks.__exit__()
-                stack.callback(self._hooks.__enter__)
-            stack.enter_context(disable(*args, **kwargs))
-            yield
 
     def _run_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or self._on is None:

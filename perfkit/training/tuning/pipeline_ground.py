@@ -9,7 +9,7 @@ from typing import Any
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.placement_plan import PlacementPlan
-from perfkit.runtime.pipeline.wire import is_lost_contact
+from perfkit.runtime.process_groups import is_lost_contact
 from perfkit.tracking.store import brief
 from perfkit.training.strategies.pipeline.watchdog import Watchdog
 from perfkit.training.tuning.ground import Ground, Item
