@@ -23,7 +23,7 @@ from perfkit.measure.saved_tensors import nodes_under
 from perfkit.measure.trace_log import OpEntry, ReplayEntry, Stamp, TraceLog, Trial, ValueEntry, weights_of
 from perfkit.measure.trace_to_graph import build_graph
 from perfkit.runtime.random_state import without_cudnn_dropout
-from perfkit.runtime.recompute import exposure, transparency
+from perfkit.runtime.recompute import exposure
 from perfkit.runtime.recompute.checked import CheckedTape, Findings, Output
 from perfkit.runtime.recompute.frugal import FrugalRule
 from perfkit.runtime.recompute.ops import Args, Kwargs, OpInfo, operands, outputs_of
@@ -46,7 +46,7 @@ def _trace_once(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> Ste
     with without_cudnn_dropout(model), untouched(model, batch), torch.enable_grad():
         meter = MemoryMeter(model, batch=batch)
         tape = TracingTape(model, batch, meter, Findings(), FrugalRule(math.inf, share=0.5))
-        recording = Recording(tape, transparency.ALL_MENDS)
+        recording = Recording(tape)
         try:
             meter.start()
             recording.start()

@@ -113,3 +113,38 @@ def test_a_backward_hook_may_begin_to_edit_a_weight_through_data():
     planned = train(Shrinking, rows(5), ActivationCheckpointing("min"))
     assert_same_training(planned, train(Shrinking, rows(5)))
     assert any(key.endswith("addmm#0") for key in planned.callback.plan.recompute)
+
+
+@pytest.mark.parametrize("height", [1, 1024])
+def test_an_array_from_before_the_step_may_begin_to_be_edited(height):
+    class Shifted(Edited):
+        def __init__(self):
+            super().__init__(self.shift, 0)
+            self.array, self.batch_idx = np.ones((height, WIDTH), "float32"), 0
+            self.shifts = torch.from_numpy(self.array)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.batch_idx = batch_idx
+
+        def shift(self, hidden):
+            return (hidden + self.shifts).sin()
+
+        def on_before_backward(self, loss):
+            self.array += self.batch_idx >= 3
+
+    plain, planned = (
+        train(Shifted, rows(5)),
+        train(Shifted, rows(5), ActivationCheckpointing("min")),
+    )
+    assert_same_training(planned, plain)
+    assert planned.activations[-1] < 0.85 * plain.activations[-1]
+
+
+def test_an_op_that_a_mode_changes_may_begin_late():
+    constant = torch.randn(1, WIDTH, 3)
+
+    def broadcast(hidden):
+        return hidden.sin() + (hidden.view(-1, 2, WIDTH) @ constant).view(-1, 3).sum(1, keepdim=True)
+
+    batches, make = rows(5, 256), lambda: Edited(broadcast, 3)
+    assert_same_training(train(make, batches, ActivationCheckpointing("min")), train(make, batches))

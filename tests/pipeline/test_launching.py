@@ -50,7 +50,10 @@ def trained(**options):
 def started_by_lightning(start_method):
     for name in ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
-    return trained(strategy=perfkit.PipelineStrategy(CUT, start_method=start_method), devices=2)
+    strategy = perfkit.PipelineStrategy(CUT, start_method=start_method)
+    result = trained(strategy=strategy, devices=2)
+    assert strategy.plan is not None
+    return result
 
 
 @pytest.mark.parametrize("start_method", ["fork", "forkserver"])

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from perfkit.runtime.recompute import transparency, values
+from perfkit.runtime.recompute import values
 from perfkit.runtime.recompute.checked import CheckedTape, Findings
 from perfkit.runtime.recompute.frugal import FrugalRule
 from perfkit.runtime.recompute.recording import Recording
@@ -17,7 +17,7 @@ NO_MODULES = nn.Module()
 
 @contextmanager
 def recording(tape):
-    active = Recording(tape, transparency.ALL_MENDS)
+    active = Recording(tape)
     active.start()
     try:
         yield active

@@ -108,7 +108,7 @@ def changed_ops():
                     (sample, outputs_and_gradients(op.op, sample, gradients, contextlib.nullcontext))
                 )
         compared += len(plain)
-        with transparency.mended(transparency.ALL_MENDS, unseen, set()):  # once, for all of the samples
+        with transparency.mended(transparency.ALL_MENDS, unseen):  # once, for all of the samples
             differing = [
                 (sample, expected)
                 for sample, expected in plain

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -46,7 +46,7 @@ class _RecordingMode(TransparentMode):
 @contextmanager
 def ready_for_any_step() -> Iterator[None]:
     """For a whole fit, since a step may begin to use a rare op or raw memory at any time."""
-    with transparency.mended(transparency.RARE_OPS, unseen, set()), raw_access.watched():
+    with transparency.mended(transparency.RARE_OPS, unseen), raw_access.watched():
         yield
 
 
@@ -59,10 +59,8 @@ def with_forwards_kernels() -> AbstractContextManager[Any]:
 class Recording:
     """Active from `start` to `stop`, except while switched off and in any backward pass."""
 
-    def __init__(self, tape: Tape, mends: Collection[str] = ()) -> None:
+    def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.mends_used: set[str] = set()
-        self._mends = mends
         self._mode = _RecordingMode(tape)
         # At a graph break, Dynamo would try to compile the hooks.
         self._hooks = torch.autograd.graph.saved_tensors_hooks(
@@ -77,7 +75,7 @@ class Recording:
         self._installed.callback(self.tape.close)
         self._installed.callback(patches.undo)
         self._installed.enter_context(raw_access.watched())
-        self._installed.enter_context(transparency.mended(self._mends, unseen, self.mends_used))
+        self._installed.enter_context(transparency.mended(transparency.ALL_MENDS, unseen))
         wrap_backward(patches, self._run_backward)
         lift_for_transforms(self._hooks, patches)
         self._switch(on=True)

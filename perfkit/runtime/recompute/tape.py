@@ -227,6 +227,8 @@ class Tape:
         storage = inner.untyped_storage()
         if self._exposed and id(storage) in self._exposed:
             raise Unrecordable
+        if not storage.resizable() and _may_be_an_arrays(tensor, storage):
+            raise Unrecordable
         value = self._value_of(tensor, storage)
         if value.recipe is None and value.is_original:
             return Source(value, tensor, inner, self._witness_of_kept(value, tensor))
@@ -352,6 +354,11 @@ def witness_in_handler(tensor: Tensor) -> Callable[[], Tensor]:
 def could_be_small_state(tensor: Tensor, storage: UntypedStorage) -> bool:
     """Such state changes in ways that nothing reports, such as `.data` in a hook, and is cheap to copy."""
     return storage.nbytes() <= SNAPSHOT_BYTES and not tensor.requires_grad and not is_weight(tensor)
+
+
+def _may_be_an_arrays(tensor: Tensor, storage: UntypedStorage) -> bool:
+    """Of a fixed-size storage. Small state is copied, and loaded weights and shared batches are no arrays."""
+    return storage.nbytes() > SNAPSHOT_BYTES and not is_weight(tensor) and not storage.is_shared()
 
 
 def _modified_in_place(shape: torch.Size, version: int, expected: int) -> RuntimeError:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,24 +40,15 @@ _installed: set[str] = set()
 
 
 @contextmanager
-def mended(
-    names: Collection[str], unseen: Callable[[], AbstractContextManager[Any]], used: set[str]
-) -> Iterator[None]:
-    """Runs the named ops `unseen` by the mode where it would matter, and adds those to `used`."""
+def mended(names: Collection[str], unseen: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Runs the named ops `unseen` by the mode where it would matter."""
 
     def composite(name: str, *args: Any, **kwargs: Any) -> Any:
         op = dispatch.aten_op(name)
         if torch.compiler.is_compiling():
             return op.decompose(*args, **kwargs)
-        with ExitStack() as stack:
-            if _OTHER_KERNEL_WHEN[name](*args, **kwargs):
-                used.add(name)
-                stack.enter_context(unseen())
+        with unseen() if _OTHER_KERNEL_WHEN[name](*args, **kwargs) else nullcontext():
             return dispatch.run_composite(op, *args, **kwargs)
-
-    def noted_and_unseen(name: str) -> AbstractContextManager[Any]:
-        used.add(name)
-        return unseen()
 
     names = set(names) - _installed
     if not names:
@@ -69,7 +60,7 @@ def mended(
                 for backend in ("AutogradCPU", "AutogradCUDA"):
                     library.impl(name, functools.partial(composite, name), backend)
             else:
-                dispatch.wrap_under_autocast(library, name, functools.partial(noted_and_unseen, name))
+                dispatch.wrap_under_autocast(library, name, unseen)
         _installed.update(names)
         try:
             yield

@@ -25,7 +25,6 @@ from perfkit.measure.memory import Ledger, MemoryMeter, bytes_by_device
 from perfkit.measure.trace_to_graph import build_graph
 from perfkit.measure.tracer import TracingTape
 from perfkit.planning.checkpoint.planner import Planner, Solution
-from perfkit.runtime.recompute import transparency
 from perfkit.runtime.recompute.checked import CheckedTape
 from perfkit.runtime.recompute.frugal import FrugalRule
 from perfkit.runtime.recompute.tape import Tape
@@ -132,11 +131,11 @@ class Controller:
         if known.search_steps or not is_checked:
             tape = CheckedTape(known.paths, known.findings, choice.wanted)
             meter = self._meter(batch, self.setting.can_measure)
-            return Step(tape, meter, transparency.ALL_MENDS, self.compiler)
+            return Step(tape, meter, self.compiler)
         self.is_planning = False
         if choice.decisions is None:
             choice.decisions = self.known.findings.decisions(choice.wanted)
-        return Step(Tape(self.known.paths, choice.decisions), mends=self.known.mends, compiler=self.compiler)
+        return Step(Tape(self.known.paths, choice.decisions), compiler=self.compiler)
 
     def room_for(self, batch: Any) -> Room:
         setting = self.setting
@@ -153,7 +152,7 @@ class Controller:
         meter = MemoryMeter(model, setting.optimizers(), batch)
         rule = FrugalRule(room.tightest(), 0.0 if self.budget.least else self.budget.share or 1.0)
         tape = TracingTape(model, batch, meter, self.known.findings, choice.wanted if choice else rule)
-        return Step(tape, meter if setting.can_measure else None, transparency.ALL_MENDS, self.compiler)
+        return Step(tape, meter if setting.can_measure else None, self.compiler)
 
     def _meter(self, batch: Any, wanted: bool) -> MemoryMeter | None:
         return MemoryMeter(self.setting.model, self.setting.optimizers(), batch) if wanted else None
@@ -174,7 +173,6 @@ class Controller:
             if not is_search:
                 self._watch_growth(step)
             return
-        self.known.mends |= step.recording.mends_used
         if isinstance(tape, CheckedTape):
             if isinstance(tape, TracingTape) or self.known.planner is None:
                 self.known.saved_elements = max(self.known.saved_elements, tape.saved_elements)

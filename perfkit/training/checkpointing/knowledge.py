@@ -37,7 +37,6 @@ class Knowledge:
         self.paths = ModulePaths(model)
         self.findings = Findings()
         self.shortcut_costs: dict[Output, ShortcutCost] = {}
-        self.mends: set[str] = set()
         self.choice: Choice | None = None
         self.fallbacks: list[Choice] = []  # the curve, for batches that the plan is not known to fit
         self.measured_shapes: set[int] = set()  # hashes of those that cuDNN has searched kernels for

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch.optim import Optimizer
@@ -19,11 +19,10 @@ class Step:
         self,
         tape: Tape | None = None,
         meter: MemoryMeter | None = None,
-        mends: Collection[str] = (),
         compiler: float | None = None,
     ) -> None:
         self.tape = tape
-        self.recording = None if tape is None else Recording(tape, mends)
+        self.recording = None if tape is None else Recording(tape)
         self.ledger: Ledger | None = None
         self.unreported: set[str] = set()  # devices whose allocations could not be seen
         self._meter, self._compiler = meter, compiler

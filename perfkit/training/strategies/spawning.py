@@ -15,11 +15,11 @@ from typing import Any
 from perfkit.patches import Patches
 from perfkit.training.strategies.signals import sigterm_exception
 
-_KEY = "perfkit_received_sigterm"
+_KEY = "perfkit_results"
 
 
 class SavesInRanks:
-    """For a package's `_MultiProcessingLauncher`."""
+    """For a package's `_MultiProcessingLauncher`. It also brings `strategy.plan` back from rank 0."""
 
     def launch(
         self: Any, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any
@@ -46,11 +46,11 @@ class SavesInRanks:
         super()._wrapping_function(index, trainer, functools.partial(_in_rank, trainer, function), *rest)  # type: ignore[misc]
 
     def get_extra_results(self, trainer: Any) -> dict[str, Any]:
-        return super().get_extra_results(trainer) | {_KEY: trainer.received_sigterm}  # type: ignore[misc]
+        return super().get_extra_results(trainer) | {_KEY: (trainer.received_sigterm, trainer.strategy.plan)}  # type: ignore[misc]
 
     def update_main_process_results(self, trainer: Any, extra: dict[str, Any]) -> None:
         super().update_main_process_results(trainer, extra)  # type: ignore[misc]
-        trainer._signal_connector.received_sigterm = extra[_KEY]
+        trainer._signal_connector.received_sigterm, trainer.strategy.plan = extra[_KEY]
 
 
 class _Forwarding:

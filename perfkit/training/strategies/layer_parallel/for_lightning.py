@@ -5,11 +5,11 @@ from __future__ import annotations
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
-from perfkit.training.strategies.layer_parallel.strategy import LayerParallelMixin, ReturnsPlan
+from perfkit.training.strategies.layer_parallel.strategy import LayerParallelMixin
 from perfkit.training.strategies.spawning import SavesInRanks
 
 
-class _Spawner(ReturnsPlan, SavesInRanks, _MultiProcessingLauncher):
+class _Spawner(SavesInRanks, _MultiProcessingLauncher):
     pass
 
 

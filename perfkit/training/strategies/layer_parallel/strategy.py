@@ -41,18 +41,6 @@ if TYPE_CHECKING:
 CHECKPOINT_KEY = "perfkit_parallel_plan"
 
 
-class ReturnsPlan:
-    """Has a launcher bring `strategy.plan` back from rank 0 to the process that started the ranks."""
-
-    def get_extra_results(self, trainer: Any) -> dict[str, Any]:
-        plan = trainer.strategy.plan
-        return super().get_extra_results(trainer) | {CHECKPOINT_KEY: plan and plan.to_json()}  # type: ignore[misc]
-
-    def update_main_process_results(self, trainer: Any, extra: dict[str, Any]) -> None:
-        super().update_main_process_results(trainer, extra)  # type: ignore[misc]
-        trainer.strategy.plan = extra[CHECKPOINT_KEY] and _plan_in(extra[CHECKPOINT_KEY], "Rank 0's plan")
-
-
 def _plan_in(text: str, source: str) -> ParallelPlan:
     return ParallelPlan.from_data(parse_json(text.encode(), source), source)
 
