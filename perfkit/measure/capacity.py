@@ -70,7 +70,8 @@ def unfragmented_heap() -> AbstractContextManager[None]:
 
     Holes in its heap count against that limit, and can double what a step seems to need.
     """
-    return nullcontext() if _rlimit_room() >= psutil.virtual_memory().available else tensors_mapped_apart()
+    room = _rlimit_room()
+    return nullcontext() if room >= psutil.virtual_memory().available else tensors_mapped_apart(room)
 
 
 def _cgroup_room() -> float:

@@ -40,15 +40,16 @@ def free_heap_bytes() -> int:
 
 
 @contextmanager
-def tensors_mapped_apart() -> Iterator[None]:
+def tensors_mapped_apart(room: float) -> Iterator[None]:
     """Lowers the threshold meanwhile. glibc cannot be asked for it, so the one to put back is measured."""
     if not _glibc():
         yield
         return
-    # Unless the user has fixed the threshold, this moves it to the end of glibc's own adjustment.
-    _is_mapped(_HIGHEST - 2 * _PAGE)
-    sizes = range(0, _HIGHEST, _PAGE)
-    threshold = _PAGE * bisect.bisect_left(sizes, True, lo=_LOWEST // _PAGE, key=_is_mapped)
+    # Measuring can leave a hole of the size that it tries, so it tries no more than a little of the room.
+    sizes = range(0, int(min(_HIGHEST - _PAGE, max(room / 32, 2 * _LOWEST))), _PAGE)
+    _is_mapped(sizes[-1])  # Unless the user has fixed the threshold, glibc now raises it above these sizes.
+    found = bisect.bisect_left(sizes, True, lo=_LOWEST // _PAGE, key=_is_mapped)
+    threshold = sizes[found] if found < len(sizes) else _HIGHEST
     if threshold > _LOWEST:
         _glibc().mallopt(_M_MMAP_THRESHOLD, _LOWEST)
     try:

@@ -72,6 +72,7 @@ def with_callback():
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # OpenMP hangs in a forked child.
     torch.backends.mkldnn.enabled = False  # Lightning does not know its way of saying that memory ran out.
     trains(8, ActivationCheckpointing(0.5))  # Loads what is loaded lazily.
     size, trained = under_the_limit(tuned_then_trained, with_callback)

@@ -49,7 +49,7 @@ def test_ctrl_c_in_a_measured_step_leaves_nothing_on(request):
 
 THRESHOLD = """
 from perfkit.measure import heap
-with heap.tensors_mapped_apart():
+with heap.tensors_mapped_apart(room=2**30):
     assert heap._is_mapped(2**18)
 print(*(heap._is_mapped(size * 2**20) for size in (1, 3, 30)))
 """
