@@ -135,7 +135,7 @@ def test_saved_results_are_reported_again(bench):
         (["c.json", "--svg", "."], "is a folder"),
         (["c.json", "--output", "list.json", "--restart"], "left as it is"),
         (["c.json", "--layer", "lstn"], "'lstm'"),
-        (["c.json", "--tracking-uri", "file:runs"], "file store"),
+        (["c.json", "--tracking-uri", "nowhere:runs"], "nowhere"),
         (["done.json", "--runs", "3"], "holds results"),
     ],
 )

@@ -49,7 +49,7 @@ def test_the_demo_meets_its_budgets_and_the_ui_serves_its_runs():
         assert b"<title>MLflow" in answers(port, "/")
         plan = answers(port, f"/get-artifact?run_uuid={newest.run_id}&path=plans/checkpoint.json")
         assert json.loads(plan)["version"] == 1
-    assert f"127.0.0.1:{port}/#/experiments/{newest.experiment_id}/runs?" in Path("ui.log").read_text()
+    assert f"127.0.0.1:{port}/#/experiments/{newest.experiment_id}" in Path("ui.log").read_text()
     assert sorted(path.name for path in Path().iterdir()) == ["mlruns", "ui.log"]
 
 

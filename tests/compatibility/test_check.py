@@ -39,9 +39,11 @@ def python(*arguments, **options):
 
 @pytest.mark.slow
 def test_every_check_passes_or_says_why_it_is_skipped(without_mlflow):
-    report = json.loads(
-        python("-m", "perfkit", "check", "--json", env=without_mlflow | {"SLURM_NTASKS": "4"})
-    )
+    command, variables = [sys.executable, "-m", "perfkit", "check", "--json"], {"SLURM_NTASKS": "4"}
+    done = subprocess.run(command, env=without_mlflow | variables, stdout=subprocess.PIPE, text=True)
+    report = json.loads(done.stdout)
+    assert [check for check in report["checks"] if check["status"] == "failed"] == []
+    assert done.returncode == 0
     passed = " ".join(check["name"] for check in report["checks"] if check["status"] == "passed")
     features = ["StepProfiler", "ActivationCheckpointing", "PlacementStrategy", "benchmark"]
     features += [name for name in ("PipelineStrategy", "LayerParallelStrategy") if not why_too_old(name)]

@@ -34,7 +34,7 @@ def is_refused(strategy, name, place):
 def test_it_works_or_is_refused_by_name(strategy, name, place):
     outcomes = launch[strategy, name, place]
     if is_refused(strategy, name, place):
-        assert all(f"torch.func.{name}" in message for message, _ in outcomes)
+        assert all(f"torch.func.{name}" in message for message, _ in outcomes), outcomes[0][0]
     else:
         transforms.assert_plain(name, place, *outcomes)
 

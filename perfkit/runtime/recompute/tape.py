@@ -357,8 +357,9 @@ def could_be_small_state(tensor: Tensor, storage: UntypedStorage) -> bool:
 
 
 def _may_be_an_arrays(tensor: Tensor, storage: UntypedStorage) -> bool:
-    """Of a fixed-size storage. Small state is copied, and loaded weights and shared batches are no arrays."""
-    return storage.nbytes() > SNAPSHOT_BYTES and not is_weight(tensor) and not storage.is_shared()
+    """Of a fixed-size storage, as loaded weights, shared batches and some of oneDNN's outputs have too."""
+    is_small = storage.nbytes() <= SNAPSHOT_BYTES  # and so is copied
+    return not (is_small or tensor.requires_grad or is_weight(tensor) or storage.is_shared())
 
 
 def _modified_in_place(shape: torch.Size, version: int, expected: int) -> RuntimeError:
