@@ -94,7 +94,7 @@ def test_a_wrong_replay_fails_its_check(monkeypatch, request):
         tape.Tape, "unpack", lambda *args: (t := unpack(*args)) * (1.001 if t.is_floating_point() else 1)
     )
     with pytest.raises(CheckFailed, match="the weights end"):
-        one_process.checkpointing("cpu", models.lstm)
+        one_process.checkpointing("cpu", models.resnet)
 
 
 def test_one_gpu_still_gets_placement_and_two_ranks():

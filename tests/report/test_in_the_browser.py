@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import perfkit
 from perfkit.cli.commands.compare import compare
 from perfkit.report.runs import number
+from perfkit.tracking.installed import serves_with_uvicorn
 from perfkit.tracking.reading import read_runs
 from perfkit.tracking.store import Store
 from tests.report.browser import browser_page, why_no_browser
@@ -91,7 +92,7 @@ def test_a_server_gives_the_same_runs_as_its_database(ui, monkeypatch):
 
 
 def shown_report(page, heading):
-    frame = page.frame_locator("iframe.mlflow-html-iframe")
+    frame = page.frame_locator("iframe[class$=html-iframe]")
     frame.get_by_role("heading", level=1).filter(has_text=heading).wait_for()
     body = frame.locator("body")
     widths = body.evaluate("() => Promise.all([...document.images].map(i => i.decode().then(() => i.width)))")
@@ -124,6 +125,7 @@ def test_the_experiment_opens_on_its_runs_whose_metrics_are_grouped_and_whose_re
     assert page.evaluate("window.ran") is None
 
 
+@pytest.mark.skipif(not serves_with_uvicorn(), reason="in MLflow 3.1's own layout, the pictures overlap")
 def test_mlflows_compare_page_puts_summaries_and_plans_side_by_side(ui, page):
     page.goto(ui.printed)
     page.get_by_role("link", name="roomy").wait_for()
