@@ -125,6 +125,21 @@ def test_the_experiment_opens_on_its_runs_whose_metrics_are_grouped_and_whose_re
     assert page.evaluate("window.ran") is None
 
 
+def two_shown(pictures):
+    """The box and the source of each. MLflow replaces the pictures as they load, so it tries again."""
+    for _ in range(100):
+        pictures.nth(1).wait_for()
+        found = pictures.evaluate_all("""images => Promise.all(images.map(async image => {
+            await image.decode();
+            const source = await (await fetch(image.src)).text();
+            return [image.getBoundingClientRect().toJSON(), source];
+        })).catch(() => [])""")
+        if len(found) == 2 and all(box["width"] for box, _ in found):
+            return found
+        pictures.page.wait_for_timeout(200)
+    pytest.fail("MLflow never showed two pictures.")
+
+
 @pytest.mark.skipif(not serves_with_uvicorn(), reason="in MLflow 3.1's own layout, the pictures overlap")
 def test_mlflows_compare_page_puts_summaries_and_plans_side_by_side(ui, page):
     page.goto(ui.printed)
@@ -136,10 +151,7 @@ def test_mlflows_compare_page_puts_summaries_and_plans_side_by_side(ui, page):
     for file, expected in (("summary.svg", "activations MiB"), ("plan.svg", "<image")):
         page.get_by_text(file, exact=True).click()
         pictures = page.get_by_role("img", name=file, exact=True)
-        pictures.nth(1).wait_for()
-        sources = pictures.evaluate_all("""images => Promise.all(images.map(
-            image => image.decode().then(() => fetch(image.src)).then(answer => answer.text())))""")
-        left, right = (picture.bounding_box() for picture in pictures.all())
+        (left, right), sources = zip(*two_shown(pictures), strict=True)
         assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"] and left["width"] > 300
         assert sorted("roomy" in source for source in sources) == [False, True]
         assert all(expected in source and "<script" not in source for source in sources)
