@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from tests.tracking import servers
-from tests.tracking.support import WriterInProcess, ready_store
+from tests.tracking.support import Gateway, WriterInProcess, ready_store
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +56,10 @@ def log_in(monkeypatch):
         monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", user[1])
 
     return log_in
+
+
+@pytest.fixture
+def gateway(server):
+    """In front of the test module's own `server`."""
+    with Gateway(server.port) as gateway:
+        yield gateway

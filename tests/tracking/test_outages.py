@@ -17,7 +17,7 @@ from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import Store
 from tests.profiler.support import fit, loader, same_weights
 from tests.tracking import support
-from tests.tracking.support import Gateway, only_run, spools, steps_of, wait_until
+from tests.tracking.support import only_run, spools, steps_of, wait_until
 
 mlflow = pytest.importorskip("mlflow")
 pytestmark = pytest.mark.slow
@@ -53,12 +53,6 @@ def server(tmp_path_factory):
 def client(server):
     with Store(server.uri).in_use():
         yield mlflow.MlflowClient(server.uri)
-
-
-@pytest.fixture
-def gateway(server):
-    with Gateway(server.port) as gateway:
-        yield gateway
 
 
 def artifact_names(client, run):

@@ -19,7 +19,6 @@ from tests.profiler.support import fit
 from tests.tracking.servers import MEMBER
 from tests.tracking.support import (
     REPOSITORY,
-    Gateway,
     deliver,
     only_run,
     perfkit,
@@ -47,12 +46,6 @@ def server(login_servers, log_in):
 def client(server):
     with Store(server.uri).in_use():
         yield mlflow.MlflowClient(server.uri)
-
-
-@pytest.fixture
-def gateway(server):
-    with Gateway(server.port) as gateway:
-        yield gateway
 
 
 @pytest.fixture

@@ -40,11 +40,10 @@ def _serve(store: "Store", port: int) -> None:
         cause = os.strerror(error.errno) if error.errno else error
         raise PerfkitError(f"Port {port} cannot be used ({cause}). Choose another with --port.") from None
     experiment = latest_experiment_id(store)
-    # Without the query, MLflow opens on a view that shows no training runs.
-    tab = (
-        "/runs" if serves_with_uvicorn() else ""
-    )  # Older releases open on the runs, and 3.1 has no such tab.
+    # Older releases open on the runs, and 3.1 has no such tab.
+    tab = "/runs" if serves_with_uvicorn() else ""
     page = f"experiments/{experiment}{tab}" if experiment else "experiments"
+    # Without the query, MLflow opens on a view that shows no training runs.
     typer.echo(f"Open http://{HOST}:{port}/#/{page}?workflowType=machine_learning once MLflow has started.")
     typer.echo("Ctrl-C stops it.")
     arguments = ["--host", HOST, "--port", str(port), "--workers", "1"]
