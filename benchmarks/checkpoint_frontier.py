@@ -31,7 +31,7 @@ def measure(name: str, methods: list[str], rounds: int) -> dict:
     if "perfkit" in ran:
         controller = ran["perfkit"].controller
         figures["perfkit"]["predicted_bytes"] = controller.plan.activation_bytes
-        figures["perfkit"]["solve_s"] = controller.solve_seconds
+        figures["perfkit"]["solve_s"] = controller.replanner.solve_seconds
     return figures
 
 

@@ -15,10 +15,11 @@ from checkpoint_workloads import Workload, blocks_of
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from perfkit import BudgetError
+from perfkit.core.devices import synchronize
 from perfkit.measure.memory import MemoryMeter
-from perfkit.runtime.placement.devices import synchronize
-from perfkit.training.checkpointing.budget import Budget
-from perfkit.training.checkpointing.controller import Controller, Setting
+from perfkit.memory.budget import Budget
+from perfkit.memory.controller import Controller, TrainingContext
+from perfkit.memory.limits import StepLimits
 
 aten = torch.ops.aten
 _DEAR_OPS = [
@@ -102,7 +103,7 @@ class Perfkit(Plain):
 
     def __init__(self, work: Workload, share: float) -> None:
         super().__init__(work, share)
-        self.controller = Controller(Budget(share), Setting(self.model))
+        self.controller = Controller(StepLimits(Budget(share)), TrainingContext(self.model))
 
     def forward_and_backward(self) -> None:
         with self.controller.begin(self.work.batch) as step:
@@ -110,7 +111,7 @@ class Perfkit(Plain):
         try:
             self.controller.finish(step)
         except BudgetError:  # The row is published as lost, with the least plan's figures.
-            self.controller.may_refuse = False
+            self.controller.replanner.may_refuse = False
             self.controller.finish(step)
 
 

@@ -7,9 +7,9 @@ import time
 
 from checkpoint_workloads import Workload, gpt2, workload
 
-from perfkit.measure.tracer import trace_step
-from perfkit.planning.checkpoint.planner import Planner
-from perfkit.planning.checkpoint.segments import segment_plans
+from perfkit.recompute.planning.planner import Planner
+from perfkit.recompute.planning.segments import segment_plans
+from perfkit.recompute.tracer import trace_step
 
 
 def report(name: str, work: Workload, share: float) -> None:

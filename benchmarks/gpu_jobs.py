@@ -16,8 +16,8 @@ import torch
 
 import perfkit
 from perfkit.cli.self_check import models
+from perfkit.core.devices import synchronize
 from perfkit.formats.sizes import MIB
-from perfkit.runtime.placement.devices import synchronize
 
 WARM_UP = 5  # steps: planning is over by then
 
@@ -63,7 +63,7 @@ def recompute(name: str, batch_size: int, share: float, peers: list[str], setup:
     plain = results.pop("plain")
     figures = {"plain": f"{plain.activation_bytes / MIB:.0f} MiB in {plain.step_ms:.1f} ms"}
     figures |= {method: f"{result.memory:.3f} at {result.time:.3f}×" for method, result in results.items()}
-    figures["planning"] = f"{methods['perfkit'].controller.solve_seconds:.1f} s"
+    figures["planning"] = f"{methods['perfkit'].controller.replanner.solve_seconds:.1f} s"
     return figures | {"bit-identical": str(is_exact(methods["perfkit"], methods["plain"]))}
 
 

@@ -16,10 +16,10 @@ import torch
 from torch.utils.benchmark import Timer
 
 import perfkit
+from perfkit.bench.layers import LAYERS, builder_of
+from perfkit.bench.report import Row
+from perfkit.bench.sweep import Sweep
 from perfkit.formats.bench_config import SweepConfig
-from perfkit.measure.benchmark.layers import LAYERS, builder_of
-from perfkit.measure.benchmark.sweep import Sweep
-from perfkit.report.bench_report import Row
 
 
 def agreement(options):

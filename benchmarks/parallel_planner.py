@@ -12,12 +12,12 @@ import sys
 import time
 from pathlib import Path
 
-from perfkit.cli.parallel_sources import network_of
 from perfkit.formats.kernel import Kernel
-from perfkit.planning.parallel.layers import Input, Layer, Network
-from perfkit.planning.parallel.machine import Machine
-from perfkit.planning.parallel.planner import plan_parallel
-from perfkit.planning.parallel.profile import DEEPPOOL_BANDWIDTH, DEEPPOOL_LATENCY_MS, Profile
+from perfkit.layer_parallel.command.sources import network_of
+from perfkit.layer_parallel.planning.layers import Input, Network, SplittableLayer
+from perfkit.layer_parallel.planning.machine import Machine
+from perfkit.layer_parallel.planning.planner import plan_parallel
+from perfkit.layer_parallel.planning.profile import DEEPPOOL_BANDWIDTH, DEEPPOOL_LATENCY_MS, Profile
 from perfkit.report.tables import Table, print_tables
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "deeppool"
@@ -77,7 +77,7 @@ def models(folder):
 
 def fork(chains, length, front_heavy):
     """Convolutions on 35×35 pixels. A front-heavy chain begins with about eight times the work."""
-    layers = [Layer(("", "other", 0))]
+    layers = [SplittableLayer(("", "other", 0))]
 
     def conv(source, filters, window=3):
         shape = layers[source].shape or (BATCH_SIZE, 64, 35, 35)
@@ -85,7 +85,9 @@ def fork(chains, length, front_heavy):
         moved = Input(source, shape, needs_gradient=source > 0)
         weight_bytes = 4 * filters * shape[1] * window**2
         layers.append(
-            Layer((f"conv{len(layers)}", "conv", 0), [moved], kernel.output_shape, [kernel], [], weight_bytes)
+            SplittableLayer(
+                (f"conv{len(layers)}", "conv", 0), [moved], kernel.output_shape, [kernel], [], weight_bytes
+            )
         )
         return len(layers) - 1
 
@@ -96,8 +98,8 @@ def fork(chains, length, front_heavy):
             end = conv(end, 96)
         ends.append(Input(end, layers[end].shape))
     joined = (BATCH_SIZE, 96 * chains, 35, 35)
-    layers.append(Layer(("", "cat", 0), ends, joined, [Kernel("cat", joined, groups=chains)]))
-    layers.append(Layer(("", "other", 1), [Input(len(layers) - 1, joined)]))
+    layers.append(SplittableLayer(("", "cat", 0), ends, joined, [Kernel("cat", joined, groups=chains)]))
+    layers.append(SplittableLayer(("", "other", 1), [Input(len(layers) - 1, joined)]))
     return Network("fork", [[BATCH_SIZE, 64, 35, 35]], BATCH_SIZE, layers)
 
 

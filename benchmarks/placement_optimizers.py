@@ -20,9 +20,9 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.formats.net import Net
 from perfkit.formats.run_config import RunConfig
-from perfkit.planning.placement.optimizers import OPTIMIZERS, make_optimizer, optimizer_name
-from perfkit.planning.placement.problem import Problem
-from perfkit.planning.placement.search import Search
+from perfkit.placement.planning.optimizers import OPTIMIZERS, make_optimizer, optimizer_name
+from perfkit.placement.planning.problem import PlacementProblem
+from perfkit.placement.planning.search import Search
 from perfkit.report.pictures import PALETTE, figure
 from perfkit.report.tables import Table, print_tables
 
@@ -58,7 +58,9 @@ def searches(folder, scenario, name, repeats):
     for seed in range(repeats):
         start = time.perf_counter()
         hardware = DeviceGraph.load(config.device_graph_path)
-        problem = Problem.of_net(Net.load(config.net_path), hardware, config.simulator, config.shared)
+        problem = PlacementProblem.of_net(
+            Net.load(config.net_path), hardware, config.simulator, config.shared
+        )
         search = Search(problem.space, problem.evaluate, seed=seed)
         make_optimizer(name, options, name).run(search)
         yield search, time.perf_counter() - start

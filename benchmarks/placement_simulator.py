@@ -16,7 +16,7 @@ import numpy as np
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.formats.net import Net
 from perfkit.formats.run_config import RunConfig, SharedOptions, SimulatorOptions
-from perfkit.planning.placement.problem import Problem
+from perfkit.placement.planning.problem import PlacementProblem
 from perfkit.report.tables import Table, print_tables
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "exprimo"
@@ -36,7 +36,9 @@ def beside_exprimo(folder):
     for name, baseline in json.loads((folder / "baseline.json").read_text())["scenarios"].items():
         config = RunConfig.load(folder / f"{name}.json")
         files = Net.load(config.net_path), DeviceGraph.load(config.device_graph_path), config.simulator
-        one, every = (Problem.of_net(*files, SharedOptions(n_threads=threads)) for threads in (1, -1))
+        one, every = (
+            PlacementProblem.of_net(*files, SharedOptions(n_threads=threads)) for threads in (1, -1)
+        )
         rows = one.space.random(1000, np.random.default_rng(0))
         ours, theirs = microseconds_each(one, rows), baseline["cpu_ms_per_evaluation"]["random"] * 1000
         figures = (
@@ -71,7 +73,9 @@ def growth():
     for layers in (100, 1000, 10_000):
         net, row = residual_net(layers), [f"{layers:,}"]
         for devices in counts:
-            problem = Problem.of_net(net, gpus(devices), SimulatorOptions(), SharedOptions(n_threads=1))
+            problem = PlacementProblem.of_net(
+                net, gpus(devices), SimulatorOptions(), SharedOptions(n_threads=1)
+            )
             rows = problem.space.random(200_000 // layers, np.random.default_rng(0))
             row.append(f"{microseconds_each(problem, rows) / layers * 1000:.0f}")
         table.append(row)

@@ -55,11 +55,11 @@ class TryAll(pl.Callback):
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
         pipeline, step = trainer.strategy.pipeline, batch_idx + 1
         if self.due is None:
-            self.adviser = self.tuner._session._adviser or self.adviser
+            self.adviser = self.tuner._session._proposer or self.adviser
         elif self.since_move:
-            self.measured[pipeline.split[0]].append((time.perf_counter() - self.ended) * 1000)
+            self.measured[pipeline.stages.split[0]].append((time.perf_counter() - self.ended) * 1000)
         self.since_move += 1
-        if self.due is None and (step == TUNED_STEPS or not self.tuner._planning):
+        if self.due is None and (step == TUNED_STEPS or not self.tuner.is_planning):
             self.settled_at, self.since_move = step, float("inf")
             self.tuner._close()
             self.chosen, self.costs = self.tuner.plan.split[0], pipeline.costs(batch)
@@ -75,7 +75,7 @@ class TryAll(pl.Callback):
     def on_train_end(self, trainer, model):
         if not trainer.is_global_zero:
             return
-        for row in self.tuner._state.rows:
+        for row in self.tuner.state.rows:
             times = f"predicted {row.predicted_ms:6.1f} ms, measured {row.measured_ms:6.1f} ms"
             print(f"{row.batch + 1:3} {row.role:9} {row.placement:36} {times}")
         cuts, plan_of = self.costs.cuts, trainer.strategy.pipeline.plan_of

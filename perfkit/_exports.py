@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-SHARED = {
-    "ActivationCheckpointing": "perfkit.training.callbacks.activation_checkpointing",
-    "BenchmarkReport": "perfkit.report.bench_report",
-    "BenchmarkResult": "perfkit.measure.benchmark",
+_HOMES = {
+    "ActivationCheckpointing": "perfkit.memory.activation_checkpointing",
+    "BenchmarkReport": "perfkit.bench.report",
+    "BenchmarkResult": "perfkit.formats.bench_results",
     "BudgetError": "perfkit.errors",
     "CheckpointPlan": "perfkit.formats.checkpoint_plan",
     "ParallelPlan": "perfkit.formats.parallel_plan",
     "PerfkitError": "perfkit.errors",
     "PlacementPlan": "perfkit.formats.placement_plan",
-    "PlacementTuner": "perfkit.training.callbacks.placement_tuner",
-    "StepProfiler": "perfkit.training.callbacks.step_profiler",
-    "benchmark": "perfkit.measure.benchmark",
-    "load_plan": "perfkit.tracking.plans",
-    "mlflow_logger": "perfkit.training.logger",
+    "PlacementTuner": "perfkit.tuning.placement_tuner",
+    "StepProfiler": "perfkit.profiler.step_profiler",
+    "benchmark": "perfkit.bench.benchmark",
+    "load_plan": "perfkit.plans",
+    "mlflow_logger": "perfkit.trainer.logger",
 }
-# A strategy class can serve only one Lightning package, so each of these folders has a module for each.
-STRATEGIES = {
-    "LayerParallelStrategy": "perfkit.training.strategies.layer_parallel",
-    "PipelineStrategy": "perfkit.training.strategies.pipeline",
-    "PlacementStrategy": "perfkit.training.strategies",
+_STRATEGIES = {  # each with its mixin, and the Lightning strategy that it extends
+    "LayerParallelStrategy": ("perfkit.layer_parallel.strategy", "LayerParallelMixin", "DDPStrategy"),
+    "PipelineStrategy": ("perfkit.pipeline.strategy", "PipelineMixin", "DDPStrategy"),
+    "PlacementStrategy": ("perfkit.placement.strategy", "PlacementMixin", "SingleDeviceStrategy"),
 }
+NAMES = sorted(_HOMES.keys() | _STRATEGIES.keys())
 
 
-def homes(package: str) -> dict[str, str]:
-    return SHARED | {name: f"{folder}.for_{package}" for name, folder in STRATEGIES.items()}
-
-
-def load(name: str, homes: Mapping[str, str], asked_of: str) -> Any:
-    if name not in homes:
-        raise AttributeError(f"module {asked_of!r} has no attribute {name!r}")
-    return getattr(import_module(homes[name]), name)
+def load(name: str, namespace: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name not in _STRATEGIES:
+        raise AttributeError(f"module {namespace!r} has no attribute {name!r}")
+    module, mixin, base = _STRATEGIES[name]
+    classes = import_module("perfkit.trainer.strategy_classes")
+    return classes.strategy_class(namespace, name, getattr(import_module(module), mixin), base)

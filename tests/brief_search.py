@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from perfkit.planning.checkpoint import planner
+from perfkit.recompute.planning import planner
 
 
 def brief_search():

@@ -11,7 +11,7 @@ import perfkit
 import perfkit.lightning
 from perfkit.formats.graph import StepGraph
 from perfkit.formats.sizes import parse_share, parse_size
-from perfkit.planning.checkpoint.planner import Planner
+from perfkit.recompute.planning.planner import Planner
 from tests.forked import forked_python
 from tests.tracking.support import ready_store
 

@@ -76,7 +76,7 @@ class Value(Record):
     kept_because: str | None = None  # a safety rule worth telling the user of
 
 
-class Moment(Record):
+class MemoryEvent(Record):
     """A stretch of the step that begins with an event.
 
     op: forward op `subject` runs. save, read, release: autograd takes, reads or lets go of value
@@ -101,7 +101,7 @@ class StepGraph(Document):
     optimizer_state_share: float = Field(default=0.0, ge=0, le=1e6)  # state bytes for each trainable byte
     ops: list[Op] = Field(max_length=MAX_OPS)
     values: list[Value] = Field(max_length=MAX_OPS)
-    moments: list[Moment]
+    moments: list[MemoryEvent]
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:

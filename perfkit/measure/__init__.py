@@ -1,1 +1,1 @@
-"""Clocks, the memory meter and the tracer."""
+"""Clocks, the memory meter, static memory and link probes."""

@@ -26,7 +26,7 @@ _open_logs: list[AllocationLog] = []
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class Allocation:
     """One allocation. `born` and `freed` are positions in the timeline."""
 
     address: int
@@ -40,9 +40,9 @@ class Block:
 class Timeline:
     length: int = 0
     has_gaps: bool = False  # Another profiler took over for a while.
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[Allocation] = field(default_factory=list)
     marks: dict[int, int] = field(default_factory=dict)  # mark -> position
-    _at_address: dict[int, list[Block]] = field(default_factory=lambda: defaultdict(list))
+    _at_address: dict[int, list[Allocation]] = field(default_factory=lambda: defaultdict(list))
 
     def add_mark(self, mark: int) -> None:
         self.marks[mark] = self.length
@@ -51,13 +51,13 @@ class Timeline:
     def add_event(self, address: int, nbytes: int, device: str) -> None:
         earlier = self._at_address[address]
         if nbytes > 0:
-            earlier.append(Block(address, nbytes, device, self.length))
+            earlier.append(Allocation(address, nbytes, device, self.length))
             self.blocks.append(earlier[-1])
         elif earlier and earlier[-1].freed is None:  # Otherwise it was allocated before the log began.
             earlier[-1].freed = self.length
         self.length += 1
 
-    def block_at(self, address: int, position: int) -> Block | None:
+    def block_at(self, address: int, position: int) -> Allocation | None:
         """The block that was live at that address and position, if it was allocated in this timeline."""
         block = next((b for b in reversed(self._at_address.get(address, ())) if b.born <= position), None)
         return block if block and (block.freed is None or block.freed >= position) else None

@@ -17,11 +17,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from perfkit.core.interrupts import uninterrupted
+from perfkit.core.storages import distinct_storages
+from perfkit.core.trees import tensors_in
 from perfkit.formats.sizes import MIB
 from perfkit.measure.heap import free_heap_bytes, tensors_mapped_apart
 from perfkit.measure.memory import MemoryMeter, bytes_by_device
-from perfkit.runtime.interrupts import uninterrupted
-from perfkit.runtime.tensors import distinct_storages, tensors_in
 
 # The share of free memory that tensors can really use, after the allocator's fragmentation.
 _USABLE = {"cuda": 0.92, "mps": 0.8, "cpu": 0.8}
@@ -91,7 +92,7 @@ def _cgroup_room() -> float:
 
 
 @dataclass(frozen=True)
-class StandingCosts:
+class StaticMemory:
     """Bytes on each device, counting what has not been allocated yet."""
 
     weights: Counter[str]
@@ -105,7 +106,7 @@ class StandingCosts:
         return self.weights + self.gradients + self.optimizer_state
 
 
-def standing_costs(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets: bool) -> StandingCosts:
+def static_memory(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets: bool) -> StaticMemory:
     parameters = list(model.parameters())
     weights = bytes_by_device(distinct_storages([*parameters, *model.buffers()]))
     trainable = bytes_by_device(distinct_storages(p for p in parameters if p.requires_grad))
@@ -124,7 +125,18 @@ def standing_costs(model: nn.Module, optimizers: Sequence[Optimizer], has_bucket
         state += held | expected
         workspace |= temporary
     share = state.total() / max(trainable.total(), 1)
-    return StandingCosts(weights, trainable + buckets, state, workspace, present, share)
+    return StaticMemory(weights, trainable + buckets, state, workspace, present, share)
+
+
+def update_workspace_share(optimizers: Sequence[Optimizer], device: torch.device) -> float:
+    """Returns what a step on `device` borrows for each trainable byte, or 0 if it goes weight by weight."""
+    temporaries = [
+        _probe(optimizer, group, device, group["params"][0].dtype)[1]
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        if group["params"]
+    ]
+    return max((count / _PROBE_COUNT for count in temporaries if count >= _PROBE_COUNT), default=0.0)
 
 
 def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from torch import nn
 
@@ -14,3 +16,21 @@ def starts_cold(model: nn.Module) -> bool:
 def cudnn_searches(model: nn.Module) -> bool:
     """Whether a step with new shapes tries out kernels, whose workspaces would pass for the step's own."""
     return torch.backends.cudnn.benchmark and any(parameter.is_cuda for parameter in model.parameters())
+
+
+class CudnnSearches:
+    """Tells which measured steps were cuDNN's searches. New shapes, or a thawed layer, start one."""
+
+    _MOST_IN_A_ROW = 3  # After that, searching is part of every step.
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._in_a_row = model, 0
+        self._seen: set[int] = set()
+
+    def count_step(self, shapes: Hashable) -> bool:
+        """Call it once for each measured step. True if that step was a search."""
+        if not cudnn_searches(self._model):
+            return False
+        self._in_a_row = 0 if hash(shapes) in self._seen else self._in_a_row + 1
+        self._seen.add(hash(shapes))
+        return 0 < self._in_a_row <= self._MOST_IN_A_ROW

@@ -23,7 +23,7 @@ _ALIKE = 1.5  # Devices of one model whose rates differ by less are taken to dif
 
 
 @dataclass(frozen=True)
-class Survey:
+class DeviceProbe:
     hardware: DeviceGraph
     runs_behind_host: bool  # All devices do, so that they can work at the same time.
 
@@ -85,7 +85,7 @@ def probe_link(sender: torch.device, receiver: torch.device) -> Channel:
     return Channel(type="measured", bandwidth=8 * sample.nbytes / 2**30 / seconds, latency_ms=latency_ms)
 
 
-def survey_devices(devices: Sequence[torch.device], dtype: torch.dtype) -> Survey:
+def probe_devices(devices: Sequence[torch.device], dtype: torch.dtype) -> DeviceProbe:
     probed, behind = zip(*(probe_device(device, dtype) for device in devices), strict=True)
     pairs = list(permutations(range(len(devices)), 2))
     described = []
@@ -99,4 +99,4 @@ def survey_devices(devices: Sequence[torch.device], dtype: torch.dtype) -> Surve
                 fields[rate] = usual
         described.append(device.model_copy(update=fields))
     channels = [probe_link(devices[a], devices[b]) for a, b in pairs]
-    return Survey(DeviceGraph(devices=described, comm_channels=channels), all(behind))
+    return DeviceProbe(DeviceGraph(devices=described, comm_channels=channels), all(behind))

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
-from perfkit._torch.tensors import address_of, no_dispatch, no_torch_function
+from perfkit._torch.tensors import address_of, const_address_of, no_dispatch, no_torch_function
+from perfkit.core.storages import distinct_storages, flat_view, storages_of
+from perfkit.core.trees import tensors_in
 from perfkit.errors import PerfkitError
-from perfkit.measure.allocations import AllocationLog, Block, Timeline
-from perfkit.runtime.tensors import distinct_storages, storages_of, tensors_in
+from perfkit.measure.allocations import Allocation, AllocationLog, Timeline
 
 Span = tuple[int, int | None, int]
 
@@ -31,12 +32,12 @@ class MemoryReading:
 
 
 @dataclass
-class Ledger:
+class AllocationTrace:
     """A measured stretch, with each allocation's part in it."""
 
     timeline: Timeline
     resident_bytes: Counter[str]  # at the start, gradients included
-    activations: dict[Block, int | None] = field(default_factory=dict)  # block -> until when it is one
+    activations: dict[Allocation, int | None] = field(default_factory=dict)  # block -> until when it is one
     released: list[tuple[str, Span]] = field(default_factory=list)  # resident bytes that went away
     optimizer_spans: list[tuple[int, int | None]] = field(default_factory=list)
     standing_bytes: Counter[str] = field(default_factory=Counter)  # allocated once, such as a workspace
@@ -46,11 +47,11 @@ class Ledger:
     def is_complete(self) -> bool:
         return self.timeline.length > 0 and not self.timeline.has_gaps and not self.unreported
 
-    def survivors(self) -> list[Block]:
+    def survivors(self) -> list[Allocation]:
         """The activations that outlive the stretch."""
         return [block for block, end in self.activations.items() if end is None]
 
-    def book_as_standing(self, blocks: Iterable[Block]) -> None:
+    def book_as_standing(self, blocks: Iterable[Allocation]) -> None:
         for block in blocks:
             del self.activations[block]
             self.standing_bytes[block.device] += block.nbytes
@@ -61,7 +62,7 @@ class Ledger:
             {*self.resident_bytes, *(block.device for block in self.timeline.blocks)} - self.unreported
         )
 
-    def activation_levels(self, device: str, blocks: Iterable[Block]) -> np.ndarray:
+    def activation_levels(self, device: str, blocks: Iterable[Allocation]) -> np.ndarray:
         levels = self.timeline.levels(
             (block.born, self.activations[block], block.nbytes) for block in blocks if block.device == device
         )
@@ -164,30 +165,32 @@ class MemoryMeter:
             )
         return ledger.reading()
 
-    def stop_for_whole_ledger(self) -> Ledger:
+    def stop_for_whole_ledger(self) -> AllocationTrace:
         ledger = self.stop_for_ledger()
         if ledger.timeline.has_gaps:
             raise PerfkitError("Another torch profiler ran during the step, so its memory is unknown.")
         return ledger
 
-    def stop_for_ledger(self) -> Ledger:
+    def stop_for_ledger(self) -> AllocationTrace:
         while self._undo:
             self._undo.pop()()
         timeline = self.log.stop()
         unreported = self._probed - {block.device for block in timeline.blocks}
         begun = timeline.marks.get(self._after_probes, 0)
         timeline.blocks = [block for block in timeline.blocks if block.born >= begun]
-        ledger = Ledger(timeline, self._resident_bytes, {block: block.freed for block in timeline.blocks})
+        ledger = AllocationTrace(
+            timeline, self._resident_bytes, {block: block.freed for block in timeline.blocks}
+        )
         ledger.unreported = set() if timeline.has_gaps else unreported
         edges = [timeline.marks[mark] for mark in self._optimizer_marks if mark in timeline.marks]
         ledger.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
         self._book_gradients(ledger)
         for storage in distinct_storages(state_tensors(self._model, self._optimizers)):
-            if block := timeline.block_at(address_of(storage), timeline.length):
+            if block := timeline.block_at(const_address_of(flat_view(storage)), timeline.length):
                 ledger.activations.pop(block, None)
         return ledger
 
-    def _book_gradients(self, ledger: Ledger) -> None:
+    def _book_gradients(self, ledger: AllocationTrace) -> None:
         timeline = ledger.timeline
         for index, (device, nbytes) in self._old_gradients.items():
             released = timeline.marks.get(self._release_marks.get(index, -1))
@@ -197,7 +200,7 @@ class MemoryMeter:
         # Sharded gradients reach their weights without the hook.
         gradients = distinct_storages(p.grad for p in self._model.parameters() if p.grad is not None)
         unhooked = [(timeline.length, address_of(storage)) for storage in gradients]
-        booked: set[Block] = set()
+        booked: set[Allocation] = set()
         for position, address in taken + unhooked:
             block = timeline.block_at(address, position)
             if block and block not in booked:

@@ -121,3 +121,27 @@ class StepClock(Generic[Note]):
                 self._latest[index] = event, seconds
                 reached = max(reached, seconds)
             yield phase, events, reached
+
+
+class Stamp:
+    """A moment on the host, and in a CUDA device's queue."""
+
+    __slots__ = ("device", "event", "host")
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device, self.event = device, None
+        if device is not None:
+            self.event = torch.cuda.Event(enable_timing=True)
+            self.event.record(torch.cuda.current_stream(device))
+        self.host = time.perf_counter()
+
+    def ms_until(self, end: Stamp) -> float:
+        """Work costs the larger of its host and device time."""
+        return max((end.host - self.host) * 1e3, self.device_ms_until(end))
+
+    def device_ms_until(self, end: Stamp) -> float:
+        """As the device saw it, which leaves out the host's wait for what was queued before."""
+        if self.event is None or end.event is None or self.device != end.device:
+            return (end.host - self.host) * 1e3
+        end.event.synchronize()
+        return self.event.elapsed_time(end.event)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+from perfkit.core.collector import without_collecting
+from perfkit.core.devices import synchronize
 from perfkit.measure.step_clock import StepClock
-from perfkit.runtime.collector import without_collecting
-from perfkit.runtime.placement.devices import synchronize
 
 Action = Callable[[], object]
 _MOST_REPEATS = 10_000

@@ -163,3 +163,19 @@ def number(figure: Estimate | float | None) -> str:
 def ratio_text(found: Estimate, separator: str = " ") -> str:
     ends = "{}({:.2f}–{:.2f})".format(separator, *found.interval) if found.interval else ""
     return f"{found.value:.2f}×{ends}"
+
+
+def summary_line(metrics: Mapping[str, float]) -> str:
+    """One run's `summary/*` metrics, in a sentence."""
+    run = RunRecord("", "", "", {}, metrics)
+    means = run.mean_parts()
+    parts = ", ".join(f"{name} {number(ms)}" for name, ms in means.items())
+    line = f"median {number(run.figure('step_ms'))} ms a step, mean {number(sum(means.values()))} ({parts})"
+    for key, template in (
+        ("samples_per_s", "; {} samples/s"),
+        ("peak_mib", "; peak {} MiB"),
+        ("activation_mib", ", activations {} MiB"),
+    ):
+        if figure := run.figure(key):
+            line += template.format(number(figure))
+    return line

@@ -15,7 +15,7 @@ from mlflow.utils import validation as limits
 
 from perfkit.tracking.keys import CHANGED_PREFIX, KeyNames, prefixed
 from perfkit.tracking.store import find_run
-from perfkit.tracking.trouble import brief, http_status
+from perfkit.tracking.trouble import http_status, short_error
 
 EARLIER_PREFIX = "perfkit.earlier."
 Item = tuple[Any, ...]  # the key as typed, and the other arguments of MLflow's entity
@@ -121,7 +121,7 @@ class Batches:
         if ":" in key and self._takes_colons is None and not self._finds_colons_taken():
             raise _RefusesColons
         what = f"{key!r} = {value!r:.60}" + (f" at step {when[1]}" if when else "")
-        self._notice(f"MLflow refused {what}: {brief(error, self._client.tracking_uri)}")
+        self._notice(f"MLflow refused {what}: {short_error(error, self._client.tracking_uri)}")
 
     def _finds_colons_taken(self) -> bool:
         if self._takes_colons is None:

@@ -28,7 +28,7 @@ from perfkit.tracking.run_folders import note_key
 from perfkit.tracking.spool import Spool, parse_record
 from perfkit.tracking.status import STATUS_TAG, RunStatus
 from perfkit.tracking.store import MOVABLE_TAG, Store, find_run
-from perfkit.tracking.trouble import Refusal, Trouble, brief, diagnose, http_status
+from perfkit.tracking.trouble import Refusal, Trouble, diagnose, http_status, short_error
 
 _INT64 = range(-(2**63), 2**63)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT)  # The last is for a temporary folder.
@@ -240,7 +240,7 @@ class Delivery:
         try:
             yield
         except MlflowException as error:
-            name, cause = self.header.experiment, brief(error, self.store.uri)
+            name, cause = self.header.experiment, short_error(error, self.store.uri)
             elsewhere = "or choose another with `perfkit sync --experiment NAME`."
             if http_status(error) == 403:
                 remedy = f"This user may not log to the experiment {name!r}. Ask the admin, {elsewhere}"

@@ -18,7 +18,7 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.sizes import MIB
 from perfkit.tracking import spool as records
 from perfkit.tracking.spool import Spool, SpoolHeader, encode_record, now_ms
-from perfkit.tracking.trouble import brief
+from perfkit.tracking.trouble import short_error
 
 Content = bytes | Path
 _RETRY_S = 5.0
@@ -182,7 +182,7 @@ class Outbox:
                 first_fault = first_fault or error
         else:
             self._retry_at = time.monotonic() + _RETRY_S
-            cause = brief(first_fault, self._header().tracking_uri) if first_fault else "no folder"
+            cause = short_error(first_fault, self._header().tracking_uri) if first_fault else "no folder"
             message = f"No disk has room for MLflow's spool ({cause}), so what is logged is sent from memory."
             self._warn(message, "no room")
             return
@@ -204,7 +204,7 @@ class Outbox:
                 "moved",
             )
         elif old:
-            cause = brief(fault) if fault else "it was cut short, deleted or made read-only"
+            cause = short_error(fault) if fault else "it was cut short, deleted or made read-only"
             self._warn(f"The spool {old.folder} failed ({cause}). Logging goes on in {root}.", "replaced")
 
     def _copy_under(self, root: Path) -> tuple[Spool, BaseFileLock]:

@@ -21,7 +21,7 @@ from perfkit.report.runs import SERIES, RunRecord, loss_key
 from perfkit.tracking.histories import recent_points
 from perfkit.tracking.keys import CHANGED_PREFIX, KeyNames, prefixed
 from perfkit.tracking.store import Store, default_settings, find_run, is_usual_run_id, tidy_run_id
-from perfkit.tracking.trouble import brief
+from perfkit.tracking.trouble import short_error
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -149,7 +149,7 @@ def _plans_of_each(runs: Sequence[Run], store: Store) -> list[dict[str, Plan | s
                 except PerfkitError as error:
                     plans[kind] = str(error).rstrip(".")
         except Exception as error:
-            return {"": f"the plans cannot be read ({brief(error, store.uri)})"}
+            return {"": f"the plans cannot be read ({short_error(error, store.uri)})"}
         return plans
 
     with (

@@ -21,7 +21,7 @@ from perfkit.tracking.outbox import Content, Outbox
 from perfkit.tracking.spool import SpoolHeader, now_ms
 from perfkit.tracking.store import Store
 from perfkit.tracking.sync import undelivered_warning
-from perfkit.tracking.trouble import Trouble, brief
+from perfkit.tracking.trouble import Trouble, short_error
 from perfkit.tracking.values import artifact_path, as_texts, long_params, whole_characters
 from perfkit.tracking.values import as_bytes as as_bytes
 from perfkit.tracking.writer_process import WriterProcess
@@ -346,8 +346,9 @@ class TrackedRun:
         except Exception as error:
             self._hold_until = time.monotonic() + _HOLD_AFTER_FAILURE_S
             self._warn_once(
-                f"The MLflow store {self.store} is failing ({brief(error, self.store.uri)}), and no disk has "
-                "room. What is logged waits in memory until this process ends. Make room before then.",
+                f"The MLflow store {self.store} is failing ({short_error(error, self.store.uri)}), and no "
+                "disk has room. What is logged waits in memory until this process ends. Make room before "
+                "then.",
                 "nowhere",
             )
             if len(outbox.lines) > _MOST_IN_MEMORY_BYTES:
@@ -403,7 +404,7 @@ class TrackedRun:
             try:
                 yield
             except Exception as error:
-                cause = brief(error, self.store.uri)
+                cause = short_error(error, self.store.uri)
                 message = f"Something could not be logged to MLflow, and may be lost ({cause})."
                 self._warn_once(message, topic=type(error).__name__)
 

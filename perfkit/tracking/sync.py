@@ -17,7 +17,7 @@ from perfkit.tracking.writer_process import WriterProcess
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SyncResult:
     message: str
     failed: bool = False
     notices: list[str] = field(default_factory=list)
@@ -38,7 +38,7 @@ def undelivered_warning(spool: Spool, store: Store, trouble: Trouble) -> str:
     )
 
 
-def deliver_leftovers(store: Store, experiment: str | None = None) -> Iterator[Outcome]:
+def deliver_leftovers(store: Store, experiment: str | None = None) -> Iterator[SyncResult]:
     """Each spool goes to the store that it was written for. `store` says where else to look.
 
     If a spool cannot be sent, the login in `store` is tried, where that is the same store. After
@@ -49,19 +49,21 @@ def deliver_leftovers(store: Store, experiment: str | None = None) -> Iterator[O
     for root in filter(os.path.isdir, roots):
         for folder in [root, *filter(os.path.isdir, root.glob("*"))]:
             if os.path.exists(folder) and not os.access(folder, os.R_OK | os.X_OK):
-                yield Outcome(f"{folder} cannot be read. Run `perfkit sync` as its owner.", failed=True)
+                yield SyncResult(f"{folder} cannot be read. Run `perfkit sync` as its owner.", failed=True)
     spools = [spool for root in roots for spool in Spool.all_under(root)]
     for spool in sorted(spools, key=lambda spool: spool.folder.name):  # oldest first
         try:
             yield _deliver(spool, store, experiment)
         except PerfkitError as error:
             if spool.folder.exists():  # Otherwise its own writer finished meanwhile.
-                yield Outcome(str(error), failed=True)
+                yield SyncResult(str(error), failed=True)
         except OSError as error:
-            yield Outcome(f"{spool.folder} cannot be sent ({error.strerror}). Make it writable.", failed=True)
+            yield SyncResult(
+                f"{spool.folder} cannot be sent ({error.strerror}). Make it writable.", failed=True
+            )
 
 
-def _deliver(spool: Spool, given: Store, experiment: str | None) -> Outcome:
+def _deliver(spool: Spool, given: Store, experiment: str | None) -> SyncResult:
     header, store = spool.read_header(), spool.store()
     name = repr(header.run_name or header.run_key)
     try:
@@ -82,17 +84,17 @@ def _deliver(spool: Spool, given: Store, experiment: str | None) -> Outcome:
     except Timeout:
         message = f"Run {name} of {header.experiment!r} is still being written or sent by another process"
         if spool.is_sent() or not spool.folder.exists():
-            return Outcome(f"{message}, and the store has all of it so far.")
-        return Outcome(f"{message}, and some of it is waiting. Try again when that ends.", failed=True)
+            return SyncResult(f"{message}, and the store has all of it so far.")
+        return SyncResult(f"{message}, and some of it is waiting. Try again when that ends.", failed=True)
     if trouble is None:
         spool.remove()
-        return Outcome(f"Sent run {name} of {header.experiment!r} to {store}.", notices=notices)
+        return SyncResult(f"Sent run {name} of {header.experiment!r} to {store}.", notices=notices)
     message = (
         f"Run {name} of {header.experiment!r} was not sent to {store} ({trouble.cause}). "
         f"{trouble.remedy or 'Try again when the store works.'} "
         f"The run stays in {spool.folder}; deleting that folder drops it."
     )
-    return Outcome(message, failed=True, notices=notices)
+    return SyncResult(message, failed=True, notices=notices)
 
 
 def _send(spool: Spool, store: Store) -> tuple[Trouble | None, list[str], bool]:

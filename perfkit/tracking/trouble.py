@@ -56,10 +56,10 @@ def diagnose(error: BaseException, uri: str = "") -> Trouble:
     if isinstance(error, Refusal):
         return error.trouble
     remedies = (_remedy(link) for link in _chain(error))
-    return Trouble(brief(error, uri), next(filter(None, remedies), ""))
+    return Trouble(short_error(error, uri), next(filter(None, remedies), ""))
 
 
-def brief(error: BaseException, uri: str = "") -> str:
+def short_error(error: BaseException, uri: str = "") -> str:
     """The first cause of an error, on one line, without passwords such as that of the tracking URI `uri`."""
     *_, first = _chain(error)
     return redact(str(first), uri).strip().partition("\n")[0][:300] or type(first).__name__

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from perfkit.bench.report import BenchmarkReport
+from perfkit.bench.sweep import Sweep
+from perfkit.bench.worker_pool import WorkerPool
 from perfkit.formats.bench_config import SweepConfig
 from perfkit.formats.bench_results import SweepResults
-from perfkit.measure.benchmark.crews import Crew
-from perfkit.measure.benchmark.sweep import Sweep
-from perfkit.report.bench_report import BenchmarkReport
 
 HERE = "tests.bench.support"
 QUICK = {"runs": 3, "repeats": 1, "warmup": 1}
@@ -111,7 +111,7 @@ def sweep_of(**fields):
 
 def report_of(*, workers=False, **fields):
     sweep = sweep_of(**fields)
-    with sweep.workers() if workers else Crew() as crew:
+    with sweep.workers() if workers else WorkerPool() as crew:
         cases = [case for group in sweep.groups() for case in sweep.measure(crew, *group)]
     results = SweepResults(
         started_ms=0, key="0" * 32, finished=True, config=sweep.config, machine={"hardware": "A"}, cases=cases

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import perfkit
-from perfkit.measure.benchmark.workload import rank_shares
+from perfkit.bench.workload import rank_shares
 from tests.bench.support import QUICK, Costly
 from tests.ranks import on_ranks
 

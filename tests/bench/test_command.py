@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from perfkit.cli import bench_sweep
+from perfkit.bench import command
+from perfkit.bench.report import BenchmarkReport
+from perfkit.bench.runs import EXPERIMENT, log_sweep
+from perfkit.bench.sweep import Sweep
+from perfkit.bench.worker_pool import WorkerPool
 from perfkit.formats.bench_results import SweepResults
-from perfkit.measure.benchmark.crews import Crew
-from perfkit.measure.benchmark.sweep import Sweep
-from perfkit.report.bench_report import BenchmarkReport
-from perfkit.tracking.bench_runs import EXPERIMENT, log_sweep
 from tests.bench.support import HERE, NASTY, QUICK
 from tests.tracking.support import REPOSITORY, ready_store, runs_in, wait_until
 
@@ -32,8 +32,8 @@ def _config(_work_in_an_empty_folder):
 @pytest.fixture
 def in_process(monkeypatch):
     """Without workers and writers, which take seconds to start."""
-    monkeypatch.setattr(Sweep, "workers", lambda sweep: Crew())
-    monkeypatch.setattr(bench_sweep, "log_sweep", lambda report, store: None)
+    monkeypatch.setattr(Sweep, "workers", lambda sweep: WorkerPool())
+    monkeypatch.setattr(command, "log_sweep", lambda report, store: None)
 
 
 def batches_run():

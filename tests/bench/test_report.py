@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import perfkit
+from perfkit.bench.report import BenchmarkReport, paired_ratio
 from perfkit.formats.bench_config import SweepConfig
-from perfkit.report.bench_report import BenchmarkReport, paired_ratio
 from tests.bench.support import HERE, NASTY, report_of
 
 SAMPLES = Path(__file__).parents[1] / "samples"

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from perfkit import PerfkitError
+from perfkit.bench import variants
+from perfkit.bench.case_runner import CaseRunner
+from perfkit.bench.layers import LAYERS, builder_of
+from perfkit.bench.turns import orders
 from perfkit.formats.bench_config import Settings, SweepConfig
-from perfkit.measure.benchmark import variants
-from perfkit.measure.benchmark.contestant import Contestant
-from perfkit.measure.benchmark.layers import LAYERS, builder_of
-from perfkit.measure.benchmark.turns import orders
 from tests.bench.support import HERE, report_of, sweep_of
 
 COSTLY = {"costly": {"layer": f"{HERE}:Costly", "input_shape": [1]}}
@@ -149,7 +149,7 @@ def test_opacus_makes_a_gradient_for_each_sample_and_frees_it(layer, variant):
     work = built(layer, variant)
     work.loss_fn(work.module(*work.inputs)).backward()
     assert all(weight.grad_sample.shape == (3, *weight.shape) for weight in work.module.parameters())
-    Contestant(variants.bf16(work), Settings(warmup=0, repeats=1)).warm_up()
+    CaseRunner(variants.bf16(work), Settings(warmup=0, repeats=1)).warm_up()
     assert all(weight.grad_sample is None for weight in work.module.parameters())
 
 

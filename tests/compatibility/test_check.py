@@ -18,7 +18,7 @@ from perfkit._torch.features import why_too_old
 from perfkit.cli import build_app
 from perfkit.cli.self_check import models, one_process, suite
 from perfkit.cli.self_check.verdicts import CheckFailed
-from perfkit.runtime.recompute import tape
+from perfkit.recompute import tape
 from tests.ranks import forking_server
 
 ROOT = Path(__file__).parents[2]

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 from perfkit import ActivationCheckpointing
-from perfkit.runtime import random_state
-from perfkit.runtime.pipeline import randomness
-from tests.checkpointing.support import WIDTH, Task, assert_same_training, rows, stack, train
+from perfkit.core import rng
+from tests.memory.support import WIDTH, Task, assert_same_training, rows, stack, train
 
 
 class CudaLike:
@@ -41,7 +40,7 @@ def generator(monkeypatch):
 
 
 def test_a_replay_draws_the_same_and_cudnn_notices_nothing(generator):
-    saved, first = random_state.RandomState(None, generator.device), generator.draw()
+    saved, first = rng.RandomState(None, generator.device), generator.draw()
     present = generator.get_state()
     with saved.restored():
         assert generator.draw() == first
@@ -49,7 +48,7 @@ def test_a_replay_draws_the_same_and_cudnn_notices_nothing(generator):
 
 
 def test_nor_does_it_notice_a_pipeline_stages_own_seed(generator):
-    states, draws = randomness.Randomness(generator.device), []
+    states, draws = rng.Randomness(generator.device), []
     for _ in range(2):
         with states.forked():
             states.seed(5)
@@ -67,7 +66,7 @@ class Recurrent(nn.Module):
 
 
 def test_a_dry_run_draws_no_mask_that_it_cannot_put_back(monkeypatch):
-    monkeypatch.setattr(random_state, "_is_on_cuda", lambda rnn: True)
+    monkeypatch.setattr(rng, "_is_on_cuda", lambda rnn: True)
     rates = []
 
     def make():

@@ -8,11 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from perfkit.measure import device_probe, flops
+from perfkit.measure import device_probe
+from perfkit.measure.step_clock import Stamp
 from perfkit.measure.timing import Timing
-from perfkit.measure.trace_log import Stamp
-from perfkit.runtime.placement.operands import OperandMover
-from perfkit.runtime.recompute import exposure, raw_access
+from perfkit.placement.operands import OperandMover
+from perfkit.profiler import flops
+from perfkit.recompute import pointer_escapes, raw_access
 from tests.recompute.support import assert_exact, leaf
 
 
@@ -31,19 +32,19 @@ def test_what_a_bare_triton_launch_could_write_is_kept():
         return y.cos().exp().sum(), [x]
 
     findings, replayed = assert_exact(program)
-    assert findings.kept[("", "sin", 0), 0] == exposure.TRITON and "exp" in replayed
+    assert findings.kept[("", "sin", 0), 0] == pointer_escapes.TRITON and "exp" in replayed
 
 
 def test_a_real_launch_begins_where_the_watch_looks():
     triton = pytest.importorskip("triton")
     kernel, reasons = triton.jit(_does_nothing), []
-    watch = exposure.ExposureWatch(lambda storage, reason: reasons.append(reason))
+    watch = pointer_escapes.PointerEscapeWatcher(lambda storage, reason: reasons.append(reason))
     with (
-        exposure.profile_hook(watch.hook()),
+        pointer_escapes.profile_hook(watch.hook()),
         pytest.raises((RuntimeError, ValueError)),
     ):  # It needs a GPU's tensor.
         kernel[(1,)](torch.ones(4))
-    assert reasons[0] == exposure.TRITON
+    assert reasons[0] == pointer_escapes.TRITON
 
 
 def _does_nothing(pointer):

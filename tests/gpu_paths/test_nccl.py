@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 import perfkit
-from perfkit.runtime import process_groups
-from perfkit.runtime.parallel import gradients, groups, split_model
-from perfkit.runtime.pipeline import stage
-from perfkit.runtime.pipeline.wire import Wire
-from perfkit.training.strategies.pipeline import batch_step, survey
+from perfkit.distributed import groups, process_groups
+from perfkit.distributed.group import Group
+from perfkit.layer_parallel.runtime import gradients, split_model
+from perfkit.pipeline import batch_step, survey
+from perfkit.pipeline.runtime import stage
 from tests.layer_parallel import support as split
 from tests.layer_parallel.models import CLASSES
 from tests.pipeline.models import DeepMlp, Mlp
@@ -28,7 +28,7 @@ LOOPED = {"schedule": "interleaved", "microbatches": 6, "split": [f"blocks.{at}"
 @contextmanager
 def as_over_nccl():
     """A pipeline's tensors get a group of their own, and every group claims to be NCCL's."""
-    create = Wire.__init__
+    create = Group.__init__
 
     def creating(wire, device, timeout):
         create(wire, device, timeout)
@@ -36,7 +36,7 @@ def as_over_nccl():
         wire.tensors = wire._new_group(None)
 
     with (
-        mock.patch.object(Wire, "__init__", creating),
+        mock.patch.object(Group, "__init__", creating),
         mock.patch.object(dist, "get_backend", lambda *_: "nccl"),
     ):
         yield
@@ -131,7 +131,7 @@ def test_groups_end_in_one_order_and_are_aborted_after_a_failure():
 @launch.case
 def timeouts():
     with as_over_nccl(), mock.patch.object(dist, "new_group") as new_group:
-        Wire(torch.device("cpu"), perfkit.PipelineStrategy(timeout=5)._request.timeout)
+        Group(torch.device("cpu"), perfkit.PipelineStrategy(timeout=5)._request.timeout)
     return new_group.call_args_list[0].kwargs["timeout"], new_group.call_args_list[1].args[1]
 
 
@@ -182,7 +182,7 @@ launch.add("ieee", cautions, "ieee")
 
 
 def test_tf32s_rounding_is_not_taken_for_coupled_samples():
-    assert set(launch["ieee"][0]) - set(launch["tf32"][0]) == {survey.cautions.COUPLED}
+    assert set(launch["ieee"][0]) - set(launch["tf32"][0]) == {survey.microbatch_warnings.COUPLED}
     assert "tf32" in survey._float32_modes(torch.device("cuda"))
 
 

@@ -8,8 +8,9 @@ from pytorch_lightning.loggers import CSVLogger
 
 from perfkit import ActivationCheckpointing, BudgetError, PlacementStrategy, StepProfiler
 from perfkit.formats.graph import StepGraph
-from perfkit.training.checkpointing import controller
-from tests.checkpointing.support import Task, assert_same_training, mean_square, rows, train
+from perfkit.measure import cold_steps
+from perfkit.memory import controller
+from tests.memory.support import Task, assert_same_training, mean_square, rows, train
 from tests.profiler.support import MemoryLogger
 
 WORKSPACE = 32 * 2**20  # several times the step's activations
@@ -140,7 +141,7 @@ class Searching(Task):
 
 @pytest.mark.filterwarnings("error::perfkit.errors.PerfkitWarning")
 def test_cudnns_search_is_left_out_for_each_new_shape(monkeypatch):
-    monkeypatch.setattr(controller, "cudnn_searches", lambda model: True)
+    monkeypatch.setattr(cold_steps, "cudnn_searches", lambda model: True)
     batches = rows(size=[512] * 3 + [1024] * 4)
     plain, planned = train(Task, batches), train(Searching, batches, ActivationCheckpointing(0.5))
     assert_same_training(planned, plain)
@@ -149,5 +150,5 @@ def test_cudnns_search_is_left_out_for_each_new_shape(monkeypatch):
 
 
 def test_shapes_that_never_repeat_get_a_plan_all_the_same(monkeypatch):
-    monkeypatch.setattr(controller, "cudnn_searches", lambda model: True)
+    monkeypatch.setattr(cold_steps, "cudnn_searches", lambda model: True)
     assert train(Task, rows(size=range(512, 507, -1)), ActivationCheckpointing(0.5)).callback.plan.recompute

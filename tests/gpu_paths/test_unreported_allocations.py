@@ -7,7 +7,7 @@ import perfkit
 from perfkit.errors import PerfkitWarning
 from perfkit.measure import capacity
 from perfkit.measure.allocations import Timeline
-from tests.checkpointing.support import Task, assert_same_training, rows, train
+from tests.memory.support import Task, assert_same_training, rows, train
 from tests.profiler.support import MemoryLogger
 
 

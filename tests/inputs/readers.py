@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 from perfkit import BenchmarkReport, BenchmarkResult, load_plan
-from perfkit.cli.placement_sources import load_source
 from perfkit.formats.bench_config import SweepConfig
 from perfkit.formats.files import read_json
 from perfkit.formats.graph import StepGraph
@@ -12,9 +11,10 @@ from perfkit.formats.placement_files import read_placement
 from perfkit.formats.step_profile import StepProfile
 from perfkit.formats.time_cache import KernelTimes
 from perfkit.formats.tuning_state import TuningState
-from perfkit.planning.parallel.profile_file import read_profile
-from perfkit.planning.placement.optimizers import make_optimizer
-from perfkit.report.profile_tables import profile_text
+from perfkit.layer_parallel.planning.deeppool import read_profile
+from perfkit.placement.commands.sources import load_source
+from perfkit.placement.planning.optimizers import make_optimizer
+from perfkit.profiler.report.profile_tables import profile_text
 from perfkit.tracking.spool import SpoolHeader
 
 SAMPLES = Path(__file__).parents[1] / "samples"

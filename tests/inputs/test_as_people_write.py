@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from perfkit import PerfkitError, PlacementStrategy, load_plan
+from perfkit.core import devices
 from perfkit.formats.sizes import parse_share, parse_size
-from perfkit.runtime.placement import devices
-from perfkit.training.strategies import placement_request
+from perfkit.placement import request
 from tests.inputs.readers import JSON_SAMPLES, READERS, SAMPLES
 
 
@@ -95,7 +95,7 @@ def test_a_doubtful_share_is_refused(typed, message):
 def test_device_names(monkeypatch):
     gpus = [torch.device("cuda", index) for index in range(2)]
     monkeypatch.setattr(devices, "_count", {"cuda": 2, "cpu": 1}.get)
-    for module in (devices, placement_request):
+    for module in (devices, request):
         monkeypatch.setattr(module, "accelerators", lambda: gpus)
 
     for typed in ("cuda:1", "CUDA:1", " cuda:1 ", "1", 1, gpus[1]):

@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perfkit import PerfkitError
+from perfkit.core.devices import parse_device
 from perfkit.formats.sizes import parse_share, parse_size
-from perfkit.runtime.placement.devices import parse_device
-from perfkit.training.checkpointing.budget import Budget
+from perfkit.memory.budget import Budget
 from tests.inputs.readers import JSON_SAMPLES, READERS, SAMPLES
 
 seeded = settings(

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from perfkit.runtime.parallel import batch_norm, meetings
+from perfkit.layer_parallel.runtime import batch_norm, rank_sync
 from tests.layer_parallel.models import CLASSES, IMAGE
 from tests.layer_parallel.support import (
     Task,
@@ -243,8 +243,8 @@ def parted(name):
 
 def left_waiting():
     """It breaks the group that ranks meet in, so it comes last."""
-    meetings.WAIT_S = 0.2
-    message = refusal(lambda: meetings.meet("reads")) if dist.get_rank() == 0 else None
+    rank_sync.WAIT_S = 0.2
+    message = refusal(lambda: rank_sync.check_ranks_in_sync("reads")) if dist.get_rank() == 0 else None
     dist.barrier()
     return message
 

@@ -14,10 +14,11 @@ from torch import nn
 
 import perfkit
 from perfkit.formats.parallel_plan import SPLITS
-from perfkit.planning.parallel.machine import Machine
-from perfkit.runtime.parallel.choices import Choices
-from perfkit.training.strategies.layer_parallel import auto_plan
+from perfkit.layer_parallel import auto_plan
+from perfkit.layer_parallel.planning.machine import Machine
+from perfkit.layer_parallel.runtime.choices import Choices
 from tests.layer_parallel.models import CLASSES, NETS, Vgg
+from tests.layer_parallel.planning.support import SAMPLES, WorkTimer
 from tests.layer_parallel.support import (
     QUIET,
     Task,
@@ -35,7 +36,6 @@ from tests.layer_parallel.support import (
     usual_batches,
     with_momentum,
 )
-from tests.parallel_planner.support import SAMPLES, WorkTimer
 from tests.ranks import forking_server, free_port
 
 SEARCHED = [(net, seed) for seed, net in enumerate([*NETS, "inception"])]

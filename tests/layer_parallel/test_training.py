@@ -11,7 +11,7 @@ from pytorch_lightning.callbacks import Callback
 from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
-from perfkit.runtime.parallel import weights
+from perfkit.layer_parallel.runtime import weights
 from tests.layer_parallel.models import ResNet, Vgg
 from tests.layer_parallel.support import (
     Task,

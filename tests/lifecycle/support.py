@@ -6,7 +6,7 @@ import pytorch_lightning as pl
 import torch
 
 from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, StepProfiler
-from tests.checkpointing.support import Task, loader, rows
+from tests.memory.support import Task, loader, rows
 from tests.profiler.support import QUIET, MemoryLogger
 
 STEPS = 8

@@ -9,12 +9,12 @@ import torch
 from perfkit import ActivationCheckpointing, ParallelPlan, PlacementTuner, load_plan
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.sizes import MIB
-from perfkit.training.checkpointing import budget, controller
-from perfkit.training.strategies.layer_parallel.strategy import CHECKPOINT_KEY
-from perfkit.training.strategies.pipeline.checkpoints import split_in
-from perfkit.training.strategies.placement_state import plan_in
-from tests.checkpointing.support import Task, rows, train
+from perfkit.layer_parallel.strategy import CHECKPOINT_KEY
+from perfkit.memory import budget, controller
+from perfkit.pipeline.checkpoints import split_in
+from perfkit.placement.saved_placement import plan_in
 from tests.inputs.readers import SAMPLES
+from tests.memory.support import Task, rows, train
 
 KEY = "ActivationCheckpointing"
 
@@ -58,7 +58,7 @@ def test_the_sample_checkpoint_state_opens():
     checkpointing, tuner = ActivationCheckpointing("50%"), PlacementTuner()
     for callback in (checkpointing, tuner):
         callback.load_state_dict(state["callbacks"][callback.state_key])
-    assert checkpointing._resumed == load_plan(SAMPLES / "checkpoint-plan-v1.json")
+    assert checkpointing._results.resumed == load_plan(SAMPLES / "checkpoint-plan-v1.json")
     assert tuner.plan.devices == ["cuda:0", "cuda:1"]
     trainer = SimpleNamespace(lightning_module=Task(), precision="32-true", callbacks=[])
     assert plan_in(state, trainer, [torch.device("cpu")]).predicted_ms == 1.5

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from perfkit.formats.device_graph import Channel
-from perfkit.planning.pipeline.costs import Machine, PipelineCosts
-from perfkit.planning.pipeline.outline import Outline, Position, WeightInfo
-from perfkit.planning.pipeline.schedules import BACKWARD, FORWARD, Action
+from perfkit.pipeline.planning.call_sequence import CallSequence, ModuleCall, WeightInfo
+from perfkit.pipeline.planning.costs import PipelineCosts, RankResources
+from perfkit.pipeline.planning.schedules import BACKWARD, FORWARD, Action
 
 pytestmark = pytest.mark.slow  # The simulator is compiled.
 MICROBATCHES, SAVED = 8, 1000
@@ -18,14 +18,14 @@ def costs_of(block_ms, capacities=(10**9, 10**9), share=None, replay_ms=0.0):
     """Under GPipe, with backward twice as long as forward, and links that take no time."""
     names, ranks = [f"b{at}" for at in range(len(block_ms))], len(capacities)
     drops = [(SAVED // 2, replay_ms)]
-    positions = [Position((name, 0), {name}, saved_bytes=SAVED, drops=drops) for name in names]
-    outline = Outline("M", positions, dict.fromkeys(names, WeightInfo((0,), 0, True, False)), {})
+    positions = [ModuleCall((name, 0), {name}, saved_bytes=SAVED, drops=drops) for name in names]
+    outline = CallSequence("M", positions, dict.fromkeys(names, WeightInfo((0,), 0, True, False)), {})
     times = np.array([[block_ms] * ranks, [np.multiply(block_ms, 2)] * ranks], dtype=float)
     orders = [
         [Action(rank, kind, index) for kind in (FORWARD, BACKWARD) for index in range(MICROBATCHES)]
         for rank in range(ranks)
     ]
-    machine = Machine(list(capacities), [0.0] * ranks, Channel(bandwidth=1e9, latency_ms=0), 0.0, False)
+    machine = RankResources(list(capacities), [0.0] * ranks, Channel(bandwidth=1e9, latency_ms=0), 0.0, False)
     return PipelineCosts(outline, times, orders, machine, share)
 
 

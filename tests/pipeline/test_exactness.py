@@ -60,7 +60,7 @@ def test_weights_and_gradients_match(name):
 
 class Cuts(Callback):
     def on_train_end(self, trainer, model):
-        self.names = list(trainer.strategy.pipeline.findings.outline.cuts)
+        self.names = list(trainer.strategy.pipeline.stages.structure.calls.cuts)
 
 
 def cuts_of(kind, cut):

@@ -13,7 +13,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 
 import perfkit
-from perfkit.training.strategies.pipeline import watchdog
+from perfkit.distributed import watchdog
 from tests.pipeline.models import Gpt2, Mlp
 from tests.pipeline.support import assert_close, make, plain, trainer_for
 from tests.ranks import on_ranks

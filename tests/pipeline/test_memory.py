@@ -81,7 +81,11 @@ def test_auto_predicts_each_ranks_peak():
 
 def recomputed(kind, split, schedule="1f1b", **budget):
     callback = perfkit.ActivationCheckpointing(**budget)
-    return *measured(kind, split, [callback], schedule=schedule), callback.plan, callback._verification
+    return (
+        *measured(kind, split, [callback], schedule=schedule),
+        callback.plan,
+        callback._results.verification,
+    )
 
 
 launch.add("share", recomputed, Long, [H + "3"], budget=0.6, verify=True)

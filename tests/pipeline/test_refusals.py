@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import perfkit
 import perfkit.lightning
 from perfkit.formats.placement_plan import PlacementPlan
-from perfkit.runtime.pipeline.microbatches import sliced, split_by
-from perfkit.training.strategies.pipeline import checkpoints
+from perfkit.pipeline import checkpoints
+from perfkit.pipeline.runtime.microbatches import sliced, split_by
 from tests.pipeline.models import Mlp
 from tests.pipeline.support import Launch, assert_close, fit, make, refusal
 
@@ -151,7 +151,7 @@ def test_it_is_refused(name):
 
 
 def test_a_loss_scale_is_refused():
-    from perfkit.training.strategies.pipeline.request import check_training
+    from perfkit.pipeline.request import check_training
 
     assert 'Use precision="bf16-mixed"' in refusal(check_training, Mlp(), "16-mixed")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.formats.net import Net
 from perfkit.formats.run_config import SharedOptions, SimulatorOptions
-from perfkit.planning.placement.problem import Problem
+from perfkit.placement.planning.problem import PlacementProblem
 
 
 def convolution(parents, channels, size=3, stride=1):
@@ -64,7 +64,7 @@ def device_graph(count=3, memory=1.0, **channel):
 def problem(net=BRANCHY, devices=None, shared=None, **options):
     hardware = DeviceGraph.model_validate(devices or device_graph())
     files = Net.from_data(net, "net.json"), hardware
-    return Problem.of_net(*files, SimulatorOptions(**options), SharedOptions(**shared or {}))
+    return PlacementProblem.of_net(*files, SimulatorOptions(**options), SharedOptions(**shared or {}))
 
 
 def write(path, data):

@@ -14,8 +14,9 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from perfkit import BudgetError, PerfkitError, PlacementStrategy, load_plan
-from perfkit.cli import build_app, placement_search
+from perfkit.cli import build_app
 from perfkit.formats.device_graph import DeviceGraph
+from perfkit.placement.commands import place
 from perfkit.tracking.run import TrackedRun
 from tests.placement import nets
 from tests.placement.models import fit, loader, make, residual_net
@@ -32,7 +33,7 @@ def _log_nothing(monkeypatch):
         def _append(self, *lines, deliver=False): ...
         def _add_artifact(self, path, write): ...
 
-    monkeypatch.setattr(placement_search, "TrackedRun", Silent)
+    monkeypatch.setattr(place, "TrackedRun", Silent)
 
 
 def perfkit(*arguments):

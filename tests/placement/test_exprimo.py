@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from perfkit.cli.placement_sources import load_source
-from perfkit.planning.placement.optimizers import make_optimizer
-from perfkit.planning.placement.search import Search
+from perfkit.placement.commands.sources import load_source
+from perfkit.placement.planning.optimizers import make_optimizer
+from perfkit.placement.planning.search import Search
 
 FOLDER = Path(__file__).parents[3] / "shared" / "exprimo"
 SCENARIOS = [

@@ -5,7 +5,7 @@ from torch import nn
 
 from perfkit.errors import PerfkitError, PerfkitWarning
 from perfkit.formats.net import Net
-from perfkit.runtime.placement.net_model import NetModel
+from perfkit.placement.exprimo.net_model import NetModel
 
 
 def convolution(**fields):

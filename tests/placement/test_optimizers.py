@@ -3,11 +3,12 @@ import pytest
 from scipy.special import expit
 
 from perfkit import PerfkitError
-from perfkit.planning.placement.optimizers import make_optimizer, variation
-from perfkit.planning.placement.optimizers.annealing import chance
-from perfkit.planning.placement.optimizers.map_elites import niches_of
-from perfkit.planning.placement.search import Search
-from perfkit.planning.placement.simulator import Scores
+from perfkit.placement.exprimo.annealing import chance
+from perfkit.placement.planning import variation
+from perfkit.placement.planning.map_elites import niches_of
+from perfkit.placement.planning.optimizers import make_optimizer
+from perfkit.placement.planning.search import Search
+from perfkit.simulator.simulator import Scores
 from tests.placement import nets
 
 # No GPU holds the whole net.

@@ -6,10 +6,10 @@ from torch import nn
 
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.formats.run_config import SimulatorOptions
-from perfkit.measure.tracer import trace_step
-from perfkit.planning.checkpoint.planner import Planner
-from perfkit.planning.placement.problem import Problem
-from perfkit.planning.placement.step_graph import graph_of_step
+from perfkit.placement.planning.problem import PlacementProblem
+from perfkit.placement.planning.step_graph import graph_of_step
+from perfkit.recompute.planning.planner import Planner
+from perfkit.recompute.tracer import trace_step
 from tests.placement import nets
 from tests.placement.models import make, residual_net
 
@@ -21,7 +21,7 @@ def traced(build, batch):
     step = trace_step(model, lambda: model.loss(batch), batch).model_copy(
         update={"optimizer_state_share": 2.0}
     )
-    return model, step, Problem(graph_of_step(step, HARDWARE, SimulatorOptions()), HARDWARE)
+    return model, step, PlacementProblem(graph_of_step(step, HARDWARE, SimulatorOptions()), HARDWARE)
 
 
 def resnet():

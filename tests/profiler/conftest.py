@@ -1,7 +1,7 @@
 import pytest
 
 from perfkit.measure import step_clock
-from perfkit.training.profiling import fit_clock
+from perfkit.profiler import fit_clock
 from tests.profiler.support import FakeTime
 
 

@@ -16,11 +16,11 @@ from perfkit import ActivationCheckpointing, StepProfiler
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.sizes import MIB
 from perfkit.formats.step_profile import ModuleCost, StepProfile
-from perfkit.measure.cuda_peaks import CudaPeaks
-from perfkit.measure.memory_growth import GrowthWatch
-from perfkit.report.module_groups import grouped
-from perfkit.report.module_picture import module_picture
-from perfkit.training.profiling import fit_report, memory
+from perfkit.profiler import fit_report, memory
+from perfkit.profiler.cuda_peaks import CudaPeaks
+from perfkit.profiler.memory_growth import GrowthWatch
+from perfkit.profiler.report.module_groups import grouped
+from perfkit.profiler.report.module_picture import module_picture
 from tests.profiler.support import Regression, fit, loader, make_trainer, profile_of, topics
 from tests.profiler.test_lifecycle import patches_left
 from tests.profiler.test_memory import Chain, batches
@@ -88,7 +88,7 @@ class Hoarder(Regression):
 
 @pytest.mark.parametrize("steps", [18, 60])
 def test_memory_that_grows_is_warned_of_once(steps, monkeypatch):
-    monkeypatch.setattr("perfkit.measure.memory_growth._FREE_S", -1)  # As if each reading were slow.
+    monkeypatch.setattr("perfkit.profiler.memory_growth._FREE_S", -1)  # As if each reading were slow.
     with pytest.warns(PerfkitWarning, match="Memory on cpu grows by 1.0 MiB a step") as caught:
         _, profile = profile_of(model=Hoarder(), data=loader(4 * steps))
     assert sum(warning.category is PerfkitWarning for warning in caught) == 1

@@ -16,9 +16,9 @@ from perfkit import PerfkitError, StepProfiler
 from perfkit.errors import PerfkitWarning
 from perfkit.measure.allocations import AllocationLog
 from perfkit.measure.memory import MemoryMeter
+from perfkit.recompute import values as replays
 from perfkit.report.statistics import Reservoir, median_interval
-from perfkit.runtime.recompute import values as replays
-from perfkit.training.run_log import RunLog
+from perfkit.trainer.run_log import RunLog
 from tests.profiler.support import MemoryLogger, Regression, fit, loader, make_trainer, same_weights
 
 

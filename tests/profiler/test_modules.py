@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from perfkit import ActivationCheckpointing, PerfkitError, StepProfiler
 from perfkit.measure import step_clock
-from perfkit.measure.module_survey import ModuleSurvey
-from perfkit.training.profiling.flop_model import BatchShape, FlopModel
-from tests.checkpointing.support import Block
+from perfkit.profiler.flop_model import BatchShape, FlopModel
+from perfkit.profiler.module_profiler import ModuleProfiler
+from tests.memory.support import Block
 from tests.profiler.support import fit, make_trainer, profile_of, same_weights, topics
 from tests.profiler.test_time import QueuedDevice
 
@@ -113,7 +113,7 @@ def test_queued_work_is_charged_to_the_module_that_queued_it(clock, monkeypatch)
     device = QueuedDevice(clock)
     monkeypatch.setattr(step_clock, "event_recorders", lambda devices: [device.record])
     model = Slow(device.launch, 10, Slow(device.launch, 4))
-    survey = ModuleSurvey(model, [], None)
+    survey = ModuleProfiler(model, [], None)
     survey.start(count=False)
     survey.forward(model, torch.ones(1)).backward()
     survey.stop()
@@ -303,7 +303,7 @@ def test_mfu_needs_a_known_or_given_peak():
 
 
 def test_a_known_gpus_peak_follows_the_precision(monkeypatch):
-    from perfkit.training.profiling.peak_rate import peak_tflops_of
+    from perfkit.profiler.peak_rate import peak_tflops_of
 
     names = {0: "NVIDIA A100-SXM4-80GB", 1: "NVIDIA A100-SXM4-80GB", 2: "A card of the future"}
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: names[device.index])

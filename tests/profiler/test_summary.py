@@ -11,7 +11,7 @@ import torch
 from pytorch_lightning.loggers import CSVLogger
 
 from perfkit import ActivationCheckpointing, StepProfiler
-from tests.checkpointing.support import QUIET, Task, loader, rows, train
+from tests.memory.support import QUIET, Task, loader, rows, train
 from tests.pipeline.models import Mlp
 from tests.pipeline.support import piped
 from tests.ranks import on_ranks

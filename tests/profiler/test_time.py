@@ -6,6 +6,7 @@ import torch
 
 from perfkit import StepProfiler
 from perfkit.measure import step_clock
+from perfkit.trainer.protocols import HasPlan
 from tests.profiler.support import PARTS, Regression, fit, loader, make_trainer
 
 
@@ -154,12 +155,12 @@ def test_a_second_fit_goes_on_counting(clock):
 
 
 def test_warm_up_and_planning_are_left_out_of_the_summary(clock):
-    class Planner(pl.Callback):
-        _planning = False
+    class Planner(HasPlan, pl.Callback):
+        is_planning, plan = False, None
 
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            self._planning = batch_idx == 8
-            clock.spend(1000 if batch_idx < 5 or self._planning else 0)
+            self.is_planning = batch_idx == 8
+            clock.spend(1000 if batch_idx < 5 or self.is_planning else 0)
 
     profiler = StepProfiler()
     fit(profiler, Planner(), model=Slow(clock.spend), data=slow_loader(clock.spend, 60))

@@ -6,18 +6,18 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from perfkit.runtime.recompute import values
-from perfkit.runtime.recompute.checked import CheckedTape, Findings
-from perfkit.runtime.recompute.frugal import FrugalRule
-from perfkit.runtime.recompute.recording import Recording
-from perfkit.runtime.recompute.tape import ModulePaths, Tape
+from perfkit.recompute import values
+from perfkit.recompute.checked import CheckedTape, ReplayChecks
+from perfkit.recompute.first_step import FirstStepPolicy
+from perfkit.recompute.recording import TapeRecorder
+from perfkit.recompute.tape import ModulePaths, Tape
 
 NO_MODULES = nn.Module()
 
 
 @contextmanager
 def recording(tape):
-    active = Recording(tape)
+    active = TapeRecorder(tape)
     active.start()
     try:
         yield active
@@ -26,7 +26,7 @@ def recording(tape):
 
 
 def frugal_tape(findings=None, model=NO_MODULES):
-    return CheckedTape(ModulePaths(model), findings or Findings(), FrugalRule(math.inf))
+    return CheckedTape(ModulePaths(model), findings or ReplayChecks(), FirstStepPolicy(math.inf))
 
 
 @contextmanager
@@ -69,7 +69,7 @@ def assert_same(ours, theirs):
 
 def assert_exact(program, choose=lambda outputs: dict.fromkeys(outputs, True), **options):
     """With everything dropped, or what `choose` picks. Gives the findings, and the plain tape's replays."""
-    plain, findings, paths = outcome(program, **options), Findings(), ModulePaths(NO_MODULES)
+    plain, findings, paths = outcome(program, **options), ReplayChecks(), ModulePaths(NO_MODULES)
     assert_same(outcome(program, frugal_tape(findings), **options), plain)
     wanted = choose(sorted(findings.exact))
     assert_same(outcome(program, CheckedTape(paths, findings, wanted), **options), plain)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from perfkit.runtime.recompute import drawing
+from perfkit.recompute import drawing
 from tests.recompute.support import assert_exact, leaf
 
 

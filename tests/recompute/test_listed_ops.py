@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from perfkit.runtime.recompute import masks
-from perfkit.runtime.recompute.ops import _POINTWISE, REPLAYABLE
+from perfkit.recompute import masks
+from perfkit.recompute.ops import _POINTWISE, REPLAYABLE
 from tests.recompute.support import assert_exact, leaf
 
 aten = torch.ops.aten

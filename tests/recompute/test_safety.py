@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional as F
 
 from perfkit import PerfkitError
-from perfkit.runtime.recompute import shortcuts
-from perfkit.runtime.recompute.checked import Findings
-from perfkit.runtime.recompute.tape import ModulePaths, Tape
+from perfkit.recompute import shortcuts
+from perfkit.recompute.checked import ReplayChecks
+from perfkit.recompute.tape import ModulePaths, Tape
 from tests.recompute.support import NO_MODULES, assert_exact, frugal_tape, leaf, outcome, recording
 
 LARGE = 20_000  # elements: more than is copied on reading
@@ -159,7 +159,7 @@ def test_small_outside_state_may_change_unseen():
 
 
 def test_a_large_tensor_changed_outside_the_mode_is_an_error():
-    outside, findings = torch.ones(LARGE), Findings()
+    outside, findings = torch.ones(LARGE), ReplayChecks()
 
     def program():
         x = leaf(LARGE)
@@ -236,7 +236,7 @@ def test_a_shortcut_that_differs_is_given_up_even_if_new_weights_hide_it(monkeyp
 
 
 def test_an_op_that_the_plan_does_not_know_is_kept():
-    findings, repeats = Findings(), [1]
+    findings, repeats = ReplayChecks(), [1]
 
     def program():
         y = x = leaf(50)
@@ -263,7 +263,7 @@ def test_backward_runs_without_the_mode():
 
 @pytest.mark.parametrize("runs_backward", [True, False])
 def test_reference_counts_alone_free_a_step(runs_backward):
-    findings, storages = Findings(), []
+    findings, storages = ReplayChecks(), []
 
     def program():
         kept = leaf(50).cumsum(0)

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from perfkit._torch.release import RELEASE
-from perfkit.runtime.recompute import transparency
-from perfkit.runtime.recompute.recording import unseen
-from perfkit.runtime.recompute.tape import Decisions, ModulePaths, Tape
+from perfkit.recompute import mode_workarounds
+from perfkit.recompute.recording import pause_recording
+from perfkit.recompute.tape import Decisions, ModulePaths, Tape
 from tests.forked import forked_python
 from tests.recompute.support import NO_MODULES, recording
 
@@ -108,7 +108,9 @@ def changed_ops():
                     (sample, outputs_and_gradients(op.op, sample, gradients, contextlib.nullcontext))
                 )
         compared += len(plain)
-        with transparency.mended(transparency.ALL_MENDS, unseen):  # once, for all of the samples
+        with mode_workarounds.with_workarounds(
+            mode_workarounds.ALL_OPS, pause_recording
+        ):  # once, for all of the samples
             differing = [
                 (sample, expected)
                 for sample, expected in plain

@@ -6,11 +6,11 @@ import subprocess
 import numpy as np
 import pytest
 
+from perfkit.comparison.comparison import Comparison
+from perfkit.comparison.differences import parameter_differences, plan_differences
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.parallel_plan import ParallelPlan, PlannedLayer, Split
-from perfkit.report.comparison import Comparison
-from perfkit.report.differences import parameter_differences, plan_differences
-from perfkit.report.run_page import run_page
+from perfkit.profiler.report.run_page import run_page
 from perfkit.report.runs import Estimate, RunRecord, frontier, ratio
 from perfkit.report.statistics import last_value_interval, median_interval
 from perfkit.report.tables import Table, print_tables

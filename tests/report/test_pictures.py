@@ -6,11 +6,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from perfkit.report.checkpoint_picture import checkpoint_picture
-from perfkit.report.comparison import Comparison
+from perfkit.comparison.comparison import Comparison
+from perfkit.memory.picture import checkpoint_picture
+from perfkit.profiler.report.sheets import plan_sheet, summary_sheet
 from perfkit.report.placement_picture import placement_svg
 from perfkit.report.runs import RunRecord
-from perfkit.report.sheets import plan_sheet, summary_sheet
 from tests.report.support import NASTY, checkpoint_plan, placement_plan, summary
 
 COLUMN_PIXELS = 393

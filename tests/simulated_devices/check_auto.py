@@ -9,9 +9,9 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 
 from perfkit import ActivationCheckpointing, BudgetError, PlacementStrategy, StepProfiler, load_plan
-from perfkit.cli.placement_sources import load_source
 from perfkit.formats.run_config import BenchmarkOptions
-from perfkit.measure.net_benchmark import OUT_OF_MEMORY_BYTES, NetBenchmark
+from perfkit.placement.commands.sources import load_source
+from perfkit.placement.exprimo.net_benchmark import OUT_OF_MEMORY_BYTES, NetBenchmark
 from tests.placement import nets
 from tests.placement.models import Task, assert_same_training, fit, loader, make, residual_net, trainer_for
 

@@ -7,7 +7,7 @@ import pytest
 import pytorch_lightning as pl
 
 from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, StepProfiler
-from perfkit.training.strategies import auto_placement
+from perfkit.placement import auto
 from tests.lifecycle.test_nothing_is_left import model_state
 from tests.placement.models import assert_same, fit, loader, make, residual_net, trainer_for
 from tests.profiler.support import MemoryLogger
@@ -28,7 +28,7 @@ def test_a_resumed_fit_searches_again_only_if_something_has_changed(devices, sim
     simulated.memory.reset(capacity=5 * MIB)
     first = PlacementStrategy(devices=devices)
     fit(make(wide_net), first).save_checkpoint("last.ckpt")
-    monkeypatch.setattr(auto_placement, "trace_where_it_fits", search)
+    monkeypatch.setattr(auto, "trace_where_it_fits", search)
     resumed, plain = resume(PlacementStrategy(devices=devices)), resume(None)
     assert resumed.strategy.plan == first.plan and len(set(resumed.model.weight_devices.values())) > 1
     assert_same(resumed.model.state_dict(), plain.model.state_dict())
@@ -64,7 +64,7 @@ def test_every_callback_beside_lightnings_tools(devices, tool):
     strategy = PlacementStrategy({"": devices[0]}, devices=devices[:2])
     model, found = trained(strategy, callbacks=[StepProfiler(), checkpointing, tuner], logger=MemoryLogger())
     assert_same(model.losses, plain.losses)
-    assert checkpointing.plan.recompute and len({*tuner._state.rows, *map(str, tuner._state.trials)}) > 1
+    assert checkpointing.plan.recompute and len({*tuner.state.rows, *map(str, tuner.state.trials)}) > 1
     assert found == expected
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert_same(twin.state_dict(), plain.state_dict())

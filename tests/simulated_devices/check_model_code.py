@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
-from perfkit.runtime.placement.assignment import assign
-from perfkit.runtime.placement.placed_model import PlacedModel
+from perfkit.placement.assignment import assign
+from perfkit.placement.placed_model import PlacedModel
 from tests.placement.models import scatter
 
 

@@ -13,11 +13,11 @@ from torch import nn
 from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, StepProfiler, load_plan
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.device_graph import DeviceGraph
-from perfkit.measure.device_probe import Survey
+from perfkit.measure.device_probe import DeviceProbe
 from tests.placement import nets
 from tests.placement.models import Task, assert_same, assert_same_training, fit, loader, make, residual_net
 from tests.simulated_devices.check_auto import MIB, wide_net
-from tests.tuner.support import MadeUpTime, trials_of
+from tests.tuning.support import MadeUpTime, trials_of
 
 pytestmark = pytest.mark.filterwarnings("error::perfkit.errors.PerfkitWarning")
 
@@ -52,9 +52,9 @@ def alike(monkeypatch):
             for at, device in enumerate(devices)
         ]
         links = [{"bandwidth": 1, "latency_ms": 1}] * 2
-        return Survey(DeviceGraph.model_validate({"devices": pair, "comm_channels": links}), False)
+        return DeviceProbe(DeviceGraph.model_validate({"devices": pair, "comm_channels": links}), False)
 
-    monkeypatch.setattr("perfkit.training.strategies.auto_placement.survey_devices", survey)
+    monkeypatch.setattr("perfkit.placement.auto.probe_devices", survey)
     monkeypatch.setattr("perfkit.report.placement_picture.placement_svg", str)  # It is slow.
 
 
@@ -256,7 +256,7 @@ def test_a_model_too_large_for_one_device_tries_only_placements_that_fit(devices
     fit(plain, data=loader(7))
     tuner = PlacementTuner(2, steps_per_trial=1)
     fit(model, PlacementStrategy(devices=devices), loader(7), callbacks=[tuner])
-    rows = [row.model_dump() for row in tuner._state.rows]
+    rows = [row.model_dump() for row in tuner.state.rows]
     assert_same_training(model, plain)
     assert len({row["placement"] for row in rows}) == 3 and all(row["measured_ms"] for row in rows)
     assert not any(row["placement"].startswith("all on") for row in rows)
@@ -279,7 +279,7 @@ def test_it_waits_for_lazy_layers_and_works_beside_recompute(devices, alike):
 
 
 def test_a_fault_in_the_search_stops_the_tuning_and_not_the_training(devices, alike, monkeypatch):
-    monkeypatch.setattr("perfkit.planning.placement.candidates.quick_search", None)
+    monkeypatch.setattr("perfkit.placement.planning.candidates.quick_search", None)
     plain, model = make(small_net), make(small_net)
     fit(plain)
     with pytest.warns(PerfkitWarning, match="stopped tuning"):

@@ -12,11 +12,11 @@ import torch
 import typer
 
 import perfkit
+from perfkit import plans
 from perfkit.cli import build_app
-from perfkit.runtime.placement import devices
-from perfkit.tracking import plans
-from tests.checkpointing.support import Task, loader, rows
+from perfkit.core import devices
 from tests.inputs.readers import SAMPLES
+from tests.memory.support import Task, loader, rows
 from tests.surface.describe import PINNED
 from tests.tracking.support import REPOSITORY, ready_store
 

@@ -10,8 +10,8 @@ import pytorch_lightning as pl
 
 from perfkit import ActivationCheckpointing, StepProfiler, mlflow_logger
 from perfkit.errors import PerfkitWarning
-from tests.checkpointing.support import Task, rows
-from tests.checkpointing.support import loader as loader_of
+from tests.memory.support import Task, rows
+from tests.memory.support import loader as loader_of
 from tests.profiler.support import Straggler, fit, loader
 
 

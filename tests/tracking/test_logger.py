@@ -14,10 +14,10 @@ import perfkit
 from perfkit import PerfkitError, StepProfiler, mlflow_logger
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.placement_plan import PlacementPlan
-from perfkit.tracking.plans import resolve_plan
+from perfkit.plans import resolve_plan
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.store import Store
-from perfkit.training.run_log import RunLog
+from perfkit.trainer.run_log import RunLog
 from tests.profiler.support import Regression, fit, loader, make_trainer
 from tests.tracking.support import REPOSITORY, only_run, runs_in, spools, steps_of
 

@@ -12,7 +12,7 @@ from pytorch_lightning.cli import LightningCLI
 from perfkit import mlflow_logger
 from perfkit.tracking import spare_core
 from perfkit.tracking.spool import ROOT_NAME
-from perfkit.training.run_keeper import CHECKPOINT_KEY
+from perfkit.trainer.run_keeper import CHECKPOINT_KEY
 from tests.profiler.support import Regression, fit, loader, make_trainer, same_weights
 from tests.tracking.support import only_run, steps_of
 

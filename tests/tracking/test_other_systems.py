@@ -29,7 +29,7 @@ import sys
 sys.modules["mlflow"] = None
 import pytest, pytorch_lightning as pl, perfkit, perfkit.lightning
 import tests.tracking.conftest
-from tests.checkpointing.support import Task, loader, rows
+from tests.memory.support import Task, loader, rows
 from tests.profiler.support import fit
 from tests.tracking.support import perfkit as command
 

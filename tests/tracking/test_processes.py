@@ -15,7 +15,7 @@ from perfkit import load_plan
 from perfkit.formats.time_cache import TimeCache
 from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import Store
-from tests.checkpointing.support import Task, rows, train
+from tests.memory.support import Task, rows, train
 from tests.ranks import forking_server, on_ranks
 from tests.tracking import job as jobs
 from tests.tracking.support import (

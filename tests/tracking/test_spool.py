@@ -20,7 +20,7 @@ from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import ROOT_NAME, Spool
 from perfkit.tracking.store import Store
 from perfkit.tracking.sync import deliver_leftovers
-from perfkit.training.run_keeper import RunKeeper
+from perfkit.trainer.run_keeper import RunKeeper
 from tests.profiler.support import Regression, make_trainer
 from tests.tracking.support import (
     REPOSITORY,

@@ -14,7 +14,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 import perfkit
 from perfkit import ActivationCheckpointing, mlflow_logger
 from perfkit.errors import PerfkitWarning
-from perfkit.training.run_settings import hashes, settings_of
+from perfkit.trainer.run_settings import hashes, settings_of
 from tests.profiler.support import Regression, loader, make_trainer
 from tests.ranks import on_ranks
 from tests.tracking.support import WriterInProcess, artifacts_of, only_run, ready_store, runs_in, steps_of

@@ -32,7 +32,7 @@ def bench(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Benchmark layers and their variants. An interrupted sweep goes on when it is run again."""
-    from perfkit.cli.bench_sweep import Files, run_bench
+    from perfkit.bench.command import Files, run_bench
 
     changes = {
         "layers": layer or None,

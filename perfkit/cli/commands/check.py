@@ -11,7 +11,7 @@ def check(
 ) -> None:
     """Train small models with each feature on this machine's devices, against plain training."""
     from perfkit.cli.self_check import suite
-    from perfkit.runtime.placement.devices import accelerators
+    from perfkit.core.devices import accelerators
 
     machine = suite.describe_machine()
     versions = {"Python": machine["python"], **machine["packages"]}

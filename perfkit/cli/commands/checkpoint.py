@@ -20,9 +20,9 @@ def checkpoint(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Plan one model's recompute, and compare a step with and without the plan."""
-    from perfkit.cli.models import load_model, run_one_step
-    from perfkit.training.callbacks.activation_checkpointing import ActivationCheckpointing
-    from perfkit.training.logger import mlflow_logger
+    from perfkit.memory.activation_checkpointing import ActivationCheckpointing
+    from perfkit.trainer.logger import mlflow_logger
+    from perfkit.trainer.model_argument import load_model, run_one_step
 
     callback = ActivationCheckpointing(budget, max_memory=max_memory, verify=True)
     module, batch = load_model(model, batch_size)

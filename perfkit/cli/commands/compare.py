@@ -33,11 +33,11 @@ def compare(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Show runs side by side, as ratios to a baseline."""
+    from perfkit.comparison.comparison import Comparison
+    from perfkit.comparison.gate import Gate, parse_limit
+    from perfkit.core.collector import without_collecting
     from perfkit.formats.files import write_atomically
-    from perfkit.report.comparison import Comparison
-    from perfkit.report.gate import Gate, parse_limit
     from perfkit.report.tables import print_tables
-    from perfkit.runtime.collector import without_collecting
     from perfkit.tracking.reading import read_runs, store_to_read
     from perfkit.tracking.run import TrackedRun
 

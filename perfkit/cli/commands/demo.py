@@ -14,7 +14,7 @@ def demo(
 ) -> None:
     """Train a ResNet plain, under two memory budgets and as a tuned pipeline, and compare the runs."""
     from perfkit.cli.demo_task import EXPERIMENT
-    from perfkit.report.comparison import Comparison
+    from perfkit.comparison.comparison import Comparison
     from perfkit.tracking.reading import read_runs
     from perfkit.tracking.run import TrackedRun
     from perfkit.tracking.store import Store

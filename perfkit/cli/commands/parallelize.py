@@ -42,10 +42,12 @@ def parallelize(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Give each layer its own split over the devices, and compare the searches with data parallelism."""
-    from perfkit.cli.parallel_request import Request
-    from perfkit.cli.parallel_search import run_search, show_configurations
+    from perfkit.layer_parallel.command.request import ParallelizeRequest
+    from perfkit.layer_parallel.command.search import run_search, show_configurations
 
-    request = Request.checked(model, devices, batch_size, profile, bandwidth, latency, amplification_limit)
+    request = ParallelizeRequest.checked(
+        model, devices, batch_size, profile, bandwidth, latency, amplification_limit
+    )
     if configurations:
         show_configurations(request, as_json)
     else:

@@ -22,8 +22,8 @@ def place(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Search for the device of each layer."""
-    from perfkit.cli.placement_search import Destinations, run_search
-    from perfkit.cli.placement_sources import load_source
+    from perfkit.placement.commands.place import Destinations, run_search
+    from perfkit.placement.commands.sources import load_source
     from perfkit.tracking.store import Store
 
     store = Store.chosen(tracking_uri)

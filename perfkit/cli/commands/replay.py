@@ -44,9 +44,9 @@ def replay(
     """Time saved placements on real training steps."""
     import statistics
 
-    from perfkit.cli.placement_folder import saved_placements
     from perfkit.formats.files import write_atomically
     from perfkit.formats.sizes import parse_size
+    from perfkit.placement.commands.saved_files import saved_placements
     from perfkit.report.tables import as_csv, printable
 
     limit = None if memory_limit is None else parse_size(memory_limit, "--memory-limit")
@@ -54,7 +54,7 @@ def replay(
     if csv.expanduser().is_dir() or csv.expanduser().resolve() in [one.path.resolve() for one in saved]:
         raise PerfkitError(f"--csv {csv} is a folder or one of the placements. Name a file of its own.")
 
-    from perfkit.cli.placement_replay import Subject, read_device_map, time_batches
+    from perfkit.placement.commands.replay import Subject, read_device_map, time_batches
 
     devices, subject = None if device_map is None else read_device_map(device_map), Subject(model, batch_size)
     for one in saved:  # A bad file is refused before anything is timed.

@@ -23,9 +23,9 @@ def simulate(
     """Predict the time and memory of placements."""
     import json
 
-    from perfkit.cli.placement_sources import load_source
     from perfkit.formats.placement_files import read_placement
     from perfkit.formats.sizes import format_size
+    from perfkit.placement.commands.sources import load_source
     from perfkit.report.tables import Table, print_tables
 
     problem = load_source(config, device_graph, batch_size, budget).problem

@@ -10,14 +10,14 @@ import pytorch_lightning as pl
 import torch
 import typer
 
+from perfkit import PipelineStrategy
 from perfkit.cli.demo_task.task import StripeClassifier, striped_images
-from perfkit.cli.models import without_lightnings_advice
 from perfkit.errors import PerfkitWarning
+from perfkit.profiler.step_profiler import StepProfiler
 from perfkit.tracking.run import TrackedRun
-from perfkit.training.callbacks.placement_tuner import PlacementTuner
-from perfkit.training.callbacks.step_profiler import StepProfiler
-from perfkit.training.logger import BackgroundLogger
-from perfkit.training.strategies.pipeline.for_pytorch_lightning import PipelineStrategy
+from perfkit.trainer.logger import BackgroundLogger
+from perfkit.trainer.model_argument import without_lightnings_advice
+from perfkit.tuning.placement_tuner import PlacementTuner
 
 RANKS = 2
 LOPSIDED = ["resnet.stages.3.2"]
@@ -36,7 +36,7 @@ class _OnEachRank(pl.Callback):
         warnings.filterwarnings("ignore", ".*(counts stages|micro-batch)", PerfkitWarning)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
-        rows = self._tuner._state.rows if self._tuner._state and trainer.is_global_zero else []
+        rows = self._tuner.state.rows if self._tuner.state and trainer.is_global_zero else []
         for row in rows[self._shown :]:
             times = f"predicted {row.predicted_ms:4.0f} ms, measured {row.measured_ms:4.0f} ms"
             typer.echo(f"  {row.role:<9} {row.placement:<38} {times}")

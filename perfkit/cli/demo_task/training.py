@@ -10,11 +10,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from perfkit.cli.demo_task import EXPERIMENT
 from perfkit.cli.demo_task.task import StripeClassifier, striped_images
-from perfkit.cli.models import without_lightnings_advice
+from perfkit.memory.activation_checkpointing import ActivationCheckpointing
+from perfkit.profiler.step_profiler import StepProfiler
 from perfkit.tracking.store import Store
-from perfkit.training.callbacks.activation_checkpointing import ActivationCheckpointing
-from perfkit.training.callbacks.step_profiler import StepProfiler
-from perfkit.training.logger import mlflow_logger
+from perfkit.trainer.logger import mlflow_logger
+from perfkit.trainer.model_argument import without_lightnings_advice
 
 
 class _ShowProgress(pl.Callback):

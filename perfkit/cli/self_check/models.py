@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from perfkit.cli.demo_task.resnet import ResNet
-from perfkit.cli.models import without_lightnings_advice
+from perfkit.trainer.model_argument import without_lightnings_advice
 
 CLASSES = 10
 Batch = tuple[Tensor, Tensor]

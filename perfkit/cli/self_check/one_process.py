@@ -14,7 +14,7 @@ from perfkit._torch.features import FEATURES, why_too_old
 from perfkit.cli.self_check import models
 from perfkit.cli.self_check.models import Task, Weights, fit
 from perfkit.cli.self_check.verdicts import ROUNDING, Skipped, difference, expect, expect_same, without_tf32
-from perfkit.runtime.placement.devices import can_autocast
+from perfkit.core.devices import can_autocast
 
 _BUDGET = 0.6
 
@@ -102,7 +102,7 @@ def placement_tuner(devices: list[str]) -> str:
 
 
 def trials_of(tuner: perfkit.PlacementTuner) -> str:
-    count = len(tuner._state.rows) if tuner._state else 0
+    count = len(tuner.state.rows) if tuner.state else 0
     expect(count, "it timed no placement")
     return f"after {count} trial{'s' * (count > 1)}"
 

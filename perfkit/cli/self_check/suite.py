@@ -16,7 +16,7 @@ from perfkit._torch.features import why_too_old
 from perfkit.cli.self_check import models, one_process, two_ranks
 from perfkit.cli.self_check.processes import ProcessFailed, run_apart
 from perfkit.cli.self_check.verdicts import Skipped
-from perfkit.runtime.placement.devices import accelerators
+from perfkit.core.devices import accelerators
 from perfkit.tracking.installed import has_mlflow
 
 _TIMEOUT_S = 180

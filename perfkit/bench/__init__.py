@@ -1,0 +1,1 @@
+"""`benchmark` and `perfkit bench`: the time and memory of single layers."""

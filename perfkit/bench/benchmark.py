@@ -1,0 +1,82 @@
+"""The time and memory of one layer or model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from perfkit._torch.features import require
+from perfkit.bench.turns import take_turns
+from perfkit.bench.worker_pool import WorkerPool, Workers
+from perfkit.bench.workload import Workload, sum_of_outputs
+from perfkit.core.snapshot import preserve_state
+from perfkit.core.trees import tensors_in
+from perfkit.errors import PerfkitError
+from perfkit.formats.bench_config import Settings
+from perfkit.formats.bench_results import BenchmarkResult
+from perfkit.formats.files import validate
+
+__all__ = ["BenchmarkResult", "benchmark"]
+
+
+def benchmark(
+    module: nn.Module,
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    forward_only: bool = False,
+    runs: int = 20,
+    repeats: int | None = None,
+    warmup: int = 5,
+    seed: int = 0,
+    ranks: int = 1,
+    batch_dim: int = 0,
+) -> BenchmarkResult:
+    """Measures `module.zero_grad(); loss_fn(module(*inputs, **kwargs)).backward()`.
+
+    After `warmup` steps come `runs` runs of `repeats` steps; by default as many as fill 10 ms. The
+    loss is by default the outputs' sum. `forward_only` measures the call alone, without autograd.
+    With several `ranks` the module runs under DDP, and the inputs are split along `batch_dim`, with
+    the remainder on rank 0. The module, its gradients, the inputs and the random state stay as they were.
+    """
+    given = {"runs": runs, "repeats": repeats, "warmup": warmup, "seed": seed, "ranks": ranks}
+    settings = validate(Settings, given | {"forward_only": forward_only}, "perfkit.benchmark")
+    require("benchmark")
+    if not isinstance(module, nn.Module):
+        raise PerfkitError(f"perfkit.benchmark got a {type(module).__name__}. Give a torch.nn.Module.")
+    whole = Workload(module, inputs, dict(kwargs or {}), loss_fn or sum_of_outputs, batch_dim)
+    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in whole.tensors()):
+        raise PerfkitError(
+            f"{type(module).__name__} or its inputs have lazy or meta tensors, which hold no data. "
+            "Call a lazy module once first, and put a meta tensor on a real device."
+        )
+    if settings.ranks > 1:
+        whole.batch_size(settings.ranks)
+    with preserve_state(module, tensors_in((inputs, kwargs))), _crew(whole, settings.ranks) as crew:
+        name = type(module).__name__
+        makers = {name: lambda rank, device: whole.share_of(rank, settings.ranks).to(device)}
+        outcome = take_turns(crew, makers, settings)[name]
+    if isinstance(outcome, BenchmarkResult):
+        return outcome
+    raise PerfkitError(
+        f"{name} could not be benchmarked ({outcome}). "
+        + (
+            "Try a smaller batch."
+            if outcome.status == "out of memory"
+            else "Check the module and its inputs."
+        )
+    ) from outcome.__cause__
+
+
+def _crew(workload: Workload, ranks: int) -> WorkerPool:
+    """Under `torchrun` the ranks are there already. Otherwise they are started."""
+    if ranks == 1:
+        return WorkerPool()
+    if not torch.distributed.is_initialized():
+        return Workers(ranks, workload.devices()[0], max(1, torch.get_num_threads() // ranks))
+    if ranks != (size := torch.distributed.get_world_size()):
+        raise PerfkitError(f"ranks={ranks}, but the process group has {size}. Give ranks={size}, or 1.")
+    return WorkerPool(ranks)

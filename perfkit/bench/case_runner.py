@@ -1,0 +1,156 @@
+"""One workload on one rank: its step, timed and metered."""
+
+from __future__ import annotations
+
+import random
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from perfkit.bench.workload import Workload
+from perfkit.core.devices import CPU
+from perfkit.core.rng import RandomState
+from perfkit.core.storages import distinct_storages
+from perfkit.core.trees import shapes_in
+from perfkit.formats.bench_config import Settings
+from perfkit.measure.memory import MemoryMeter, bytes_by_device
+from perfkit.measure.timing import Action, time_calls, time_stages
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What is known of a contestant after its warm-up."""
+
+    module: str
+    input_shapes: list[list[int]]
+    device: str
+    threads: int
+    step_ms: float
+
+
+def seed_all(seed: int, devices: list[torch.device]) -> None:
+    """Unlike `torch.manual_seed`, it leaves other devices' generators alone."""
+    random.seed(seed)
+    np.random.seed(seed)
+    for device in {CPU, *devices}:
+        RandomState(None, device).set(torch.Generator(device).manual_seed(seed).get_state())
+
+
+class CaseRunner:
+    def __init__(self, workload: Workload, settings: Settings) -> None:
+        self.workload, self._settings = workload, settings
+        self._devices = workload.devices()
+        module = workload.module
+        if not settings.forward_only and not any(tensor.requires_grad for tensor in workload.tensors()):
+            for tensor in workload.input_tensors():  # Without weights, backward is for the inputs.
+                tensor.requires_grad_(tensor.is_floating_point())
+        called = DistributedDataParallel(module) if settings.ranks > 1 else module
+        self._release = _gradient_release(workload)
+        self._step, self._stages = _step_of(workload, called, self._release, settings.forward_only)
+
+    def warm_up(self) -> Entry:
+        settings, workload = self._settings, self.workload
+        seed_all(settings.seed, self._devices)
+        if settings.warmup:
+            self._step()  # Untimed: it may compile, which needs the garbage collector.
+        # One more step says how many repeats fill a run.
+        count = max(settings.warmup - 1, 0) + (settings.repeats is None)
+        times = [time_calls(self._step, self._devices).ms for _ in range(count)]
+        self._release()
+        return Entry(
+            module=type(workload.module).__name__,
+            input_shapes=shapes_in((workload.inputs, workload.kwargs)),
+            device=", ".join(map(str, self._devices)),
+            threads=torch.get_num_threads(),
+            step_ms=min(times, default=0.0),
+        )
+
+    def run(self, number: int, repeats: int, settle: bool) -> tuple[float, float, float]:
+        """A step's wall, forward and backward milliseconds. `settle`: another has just had the caches."""
+        seed_all(self._settings.seed + number, self._devices)
+        if settle:
+            self._step()
+        self._line_up()
+        if self._settings.forward_only:
+            ms = time_calls(self._step, self._devices, repeats).ms
+            return ms, ms, 0.0
+        rows = time_stages(self._stages, self._devices, repeats)
+        clearing, forward, backward = map(statistics.fmean, zip(*rows, strict=True))
+        wall = clearing + forward + backward
+        if repeats > 1:  # A step this short would feel the clock, so it is timed again without it.
+            self._line_up()
+            wall = time_calls(self._step, self._devices, repeats).ms
+        self._release()
+        return wall, forward, backward
+
+    def memory(self) -> tuple[int, int] | None:
+        """A step's whole peak and activation peak, on the fullest device."""
+        meter = MemoryMeter(self.workload.module)
+        started = meter.start()
+        try:
+            self._step()  # Even unmeasured, since other ranks may be waiting for it.
+        finally:
+            ledger = meter.stop_for_ledger() if started else None
+        self._release()
+        if ledger is None or not ledger.is_complete:
+            return None
+        # Only its own: CUDA's allocator also counts the other contestants, and whatever the user holds.
+        ledger.resident_bytes = bytes_by_device(distinct_storages(self.workload.tensors()))
+        if self._settings.ranks > 1:  # DDP's buckets
+            trained = (weight for weight in self.workload.module.parameters() if weight.requires_grad)
+            ledger.resident_bytes += bytes_by_device(distinct_storages(trained))
+        reading = ledger.reading()
+        peak, activations = (
+            max(by_device.get(str(device), 0) for device in self._devices)
+            for by_device in (reading.peak_bytes, reading.activation_bytes)
+        )
+        return peak, activations
+
+    def _line_up(self) -> None:
+        if self._settings.ranks > 1:
+            torch.distributed.barrier()
+
+
+def _gradient_release(workload: Workload) -> Action:
+    root = workload.module
+    # Opacus frees its per-sample gradients in a `zero_grad` of its own, which no wrapper would call.
+    special = [
+        part
+        for part in root.modules()
+        if part is not root and type(part).zero_grad is not nn.Module.zero_grad
+    ]
+    inputs = [tensor for tensor in workload.input_tensors() if tensor.requires_grad]
+
+    def release() -> None:
+        root.zero_grad(True)
+        for part in special:
+            part.zero_grad(True)
+        for tensor in inputs:
+            tensor.grad = None
+
+    return release
+
+
+def _step_of(
+    workload: Workload, called: nn.Module, release: Action, forward_only: bool
+) -> tuple[Action, list[Action]]:
+    """The step in one piece, and in three."""
+    inputs, kwargs, loss_fn = workload.inputs, workload.kwargs, workload.loss_fn
+    outputs: list[Any] = []
+
+    def step() -> None:
+        release()
+        loss_fn(called(*inputs, **kwargs)).backward()
+
+    def forward() -> None:
+        outputs.append(called(*inputs, **kwargs))
+
+    def backward() -> None:
+        loss_fn(outputs.pop()).backward()
+
+    return (lambda: called(*inputs, **kwargs)) if forward_only else step, [release, forward, backward]

@@ -1,0 +1,112 @@
+"""Contestants take turns, so that whatever drifts on the machine hits them all alike."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from perfkit.bench.case_runner import Entry
+from perfkit.bench.rank_runner import CaseFailure, Maker
+from perfkit.bench.worker_pool import WorkerPool
+from perfkit.formats.bench_config import Settings
+from perfkit.formats.bench_results import BenchmarkResult, Times
+from perfkit.measure.timing import repeats_to_fill
+
+RUN_MS = 10.0
+_FEELS_CACHES_BELOW_MS = 100.0
+_MEMORY_READINGS = 3  # where there is a ratio to give an interval for
+
+
+class _CrewEnded(Exception):
+    pass
+
+
+def take_turns(
+    crew: WorkerPool, makers: Mapping[str, Maker], settings: Settings
+) -> dict[str, BenchmarkResult | CaseFailure]:
+    """The results' runs are paired: run `n` of each was made in round `n`."""
+    contest = _Contest(crew, makers, settings)
+    while True:
+        try:
+            outcomes = contest.hold() | contest.failures
+        except _CrewEnded:
+            continue
+        return {name: outcomes[name] for name in makers}
+
+
+def orders(names: list[str], seed: int) -> Iterator[list[str]]:
+    """A shuffled round and then its mirror image, in which a steady drift cancels."""
+    shuffler = random.Random(seed)
+    while True:
+        order = shuffler.sample(names, len(names))
+        yield order
+        yield order[::-1]
+
+
+class _Contest:
+    def __init__(self, crew: WorkerPool, makers: Mapping[str, Maker], settings: Settings) -> None:
+        self._crew, self._makers, self._settings = crew, makers, settings
+        self.failures: dict[str, CaseFailure] = {}
+
+    def hold(self) -> dict[str, BenchmarkResult | CaseFailure]:
+        makers, settings = self._makers, self._settings
+        if len(self.failures) == len(makers):
+            return {}
+        self._crew.ask("clear")
+        entries: dict[str, list[Entry]] = {}
+        for name, make in makers.items():
+            self._ask("enter", name, make, settings)
+            if by_rank := self._ask("warm_up", name):
+                entries[name] = by_rank
+        step_ms = {name: max(entry.step_ms for entry in by_rank) for name, by_rank in entries.items()}
+        repeats = {name: settings.repeats or repeats_to_fill(RUN_MS, ms) for name, ms in step_ms.items()}
+        has_rivals = len(entries) > 1
+        runs, readings = defaultdict(list), defaultdict(list)
+        for number, order in zip(range(settings.runs), orders(list(entries), settings.seed), strict=False):
+            for name in order:
+                settle = has_rivals and step_ms[name] < _FEELS_CACHES_BELOW_MS
+                if by_rank := self._ask("run", name, number, repeats[name], settle):
+                    runs[name].append(max(by_rank))  # A step takes as long as its slowest rank.
+        for name in list(entries) * (_MEMORY_READINGS if has_rivals else 1):
+            if (by_rank := self._ask("memory", name)) and all(by_rank):
+                readings[name].append(max(by_rank))
+        return {
+            name: self._result(entries[name], repeats[name], runs[name], readings[name])
+            for name in entries
+            if name not in self.failures
+        }
+
+    def _ask(self, method: str, name: str, *arguments: Any) -> list[Any]:
+        """No answers for a contestant that is out."""
+        if name in self.failures:
+            return []
+        try:
+            return self._crew.ask(method, name, *arguments)
+        except CaseFailure as failure:
+            self.failures[name] = failure
+            if failure.ended_crew:
+                raise _CrewEnded from None
+        if len(self.failures) < len(self._makers):
+            self._crew.ask("drop", name)
+        return []
+
+    def _result(
+        self, entries: list[Entry], repeats: int, runs: list[Any], readings: list[Any]
+    ) -> BenchmarkResult:
+        wall, forward, backward = (Times(runs_ms=list(column)) for column in zip(*runs, strict=True))
+        return BenchmarkResult(
+            module=entries[0].module,
+            input_shapes=[entry.input_shapes for entry in entries],
+            device=entries[0].device,
+            threads=entries[0].threads,
+            seed=self._settings.seed,
+            warmup=self._settings.warmup,
+            repeats=repeats,
+            wall=wall,
+            forward=forward,
+            backward=None if self._settings.forward_only else backward,
+            peaks_bytes=[peak for peak, _ in readings],
+            activation_bytes=max((activations for _, activations in readings), default=None),
+        )

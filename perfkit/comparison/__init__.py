@@ -1,0 +1,1 @@
+"""`perfkit compare`: runs side by side, and the regression gate."""

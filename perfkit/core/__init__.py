@@ -1,0 +1,1 @@
+"""Small tools on tensors, devices and Python state, which every feature may use."""

@@ -1,0 +1,202 @@
+"""Saves all that a model and other objects hold, and puts it back in place."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import random
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils.data import DataLoader, Dataset
+
+from perfkit._torch.compiler import is_compilers_own
+from perfkit._torch.tensors import address_of, hooks_restorer, is_copy_on_write, lazy_clone
+from perfkit.core.modules import is_compiled
+from perfkit.core.rewinding import Rewindable, is_opaque_iterator
+from perfkit.core.rng import RandomState, rnns_with_cudnn_dropout
+from perfkit.core.storages import PLAIN_TYPES, distinct_storages, flat_view
+
+_MAX_DEPTH = 10
+_NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
+_MACHINERY = ("logging", "threading", "queue", "torch.distributed", "perfkit", "mlflow")
+_LIGHTNING = ("pytorch_lightning", "lightning")
+
+
+@contextmanager
+def preserve_state(model: nn.Module, *others: object, writes_weights: bool | None = None) -> Iterator[None]:
+    """Restores all that the model and the others hold, and every random state.
+
+    Inside, gradients start as None. The copies wait in host memory.
+    """
+    with snapshot(model, *others, writes_weights=writes_weights) as undo:
+        for parameter in model.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        yield
+
+
+def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = None) -> ExitStack:
+    """Closing it restores all but gradients that these hold, and every random state.
+
+    A weight in host memory is copied only if it is written, and one on an accelerator is copied to the host.
+    With `writes_weights`, all or none are copied, and the snapshot may be dropped instead of closed.
+    """
+    found = _reachable([*model.modules(), *model.parameters(), *model.buffers(), *others])
+    tensors = [item for item in found if isinstance(item, Tensor) and not item.is_meta]
+    undo = ExitStack()
+    _rewind_iterators(undo, found)
+    copied = [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]
+    # Compiled kernels ask for a writable address of all that they read.
+    is_lazy = writes_weights is None and not is_compiled(model)
+    for weight in distinct_storages(tensor for tensor in tensors if isinstance(tensor, nn.Parameter)):
+        if is_lazy and weight.device.type == "cpu" and weight.resizable() and not weight.is_shared():
+            undo.callback(_restore_if_written, weight, [lazy_clone(flat_view(weight))])
+        elif writes_weights is not False:
+            copied.append(flat_view(weight))
+    for item in (*found, *distinct_storages(copied), random, np.random):
+        if restore := _restorer(item):
+            undo.callback(restore)
+    for tensor in tensors:
+        undo.callback(hooks_restorer(tensor))
+    for device in {torch.device("cpu"), *(tensor.device for tensor in tensors)}:
+        state = RandomState(None, device)
+        undo.callback(state.set, state.state)
+    # cuDNN's dropout state cannot be put back. Seeding it anew is exact before the first training step.
+    for device in {weight.device for rnn in rnns_with_cudnn_dropout(model) for weight in rnn.parameters()}:
+        undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
+    for parameter in model.parameters():
+        undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+    return undo
+
+
+def _restore_if_written(storage: UntypedStorage, saved: list[Tensor]) -> None:
+    """The lazy clone comes in a list, so that it can be let go of here."""
+    if not is_copy_on_write(live := flat_view(storage)):
+        live.copy_(saved[0])
+    saved.clear()
+    address_of(storage)  # Ends copy-on-write, at no cost now that nothing shares it.
+
+
+def _rewind_iterators(undo: ExitStack, found: list[Any]) -> None:
+    """Puts a `Rewindable` in each iterator's places. It stays only if it has something to give again."""
+    entries = [
+        (holder, key, item)
+        for holder in found
+        if isinstance(holder, dict | list)
+        for key, item in (holder.items() if isinstance(holder, dict) else enumerate(holder))
+        if not isinstance(item, _NOT_STATE) and is_opaque_iterator(item)
+    ]
+    if not entries:
+        return
+    stand_ins = {id(item): item if type(item) is Rewindable else Rewindable(item) for *_, item in entries}
+    for holder, key, item in entries:
+        holder[key] = stand_ins[id(item)]
+    generators = [
+        pair for item in (*found, torch.default_generator, random, np.random) if (pair := _state_access(item))
+    ]
+    for stand_in in stand_ins.values():
+        stand_in.mark(generators)
+
+    def end(rewinds: bool) -> None:
+        for stand_in in stand_ins.values():
+            stand_in.rewind() if rewinds else stand_in.keep()
+        for holder, key, item in entries:
+            with suppress(LookupError):
+                if holder[key] is stand_ins[id(item)] and holder[key].is_idle:
+                    holder[key] = holder[key].source
+
+    if_dropped = weakref.finalize(undo, end, False)
+    undo.callback(end, True)
+    undo.callback(if_dropped.detach)
+
+
+def _reachable(roots: list[Any]) -> list[Any]:
+    found: dict[int, Any] = {}
+    for _ in range(_MAX_DEPTH):
+        new = {id(item): item for item in roots if id(item) not in found and _is_state(item)}
+        found |= new
+        roots = [part for item in new.values() for part in _parts(item)]
+    return list(found.values())
+
+
+def _is_state(item: Any) -> bool:
+    if isinstance(item, nn.Module | dict):
+        return True
+    if is_opaque_iterator(item):
+        return False
+    is_machinery = type(item).__module__.startswith(_MACHINERY + _LIGHTNING) or is_compilers_own(type(item))
+    return not isinstance(item, _NOT_STATE) and not is_machinery
+
+
+def _parts(item: Any) -> list[Any]:
+    if isinstance(item, dict):
+        return list(item.values())
+    if isinstance(item, list | tuple | set | deque):
+        return list(item)
+    if isinstance(item, DataLoader):
+        return [item.generator, getattr(item.sampler, "generator", None)]
+    fields = (
+        None
+        if isinstance(item, Tensor) and type(item) not in PLAIN_TYPES
+        else getattr(item, "__dict__", None)
+    )
+    return [fields] if isinstance(fields, dict) else []
+
+
+def _restorer(item: Any) -> Callable[[], Any] | None:
+    """Each writes only what changed, because some of these are read-only."""
+    if isinstance(item, list | dict | set | deque):
+        return _container_restorer(item)
+    if isinstance(item, UntypedStorage):
+        content = flat_view(item).to("cpu", copy=True)
+        return lambda: torch.equal(flat_view(item).cpu(), content) or flat_view(item).copy_(content)
+    if type(item) in PLAIN_TYPES and item.is_leaf:
+        data = item.data
+        return lambda: setattr(item, "data", data)
+    if isinstance(item, np.ndarray) and item.flags.writeable and not isinstance(item, np.memmap):
+        array = item.copy()
+        return lambda: np.copyto(item, array)
+    if pair := _state_access(item):
+        return functools.partial(pair[1], pair[0]())
+    return None
+
+
+def _state_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to get and set the state of a random generator of any kind."""
+    if isinstance(item, np.random.Generator):
+        return lambda: item.bit_generator.state, functools.partial(setattr, item.bit_generator, "state")
+    if isinstance(item, torch.Generator):
+        state = RandomState(item, item.device)
+        return state.get, state.set
+    if item is np.random or isinstance(item, np.random.RandomState):
+        return item.get_state, item.set_state
+    if item is random or type(item) is random.Random:
+        return item.getstate, item.setstate
+    return None
+
+
+def _container_restorer(container: Any) -> Callable[[], None]:
+    def members() -> list[Any]:
+        return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+    before, contents = members(), dict(container) if isinstance(container, dict) else list(container)
+
+    def restore() -> None:
+        now = members()
+        if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            container.clear()
+            if isinstance(container, dict):
+                for key, value in contents.items():  # type: ignore[union-attr]
+                    container[key] = value
+            else:
+                (container.update if isinstance(container, set) else container.extend)(contents)
+
+    return restore

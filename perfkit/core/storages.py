@@ -1,0 +1,78 @@
+"""Finds the tensors inside a batch, and the storage behind a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from perfkit._torch.tensors import base_of, has_storage, sparse_parts
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+_STRIDED = torch.strided
+
+
+def storages_of(tensor: Tensor) -> Iterator[UntypedStorage]:
+    """The storages that hold a tensor's data, looking through wrapper subclasses and sparse layouts."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from storages_of(inner)
+    elif tensor.layout is torch.sparse_coo:
+        for part in sparse_parts(tensor):
+            yield from storages_of(part)
+    elif has_storage(tensor) and tensor.layout is torch.strided and _holds_own_data(tensor):
+        yield tensor.untyped_storage()
+
+
+def _holds_own_data(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor):
+        return False
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def distinct_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    return list({id(storage): storage for tensor in tensors for storage in storages_of(tensor)}.values())
+
+
+def dense(tensor: Tensor) -> Tensor | None:
+    """The plain strided tensor that `tensor` is or merely wraps; None for any other kind."""
+    if type(tensor) in PLAIN_TYPES:
+        unusual = tensor.is_nested or tensor.is_quantized or tensor.is_complex() or tensor.is_neg()
+        return None if unusual or tensor.layout is not _STRIDED else tensor
+    # Ops on torch.distributed's wrappers may communicate.
+    if not hasattr(tensor, "__tensor_flatten__") or type(tensor).__module__.startswith("torch.distributed"):
+        return None
+    names, _ = tensor.__tensor_flatten__()
+    inner = getattr(tensor, names[0]) if len(names) == 1 else None
+    if inner is None or type(inner) not in PLAIN_TYPES or dense(inner) is None:
+        return None
+    return inner if (inner.shape, inner.dtype) == (tensor.shape, tensor.dtype) else None
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter)
+
+
+def leaves_under(roots: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors that backward from `roots` would give a gradient."""
+    seen = {root.grad_fn for root in roots} - {None}
+    pending: list[Any] = list(seen)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                pending.append(node)
+    return [node.variable for node in seen if hasattr(node, "variable")]  # type: ignore[union-attr]
+
+
+def flat_view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A whole storage as one row of `dtype`."""
+    count = storage.nbytes() // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (count,), (1,))
+
+
+def copy_of(storage: UntypedStorage) -> UntypedStorage:
+    return flat_view(storage).clone().untyped_storage()

@@ -1,0 +1,1 @@
+"""How ranks exchange objects and tensors, agree, and fail together."""

@@ -1,0 +1,95 @@
+"""What `perfkit parallelize` plans from. With a profile and a cached trace, torch is never imported."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from perfkit.cache import cache_folder
+from perfkit.errors import PerfkitError
+from perfkit.formats.files import write_atomically
+from perfkit.formats.graph import StepGraph
+from perfkit.layer_parallel.command.request import ParallelizeRequest
+from perfkit.layer_parallel.planning.layers import Network, layers_of
+from perfkit.layer_parallel.planning.machine import Machine
+from perfkit.layer_parallel.planning.planner import shards_to_time
+from perfkit.layer_parallel.planning.times import Timer
+
+if TYPE_CHECKING:
+    import torch
+
+_DEFAULT_BATCH_SIZE = 32  # DeepPool's
+_TRACED_BATCH_SIZE = 2  # The least that batch norm takes. Shapes are then scaled to the real one.
+
+
+def network_of(model: str, batch_size: int | None, timed_here: bool = False) -> Network:
+    """With `timed_here` the trace's own times count, so it is made on the device that times the shards."""
+    hardware, accelerator = "", "cpu"
+    if timed_here:
+        from perfkit.layer_parallel.shard_timing import describe_hardware
+
+        hardware, accelerator = describe_hardware(_device()), _device().type
+    if ":" in model:  # A user's code may have changed, so it is traced every time.
+        return layers_of(_trace(model, None, accelerator), batch_size)
+    key = [model.lower(), hardware, *map(_version, ("perfkit", "torch", "torchvision"))]
+    path = cache_folder() / f"step-graph-v1-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
+    try:
+        step = StepGraph.load(path)
+    except PerfkitError:
+        step = _trace(model, _TRACED_BATCH_SIZE, accelerator).model_copy(update={"moments": []})
+        with contextlib.suppress(PerfkitError):  # The cache of times warns of a folder that takes no files.
+            write_atomically(path, step.model_dump_json().encode())
+    return layers_of(step, batch_size or _DEFAULT_BATCH_SIZE)
+
+
+def machine_and_timer(request: ParallelizeRequest, network: Network) -> tuple[Machine, Timer]:
+    """It measures the link and the shards, unless the request gives them."""
+    bandwidth, latency_ms = request.bandwidth, request.latency_ms
+    if bandwidth is None or latency_ms is None:
+        from perfkit.measure.local_link import measure_local_link
+
+        measured = measure_local_link(_device())
+        bandwidth, latency_ms = bandwidth or measured[0], measured[1] if latency_ms is None else latency_ms
+    return Machine(request.devices, bandwidth, latency_ms), request.profile or _timer(
+        network, request.devices
+    )
+
+
+def _timer(network: Network, devices: int) -> Timer:
+    from perfkit.layer_parallel.shard_timing import ShardTimer
+
+    timer, console = ShardTimer(_device()), Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # The bar is drawn between measurements, since a thread that drew it would disturb them.
+    options: dict[str, Any] = {"auto_refresh": False, "transient": True, "disable": not console.is_terminal}
+    with Progress(*columns, console=console, **options) as bar:
+        task = bar.add_task("Timing shards", total=None)
+        timer.times(
+            shards_to_time(network, devices),
+            lambda done, total: bar.update(task, completed=done, total=total, refresh=True),
+        )
+    return timer
+
+
+def _trace(model: str, batch_size: int | None, accelerator: str) -> StepGraph:
+    from perfkit.recompute.model_tracing import trace_model
+
+    return trace_model(model, batch_size, accelerator)
+
+
+def _device() -> torch.device:
+    import torch
+
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,1 @@
+"""Runs each layer of an unchanged model under its split."""

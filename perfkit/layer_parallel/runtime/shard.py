@@ -1,0 +1,187 @@
+"""One weight of which each rank holds only the part that it computes with, as a DTensor would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.optim import Optimizer
+
+from perfkit._torch.transforms import outside_transforms
+from perfkit.distributed.groups import everyone, group_of
+from perfkit.formats.parallel_plan import Split, shard_range
+from perfkit.layer_parallel.runtime.split_tensor import as_plain_tensors
+from perfkit.layer_parallel.runtime.weight_guard import guard, unguard
+
+_CUT_DIMS = {"filter": 0, "channel": 1}
+
+
+def own_part(whole: Tensor, split: Split) -> Tensor:
+    """A view, which is empty on a rank that the split leaves out."""
+    return _part_of(dist.get_rank(), whole, split)
+
+
+def _part_of(rank: int, whole: Tensor, split: Split) -> Tensor:
+    dim = _CUT_DIMS.get(split.by)
+    if rank not in split.ranks:
+        return whole[:0]
+    if dim is None:
+        return whole
+    start, stop = shard_range(whole.shape[dim], split.devices, rank - split.first)
+    return whole.narrow(dim, start, stop - start)
+
+
+def is_on_every_rank(split: Split) -> bool:
+    return split.by not in _CUT_DIMS and split.devices == dist.get_world_size()
+
+
+def _moments(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[tuple[dict[str, Any], str]]:
+    """Where its optimizer state has a number for each of its own."""
+    return [
+        (state, key)
+        for state in (optimizer.state.get(parameter, {}) for optimizer in optimizers)
+        for key, value in sorted(state.items())
+        if isinstance(value, Tensor) and value.shape == parameter.shape
+    ]
+
+
+def host_copies(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """What this rank holds of a weight and its optimizer state, for `WeightShard.join_copies`."""
+    with as_plain_tensors():
+        tensors = [parameter, *(state[key] for state, key in _moments(parameter, optimizers))]
+        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+
+class WeightShard:
+    """The parameter keeps its identity. Its data, gradient and optimizer state are cut and joined as one."""
+
+    def __init__(
+        self,
+        name: str,
+        parameter: nn.Parameter,
+        split: Split,
+        on_read: Callable[[WeightShard, Tensor], Tensor],
+    ) -> None:
+        self.name, self.parameter, self.split, self._on_read = name, parameter, split, on_read
+        self.outline = torch.empty_like(parameter, device="meta")
+        self.is_in_graph = False
+        dim = _CUT_DIMS.get(split.by)
+        self.replicas = split.ranks if dim is None else range(dist.get_rank(), dist.get_rank() + 1)
+        self._placement = Replicate() if dim is None else Shard(dim)
+        self._group = group_of(split.ranks, "weights")
+        self.gradient_group = group_of(split.ranks, "gradients") if len(self.replicas) > 1 else None
+
+    def whole_for_reader(self, part: Tensor) -> Tensor:
+        with outside_transforms():
+            return self._on_read(self, part)
+
+    def use(self) -> Tensor:
+        self.is_in_graph = True
+        return _Used.apply(self.parameter, len(self.replicas) / dist.get_world_size())
+
+    def gathered(self, part: Tensor, *, is_gradient: bool = False) -> Tensor:
+        """A copy of the whole, on every rank. Replicas' gradients may still differ, and are averaged."""
+        with as_plain_tensors(), torch.no_grad():
+            whole = torch.empty_like(self.outline, dtype=part.dtype, device=part.device)
+            if dist.get_rank() in self.split.ranks:
+                mesh = DeviceMesh.from_group(self._group, part.device.type)
+                local = part.detach().clone(memory_format=torch.contiguous_format)
+                if is_gradient and len(self.replicas) > 1:
+                    dist.all_reduce(local.div_(len(self.replicas)), group=self._group)
+                strides = torch.empty(whole.shape, device="meta").stride()
+                spread = DTensor.from_local(local, mesh, [self._placement], shape=whole.shape, stride=strides)
+                whole.copy_(spread.full_tensor())
+            if self.split.devices < dist.get_world_size():
+                flat = whole.as_strided((whole.numel(),), (1,))
+                dist.broadcast(flat, self.split.first, group=everyone("weights"))
+        return whole
+
+    def differentiably_gathered(self) -> Tensor:
+        return _Gathered.apply(self.parameter, self)
+
+    def cut(self, optimizers: Iterable[Optimizer]) -> None:
+        self._change(optimizers, lambda whole, _: own_part(whole, self.split).clone())
+        self.guard()
+
+    def join(self, optimizers: Iterable[Optimizer]) -> None:
+        self._change(optimizers, lambda part, is_gradient: self.gathered(part, is_gradient=is_gradient))
+
+    def join_copies(self, optimizers: Iterable[Optimizer], everyones: list[list[Tensor]]) -> None:
+        """From each rank's `host_copies`. A failure may have left the weight whole on some ranks."""
+        columns = zip(*everyones, strict=False)
+
+        def joined(own: Tensor, _: bool) -> Tensor:
+            whole = torch.empty_like(self.outline, dtype=own.dtype, device=own.device)
+            for rank, part in enumerate(next(columns)):
+                (whole if part.shape == whole.shape else _part_of(rank, whole, self.split)).copy_(part)
+            return whole
+
+        self._change(optimizers, joined)
+
+    def join_alone(self, optimizers: Iterable[Optimizer]) -> None:
+        """With NaN for the parts that other ranks hold."""
+
+        def padded(part: Tensor, _: bool) -> Tensor:
+            whole = torch.full_like(self.outline, torch.nan, dtype=part.dtype, device=part.device)
+            own_part(whole, self.split).copy_(part)
+            return whole
+
+        self._change(optimizers, padded)
+
+    def guard(self) -> None:
+        guard(self.parameter, self)
+
+    def unguard(self) -> None:
+        unguard(self.parameter)
+        unguard(self.parameter.grad)
+
+    def _change(self, optimizers: Iterable[Optimizer], change: Callable[[Tensor, bool], Tensor]) -> None:
+        parameter = self.parameter
+        with as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+            self.unguard()
+            gradient, data = parameter.grad, change(parameter.data, False)
+            changed = None if gradient is None else change(gradient, True)
+            moments = [
+                (state, key, change(state[key], False)) for state, key in _moments(parameter, optimizers)
+            ]
+            # Only a change of type makes autograd forget the shape that an earlier step's graph had.
+            parameter.grad = None
+            parameter.data = data.new_empty(0, dtype=torch.half if data.dtype != torch.half else torch.float)
+            parameter.data = data
+            if gradient is not None and changed is not None:
+                gradient.data = changed
+                parameter.grad = gradient
+            for state, key, value in moments:
+                state[key] = value
+
+
+class _Used(torch.autograd.Function):
+    """Backward gives the gradient of the sum of the ranks' losses, and DDP's is of their mean."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        with as_plain_tensors():
+            return parameter.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.scale if torch.is_grad_enabled() else gradient.mul_(ctx.scale), None
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, shard: WeightShard) -> Tensor:
+        ctx.split = shard.split
+        return shard.gathered(parameter)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        mean = (gradient / dist.get_world_size()).contiguous()
+        dist.all_reduce(mean, group=everyone("weights"))
+        return own_part(mean, ctx.split).clone(), None

@@ -1,0 +1,274 @@
+"""Decides when each weight is cut into the ranks' parts, and when it is whole.
+
+A whole weight is always right: its layer computes with a slice, and its gradient is averaged over all
+ranks. Cutting it saves that traffic and most of the optimizer's work. It is cut once a step has shown
+its split, and joined for anything but a training step, or as soon as other code reads it.
+"""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn, optim
+
+from perfkit._torch.modules import hook_first_after_step
+from perfkit._torch.tensors import gradient_hooks_of
+from perfkit.distributed.groups import everyone, everyone_comes, numbers_of_all
+from perfkit.distributed.lost_weights import refuse_saving
+from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.formats.parallel_plan import Split
+from perfkit.layer_parallel.runtime.rank_sync import from_everyone
+from perfkit.layer_parallel.runtime.shard import WeightShard, host_copies, is_on_every_rank, own_part
+from perfkit.layer_parallel.runtime.split_tensor import as_plain_tensors
+
+# They update each number by itself. LBFGS, Adafactor, Muon and LAMB look at a weight as a whole.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
+)
+READER_WAIT_S = 60.0
+_HABIT_STEPS = 3  # A weight that is read again this soon is not worth cutting.
+
+
+def why_not_cut(optimizers: Iterable[optim.Optimizer]) -> str | None:
+    unknown = [type(optimizer).__name__ for optimizer in optimizers if type(optimizer) not in _ELEMENTWISE]
+    return f"{unknown[0]} may need them whole" if unknown else None
+
+
+class ShardedWeights:
+    def __init__(
+        self, model: nn.Module, optimizers: Callable[[], Sequence[optim.Optimizer]], obstacle: str | None
+    ) -> None:
+        self.shards: dict[int, WeightShard] = {}
+        self._model, self._optimizers, self._obstacle = model, optimizers, obstacle
+        self._splits: dict[int, tuple[nn.Parameter, Split]] = {}  # of whole weights that wait to be cut
+        self._stay_whole: set[int] = set()
+        self._last_read: dict[int, int] = {}
+        self._lent: dict[int, tuple[WeightShard, Tensor, Tensor]] = {}
+        self._hooks: list[Any] = []
+        self._hooked: list[optim.Optimizer] = []
+        self._steps = self._meetings = 0
+        self._gradients_differ = False
+        self._token = numbers_of_all([time.time_ns()])[0][0]  # sets this fit's meetings apart
+        everyone("weights")
+
+    def split_of(self, weight: Tensor) -> Split | None:
+        shard = self.shards.get(id(weight))
+        return shard.split if shard else None
+
+    def part_of(self, weight: Tensor, split: Split) -> Tensor:
+        if shard := self.shards.get(id(weight)):
+            return shard.use()
+        if (
+            type(weight) is nn.Parameter
+            and not is_on_every_rank(split)
+            and id(weight) not in self._stay_whole
+        ):
+            self._splits.setdefault(id(weight), (weight, split))
+        return own_part(weight, split)
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        self.leave_graph()
+        optimizers = list(self._optimizers())
+        if optimizers != self._hooked:  # One of them may be in its step already, so cutting waits.
+            self.join_all()
+            self._unhook()
+            self._hooked = optimizers
+            for optimizer in () if why_not_cut(optimizers) else optimizers:
+                self._hook(optimizer)
+        elif self._splits:
+            self._cut()
+
+    def leave_graph(self, *, gradients_differ: bool | None = None) -> None:
+        """After backward, weights may change their shape again."""
+        if gradients_differ is not None:
+            self._gradients_differ = gradients_differ
+        lent, self._lent = self._lent, {}
+        for shard in self.shards.values():
+            shard.is_in_graph = False
+        for shard, copy, original in lent.values():
+            if not torch.allclose(copy, original, rtol=0, atol=0, equal_nan=True):
+                raise PerfkitError(
+                    f"{shard.name!r} was changed between its layer's forward and backward, while each rank "
+                    'held a part of it. Change it before or after, or give its module "sample".'
+                )
+            if id(shard.parameter) in self.shards:
+                self._join_for_reader(shard, for_good=True)
+
+    def join_all(self) -> None:
+        """Every rank calls it."""
+        self.leave_graph()
+        for shard in list(self.shards.values()):
+            self._join(shard)
+
+    def release(self) -> None:
+        self.join_all()
+        self._unhook()
+
+    def recover(self, is_alone: bool) -> bool:
+        """Joins the weights after a failure, over new groups between the hosts. False if parts are lost."""
+        self._lent.clear()
+        for shard in self.shards.values():
+            shard.unguard()
+            shard.parameter.grad = None
+        with suppress(RuntimeError):  # A rank may die meanwhile.
+            named = dict(self._model.named_parameters())
+            own = [name for name, weight in named.items() if id(weight) in self.shards]
+            for name in () if is_alone else sorted(set().union(*from_everyone(own))):
+                everyones = from_everyone(host_copies(named[name], self._hooked))
+                if (key := id(named[name])) in self.shards:
+                    self.shards[key].join_copies(self._hooked, everyones)
+                    del self.shards[key]
+        return self._give_up_others_parts()
+
+    def clip_by_norm(self, parameters: Iterable[Tensor], limit: float) -> None:
+        with self.unguarded():
+            trained = [parameter for parameter in parameters if parameter.grad is not None]
+            device = next(iter(self.shards.values())).parameter.device
+            squares = torch.zeros((), dtype=torch.float64, device=device)
+            for parameter in trained:
+                if shard := self.shards.get(id(parameter)):
+                    squares += torch.linalg.vector_norm(parameter.grad).double() ** 2 / len(shard.replicas)
+            dist.all_reduce(squares, group=everyone("weights"))
+            whole = [p.grad for p in trained if id(p) not in self.shards and p.grad is not None]
+            norm = (squares + nn.utils.get_total_norm(whole).double() ** 2).sqrt()
+            nn.utils.clip_grads_with_norm_(trained, limit, norm)
+
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        self._unguard()
+        try:
+            yield
+        finally:
+            self._guard()
+
+    def _guard(self, *_: Any) -> None:
+        for shard in self.shards.values():
+            shard.guard()
+
+    def _unguard(self) -> None:
+        for shard in self.shards.values():
+            shard.unguard()
+
+    def _cut(self) -> None:
+        optimizers, waiting, self._splits = self._hooked, self._splits, {}
+        if reason := self._obstacle or why_not_cut(optimizers):
+            self._stay_whole.update(waiting)
+            _warn(f"Split layers keep their whole weights on every rank, which is slower, because {reason}.")
+            return
+        named = list(self._model.named_parameters(remove_duplicate=False))
+        uses, names = Counter(id(weight) for _, weight in named), {id(weight): name for name, weight in named}
+        stepped = {
+            id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
+        }
+        for key, (weight, split) in waiting.items():
+            if uses[key] != 1 or gradient_hooks_of(weight):
+                self._stay_whole.add(key)
+            elif key in stepped:
+                if self._gradients_differ and weight.grad is not None:
+                    dist.all_reduce(weight.grad.div_(dist.get_world_size()), group=everyone("weights"))
+                self.shards[key] = WeightShard(names[key], weight, split, self._on_read)
+                self.shards[key].cut(optimizers)
+            elif weight.requires_grad:
+                self._stay_whole.add(key)
+
+    def _hook(self, optimizer: optim.Optimizer) -> None:
+        self._hooks += [
+            hook_first_after_step(optimizer, self._guard),  # before the user's own hooks
+            optimizer.register_step_pre_hook(self._before_update),
+            optimizer.register_state_dict_pre_hook(self._before_state_is_used),
+            optimizer.register_load_state_dict_pre_hook(self._before_state_is_used),
+        ]
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The update sees the bare parts. The closure, which it calls first, is the user's code."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        def then_unguard() -> Any:
+            loss = closure() if closure else None
+            self._unguard()
+            return loss
+
+        return args[:1], kwargs | {"closure": then_unguard}
+
+    def _before_state_is_used(self, *_: Any) -> None:
+        for shard in list(self.shards.values()):
+            self._meet(shard)
+            self._join(shard)
+
+    def _join(self, shard: WeightShard) -> None:
+        shard.join(self._hooked)
+        del self.shards[id(shard.parameter)]
+        self._splits[id(shard.parameter)] = shard.parameter, shard.split
+
+    def _meet(self, shard: WeightShard) -> None:
+        self._meetings += 1
+        if not everyone_comes(f"{self._token}/{self._meetings}/{shard.name}", READER_WAIT_S):
+            raise PerfkitError(
+                f"Rank {dist.get_rank()} alone reads {shard.name!r}, of which each rank holds a part during "
+                "a training epoch. Read it on every rank, or at the end of the epoch or in validation, when "
+                "it is whole."
+            )
+
+    def _on_read(self, shard: WeightShard, part: Tensor) -> Tensor:
+        if self.shards.get(id(shard.parameter)) is not shard:
+            raise PerfkitError(
+                f"This is one rank's part of an earlier gradient of {shard.name!r}. Clone a gradient to "
+                "keep it."
+            )
+        if id(part) in self._lent:
+            return self._lent[id(part)][1]
+        self._meet(shard)
+        if not shard.is_in_graph:
+            recent = self._steps - self._last_read.get(id(shard.parameter), -_HABIT_STEPS) < _HABIT_STEPS
+            self._join_for_reader(shard, for_good=recent)
+            return part
+        with as_plain_tensors(), torch.inference_mode(False), torch.enable_grad():
+            is_weight = part is shard.parameter
+            copy = shard.differentiably_gathered() if is_weight else shard.gathered(part, is_gradient=True)
+            self._lent[id(part)] = shard, copy, copy.detach().clone()
+        return copy
+
+    def _join_for_reader(self, shard: WeightShard, *, for_good: bool) -> None:
+        self._join(shard)
+        key = id(shard.parameter)
+        self._last_read[key] = self._steps
+        if for_good:
+            del self._splits[key]
+            self._stay_whole.add(key)
+            _warn(
+                f"{shard.name!r} is read outside its layer, so every rank keeps all of it from now on. "
+                "Results are the same, but its gradient is averaged in full, as under DDP."
+            )
+
+    def _give_up_others_parts(self) -> bool:
+        shards, self.shards = list(self.shards.values()), {}
+        for shard in shards:
+            shard.join_alone(self._hooked)
+        if lost := [shard.name for shard in shards if _has_nan(shard.parameter)]:
+            refuse_saving(self._model, _has_nan)
+            _warn(
+                f"A rank that held parts of {', '.join(lost)} is dead or hung. Those parts are NaN in this "
+                "rank's model, which cannot be saved. Go on from a checkpoint."
+            )
+        return not lost
+
+
+def _has_nan(weight: Tensor) -> bool:
+    return bool(weight.isnan().any())
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PerfkitWarning, stacklevel=3)

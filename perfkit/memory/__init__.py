@@ -1,0 +1,1 @@
+"""`ActivationCheckpointing`: holds each step to a memory budget."""

@@ -1,0 +1,178 @@
+"""The user's budget, as a limit on each device's activations."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from perfkit.errors import BudgetError, PerfkitError
+from perfkit.formats.sizes import MIB, format_size, parse_share, parse_size
+from perfkit.measure.capacity import StaticMemory, free_bytes, usable_bytes
+
+# Plans aim this far under the limit, for what lives outside tensors and for allocators' rounding.
+AIM = 0.99
+_UNLIMITED = 2**58
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A share of the activation peak, the least there is, a whole peak in bytes, or none of them."""
+
+    share: float | None = None
+    least: bool = False
+    max_bytes: int | None = None
+
+    @classmethod
+    def parse(cls, budget: object, max_memory: object) -> Budget:
+        max_bytes = None if max_memory is None else parse_size(max_memory, "max_memory")
+        if budget is None:
+            return cls(max_bytes=max_bytes)
+        if isinstance(budget, str) and budget.strip().lower() == "min":
+            return cls(least=True, max_bytes=max_bytes)
+        if isinstance(budget, str) and budget.strip().lower().endswith("b"):
+            raise PerfkitError(f"budget={budget!r} is a size, not a share. Give max_memory={budget!r}.")
+        return cls(parse_share(budget, "budget"), max_bytes=max_bytes)
+
+    @property
+    def fits_what_there_is(self) -> bool:
+        return self == Budget()
+
+    def params(self) -> dict[str, object]:
+        share = "min" if self.least else self.share or ("fit" if self.max_bytes is None else None)
+        named = {"budget": share, "max_memory": self.max_bytes}
+        return {name: value for name, value in named.items() if value is not None}
+
+    def __str__(self) -> str:
+        parts = [f"budget={self.share:g}"] if self.share else ['budget="min"'] if self.least else []
+        parts += [f"max_memory={format_size(self.max_bytes)}"] if self.max_bytes else []
+        return " with ".join(parts) or "the memory there is"
+
+
+class MemoryHeadroom:
+    """One step's memory on each device: what is taken whatever the plan, and what that leaves."""
+
+    def __init__(
+        self,
+        budget: Budget,
+        costs: StaticMemory,
+        batch_bytes: Counter[str],
+        processes: int,
+        seen: Counter[str],
+    ) -> None:
+        """`seen` is what earlier steps allocated for good. Only CUDA's allocator can be asked for that."""
+        self.budget, self.costs, self.batch_bytes = budget, costs, batch_bytes
+        self._taken, self._seen = costs.total(), Counter[str]()
+        self._capacity: dict[str, float] = {}  # for tensors, with nothing held back
+        self._usable: dict[str, float] = {}
+        for device in {*self._taken, *batch_bytes}:
+            present = costs.present[device] + batch_bytes[device]
+            if device.startswith("cuda"):  # library workspaces, and tensors that are not the model's
+                others = max(0, torch.cuda.memory_allocated(device) - present)
+            else:
+                others = self._seen[device] = seen[device]
+            self._taken[device] += others
+            present += others
+            free = free_bytes(device, processes)
+            self._capacity[device], self._usable[device] = (
+                present + free,
+                present + usable_bytes(device, free),
+            )
+
+    def take(self, standing_bytes: Counter[str]) -> None:
+        """Counts what the step allocated for good. After a dry run, a step allocates the same again."""
+        self._taken += standing_bytes - self._seen
+        self._seen |= standing_bytes
+
+    def ceiling(self, device: str) -> float:
+        if self.budget.max_bytes is not None:
+            return self.budget.max_bytes
+        return self._usable.get(device, math.inf)
+
+    def for_samples(self, devices: Sequence[str]) -> list[int]:
+        """Bytes for the batch and its activations."""
+        return [int(min(self.ceiling(device) - self._taken[device], _UNLIMITED)) for device in devices]
+
+    def for_activations(self, devices: Sequence[str], batch_scale: float = 1.0) -> list[int]:
+        free = self.for_samples(devices)
+        return [round(n - self.batch_bytes[d] * batch_scale) for n, d in zip(free, devices, strict=True)]
+
+    def tightest(self) -> int:
+        return min(self.for_activations(list(self._usable)), default=_UNLIMITED)
+
+    def limits(self, devices: Sequence[str], plain_bytes: float, batch_scale: float = 1.0) -> list[int]:
+        """What the budget allows each device's activations."""
+        budget = self.budget
+        binds = budget.max_bytes is not None or budget.fits_what_there_is
+        whole = self.for_activations(devices, batch_scale) if binds else [_UNLIMITED] * len(devices)
+        if budget.share is None or budget.share == 1:
+            return whole
+        return [min(limit, int(budget.share * plain_bytes)) for limit in whole]
+
+    def whole_peak(self, device: str, activation_bytes: float) -> int:
+        working = max(activation_bytes, self.costs.optimizer_workspace[device])
+        return math.ceil(self._taken[device] + self.batch_bytes[device] + working)
+
+    def overfull_device(self, activation_bytes: Mapping[str, float]) -> str | None:
+        """A device on which even this much would break `max_memory`, or not be there at all."""
+        if self.budget.max_bytes is None and not self.budget.fits_what_there_is:
+            return None
+        overflow = {
+            device: self.whole_peak(device, activation_bytes.get(device, 0))
+            - (self.budget.max_bytes or self._capacity[device])
+            for device in self._capacity
+        }
+        return max(
+            (device for device in overflow if overflow[device] > 0), key=overflow.__getitem__, default=None
+        )
+
+    def leaves_no_margin(self, activation_bytes: Mapping[str, float]) -> bool:
+        """Such a step may get through once, and yet fail in a process whose memory lies otherwise."""
+        return self.budget.fits_what_there_is and any(
+            self.whole_peak(device, activation_bytes.get(device, 0)) > usable
+            for device, usable in self._usable.items()
+        )
+
+    def whole_peak_error(self, device: str, activation_bytes: float) -> BudgetError:
+        costs = self.costs
+        limit = self.budget.max_bytes or self._capacity[device]
+        least = self.whole_peak(device, activation_bytes)
+        rounded = (
+            f"{math.ceil(least / MIB * 100) / 100:g}MiB" if least < 1000 * MIB else f"{-(-least // MIB)}MiB"
+        )
+        asked = f"{self.budget} cannot be met" if self.budget.max_bytes else "The step cannot fit in memory"
+        if self.whole_peak(device, 0) > limit:
+            other_bytes = self._taken[device] - costs.total()[device]
+            others = f"workspaces ({format_size(other_bytes)}) and " if other_bytes else ""
+            cause = (
+                f"weights ({format_size(costs.weights[device])}), their gradients "
+                f"({format_size(costs.gradients[device])}) and optimizer state "
+                f"({format_size(costs.optimizer_state[device])}, and "
+                f"{format_size(costs.optimizer_workspace[device])} more during its step), with {others}"
+                f"the batch ({format_size(self.batch_bytes[device])}), need more than {format_size(limit)} "
+                "before any activation, so recompute cannot help. Spread the model over devices "
+                "(PlacementStrategy or FSDP), freeze layers or use LoRA, or choose lower precision or an "
+                "optimizer with less state"
+            )
+        else:
+            cause = (
+                f"the least plan needs {format_size(activation_bytes)} of activations beside "
+                f"{format_size(self._taken[device])} of weights, gradients, optimizer state and workspaces, "
+                "and there is "
+                f"{format_size(limit)}. Use a smaller batch, with accumulate_grad_batches to make up for it"
+            )
+        return BudgetError(
+            f'{asked} on {device}: {cause}. The least that would do is max_memory="{rounded}".', least
+        )
+
+    def share_error(self, least_bytes: float, plain_bytes: int) -> BudgetError:
+        share = min(1.0, math.ceil(least_bytes / plain_bytes * 100) / 100)
+        return BudgetError(
+            f"{self.budget} cannot be met: the least plan's activation peak is {format_size(least_bytes)} of "
+            f'plain training\'s {format_size(plain_bytes)}. Give budget={share:g} or more, or budget="min".',
+            math.ceil(least_bytes),
+            share,
+        )

@@ -1,0 +1,1 @@
+"""`PipelineStrategy`: an unchanged training step, in stages over the ranks."""

@@ -1,0 +1,1 @@
+"""Where a step can be cut into stages, and what each split costs."""

@@ -1,0 +1,1 @@
+"""Runs one rank's stages, and holds its share of the weights."""

@@ -1,0 +1,380 @@
+"""One stage's run of the user's step, on one micro-batch.
+
+Every stage runs the step from its first line. An *event* is a unit's call, or a glue op on a weight or
+on what an earlier event made. A stage executes its own events and notes their results in a journal:
+
+    stage 0   execute, note ─▶ cut
+    stage 1   replay ────────▶ execute, note ─▶ cut
+    stage 2   replay ─────────────────────────▶ execute ─▶ loss
+
+A replayed event returns the noted Python values, such as that of `.item()`. Of its tensors, those that
+the step still held at the cut come with the journal, and the others are ghosts, with just a shape.
+So nothing is traced or frozen, and each micro-batch may have its own shapes and take its own path.
+"""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from perfkit._torch.autograd import is_forward_ad_enabled, top_saved_tensor_hooks
+from perfkit._torch.compiler import never_compiled
+from perfkit._torch.dispatch import top_function_mode, without_top_function_mode
+from perfkit._torch.tensors import (
+    base_of,
+    disabled_torch_function,
+    is_held,
+    make_wrapper,
+    no_torch_function,
+    version_of,
+)
+from perfkit._torch.transforms import may_be_transformed, running_transforms
+from perfkit.core.rng import HostState, Randomness, TorchState
+from perfkit.core.trees import tensors_among
+from perfkit.distributed.skeleton import CPU, put_together, take_apart
+from perfkit.errors import PerfkitError
+from perfkit.pipeline.runtime.backward import enter
+from perfkit.pipeline.runtime.captures import with_captures
+from perfkit.pipeline.runtime.remote_parameter import KIND_QUERIES, SHAPE_QUERIES, name_of
+from perfkit.pipeline.runtime.units import intercepted
+
+_QUERIES = SHAPE_QUERIES | KIND_QUERIES
+_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Call = tuple[str, int]  # a unit's name, and how often it was called before
+
+
+class StageEnded(BaseException):
+    """Unwinds the user's step, past its `except Exception`."""
+
+
+class PlaceholderTensor(Tensor):
+    __torch_function__ = disabled_torch_function
+    maker: str
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        ghost = next(
+            tensor for tensor in tensors_among((args, kwargs or {})) if isinstance(tensor, PlaceholderTensor)
+        )
+        raise PerfkitError(
+            f"{func} needs a result of {ghost.maker}, which an earlier stage made and did not hand on. "
+            "Give a split= that keeps the two in one stage."
+        )
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"A result of {self.maker} of shape {list(self.shape)}, from an earlier stage"
+
+
+@dataclass
+class Journal:
+    seed: int
+    # An event's name, its result, and the numbers of the tensors that it wrote into, by operand.
+    entries: list[tuple[str, Any, dict[int, int]]] = field(default_factory=list)
+    # The random state that glue drew from, by the number of entries before it.
+    torch_states: dict[int, TorchState] = field(default_factory=dict)
+    host_states: dict[int, HostState] = field(default_factory=dict)
+    numbered: int = 0
+    differentiable: Collection[int] = ()  # of the tensors that come with it
+    logs: list[Any] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ModelView:
+    """What a run needs to know of the model, which is the same on every rank."""
+
+    units: Mapping[str, nn.Module]
+    weights: Mapping[str, Tensor]  # parameters, and the units' buffers
+    names: Mapping[int, str]  # of those, and of modules, by id
+    modules: Mapping[str, nn.Module]
+    device: torch.device
+    randomness: Randomness
+
+
+class StageExecutor(TorchFunctionMode):
+    def __init__(
+        self,
+        model: ModelView,
+        journal: Journal,
+        arrived: dict[int, Tensor] | None = None,
+        ends_at: Callable[[Call], bool] | None = None,
+    ) -> None:
+        """The first stage has no `arrived`, and the last no `ends_at`."""
+        super().__init__()
+        self.model, self.journal, self._ends_at = model, journal, ends_at
+        self.anchors: dict[int, Tensor] = {}
+        self.leaving: dict[int, Tensor] = {}
+        self.is_cut = ends_at is not None
+        # By call, how many values there were when the step was inspected, and which of them it held.
+        self.expected: Mapping[Call, tuple[int, frozenset[int]]] = {}
+        self.on_op: Callable[[str, Args, Kwargs], None] | None = None
+        self.is_live = self._has_entered = arrived is None
+        self.in_event = False
+        self._arrived = arrived or {}
+        self._replayed: dict[int, Tensor] = {}
+        self._to_replay, self._done = len(journal.entries), 0
+        self._numbers: dict[int, tuple[int, weakref.ref[Tensor]]] = {}  # by id
+        self._written: dict[int, Tensor] = {}  # tensors of the glue's own that an event wrote into
+        self._calls: Counter[str] = Counter()
+        self._torch_state: TorchState | None = None
+        self._host_mark: tuple[int, HostState] | None = None
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        """The step's result, if it ran to its end."""
+        self._after_event()
+        try:
+            with intercepted(self.model.units, self._on_unit), self:
+                result = step()
+        except StageEnded:
+            return None
+        if self._done < self._to_replay:
+            raise self._other_path("ends")
+        self._before_event()
+        if self._ends_at is not None:
+            self._cut()
+        return result
+
+    @never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.in_event or (name := name_of(func)) in _QUERIES:
+            return func(*args, **kwargs)
+        if func in _BACKWARD_PASSES:
+            if transforms := running_transforms():
+                raise _outside_a_block(transforms)
+            raise PerfkitError(
+                f"training_step calls torch.autograd's {name}, as for a gradient penalty, and a backward "
+                "pass inside the step cannot cross pipeline stages. Use PlacementStrategy or DDP instead."
+            )
+        if self.on_op is not None:
+            self.on_op(name, args, kwargs)
+        operands = tensors_among((args, kwargs))
+        if not any(
+            id(tensor) in self.model.names or self.number_of(tensor) is not None for tensor in operands
+        ):
+            return func(*args, **kwargs)
+        self._check_transforms()
+        return self._event(name, func, args, kwargs, operands)
+
+    def _on_unit(self, name: str, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if self.in_event:
+            return call(*args, **kwargs)
+        with without_top_function_mode() if top_function_mode() is self else nullcontext():
+            self._check_transforms()
+            this = name, self._calls[name]
+            self._calls[name] += 1
+            if self._done >= self._to_replay and self._ends_at is not None and self._ends_at(this):
+                self._before_event()
+                self._cut(this)
+                raise StageEnded
+            operands = tensors_among((args, kwargs))
+            return with_captures(call, lambda func: self._event(f"{name}()", func, args, kwargs, operands))
+
+    def _check_transforms(self) -> None:
+        """What a transform wraps can be neither noted nor replayed."""
+        transforms = running_transforms() if may_be_transformed() else []
+        if transforms and not (set(transforms) == {"vmap"} and self.admits_vmap()):
+            raise _outside_a_block(transforms)
+
+    def admits_vmap(self) -> bool:
+        return self._ends_at is None and self.is_live
+
+    def number_of(self, tensor: Tensor) -> int | None:
+        number, reference = self._numbers.get(id(tensor), (None, None))
+        return number if reference is not None and reference() is tensor else None
+
+    def _number(self, tensor: Tensor, number: int | None = None) -> int:
+        if number is None:
+            number = self.journal.numbered
+            self.journal.numbered += 1
+        self._numbers[id(tensor)] = number, weakref.ref(tensor)
+        return number
+
+    def _event(self, name: str, func: Any, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        self.in_event = True
+        try:
+            if self._done < self._to_replay:
+                result = self._replay(name, operands)
+            else:
+                self._before_event()
+                result = self._note(name, func, args, kwargs, operands)
+            self._done += 1
+            self._after_event()
+            return result
+        finally:
+            self.in_event = False
+
+    # Executing.
+
+    def execute(self, name: str, func: Any, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        return func(*args, **kwargs)
+
+    def _note(self, name: str, func: Any, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        if self._ends_at is None:
+            return self.execute(name, func, args, kwargs, operands)
+        versions = {
+            at: version_of(tensor)
+            for at, tensor in enumerate(operands)
+            if id(tensor) not in self.model.names and self.number_of(tensor) is None
+        }
+        result = self.execute(name, func, args, kwargs, operands)
+        written = {}
+        for at, version in versions.items():
+            if version_of(operands[at]) != version or (name == "data=" and at == 0):
+                written[at] = self.journal.numbered
+                self.journal.numbered += 1
+                self._written_into(operands[at], written[at])
+
+        def stand_in(item: Any) -> tuple[Any, ...] | None:
+            if not isinstance(item, Tensor | nn.Module):
+                return None
+            if id(item) in self.model.names:
+                return ("weight" if isinstance(item, Tensor) else "module"), self.model.names[id(item)]
+            if isinstance(item, nn.Module):
+                return None
+            for at, operand in enumerate(operands):
+                if operand is item:
+                    return "operand", at
+            number = self.number_of(item)
+            number = self._number(item) if number is None else number
+            return "value", number, tuple(item.shape), item.dtype, item.is_cpu
+
+        try:
+            noted = stand_in(result) if isinstance(result, Tensor) else take_apart(result, stand_in)
+        except Exception as error:
+            raise uncopyable(name, error) from error
+        self.journal.entries.append((name, noted, written))
+        return result
+
+    def _written_into(self, tensor: Tensor, number: int) -> None:
+        whole = tensor if (base := base_of(tensor)) is None else base
+        self._written[number] = whole
+        self._number(whole, number)
+        if whole is not tensor:
+            self._number(tensor, -1)
+
+    def _before_event(self) -> None:
+        """Of those that this stage executes."""
+        randomness, journal = self.model.randomness, self.journal
+        if not self.is_live:
+            self._enter()
+            self.is_live = True
+            randomness.seed(journal.seed)  # Or stages would draw the same dropout masks.
+            journal.seed = zlib.crc32(journal.seed.to_bytes(4, "little"))
+        elif self._torch_state is not None and self._torch_state != randomness.of_torch():
+            journal.torch_states[self._done] = self._torch_state
+
+    def _after_event(self) -> None:
+        randomness, journal = self.model.randomness, self.journal
+        if self.is_live:
+            if self._ends_at is not None:
+                self._torch_state = randomness.of_torch()
+                self._host_mark = self._host_mark or (self._done, randomness.of_host())
+            return
+        if self._done in journal.torch_states:
+            randomness.set_torch(journal.torch_states[self._done])
+        if self._done in journal.host_states:
+            randomness.set_host(journal.host_states[self._done])
+        # As early as can be, since `torch.utils.checkpoint` looks at a unit's inputs before it is called.
+        if self._done == self._to_replay and not in_custom_function():
+            self._enter()
+
+    def held_values(self) -> dict[int, Tensor]:
+        """The events' tensors that the user's code can still reach."""
+        held = {n: ref() for n, ref in self._numbers.values() if n >= 0 and is_held(ref)}
+        return {n: t for n, t in held.items() if t is not None and not isinstance(t, PlaceholderTensor)}
+
+    def _cut(self, call: Call | None = None) -> None:
+        if self._host_mark is not None and self._host_mark[1] != self.model.randomness.of_host():
+            self.journal.host_states[self._host_mark[0]] = self._host_mark[1]
+        self.leaving = self.held_values()
+        count, held = self.expected.get(call, (None, ()))  # type: ignore[arg-type]
+        if count == self.journal.numbered and top_saved_tensor_hooks():
+            # Saved-tensor hooks hold tensors in Python too, though the step has let go of them.
+            self.leaving = {number: tensor for number, tensor in self.leaving.items() if number in held}
+        with no_torch_function(), torch.enable_grad():
+            # The next micro-batch may write them again while they are on their way.
+            self.leaving |= {number: tensor.clone() for number, tensor in self._written.items()}
+
+    # Replaying.
+
+    def _replay(self, name: str, operands: list[Tensor]) -> Any:
+        noted_name, noted, written = self.journal.entries[self._done]
+        if name != noted_name:
+            raise self._other_path(f"goes on with {name}")
+        for at, number in written.items():
+            self._written_into(operands[at], number)
+
+        def original(note: tuple[Any, ...]) -> Any:
+            kind, key = note[:2]
+            if kind != "value":
+                return {"operand": operands, "weight": self.model.weights, "module": self.model.modules}[
+                    kind
+                ][key]  # type: ignore[index]
+            if key in self._written:
+                return self._written[key]
+            if key not in self._replayed:
+                self._replayed[key] = (
+                    self._arrived[key] if key in self._arrived else self._ghost(name, *note[2:])
+                )
+                self._number(self._replayed[key], key)
+            return self._replayed[key]
+
+        return original(noted) if isinstance(noted, tuple) else put_together(noted, original)
+
+    def _ghost(self, maker: str, shape: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> Tensor:
+        device = CPU if on_host else self.model.device
+        ghost = make_wrapper(PlaceholderTensor, shape, dtype=dtype, device=device)
+        ghost.maker = maker
+        return ghost
+
+    def _enter(self) -> None:
+        if self._has_entered:
+            return
+        self._has_entered = True
+        for number, tensor in self._arrived.items():
+            if number in self.journal.differentiable:
+                self.anchors[number] = enter(tensor)
+            if number in self._written:
+                with no_torch_function(), torch.enable_grad():
+                    self._written[number].copy_(tensor)
+        self._arrived.clear()
+        self._replayed.clear()
+
+    def _other_path(self, here: str) -> PerfkitError:
+        return PerfkitError(
+            f"training_step takes another path on this stage than on the one before: it {here}, where "
+            f"that one ran {self.journal.entries[self._done][0]}. It must not branch on the rank, on the "
+            "clock, or on what a module of another stage stores in itself."
+        )
+
+
+def _outside_a_block(transforms: list[str]) -> PerfkitError:
+    names = ", ".join(f"torch.func.{name}" for name in dict.fromkeys(transforms))
+    return PerfkitError(
+        f"training_step applies {names} between the model's blocks, and a transform cannot span pipeline "
+        "stages. Move it into the forward of one block that holds all the layers it calls, or use "
+        "PlacementStrategy."
+    )
+
+
+def uncopyable(name: str, error: Exception) -> PerfkitError:
+    return PerfkitError(
+        f"{name} returns something that cannot be copied to the next stage ({error}). Return tensors, "
+        "numbers and containers of them."
+    )
+
+
+def in_custom_function() -> bool:
+    """Only an autograd Function's forward switches forward-mode gradients off."""
+    return not is_forward_ad_enabled()

@@ -1,0 +1,1 @@
+"""`PlacementStrategy`: one model on several devices, in one process."""

@@ -1,0 +1,1 @@
+"""The work of `perfkit place`, `simulate` and `replay`."""

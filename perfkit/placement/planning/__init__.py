@@ -1,0 +1,1 @@
+"""Searches for the device of each layer, against the simulator."""

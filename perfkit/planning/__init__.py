@@ -1,1 +1,0 @@
-"""A graph goes in, a plan comes out."""

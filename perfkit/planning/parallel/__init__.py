@@ -1,1 +1,0 @@
-"""Gives each layer its own split over the devices."""

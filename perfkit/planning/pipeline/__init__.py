@@ -1,1 +1,0 @@
-"""Where a step can be cut into pipeline stages, and what each split costs."""

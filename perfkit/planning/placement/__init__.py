@@ -1,1 +1,0 @@
-"""Searches for the device of each layer, against an event simulator."""

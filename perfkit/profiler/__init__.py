@@ -1,0 +1,1 @@
+"""`StepProfiler`: the time and memory of each training step."""

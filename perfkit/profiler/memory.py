@@ -1,0 +1,172 @@
+"""Which batches get the exact memory meter, and the memory metrics of each batch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from perfkit.core.interrupts import uninterrupted
+from perfkit.formats.sizes import MIB
+from perfkit.measure.memory import MemoryMeter, MemoryReading
+from perfkit.profiler.cuda_peaks import CudaPeaks
+from perfkit.profiler.memory_estimate import MemoryEstimate
+from perfkit.trainer.packages import from_each_package
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_TORCH_PROFILERS = from_each_package("profilers", "PyTorchProfiler")
+_FIRST_BATCHES = 2  # The second is the first to hold optimizer state throughout.
+_TIME_SHARE = 0.001  # What routine samples may cost.
+_METERED_SLOWDOWN = 0.05
+_LEAST_BATCHES_BETWEEN = 20
+# Ranks sample on a count, not by their own clocks, so that they are all slowed in the same batch.
+_BATCHES_BETWEEN_ON_RANKS = 500
+_LARGER = 1.05
+
+
+class StepMemory:
+    def __init__(self, trainer: Trainer, devices: Sequence[torch.device]) -> None:
+        self._trainer = trainer
+        self._has_peers = trainer.world_size > 1
+        self._names = [str(device) for device in devices]
+        self._cuda = CudaPeaks(devices)
+        self.meter: MemoryMeter | None = None
+        self.unreported: set[str] = set()  # devices on which the meter has seen nothing
+        self._estimate: MemoryEstimate | None = None
+        # Only one torch profiler can run, and Lightning's would fail on finding ours.
+        self.blocked = isinstance(trainer.profiler, _TORCH_PROFILERS)  # type: ignore[attr-defined]
+        self._batches = 0
+        self._sampled_batch = 0
+        self._due_at = 0.0
+        self._largest = self._largest_yet = 0  # of the steady batches since the last plan, and of the others
+        # What a steady step has still to be measured doing: anything at all, and stepping the optimizer.
+        self._wants_any = self._wants_stepping = True
+        self._started_at = self._start_cost = 0.0
+
+    def is_due(self, elements: int, steady: bool) -> bool:
+        """Call once a batch; `elements` is how large it is."""
+        self._batches += 1
+        if self.blocked:
+            return False
+        if not steady:  # A new plan may follow.
+            self._wants_any = self._wants_stepping = True
+            self._largest, is_largest = 0, elements > self._largest_yet * _LARGER
+            self._largest_yet = elements if is_largest else self._largest_yet
+            return self._batches <= _FIRST_BATCHES or is_largest
+        since = self._batches - self._sampled_batch
+        if self._has_peers:
+            routine = self._batches % _BATCHES_BETWEEN_ON_RANKS == 0
+        else:
+            routine = since >= _LEAST_BATCHES_BETWEEN and time.perf_counter() >= self._due_at
+        larger = elements > self._largest * _LARGER
+        if routine or larger:  # Under accumulation, batches differ within a cycle.
+            self._wants_any = self._wants_stepping = True
+        stepping = self._wants_stepping and not self._trainer.fit_loop._should_accumulate()
+        if not (self._wants_any or stepping):
+            return False
+        self._wants_any, self._wants_stepping = False, self._wants_stepping and not stepping
+        self._largest = max(self._largest, elements)
+        return True
+
+    def begin(self) -> None:
+        self._cuda.reset()
+
+    def start_meter(self, batch: Any) -> None:
+        self._started_at = time.perf_counter()
+        self._sampled_batch = self._batches
+        meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
+        self.meter = meter if meter.start() else None
+        if self.meter is not None and self.unreported:
+            self._estimate = MemoryEstimate(self._trainer.lightning_module, self._trainer.optimizers, batch)
+        self._start_cost = time.perf_counter() - self._started_at
+        self._due_at = self._started_at + self._start_cost / _TIME_SHARE
+
+    def end(self) -> dict[str, float]:
+        if self.meter is None and not self._cuda.devices:
+            return {}
+        peaks, reserved = self._cuda.read()
+        counted = list(peaks)
+        metrics = {"memory/reserved_mib": max(reserved.values()) / MIB} if reserved else {}
+        if reserved and self._cuda.retries is not None:
+            metrics["memory/allocator_retries"] = self._cuda.retries
+        if self.meter is not None:
+            stopping_at = time.perf_counter()
+            reading = self._stop(self.meter)
+            now = time.perf_counter()
+            cost = self._start_cost + now - stopping_at + _METERED_SLOWDOWN * (stopping_at - self._started_at)
+            self._due_at = now + cost / _TIME_SHARE
+            held = [name for name in self._names if name in reading.peak_bytes]
+            if not held and not self.unreported:  # A device may keep its tensors in another's allocator.
+                held = list(reading.peak_bytes)
+            counted = counted or held
+            peaks = {name: reading.peak_bytes[name] for name in held} | peaks
+            if known := [
+                reading.activation_bytes[name] for name in counted if name in reading.activation_bytes
+            ]:
+                metrics["memory/activation_mib"] = max(known) / MIB
+        if counted:
+            metrics["memory/peak_mib"] = max(peaks[name] for name in counted) / MIB
+        if len(self._names) > 1:
+            metrics |= {f"memory/{name}/peak_mib": peak / MIB for name, peak in peaks.items()}
+        return metrics
+
+    def _stop(self, meter: MemoryMeter) -> MemoryReading:
+        estimate, self._estimate, self.meter = self._estimate, None, None
+        try:
+            ledger = meter.stop_for_whole_ledger()
+        finally:
+            estimated = estimate.stop() if estimate else MemoryReading({}, {})
+        self.unreported |= ledger.unreported
+        if self._batches == 1:  # Libraries allocate their workspaces in it.
+            ledger.book_as_standing(ledger.survivors())
+        measured = ledger.reading()
+        return MemoryReading(
+            estimated.peak_bytes | measured.peak_bytes, estimated.activation_bytes | measured.activation_bytes
+        )
+
+    def abandon(self) -> None:
+        if self.meter is not None:
+            self._stop(self.meter)
+
+
+class ValidationMemory:
+    """A validation's peak: all of it on CUDA, and elsewhere the highest of the batches that are sampled."""
+
+    def __init__(self, trainer: Trainer, devices: Sequence[torch.device], *, blocked: bool) -> None:
+        self._trainer = trainer
+        self._cuda = CudaPeaks(devices)
+        self._samples = not blocked and not self._cuda.devices
+        self._meter: MemoryMeter | None = None
+        self._largest: dict[int, int] = {}  # by loader
+        self._due_at = self._started_at = 0.0
+        self._peak = 0
+
+    def begin(self) -> None:
+        self._cuda.reset()
+        self._peak = 0
+        if time.perf_counter() >= self._due_at:
+            self._largest.clear()
+
+    def batch_started(self, batch: Any, elements: int, loader: int) -> None:
+        if self._samples and elements > self._largest.get(loader, -1) * _LARGER:
+            self._largest[loader], self._started_at = elements, time.perf_counter()
+            meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
+            with uninterrupted():
+                self._meter = meter if meter.start() else None
+
+    def batch_ended(self) -> None:
+        if self._meter is not None:
+            with uninterrupted():
+                meter, self._meter = self._meter, None
+                ledger = meter.stop_for_whole_ledger()
+            if not ledger.unreported:
+                self._peak = max([self._peak, *ledger.reading().peak_bytes.values()])
+            now = time.perf_counter()
+            self._due_at = now + _METERED_SLOWDOWN * (now - self._started_at) / _TIME_SHARE
+
+    def peak_mib(self) -> float | None:
+        return max([self._peak, *self._cuda.read()[0].values()]) / MIB or None

@@ -1,0 +1,1 @@
+"""The findings, tables and pages that describe a profiled fit."""

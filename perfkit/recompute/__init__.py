@@ -1,0 +1,1 @@
+"""Traces a step, and recomputes its ATen ops below autograd."""

@@ -1,0 +1,376 @@
+"""A tape that trusts nothing: it tries each replay before relying on it, and checks it again in backward.
+
+What it learns goes into `ReplayChecks`, from which the plain `Tape` gets its decisions.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from perfkit._torch.tensors import no_dispatch, storage_id
+from perfkit.core.storages import copy_of, dense, flat_view, storages_of
+from perfkit.core.trees import tensors_among
+from perfkit.errors import PerfkitError
+from perfkit.formats.checkpoint_plan import OpKey
+from perfkit.recompute import pointer_escapes
+from perfkit.recompute.first_step import FirstStepPolicy
+from perfkit.recompute.ops import Args, Kwargs, OpInfo, outputs_of
+from perfkit.recompute.shortcuts import Call, Shortcut
+from perfkit.recompute.tape import (
+    SNAPSHOT_BYTES,
+    Decisions,
+    Drop,
+    ModulePaths,
+    Tape,
+    Unrecordable,
+    could_be_small_state,
+)
+from perfkit.recompute.values import LiveValue, Recipe, ValueView, no_ambient_state
+
+Output = tuple[OpKey, int]
+_SAVED_THEN_WRITTEN = "its storage is written after autograd saved it"
+
+
+@dataclass
+class ReplayChecks:
+    """What checked steps have shown about one model."""
+
+    seen: set[OpKey] = field(default_factory=set)
+    exact: dict[Output, Shortcut | None] = field(default_factory=dict)  # None: by running the op again
+    kept: dict[Output, str] = field(default_factory=dict)  # never replayed, and why
+
+    read_outside_state: set[OpKey] = field(default_factory=set)
+
+    def decisions(self, wanted: Mapping[Output, bool]) -> Decisions:
+        """The part of a plan (output -> stays once replayed) that is known to be safe."""
+        drops: dict[OpKey, tuple[Drop, ...]] = dict.fromkeys(self.seen, ())
+        for output in sorted(wanted, reverse=True):
+            key, index = output
+            if output in self.exact and output not in self.kept:
+                drops[key] += (
+                    Drop(index, wanted[output], self.exact[output], key in self.read_outside_state),
+                )
+        return Decisions(drops, frozenset(name for (_, name, _), dropped in drops.items() if dropped))
+
+
+@dataclass(slots=True)
+class _Summed:
+    source: ValueView
+    checksum: Tensor
+
+
+class CheckedTape(Tape):
+    """Drops the `wanted` outputs, or follows `rule` where there is no plan yet."""
+
+    def __init__(
+        self, paths: ModulePaths, checks: ReplayChecks, wanted: Mapping[Output, bool] | FirstStepPolicy
+    ) -> None:
+        super().__init__(paths, Decisions({}, frozenset()))
+        self.checks = checks
+        self._rule = wanted if isinstance(wanted, FirstStepPolicy) else None
+        self._wanted = {} if isinstance(wanted, FirstStepPolicy) else wanted
+        self._born: set[int] = set()  # addresses of the storage objects made in this step
+        self._ambient = _ambient_settings()
+        self._histories: weakref.WeakKeyDictionary[UntypedStorage, _History] = weakref.WeakKeyDictionary()
+        self._watch = pointer_escapes.PointerEscapeWatcher(self._on_exposure)
+
+    # A subclass may observe these.
+
+    def _is_of_interest(self, output: Output) -> bool:
+        return self._rule is not None or output in self._wanted
+
+    def _overhead(self) -> AbstractContextManager[Any]:
+        """Work that a plain step would not do."""
+        return no_ambient_state()
+
+    def _call(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+        return info.call(*args, **kwargs)
+
+    def _try(self, output: Output, recipe: Recipe) -> UntypedStorage:
+        return recipe.run().untyped_storage()
+
+    def _after_op(self, info: OpInfo, key: OpKey, result: Any, recipes: dict[int, Recipe]) -> None:
+        pass
+
+    # Forward.
+
+    def while_recording(self) -> AbstractContextManager[Any]:
+        return pointer_escapes.profile_hook(self._watch.hook())
+
+    @contextmanager
+    def in_backward(self, roots: Any) -> Iterator[None]:
+        if self._rule is not None:
+            self.allowance = self._rule.replay_allowance()
+        with pointer_escapes.profile_hook(None):
+            yield
+
+    def route(self, info: OpInfo) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with pointer_escapes.profile_hook(None):
+                return self._run_checking(info, self._next_key(info), args, kwargs)
+
+        return run
+
+    def _run_keeping(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+        self.before_write(info.written(args, kwargs))
+        result = self._call(info, args, kwargs)
+        if not info.writes:
+            self._note_born(outputs_of(result))
+        return result
+
+    def _note_born(self, candidates: Iterable[Any]) -> None:
+        tensors = (item for item in candidates if isinstance(item, Tensor))
+        self._born.update(storage_id(storage) for tensor in tensors for storage in storages_of(tensor))
+
+    def _capture_shortcut(self, call: Call, args: Args) -> Recipe:
+        self._note_born(item for item in call[1] if all(item is not given for given in args))  # residues
+        return super()._capture_shortcut(call, args)
+
+    def _capture_target(self, recipe: Recipe, info: OpInfo, target: Tensor) -> None:
+        if any(storage_id(storage) not in self._born for storage in storages_of(target)):
+            raise Unrecordable  # Dropping something that outlives the step would free nothing.
+        super()._capture_target(recipe, info, target)
+
+    def _wants_snapshot(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        return storage_id(storage) not in self._born and could_be_small_state(tensor, storage)
+
+    def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
+        self.checks.seen.add(key)
+        if self._rule is not None and self._rule.cuts_here(sum(v.nbytes for v in self._dropped.values())):
+            for value in list(self._dropped.values()):
+                if (storage := value.alive()) is not None:
+                    self._keep_after_all(storage)
+        read = [storage for tensor in tensors_among((args, kwargs)) for storage in storages_of(tensor)]
+        self._stop_at_shard_border(read, key[0])
+        candidates = self._candidates(info, key, read, args)
+        with self._overhead():
+            rerun = self._rerun_recipe(info, args, kwargs) if self._may_rerun(key, candidates) else None
+            lent = _lend_overwritten(rerun) if (key, 0) not in self.checks.exact else []
+        result = self._run_keeping(info, args, kwargs)
+        outputs = outputs_of(result)
+        recipes: dict[int, Recipe] = {}
+        with self._overhead():
+            for index in candidates:
+                recipe = self._exact_recipe(info, (key, index), args, outputs, None if index else rerun)
+                if recipe is None:
+                    continue
+                recipes[index] = recipe
+                if self._rule is not None or (key, index) in self._wanted:
+                    self._drop(outputs[index], recipe, (key, index), self._wanted.get((key, index), False))
+        for value in lent:
+            value.storage = None
+        self._remember(key, recipes, outputs)
+        self._after_op(info, key, result, recipes)
+        return result
+
+    def _candidates(self, info: OpInfo, key: OpKey, read: list[UntypedStorage], args: Args) -> list[int]:
+        """The outputs that may be replayed, last first."""
+        if not info.replayable or not torch.is_grad_enabled():  # That includes a custom Function's ops.
+            return []
+        indices = sorted({0, *info.shortcuts}, reverse=True)
+        reason = None
+        if any(self._history(storage).exposed for storage in read):
+            reason = "it reads a tensor whose address was handed out"
+        elif info.writes and any(self._history(storage).saved for storage in storages_of(args[0])):
+            reason = _SAVED_THEN_WRITTEN
+        elif _ambient_settings() != self._ambient:
+            reason = "it ran on a side stream or under other backend settings"
+        elif info.name == "convolution" and args[6] and args[0].is_cuda and not _deterministic_cudnn():
+            reason = "a transposed convolution is not deterministic on CUDA"
+        if reason:
+            self.checks.kept.update(dict.fromkeys(((key, index) for index in indices), reason))
+        outputs = [(key, index) for index in indices if (key, index) not in self.checks.kept]
+        return [output[1] for output in outputs if self._is_of_interest(output)]
+
+    def _may_rerun(self, key: OpKey, candidates: list[int]) -> bool:
+        return 0 in candidates and self.checks.exact.get((key, 0)) is None
+
+    def _exact_recipe(
+        self, info: OpInfo, output: Output, args: Args, outputs: Any, rerun: Recipe | None
+    ) -> Recipe | None:
+        tensor = outputs[output[1]]
+        inner = dense(tensor) if isinstance(tensor, Tensor) else None
+        if inner is None or inner.is_meta or not inner.numel():
+            return None
+        if any(operand.device != tensor.device and operand.dim() for operand in tensors_among(args)):
+            return None  # a copy between devices
+        if output in self.checks.exact:
+            known = self.checks.exact[output]
+            return self._shortcut_recipe(known, args, outputs) if known else rerun
+        for shortcut in dict.fromkeys((info.shortcuts.get(output[1]), None)):
+            recipe = self._shortcut_recipe(shortcut, args, outputs) if shortcut else rerun
+            if recipe is None or not _same_bytes(self._try(output, recipe), inner.untyped_storage()):
+                continue
+            if shortcut is None or _survives_probe(shortcut, info, args):
+                self.checks.exact[output] = shortcut
+                return recipe
+        if rerun is not None:
+            self.checks.kept[output] = "running it again gave other bits"
+        return None
+
+    # What each storage has been through, so that a later surprise can be traced back.
+
+    def _history(self, storage: UntypedStorage) -> _History:
+        history = self._histories.get(storage)
+        if history is None:
+            history = self._histories[storage] = _History()
+        return history
+
+    def _remember(self, key: OpKey, recipes: dict[int, Recipe], outputs: Any) -> None:
+        for index, recipe in recipes.items():
+            for source in recipe.sources:
+                if source.value.is_snapshot:
+                    self.checks.read_outside_state.add(key)
+                storage = source.value.storage if source.value.storage is not None else source.value.alive()
+                if storage is not None:
+                    self._history(storage).readers.append((key, index))
+            for storage in storages_of(outputs[index]):
+                self._history(storage).maker = (key, index)
+
+    def _forbid(self, outputs: list[Output | None], reason: str) -> None:
+        for output in outputs:
+            if output is not None:
+                self.checks.kept.setdefault(output, reason)
+
+    def _stop_at_shard_border(self, read: list[UntypedStorage], module: str) -> None:
+        """Another FSDP unit's weights are not in memory while this one runs backward."""
+        for storage in read if self.paths.sharded_units else ():
+            maker = self._history(storage).maker
+            if maker and self.paths.unit_of(maker[0][0]) != self.paths.unit_of(module):
+                self._forbid([maker], "it crosses into another FSDP unit")
+                self._keep_after_all(storage)
+
+    def _on_exposure(self, storage: UntypedStorage, reason: str) -> None:
+        history = self._history(storage)
+        self._forbid([history.maker, *history.readers], reason)
+        with self._overhead(), no_dispatch():
+            self._before_storage_write(storage)
+        history.exposed |= reason == pointer_escapes.ADDRESS
+
+    def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None:
+        with pointer_escapes.profile_hook(None):
+            if not self._is_closed:  # So that the plan counts on none of what depends on it.
+                self._on_exposure(
+                    storage, pointer_escapes.ADDRESS if may_come_later else pointer_escapes.CUSTOM_FUNCTION
+                )
+            super().before_unseen_write(storage, may_come_later)
+
+    def _before_storage_write(self, storage: UntypedStorage) -> None:
+        history = self._history(storage)
+        if history.saved:
+            self._forbid([history.maker], _SAVED_THEN_WRITTEN)
+        if storage_id(storage) not in self._born and storage.nbytes() > SNAPSHOT_BYTES:
+            self._forbid([*history.readers], "it reads a weight or buffer that the step overwrites")
+        history.maker, history.readers = None, []
+        with self._overhead():
+            super()._before_storage_write(storage)
+
+    # Backward.
+
+    def pack(self, tensor: Tensor) -> Any:
+        with pointer_escapes.profile_hook(None):
+            storages = list(storages_of(tensor))
+            self._stop_at_shard_border(storages, self.paths.current())
+            for storage in storages:
+                self._history(storage).saved = True
+                if self._rule is not None and (value := self._dropped.get(id(storage))) and not value.saved:
+                    self._rule.note_saved(value.nbytes)
+            packed = super().pack(tensor)
+            if type(packed) is not ValueView or packed.value.recipe is None:
+                return packed
+            with self._overhead(), no_dispatch():
+                return _Summed(packed, _checksum(storages[0], packed.dtype))
+
+    def unpack(self, packed: Any) -> Tensor:
+        if type(packed) is not _Summed:
+            return super().unpack(packed)
+        value = packed.source.value
+        with self._overhead():
+            tensor = super().unpack(packed.source)
+            if value.latest is None and value.storage is not None and not value.is_original:
+                with no_dispatch():
+                    same = torch.equal(_checksum(value.storage, packed.source.dtype), packed.checksum)
+                if not same:
+                    raise _unseen_write(value)
+        return tensor
+
+
+@dataclass(slots=True)
+class _History:
+    maker: Output | None = None
+    readers: list[Output] = field(default_factory=list)
+    saved: bool = False
+    exposed: bool = False
+
+
+def _lend_overwritten(rerun: Recipe | None) -> list[LiveValue]:
+    """The op is about to destroy these dropped inputs, which trying the replay will need."""
+    lent = []
+    for source in () if rerun is None else (rerun.target, *(rerun.args[at] for at in rerun.scratch)):
+        if source is not None and (storage := source.value.alive()) is not None:
+            source.value.storage = copy_of(storage)
+            lent.append(source.value)
+    return lent
+
+
+def _ambient_settings() -> tuple[Any, ...]:
+    """Settings that choose kernels. A replay would not have them, so ops under other ones are kept."""
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    stream = None
+    if torch.cuda.is_initialized():
+        stream = [torch.cuda.current_stream(index) for index in range(torch.cuda.device_count())]
+    precisions = (backends.cuda.matmul, cudnn.conv, backends.mkldnn.matmul)
+    kernels = (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, backends.mkldnn.enabled)
+    return stream, kernels, [backend.fp32_precision for backend in precisions], torch.get_num_threads()
+
+
+def _deterministic_cudnn() -> bool:
+    return bool(torch.backends.cudnn.deterministic) or torch.are_deterministic_algorithms_enabled()
+
+
+def _words(storage: UntypedStorage) -> Tensor:
+    kinds = (torch.int64, torch.int32, torch.int16, torch.uint8)
+    return flat_view(storage, next(kind for kind in kinds if storage.nbytes() % kind.itemsize == 0))
+
+
+def _same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
+    if first.nbytes() != second.nbytes() or first.device != second.device:
+        return False
+    return torch.equal(_words(first), _words(second))
+
+
+def _survives_probe(shortcut: Shortcut, info: OpInfo, args: Args) -> bool:
+    if shortcut.probe is None:
+        return True
+    probe = shortcut.probe(args)
+    outputs = outputs_of(info.func(*probe))
+    call = shortcut.make(probe, outputs)
+    return call is not None and _same_bytes(*(next(storages_of(t)) for t in (call[0](*call[1]), outputs[0])))
+
+
+def _checksum(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    """Two sums that copy nothing. The words' sum can miss flipped signs; the numbers' sum, low bits."""
+    words = _words(storage)
+    sums = [words.sum(dtype=words.dtype)]
+    if dtype in (torch.float32, torch.float64):
+        sums.append(flat_view(storage, dtype).sum())
+    return torch.cat([total.reshape(1).view(torch.uint8) for total in sums])
+
+
+def _unseen_write(value: LiveValue) -> PerfkitError:
+    (module, op, _), _ = value.name
+    return PerfkitError(
+        f"Recomputing {op} in module {module or '(the root)'!r} gave other values than forward did. "
+        "Something wrote to its output, or to what it was computed from, without torch's dispatcher: "
+        "a C++ kernel, most likely. No optimizer step has used these "
+        "gradients. Call that kernel from a torch.autograd.Function, or train without "
+        "ActivationCheckpointing."
+    )

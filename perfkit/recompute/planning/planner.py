@@ -1,0 +1,208 @@
+"""Chooses what to keep: the fastest plan under a limit, the least plan, and the curve between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from perfkit.formats.checkpoint_plan import Hold
+from perfkit.formats.graph import StepGraph
+from perfkit.recompute.planning import kernels
+from perfkit.recompute.planning.problem import (
+    NBYTES,
+    NO_LEVEL,
+    REPLAY_MS,
+    Limits,
+    RecomputeProblem,
+    StepArrays,
+)
+from perfkit.recompute.planning.segments import segment_plans
+
+CURVE_POINTS = 8
+# The search's length counts simulated events, never seconds, so that a seed fixes its result.
+_EVENTS_PER_SOLVE = 1.3e8
+_LARGE_GRAPH_EVENTS = 3000
+_TRIALS_PER_VALUE = 1500
+_CURVE_EFFORT, _SOLVE_EFFORT = 0.2, 0.6  # Shares of the search. They decide a plan's speed, not if one fits.
+_FIRST_HEAT, _COOLING = 0.25, 100  # in units of the time that an average value is worth
+_MOST_FORWARD_PASSES = 3.0  # No plan replays more than this, however little memory it would need.
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    states: np.ndarray
+    ms: float
+    activation_bytes: int
+
+
+class Planner:
+    def __init__(self, graph: StepGraph, seed: int = 0, scale: float = 1.0) -> None:
+        self.graph = graph
+        self.problem = RecomputeProblem(graph, scale)
+        self._seed = seed
+        self._model = model = self.problem.model()
+        count, events = len(graph.values), len(model.events)
+        self._scratch = (
+            np.zeros((count, 6), dtype=np.int64),
+            np.zeros((3, count + len(model.inputs) + len(graph.devices) + 1), dtype=np.int64),
+            np.zeros(events, dtype=np.int64),
+            np.zeros((4 * count + 4, 2), dtype=np.int64),
+        )
+        effort = _EVENTS_PER_SOLVE * max(1.0, events / _LARGE_GRAPH_EVENTS) ** 0.8
+        self._trials = min(effort / max(events, 1), _TRIALS_PER_VALUE * len(set(self.problem.moves.free)))
+        self.plain = self.solution(self.problem.nothing_dropped())
+
+    def solution(self, states: np.ndarray) -> Solution:
+        ms, peak = self._simulate(self._model, states)
+        return Solution(states, ms, max(peak, 0))
+
+    def excess(self, solution: Solution, limits: Limits) -> int:
+        """Bytes over the limit at the worst moment; 0 or less when the plan fits."""
+        return self._simulate(self.problem.model(limits), solution.states)[1]
+
+    def kept_bytes(self, solution: Solution) -> int:
+        """Returns what a step holds from the end of its forward until its backward."""
+        graph, dropped = self.graph, self.problem.recompute_of(solution.states)
+        pending = [moment.subject for moment in graph.moments if moment.event == "save"]
+        sizes: dict[int, int] = {}
+        while pending:
+            if (index := pending.pop()) not in sizes:
+                value = graph.values[index]
+                replay = value.replay if value.key in dropped else None
+                sizes[index] = value.nbytes if replay is None else replay.residue_bytes
+                pending += [] if replay is None else replay.inputs
+        return sum(sizes.values())
+
+    def device_peaks(self, solution: Solution) -> dict[str, int]:
+        devices = self.graph.devices
+        alone = ([0 if other == device else 2**58 for other in devices] for device in devices)
+        return {
+            device: max(self.excess(solution, limits), 0)
+            for device, limits in zip(devices, alone, strict=True)
+        }
+
+    def profile(self, solution: Solution) -> np.ndarray:
+        """Activation bytes at each event of the step."""
+        self._simulate(self._model, solution.states)
+        trace = self._scratch[2]
+        return trace[trace > NO_LEVEL // 2].clip(0)
+
+    def following(self, recompute: Mapping[str, Hold]) -> Solution:
+        """What a plan made on another trace does on this one."""
+        return self.solution(self.problem.states_of(recompute))
+
+    @cached_property
+    def least(self) -> Solution:
+        return self.lowest(0)
+
+    def lowest(self, limits: Limits) -> Solution:
+        """The plan with the lowest level. It ignores measured times, so every run finds the same one."""
+        model = self.problem.model(limits, timed=False)
+        best = min(self._starts(), key=lambda states: self._rank_by_level(model, states))
+        for _ in range(4):
+            level = self._simulate(model, best)[1]
+            # A limit just out of reach turns the search for the lowest plan into one for a plan that fits.
+            target = self.problem.model(
+                np.add(limits, level - self._peak_of(best) // 8).tolist(), timed=False
+            )
+            best = self._anneal(target, best, 0.05, heat=1.0)
+        return self._tidy(best, model)
+
+    @cached_property
+    def curve(self) -> list[Solution]:
+        """From plain training down to the least plan: less memory and more time at each point."""
+        points = [self.plain, self.least]
+        low, high = self.least.activation_bytes, self.plain.activation_bytes
+        for limit in np.geomspace(high, max(low, 1), CURVE_POINTS + 1)[1:-1] if 0 < low < high else ():
+            points.append(self._fastest(int(limit), points, _CURVE_EFFORT / CURVE_POINTS))
+        return _frontier(points)
+
+    def solve(self, limits: Limits) -> Solution:
+        """The fastest plan that fits, or the lowest where none does."""
+        if self.excess(self.plain, limits) <= 0:
+            return self.plain
+        known = list(self.curve)
+        if all(self.excess(solution, limits) > 0 for solution in known):
+            known.append(self.lowest(limits) if np.ptp(limits) else self.least)
+            if self.excess(known[-1], limits) > 0:
+                return known[-1]
+        found = self._fastest(limits, known, _SOLVE_EFFORT)
+        self.curve = _frontier([*self.curve, found])
+        return found
+
+    def _fastest(self, limits: Limits, known: Sequence[Solution], effort: float) -> Solution:
+        model = self.problem.model(limits)
+        starts = [self.problem.opened(solution.states) for solution in known] + self._starts()
+        price = self._first_price(model)
+
+        def penalised(states: np.ndarray) -> float:
+            ms, level = self._simulate(model, states)
+            return ms + 3 * price * max(level, 0)
+
+        def rank(states: np.ndarray) -> tuple[int, float]:
+            ms, level = self._simulate(model, states)
+            return max(level, 0), ms
+
+        found = self._anneal(model, min(starts, key=penalised), effort * 0.7, heat=1.0)
+        best = min([found, *(solution.states for solution in known), *starts], key=rank)
+        return self._tidy(self._anneal(model, best, effort * 0.3, heat=0.2), model)
+
+    def _starts(self) -> list[np.ndarray]:
+        return [self.problem.opened(self.plain.states), *self._segment_plans]
+
+    @cached_property
+    def _segment_plans(self) -> list[np.ndarray]:
+        return segment_plans(self.problem)
+
+    def _rank_by_level(self, model: StepArrays, states: np.ndarray) -> tuple[bool, int]:
+        ms, level = self._simulate(model, states)
+        return ms > _most_ms(model), level
+
+    def _peak_of(self, states: np.ndarray) -> int:
+        return max(self._simulate(self._model, states)[1], 0)
+
+    def _first_price(self, model: StepArrays) -> float:
+        return float(model.costs[:, REPLAY_MS].sum() + 1e-9) / max(self.plain.activation_bytes, 1)
+
+    def _anneal(self, model: StepArrays, start: np.ndarray, effort: float, heat: float) -> np.ndarray:
+        free = self.problem.moves.free
+        if not len(free):
+            return start
+        price = self._first_price(model)
+        hot = _FIRST_HEAT * heat * price * float(model.values[free, NBYTES].mean()) + 1e-12
+        settings = hot, hot / _COOLING, price, 100 * price, _most_ms(model)
+        best = start.copy()
+        random = np.array([self._seed], dtype=np.int64)
+        trials = int(self._trials * effort) + 1
+        kernels.anneal(model, self.problem.moves, start.copy(), best, self._scratch, trials, settings, random)
+        return best
+
+    def _tidy(self, states: np.ndarray, model: StepArrays) -> Solution:
+        """Dropping what is never replayed would only cost host time."""
+        level = self._simulate(model, states)[1]
+        replayed = self._scratch[0][:, kernels.REPLAYS] > 0
+        for dropped in (replayed, replayed | self.problem.saved):
+            tidier = np.where(dropped, states, 0).astype(np.int8)
+            if self._simulate(model, tidier)[1] <= level:
+                return self.solution(tidier)
+        return self.solution(states)
+
+    def _simulate(self, model: StepArrays, states: np.ndarray) -> tuple[float, int]:
+        ms, level, _ = kernels.simulate(model, states, *self._scratch[:3], math.inf)
+        return ms, level
+
+
+def _most_ms(model: StepArrays) -> float:
+    return _MOST_FORWARD_PASSES * float(model.costs[:, REPLAY_MS].sum())
+
+
+def _frontier(points: list[Solution]) -> list[Solution]:
+    kept: list[Solution] = []
+    for point in sorted(points, key=lambda point: (point.ms, point.activation_bytes)):
+        if not kept or point.activation_bytes < kept[-1].activation_bytes:
+            kept.append(point)
+    return kept

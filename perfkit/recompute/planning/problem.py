@@ -1,0 +1,248 @@
+"""A `StepGraph` as the flat arrays that the compiled simulator and search read."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perfkit.formats.checkpoint_plan import Hold
+from perfkit.formats.graph import StepGraph
+
+KEEP, ONCE, ON_DEMAND = 0, 1, 2
+HOLDS: dict[int, Hold] = {ONCE: "once", ON_DEMAND: "on demand"}
+BORN, SAVE, READ, RELEASE, FORGET, NOTHING = range(6)
+_EVENTS = {"save": SAVE, "read": READ, "release": RELEASE, "forget": FORGET}
+NO_LEVEL = -(2**61)
+Limits = Sequence[int] | int  # activation bytes, for each device or for all
+
+HOST_MS_PER_REPLAY = 0.07  # Python's share of recording and replaying one op
+_COPIED_BYTES_PER_MS = 5e6
+_FLOPS_PER_MS = 1e8
+_NEIGHBOURS = 12
+_NEGLIGIBLE = 256  # Saved values this many times smaller than the largest live as they do in plain training.
+# Columns of `Model.values` and `Model.costs`.
+NBYTES, DEVICE, PREVIOUS, TARGET, WORKSPACE, RESIDUE, FIRST_INPUT, END_INPUT = range(8)
+REPLAY_MS, PREPARE_MS, COPY_MS = range(3)
+
+
+class StepArrays(NamedTuple):
+    """What the simulator needs. Levels are bytes above the limit, so a plan fits when none exceeds 0."""
+
+    values: np.ndarray
+    inputs: np.ndarray
+    costs: np.ndarray
+    events: np.ndarray  # kind, value
+    start_levels: np.ndarray  # event x device
+    peak_levels: np.ndarray
+
+
+class Moves(NamedTuple):
+    """What the search needs to propose changes that are likely to help."""
+
+    free: np.ndarray  # values worth deciding on, each as often as it should be drawn
+    neighbours: np.ndarray  # value x rank: nearby free values, -1 where there are no more
+    twins: np.ndarray  # Values at the same place in repeated blocks stand together here.
+    twin_spans: np.ndarray  # value -> its group's start, its own place and the group's end in `twins`
+
+
+class RecomputeProblem:
+    """With `scale`, the same step on that many times the samples."""
+
+    def __init__(self, graph: StepGraph, scale: float = 1.0) -> None:
+        self.graph, self._scale = graph, scale
+        self._indices = {value.key: index for index, value in enumerate(graph.values) if value.replay}
+        self.saved = np.zeros(len(graph.values), dtype=bool)
+        self.saved[[moment.subject for moment in graph.moments if moment.event == "save"]] = True
+        self.replayable = np.array([value.replay is not None for value in graph.values], dtype=bool)
+        self._decided = self._depends_on_the_plan()
+        self._from_batch = self._made_from_the_batch()
+        self._values, self._inputs = self._value_table()
+        self._events, moments, ends_moment = self._event_table()
+        self._start, self._peak = self._levels(moments, ends_moment)
+        self._costs = {timed: self._cost_table(timed) for timed in (True, False)}
+        self.moves = self._moves()
+
+    def model(self, limits: Limits = 0, timed: bool = True) -> StepArrays:
+        """Untimed costs come from sizes alone, so they are the same in every run."""
+        start, peak = (levels - np.asarray(limits, dtype=np.int64) for levels in (self._start, self._peak))
+        return StepArrays(self._values, self._inputs, self._costs[timed], self._events, start, peak)
+
+    def nothing_dropped(self) -> np.ndarray:
+        return np.zeros(len(self.saved), dtype=np.int8)
+
+    def opened(self, states: np.ndarray) -> np.ndarray:
+        """The same plan, ready to search from: what only recipes could hold is made on demand."""
+        return np.where(self.replayable & ~self.saved & (states == KEEP), ON_DEMAND, states).astype(np.int8)
+
+    def states_of(self, recompute: Mapping[str, Hold]) -> np.ndarray:
+        states = self.nothing_dropped()
+        for key, hold in recompute.items():
+            if key in self._indices:
+                states[self._indices[key]] = ONCE if hold == "once" else ON_DEMAND
+        return states
+
+    def recompute_of(self, states: np.ndarray) -> dict[str, Hold]:
+        return {self.graph.values[index].key: HOLDS[states[index]] for index in np.flatnonzero(states)}
+
+    def _is_activation(self, index: int | None) -> bool:
+        return index is not None and self._decided[index]
+
+    def _depends_on_the_plan(self) -> np.ndarray:
+        """The other values' bytes go into the levels, which halves the events that a trial goes through."""
+        values = self.graph.values
+        small = max((value.nbytes for value in values), default=0) / _NEGLIGIBLE
+        decided = self.replayable.copy()
+        for index, value in enumerate(values):
+            for source in value.replay.inputs if value.replay else ():
+                decided[source] |= values[source].nbytes > small or not self.saved[source]
+            if value.overwrites is not None:
+                decided[[index, value.overwrites]] = True
+        return decided & np.array([value.op is not None for value in values], dtype=bool)
+
+    def _undecided_levels(self) -> np.ndarray:
+        values, moments = self.graph.values, self.graph.moments
+        born = {moment.subject: at for at, moment in enumerate(moments) if moment.event == "op"}
+        holders, freed = [1] * len(values), [len(moments)] * len(values)
+        for at, moment in enumerate(moments):
+            if change := {"save": 1, "release": -1, "forget": -1}.get(moment.event):
+                holders[moment.subject] += change
+                freed[moment.subject] = len(moments) if holders[moment.subject] else at
+        changes = np.zeros((len(moments) + 1, len(self.graph.devices)), dtype=np.int64)
+        for index, value in enumerate(values):
+            if value.op in born and not self._decided[index]:
+                changes[born[value.op], value.device] += self._values[index, NBYTES]
+                changes[freed[index], value.device] -= self._values[index, NBYTES]
+        return np.cumsum(changes, axis=0)[:-1]
+
+    def _made_from_the_batch(self) -> list[bool]:
+        """False for what comes from weights alone, such as their lower-precision copies."""
+        found: list[bool] = []
+        for value in self.graph.values:
+            op = None if value.op is None else self.graph.ops[value.op]
+            sources = [found[index] for index in op.inputs if index < len(found)] if op else []
+            found.append(op is None or any(sources) or not (sources or op.weights))
+        return found
+
+    def _value_table(self) -> tuple[np.ndarray, np.ndarray]:
+        table = np.zeros((len(self.graph.values), 8), dtype=np.int64)
+        inputs: list[int] = []
+        for index, value in enumerate(self.graph.values):
+            replay = value.replay
+            first = len(inputs)
+            inputs += [i for i in replay.inputs if self._is_activation(i)] if replay else []
+            target = replay.overwrites if replay else None
+            scale = self._scale if self._from_batch[index] else 1
+            row: Any = (
+                value.nbytes * scale if value.op is not None else 0,
+                value.device,
+                value.overwrites if self._is_activation(value.overwrites) else -1,
+                target if self._is_activation(target) else -1,
+                replay.workspace_bytes * scale if replay else 0,
+                replay.residue_bytes * scale if replay else 0,
+                first,
+                len(inputs),
+            )
+            table[index] = row
+        return table, np.array(inputs, dtype=np.int64)
+
+    def _event_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        outputs: dict[int | None, list[int]] = defaultdict(list)
+        for index, value in enumerate(self.graph.values):
+            if self._decided[index]:
+                outputs[value.op].append(index)
+        rows = []
+        for at, moment in enumerate(self.graph.moments):
+            if moment.event == "op":  # Later outputs first: a shortcut to the first may read them.
+                made = outputs[moment.subject]
+                rows += [(BORN, value, at, value == made[0]) for value in reversed(made)]
+            elif (
+                moment.event != "other"
+                and (self.replayable if moment.event == "read" else self._decided)[moment.subject]
+            ):
+                rows.append((_EVENTS[moment.event], moment.subject, at, True))
+            if not rows:
+                rows.append((NOTHING, 0, at, True))
+        table = np.array(rows, dtype=np.int64).reshape(-1, 4)
+        return np.ascontiguousarray(table[:, :2]), table[:, 2], table[:, 3].astype(bool)
+
+    def _levels(self, moments: np.ndarray, ends_moment: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        shape = len(self.graph.moments), len(self.graph.devices)
+        start, peak, fixed = (
+            np.array([getattr(moment, field) for moment in self.graph.moments], dtype=np.int64).reshape(shape)
+            for field in ("start_bytes", "peak_bytes", "fixed_bytes")
+        )
+        undecided = self._undecided_levels()
+        start = np.round(start * self._scale).astype(np.int64) + undecided
+        peak = np.round((peak - fixed) * self._scale).astype(np.int64) + fixed + undecided
+        # A moment without an event of its own counts towards the event before it.
+        event_peaks = peak[moments]
+        owners = np.searchsorted(moments, np.arange(len(peak)), side="right") - 1
+        np.maximum.at(event_peaks, owners, peak)
+        event_peaks[~ends_moment] = NO_LEVEL
+        return np.minimum(start, peak)[moments], event_peaks
+
+    def _cost_table(self, timed: bool) -> np.ndarray:
+        costs = np.zeros((len(self.graph.values), 3))
+        for index, value in enumerate(self.graph.values):
+            costs[index, COPY_MS] = value.nbytes / _COPIED_BYTES_PER_MS
+            if value.replay is not None and value.op is not None:
+                replay_ms, prepare_ms = value.replay.ms, value.replay.prepare_ms
+                if not timed:
+                    flops = 0 if value.replay.shortcut else self.graph.ops[value.op].flops
+                    replay_ms, prepare_ms = costs[index, COPY_MS] + flops / _FLOPS_PER_MS, 0.0
+                costs[index, REPLAY_MS], costs[index, PREPARE_MS] = replay_ms + HOST_MS_PER_REPLAY, prepare_ms
+        return costs
+
+    def _moves(self) -> Moves:
+        values = self.graph.values
+        count = len(values)
+        links: list[list[int]] = [[] for _ in range(count)]
+        needed = self.saved & self.replayable
+        for index in reversed(range(count)):
+            for source in self._inputs[self._values[index, FIRST_INPUT] : self._values[index, END_INPUT]]:
+                if self.replayable[source] and needed[index]:
+                    needed[source] = True
+                    links[index].append(source)
+                    links[source].append(index)
+        free = np.flatnonzero(needed)
+        neighbours = np.full((count, _NEIGHBOURS), -1, dtype=np.int64)
+        for index in free.tolist():
+            near = _nearest(index, links)
+            neighbours[index, : len(near)] = near
+        groups: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for index in free.tolist():
+            place, _, occurrence = values[index].key.rpartition(":")
+            groups[_without_block_numbers(place) + occurrence, values[index].nbytes].append(index)
+        # Large and saved values decide most, so they are drawn more often.
+        sizes = np.sqrt(self._values[free, NBYTES] * np.where(self.saved[free], 1.0, 0.1))
+        draws = np.ceil(8 * sizes / max(sizes.max(initial=0), 1)).astype(np.int64).clip(1)
+        return Moves(np.repeat(free, draws), neighbours, *_spans(groups.values(), count))
+
+
+def _without_block_numbers(module: str) -> str:
+    """`layer2.3.conv1` and `layer2.5.conv1` are twins, and `layer2.3.conv2` is not."""
+    parent, _, last = module.rpartition(".")
+    return re.sub(r"\d+", "", parent) + "." + (last if parent else re.sub(r"\d+", "", last))
+
+
+def _nearest(start: int, links: Sequence[list[int]]) -> list[int]:
+    found = {start: None}
+    frontier = [start]
+    while frontier and len(found) <= _NEIGHBOURS:
+        frontier = [near for at in frontier for near in links[at][:_NEIGHBOURS] if near not in found]
+        found.update(dict.fromkeys(frontier))
+    return list(found)[1 : _NEIGHBOURS + 1]
+
+
+def _spans(groups: Iterable[list[int]], count: int) -> tuple[np.ndarray, np.ndarray]:
+    twins: list[int] = []
+    spans = np.zeros((count, 3), dtype=np.int64)
+    for group in groups:
+        for place, index in enumerate(group):
+            spans[index] = len(twins), len(twins) + place, len(twins) + len(group)
+        twins += group
+    return np.array(twins, dtype=np.int64), spans

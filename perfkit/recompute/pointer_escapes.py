@@ -1,0 +1,85 @@
+"""Notices the tensors that custom Functions and Triton kernels get, which they could write unseen.
+
+A dispatch mode sees none of that. Python's profile hook does, at a price, so only checked steps look.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from perfkit._torch.compiler import never_compiled
+from perfkit._torch.tensors import tree_leaves
+from perfkit.core.storages import storages_of
+
+CUSTOM_FUNCTION = "a custom autograd.Function could write it"
+TRITON = "a Triton kernel could write it"
+ADDRESS = "its address was handed out"
+# Every launch of Triton's begins in one of these functions.
+_TRITON_LAUNCHERS = frozenset(("run", "runner"))
+
+
+@contextmanager
+def profile_hook(hook: Any) -> Iterator[None]:
+    previous = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        if hasattr(previous, "enable"):  # cProfile's hook is not a callable.
+            previous.enable()  # type: ignore[union-attr]
+        else:
+            sys.setprofile(previous)
+
+
+def _arguments_of(frame: FrameType) -> list[Any]:
+    return tree_leaves(list(frame.f_locals.values()))
+
+
+def _unwrapped(argument: Any) -> Any:
+    """Triton's tensor descriptors and reinterpreted tensors hold theirs as `base`."""
+    return getattr(argument, "base", None) if type(argument).__module__.startswith("triton.") else argument
+
+
+def _is_tritons(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("triton.")
+
+
+class PointerEscapeWatcher:
+    """A profile hook that calls `report(storage, reason)` before the storage can be written."""
+
+    def __init__(self, report: Callable[[UntypedStorage, str], None]) -> None:
+        self._report = report
+        self._callers: list[int] = []  # frames that are inside Function.apply
+
+    def hook(self) -> Callable[[FrameType, str, Any], None]:
+        return never_compiled(self._on_event)
+
+    def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
+        if event == "call":
+            if self._callers and id(frame.f_back) == self._callers[-1]:
+                self._expose(_arguments_of(frame), CUSTOM_FUNCTION)
+            elif frame.f_code.co_name in _TRITON_LAUNCHERS and _is_tritons(frame):
+                self._expose([_unwrapped(item) for item in _arguments_of(frame)], TRITON)
+        elif event != "return":
+            name = getattr(callee, "__name__", None)
+            if name == "apply" and isinstance(callee.__self__, torch.autograd.function.FunctionMeta):
+                if event == "c_call":
+                    self._callers.append(id(frame))
+                elif self._callers:
+                    self._callers.pop()
+
+    def _expose(self, candidates: list[Any], reason: str) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for item in candidates:
+            storages = storages_of(item) if isinstance(item, Tensor) else [item]
+            for storage in storages:
+                if isinstance(storage, UntypedStorage):
+                    self._report(storage, reason)

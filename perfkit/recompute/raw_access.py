@@ -1,0 +1,106 @@
+"""Tells the tapes, at every step, when code reaches a tensor's memory without the dispatcher.
+
+A dispatch mode sees neither `tensor.data = ...` nor a write through `numpy()`, DLPack or `data_ptr()`. So
+those members of `Tensor` are wrapped, which costs nothing to a step that does not use them.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from perfkit._torch.autograd import in_backward, is_forward_ad_enabled
+from perfkit._torch.compiler import never_compiled
+from perfkit._torch.tensors import DATA, no_dispatch, no_torch_function
+from perfkit.core.storages import storages_of
+
+_HANDS_OUT_MEMORY: tuple[tuple[type, str], ...] = (
+    (Tensor, "data_ptr"),
+    (Tensor, "numpy"),
+    (Tensor, "__dlpack__"),
+    (UntypedStorage, "data_ptr"),
+)
+
+
+class RawAccessListener(Protocol):
+    def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None: ...
+    def before_new_data(self, tensor: Tensor) -> None: ...
+
+
+listeners: weakref.WeakSet[RawAccessListener] = (
+    weakref.WeakSet()
+)  # A tape listens for as long as its graph lives.
+_users = 0
+_replaced: dict[tuple[type, str], Any] = {}
+_own = threading.local()
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    """Enter it once for a whole fit, since each change to `Tensor` empties Python's caches for that class."""
+    global _users
+    _users += 1
+    try:
+        if _users == 1:
+            members = {place: _announcing(getattr(*place)) for place in _HANDS_OUT_MEMORY}
+            for (owner, name), member in (
+                members | {(Tensor, "data"): property(_get_data, _set_data)}
+            ).items():
+                _replaced[owner, name] = vars(owner).get(name)
+                setattr(owner, name, member)
+        yield
+    finally:
+        _users -= 1
+        while not _users and _replaced:
+            (owner, name), member = _replaced.popitem()
+            delattr(owner, name) if member is None else setattr(owner, name, member)
+
+
+@contextmanager
+def unannounced() -> Iterator[None]:
+    """For perfkit's own reads and writes."""
+    _own.is_active = True
+    try:
+        yield
+    finally:
+        _own.is_active = False
+
+
+def _announce(target: Tensor | UntypedStorage, may_come_later: bool) -> None:
+    if listeners and not getattr(_own, "is_active", False) and not torch.compiler.is_compiling():
+        with no_torch_function(), no_dispatch():
+            for storage in storages_of(target) if isinstance(target, Tensor) else [target]:
+                for listener in list(listeners):
+                    listener.before_unseen_write(storage, may_come_later)
+
+
+def _announcing(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def announcing(target: Any, *args: Any, **kwargs: Any) -> Any:
+        # An address that a custom Function takes serves that call's kernels.
+        _announce(target, may_come_later=is_forward_ad_enabled())
+        return method(target, *args, **kwargs)
+
+    return never_compiled(announcing)
+
+
+@never_compiled
+def _get_data(tensor: Tensor) -> Tensor:
+    if in_backward():  # No mode is on there, and a write through `.data` leaves the version alone.
+        _announce(tensor, may_come_later=False)
+    return DATA.__get__(tensor)
+
+
+@never_compiled
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    if not isinstance(tensor, nn.Parameter):  # Autograd is given those themselves.
+        for listener in list(listeners):
+            listener.before_new_data(tensor)
+    DATA.__set__(tensor, data)

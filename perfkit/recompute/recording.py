@@ -1,0 +1,145 @@
+"""Puts a tape under a running step: the dispatch mode, the saved-tensor hooks, and when each is off."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from perfkit._torch.autograd import wrap_backward
+from perfkit._torch.compiler import never_compiled
+from perfkit._torch.dispatch import DispatchMode, OpOverload, TransparentMode, dispatch_modes
+from perfkit.core.saved_hooks import lift_for_transforms
+from perfkit.core.trees import tensors_among
+from perfkit.patches import Patches
+from perfkit.recompute import mode_workarounds, ops, raw_access
+from perfkit.recompute.tape import Tape
+
+
+class _RecordingMode(TransparentMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+        self._routes: dict[int, Callable[..., Any]] = {}  # by id, because an op's hash is a Python call
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        route = self._routes.get(id(func)) or self._find_route(func)
+        return route(*args, **kwargs) if kwargs else route(*args)
+
+    def _find_route(self, func: Any) -> Callable[..., Any]:
+        if not isinstance(func, OpOverload):
+            return functools.partial(self._run_higher_order, func)
+        info = ops.describe(func)
+        route = (
+            info.call if info.is_view else mode_workarounds.as_without_a_mode(info, self._tape.route(info))
+        )
+        self._routes[id(func)] = route
+        return route
+
+    def _run_higher_order(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._tape.before_write(tensors_among((args, kwargs)))  # It runs code that is not seen.
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def ready_for_any_step() -> Iterator[None]:
+    """For a whole fit, since a step may begin to use a rare op or raw memory at any time."""
+    with mode_workarounds.with_workarounds(mode_workarounds.RARE_OPS, pause_recording), raw_access.watched():
+        yield
+
+
+def with_forwards_kernels() -> AbstractContextManager[Any]:
+    """Around backward. cuDNN keeps its choice of kernels for each thread, and a replay needs forward's."""
+    is_searched = torch.cuda.is_initialized() and torch.backends.cudnn.benchmark
+    return torch.autograd.set_multithreading_enabled(False) if is_searched else nullcontext()
+
+
+class TapeRecorder:
+    """Active from `start` to `stop`, except while switched off and in any backward pass."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self._mode = _RecordingMode(tape)
+        # At a graph break, Dynamo would try to compile the hooks.
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(
+            never_compiled(tape.pack), never_compiled(tape.unpack)
+        )
+        self._installed = ExitStack()
+        self._thread = threading.get_ident()
+        self._on: ExitStack | None = None
+
+    def start(self) -> None:
+        patches = Patches()
+        self._installed.callback(self.tape.close)
+        self._installed.callback(patches.undo)
+        self._installed.enter_context(raw_access.watched())
+        self._installed.enter_context(
+            mode_workarounds.with_workarounds(mode_workarounds.ALL_OPS, pause_recording)
+        )
+        wrap_backward(patches, self._run_backward)
+        lift_for_transforms(self._hooks, patches)
+        self._switch(on=True)
+
+    def stop(self) -> None:
+        self._switch(on=False)
+        self._installed.close()
+
+    @contextmanager
+    def switched(self, on: bool) -> Iterator[None]:
+        was_on = self._on is not None
+        self._switch(on)
+        try:
+            yield
+        finally:
+            self._switch(was_on)
+
+    def _switch(self, on: bool) -> None:
+        if on and self._on is None:
+            self._on = ExitStack()
+            self._on.enter_context(self._mode)
+            self._on.enter_context(self._hooks)
+            self._on.enter_context(self.tape.while_recording())
+        elif not on and self._on is not None:
+            stack, self._on = self._on, None
+            stack.close()
+
+    def _run_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread or self._on is None:
+            return run(roots, *args, **kwargs)
+        # The hooks stay: what `create_graph=True` saves is kept, and the user's own hooks may lie above.
+        with _without(self._mode), self.tape.in_backward(roots), with_forwards_kernels():
+            return run(roots, *args, **kwargs)
+
+
+@contextmanager
+def _without(mode: DispatchMode) -> Iterator[None]:
+    """A mode in backward makes torch choose other formulas, and raises the peak."""
+    stack = dispatch_modes()
+    lifted = stack[stack.index(mode) :] if mode in stack else []
+    _swap(lifted, lifted[1:])
+    try:
+        yield
+    finally:
+        _swap(lifted[1:], lifted)
+
+
+def _swap(top: list[DispatchMode], new_top: list[DispatchMode]) -> None:
+    for mode in reversed(top):
+        DispatchMode.__exit__(mode, None, None, None)
+    for mode in new_top:
+        DispatchMode.__enter__(mode)
+
+
+@contextmanager
+def pause_recording() -> Iterator[None]:
+    """Lifts any recording's mode for a while. What is made meanwhile is kept."""
+    with ExitStack() as stack:
+        for mode in dispatch_modes():
+            if isinstance(mode, _RecordingMode):
+                stack.enter_context(_without(mode))
+        yield

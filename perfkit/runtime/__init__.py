@@ -1,1 +1,0 @@
-"""Applies plans to real training."""

@@ -1,1 +1,0 @@
-"""Runs each layer of an unchanged model under its own split over the ranks."""

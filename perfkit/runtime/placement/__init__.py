@@ -1,1 +1,0 @@
-"""Runs an unmodified model whose modules live on different devices."""

@@ -1,1 +1,0 @@
-"""Recomputes ATen ops below autograd."""

@@ -1,0 +1,1 @@
+"""The event simulator that scores placements and pipeline splits."""

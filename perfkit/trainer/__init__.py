@@ -1,0 +1,1 @@
+"""What every feature needs of Lightning: step hooks, dry runs, protocols and logging."""

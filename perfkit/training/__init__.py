@@ -1,1 +1,0 @@
-"""The Lightning logger, callbacks and strategies."""

@@ -1,1 +1,0 @@
-"""Callbacks decide when; the folders before them decide what."""

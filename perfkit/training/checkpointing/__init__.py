@@ -1,1 +1,0 @@
-"""What ActivationCheckpointing does at each step: trace, plan, apply, check and log."""

@@ -1,1 +1,0 @@
-"""Strategies decide when; the folders before them decide what."""

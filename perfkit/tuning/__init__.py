@@ -1,0 +1,1 @@
+"""`PlacementTuner`: times placements on real steps, and keeps the fastest."""

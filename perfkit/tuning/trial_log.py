@@ -1,0 +1,23 @@
+"""What a run records about its trials."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from perfkit.formats.tuning_state import TrialRow
+from perfkit.report.tables import as_csv
+from perfkit.trainer.run_log import RunLog
+
+
+def log_trial(log: RunLog, row: TrialRow) -> None:
+    figures = {
+        "tuner/predicted_ms": row.predicted_ms,
+        "tuner/measured_ms": row.measured_ms,
+        "tuner/failed": float(row.measured_ms is None),
+    }
+    log.log_metrics({key: value for key, value in figures.items() if value is not None}, row.batch)
+
+
+def log_table(log: RunLog, rows: Sequence[TrialRow]) -> None:
+    cells = [[round(c, 3) if isinstance(c, float) else c for c in row.model_dump().values()] for row in rows]
+    log.log_artifact("tuner/trials.csv", as_csv([list(TrialRow.model_fields), *cells]))

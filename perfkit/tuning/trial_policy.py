@@ -1,0 +1,125 @@
+"""Which placement to time next, and which has won. It is a function of the trials, so it can resume.
+
+    start ─▶ candidates ─▶ is the fastest ahead beyond the noise? ── no ─▶ the start stays
+                                 │ yes
+                                 └─▶ time the start again, and the fastest again: is it still?
+
+The second look is needed because the best of several noisy trials looks better than it is, and
+because a run's first steps are often its slowest.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from itertools import pairwise
+
+from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.formats.tuning_state import Role, Trial
+from perfkit.trainer.protocols import CandidateProposer
+
+_LEAST_GAIN = 0.03
+_UNKNOWN_NOISE = 0.03
+_DIFFERENCE_OVER_DEVIATION = 0.954  # the median distance between two normal draws
+_SURE = 2.5  # deviations of a mean, which is two of a median
+_RECHECKS = 2  # One stall of the machine should not undo a real gain.
+_LEAST_DRIFT = math.log(1.2)
+
+
+def same(one: PlacementPlan | None, other: PlacementPlan | None) -> bool:
+    if one is None or other is None or one is other:
+        return one is other
+    return (one.devices, one.split, one.placement) == (other.devices, other.split, other.placement)
+
+
+def next_trial(trials: Sequence[Trial], proposer: CandidateProposer, most_candidates: int) -> Trial | None:
+    """None when the round is over."""
+
+    def trial(role: Role, plan: PlacementPlan) -> Trial:
+        return Trial(role=role, plan=proposer.predicted(plan))
+
+    rechecks = [done for done in trials if done.role == "recheck"]
+    may_explore = not rechecks and len(trials) <= most_candidates
+    if may_explore and (plan := proposer.propose(trials) or _underrated(trials, proposer)):
+        return trial("candidate", plan)
+    leader = _leader(trials)
+    if leader is None or not _gains(best_ms(trials, leader), trials):
+        return None
+    if not rechecks:
+        return trial("recheck", trials[0].plan)
+    if len(rechecks) <= _RECHECKS and not _is_confirmed(leader, trials):
+        return trial("recheck", leader)
+    return None
+
+
+def winner(trials: Sequence[Trial], *, finished: bool = True) -> PlacementPlan:
+    """A round that training cut short goes by what it has."""
+    leader = _leader(trials)
+    if leader is not None and (
+        _is_confirmed(leader, trials) if finished else _gains(best_ms(trials, leader), trials)
+    ):
+        return leader
+    return trials[0].plan
+
+
+def best_ms(trials: Sequence[Trial], plan: PlacementPlan) -> float:
+    """The fastest of its trials, since disturbances only add time. One failure rules it out."""
+    own = [trial for trial in trials if same(trial.plan, plan)]
+    return math.inf if any(trial.failure for trial in own) else min(trial.ms for trial in own)
+
+
+def noise(trials: Sequence[Trial]) -> float:
+    """The deviation of a step's logarithm, from one placement's successive steps."""
+    differences = []
+    for plan in _plans(trials):
+        steps = [ms for trial in trials if same(trial.plan, plan) for ms in trial.step_ms]
+        differences += [abs(math.log(b / a)) for a, b in pairwise(steps)]
+    return statistics.median(differences) / _DIFFERENCE_OVER_DEVIATION if differences else _UNKNOWN_NOISE
+
+
+def drift(window_ms: Sequence[float], usual_ms: float, deviation: float) -> int:
+    """1 if these steps are clearly slower than usual, -1 if clearly faster, else 0."""
+    change = math.log(statistics.median(window_ms) / usual_ms)
+    is_clear = abs(change) > max(_LEAST_DRIFT, _SURE * deviation)
+    return int(math.copysign(is_clear, change))
+
+
+def _plans(trials: Sequence[Trial]) -> list[PlacementPlan]:
+    plans: list[PlacementPlan] = []
+    for trial in trials:
+        if not any(same(trial.plan, plan) for plan in plans):
+            plans.append(trial.plan)
+    return plans
+
+
+def _working_rivals(trials: Sequence[Trial]) -> list[PlacementPlan]:
+    return [plan for plan in _plans(trials)[1:] if best_ms(trials, plan) < math.inf]
+
+
+def _leader(trials: Sequence[Trial]) -> PlacementPlan | None:
+    return min(_working_rivals(trials), key=lambda plan: best_ms(trials, plan), default=None)
+
+
+def _gains(ms: float, trials: Sequence[Trial]) -> bool:
+    """Over the start, and beyond the noise."""
+    margin = max(_LEAST_GAIN, _SURE * noise(trials) * math.sqrt(2 / max(len(trials[0].step_ms), 1)))
+    return ms * math.exp(margin) < best_ms(trials, trials[0].plan)
+
+
+def _is_confirmed(plan: PlacementPlan, trials: Sequence[Trial]) -> bool:
+    return any(t.role == "recheck" and same(t.plan, plan) and _gains(t.ms, trials) for t in trials)
+
+
+def _underrated(trials: Sequence[Trial], proposer: CandidateProposer) -> PlacementPlan | None:
+    """One that the simulator still puts well ahead of the fastest so far: its trial may have been unlucky."""
+
+    def predicted_ms(plan: PlacementPlan) -> float:
+        return proposer.predicted(plan).predicted_ms or 0.0
+
+    once = [plan for plan in _working_rivals(trials) if sum(same(t.plan, plan) for t in trials) == 1]
+    favourite = min(once, key=predicted_ms, default=None)
+    fastest = min(_plans(trials), key=lambda plan: best_ms(trials, plan))
+    if favourite is not None and predicted_ms(favourite) * (1 + _LEAST_GAIN) < predicted_ms(fastest):
+        return favourite
+    return None

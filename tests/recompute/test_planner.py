@@ -1,0 +1,91 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from perfkit.formats.graph import StepGraph
+from perfkit.recompute.planning.planner import Planner
+from perfkit.recompute.tracer import trace_step
+from tests.memory.support import rows, stack
+
+pytestmark = pytest.mark.full_search
+
+
+def small_graph(seed):
+    """A real trace of a random branching program, with seeded times in place of measured ones."""
+    dice = random.Random(seed)
+    weight = nn.Linear(1, 1)
+
+    def step():
+        live = [torch.ones(dice.randint(1, 4) * 256) * weight.weight[0]]
+        for _ in range(8):
+            a, b = live[-1], dice.choice(live)
+            size = min(len(a), len(b))
+            steps = (a.sin, a.tanh, lambda: torch.cat([a, b])[:2048], lambda: a[:size] * b[:size])  # noqa: B023
+            live = [*live[-2:], dice.choice(steps)()]
+        return live[-1].cumsum(0)[-1]
+
+    graph = trace_step(weight, step, None)
+    timed = [
+        value.model_copy(update={"replay": value.replay.model_copy(update={"ms": dice.uniform(0.1, 5)})})
+        if value.replay
+        else value
+        for value in graph.values
+    ]
+    return graph.model_copy(update={"values": timed})
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
+def test_small_graphs_are_within_two_percent_of_an_exhaustive_search(seed):
+    planner = Planner(small_graph(seed))
+    replayable = np.flatnonzero(planner.problem.replayable)
+    every_plan = []
+    for choice in itertools.product(range(3), repeat=len(replayable)):
+        states = planner.problem.nothing_dropped()
+        states[replayable] = choice
+        every_plan.append(planner.solution(states))
+    peaks = sorted(
+        {
+            plan.activation_bytes
+            for plan in every_plan
+            if plan.activation_bytes <= planner.plain.activation_bytes
+        }
+    )
+    assert planner.least.activation_bytes == peaks[0]
+    for limit in peaks:
+        found = planner.solve(limit)
+        assert found.activation_bytes <= limit
+        assert found.ms <= 1.02 * min(plan.ms for plan in every_plan if plan.activation_bytes <= limit)
+
+
+@pytest.fixture(scope="module")
+def traced():
+    model, (batch,) = stack(), rows(1)
+    before = {name: value.clone() for name, value in model.state_dict().items()}, torch.get_rng_state()
+    return (
+        model,
+        before,
+        trace_step(model, lambda: model(batch).square().mean(), batch),
+        torch.get_rng_state(),
+    )
+
+
+def test_tracing_names_ops_and_leaves_no_trace(traced):
+    model, (state, random_state), graph, random_state_after = traced
+    assert all(torch.equal(state[name], value) for name, value in model.state_dict().items())
+    assert torch.equal(random_state, random_state_after) and all(p.grad is None for p in model.parameters())
+    first = graph.ops[0]
+    assert (first.module, first.name, first.flops) == ("0.0", "addmm", 2 * 1024 * 32 * 32)
+    assert first.forward_ms > 0 and first.backward_ms > 0
+    assert sorted(graph.weights[index].names[0] for index in first.weights) == ["0.0.bias", "0.0.weight"]
+    graph.save("graph.json")
+    assert StepGraph.load("graph.json") == graph
+
+
+def test_a_seed_fixes_the_plan(traced):
+    plans = [Planner(traced[2]).solve(2_000_000) for _ in range(2)]
+    assert plans[0].states.any() and np.array_equal(plans[0].states, plans[1].states)
