@@ -22,7 +22,7 @@ from perfkit._torch.tensors import address_of, hooks_restorer, is_copy_on_write,
 from perfkit.core.modules import is_compiled
 from perfkit.core.rewinding import Rewindable, is_opaque_iterator
 from perfkit.core.rng import RandomState, rnns_with_cudnn_dropout
-from perfkit.core.storages import PLAIN_TYPES, distinct_storages, flat_view
+from perfkit.core.storages import PLAIN_TYPES, can_copy_on_write, distinct_storages, flat_view
 
 _MAX_DEPTH = 10
 _NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
@@ -57,7 +57,7 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
     # Compiled kernels ask for a writable address of all that they read.
     is_lazy = writes_weights is None and not is_compiled(model)
     for weight in distinct_storages(tensor for tensor in tensors if isinstance(tensor, nn.Parameter)):
-        if is_lazy and weight.device.type == "cpu" and weight.resizable() and not weight.is_shared():
+        if is_lazy and weight.device.type == "cpu" and can_copy_on_write(weight):
             undo.callback(_restore_if_written, weight, [lazy_clone(flat_view(weight))])
         elif writes_weights is not False:
             copied.append(flat_view(weight))

@@ -1,4 +1,4 @@
-"""Finds the tensors inside a batch, and the storage behind a tensor."""
+"""The storage behind a tensor: finding it, viewing it whole, and copying it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from perfkit._torch.tensors import base_of, has_storage, sparse_parts
+from perfkit._torch.tensors import base_of, has_storage, lazy_clone, sparse_parts
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
@@ -76,3 +76,17 @@ def flat_view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tens
 
 def copy_of(storage: UntypedStorage) -> UntypedStorage:
     return flat_view(storage).clone().untyped_storage()
+
+
+def can_copy_on_write(storage: UntypedStorage) -> bool:
+    """False where an array, a file or another process shares the memory, or the backend is not torch's."""
+    if storage.device.type == "cpu":
+        return storage.resizable() and not storage.is_shared()
+    return storage.device.type == "cuda" and storage.resizable()
+
+
+def lazy_copy_of(storage: UntypedStorage) -> UntypedStorage:
+    """Returns a copy that takes memory only once either may be written, where that is possible."""
+    return (
+        lazy_clone(flat_view(storage)).untyped_storage() if can_copy_on_write(storage) else copy_of(storage)
+    )

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from perfkit._torch.tensors import no_dispatch, storage_id
-from perfkit.core.storages import copy_of, dense, flat_view, storages_of
+from perfkit.core.storages import copy_of, dense, storages_of
 from perfkit.core.trees import tensors_among
 from perfkit.errors import PerfkitError
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.recompute import pointer_escapes
+from perfkit.recompute.checksums import checksum, words_of
 from perfkit.recompute.first_step import FirstStepPolicy
 from perfkit.recompute.ops import Args, Kwargs, OpInfo, outputs_of
 from perfkit.recompute.shortcuts import Call, Shortcut
@@ -79,7 +80,6 @@ class CheckedTape(Tape):
         self._born: set[int] = set()  # addresses of the storage objects made in this step
         self._ambient = _ambient_settings()
         self._histories: weakref.WeakKeyDictionary[UntypedStorage, _History] = weakref.WeakKeyDictionary()
-        self._watch = pointer_escapes.PointerEscapeWatcher(self._on_exposure)
 
     # A subclass may observe these.
 
@@ -101,8 +101,8 @@ class CheckedTape(Tape):
 
     # Forward.
 
-    def while_recording(self) -> AbstractContextManager[Any]:
-        return pointer_escapes.profile_hook(self._watch.hook())
+    def _watches_calls(self) -> bool:
+        return True
 
     @contextmanager
     def in_backward(self, roots: Any) -> Iterator[None]:
@@ -247,7 +247,7 @@ class CheckedTape(Tape):
                 self._forbid([maker], "it crosses into another FSDP unit")
                 self._keep_after_all(storage)
 
-    def _on_exposure(self, storage: UntypedStorage, reason: str) -> None:
+    def _on_escape(self, storage: UntypedStorage, reason: str) -> None:
         history = self._history(storage)
         self._forbid([history.maker, *history.readers], reason)
         with self._overhead(), no_dispatch():
@@ -257,10 +257,14 @@ class CheckedTape(Tape):
     def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None:
         with pointer_escapes.profile_hook(None):
             if not self._is_closed:  # So that the plan counts on none of what depends on it.
-                self._on_exposure(
+                self._on_escape(
                     storage, pointer_escapes.ADDRESS if may_come_later else pointer_escapes.CUSTOM_FUNCTION
                 )
             super().before_unseen_write(storage, may_come_later)
+
+    def _before_extension_call(self) -> None:
+        with self._overhead():
+            super()._before_extension_call()
 
     def _before_storage_write(self, storage: UntypedStorage) -> None:
         history = self._history(storage)
@@ -286,7 +290,7 @@ class CheckedTape(Tape):
             if type(packed) is not ValueView or packed.value.recipe is None:
                 return packed
             with self._overhead(), no_dispatch():
-                return _Summed(packed, _checksum(storages[0], packed.dtype))
+                return _Summed(packed, checksum(storages[0], packed.dtype))
 
     def unpack(self, packed: Any) -> Tensor:
         if type(packed) is not _Summed:
@@ -296,7 +300,7 @@ class CheckedTape(Tape):
             tensor = super().unpack(packed.source)
             if value.latest is None and value.storage is not None and not value.is_original:
                 with no_dispatch():
-                    same = torch.equal(_checksum(value.storage, packed.source.dtype), packed.checksum)
+                    same = torch.equal(checksum(value.storage, packed.source.dtype), packed.checksum)
                 if not same:
                     raise _unseen_write(value)
         return tensor
@@ -336,15 +340,10 @@ def _deterministic_cudnn() -> bool:
     return bool(torch.backends.cudnn.deterministic) or torch.are_deterministic_algorithms_enabled()
 
 
-def _words(storage: UntypedStorage) -> Tensor:
-    kinds = (torch.int64, torch.int32, torch.int16, torch.uint8)
-    return flat_view(storage, next(kind for kind in kinds if storage.nbytes() % kind.itemsize == 0))
-
-
 def _same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
     if first.nbytes() != second.nbytes() or first.device != second.device:
         return False
-    return torch.equal(_words(first), _words(second))
+    return torch.equal(words_of(first), words_of(second))
 
 
 def _survives_probe(shortcut: Shortcut, info: OpInfo, args: Args) -> bool:
@@ -356,21 +355,11 @@ def _survives_probe(shortcut: Shortcut, info: OpInfo, args: Args) -> bool:
     return call is not None and _same_bytes(*(next(storages_of(t)) for t in (call[0](*call[1]), outputs[0])))
 
 
-def _checksum(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
-    """Two sums that copy nothing. The words' sum can miss flipped signs; the numbers' sum, low bits."""
-    words = _words(storage)
-    sums = [words.sum(dtype=words.dtype)]
-    if dtype in (torch.float32, torch.float64):
-        sums.append(flat_view(storage, dtype).sum())
-    return torch.cat([total.reshape(1).view(torch.uint8) for total in sums])
-
-
 def _unseen_write(value: LiveValue) -> PerfkitError:
     (module, op, _), _ = value.name
     return PerfkitError(
         f"Recomputing {op} in module {module or '(the root)'!r} gave other values than forward did. "
         "Something wrote to its output, or to what it was computed from, without torch's dispatcher: "
-        "a C++ kernel, most likely. No optimizer step has used these "
-        "gradients. Call that kernel from a torch.autograd.Function, or train without "
-        "ActivationCheckpointing."
+        "a C++ kernel, most likely. No optimizer step has used these gradients. Call that kernel from a "
+        "torch.autograd.Function, or train without ActivationCheckpointing."
     )

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from perfkit._torch.dispatch import binding_of, schema_of, unwrapped
 from perfkit.core.trees import tensors_among
-from perfkit.recompute import drawing
 from perfkit.recompute.shortcuts import SHORTCUTS, Shortcut
 
 Args = tuple[Any, ...]
@@ -58,7 +57,6 @@ _BINDINGS: dict[str, Callable[..., Any]] = {  # of the commonest ops
         *("detach.default", "select.int", "split.Tensor", "unsqueeze.default"),
     )
 }
-_BINDINGS["aten.bernoulli_.float"] = drawing.bernoulli_
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
-"""Notices the tensors that custom Functions and Triton kernels get, which they could write unseen.
+"""Notices the calls in which a kernel could write a tensor unseen: custom Functions, Triton, C++ extensions.
 
-A dispatch mode sees none of that. Python's profile hook does, at a price, so only checked steps look.
+A dispatch mode sees none of them. Python's profile hook does, at a price in host time.
 """
 
 from __future__ import annotations
@@ -14,12 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from perfkit._torch.autograd import is_forward_ad_enabled
 from perfkit._torch.compiler import never_compiled
+from perfkit._torch.extensions import extension_names
 from perfkit._torch.tensors import tree_leaves
 from perfkit.core.storages import storages_of
 
 CUSTOM_FUNCTION = "a custom autograd.Function could write it"
 TRITON = "a Triton kernel could write it"
+EXTENSION = "a C++ extension could write it"
 ADDRESS = "its address was handed out"
 # Every launch of Triton's begins in one of these functions.
 _TRITON_LAUNCHERS = frozenset(("run", "runner"))
@@ -54,8 +57,11 @@ def _is_tritons(frame: FrameType) -> bool:
 class PointerEscapeWatcher:
     """A profile hook that calls `report(storage, reason)` before the storage can be written."""
 
-    def __init__(self, report: Callable[[UntypedStorage, str], None]) -> None:
-        self._report = report
+    def __init__(
+        self, report: Callable[[UntypedStorage, str], None], before_extension_call: Callable[[], None]
+    ) -> None:
+        self._report, self._before_extension_call = report, before_extension_call
+        self._extensions = extension_names()
         self._callers: list[int] = []  # frames that are inside Function.apply
 
     def hook(self) -> Callable[[FrameType, str, Any], None]:
@@ -74,6 +80,13 @@ class PointerEscapeWatcher:
                     self._callers.append(id(frame))
                 elif self._callers:
                     self._callers.pop()
+            # Within a custom Function, forward-mode gradients are off, and its arguments were reported.
+            elif event == "c_call" and self._is_an_extensions(callee) and is_forward_ad_enabled():
+                self._before_extension_call()
+
+    def _is_an_extensions(self, function: Any) -> bool:
+        module = function.__module__ if self._extensions else None
+        return module is not None and any(f"{module}.".startswith(f"{name}.") for name in self._extensions)
 
     def _expose(self, candidates: list[Any], reason: str) -> None:
         if torch.compiler.is_compiling():

@@ -7,6 +7,7 @@ those members of `Tensor` are wrapped, which costs nothing to a step that does n
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -30,6 +31,8 @@ _HANDS_OUT_MEMORY: tuple[tuple[type, str], ...] = (
 
 
 class RawAccessListener(Protocol):
+    """A tape, as it hears of raw access."""
+
     def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None: ...
     def before_new_data(self, tensor: Tensor) -> None: ...
 
@@ -37,6 +40,8 @@ class RawAccessListener(Protocol):
 listeners: weakref.WeakSet[RawAccessListener] = (
     weakref.WeakSet()
 )  # A tape listens for as long as its graph lives.
+handed_out: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # whose address a user's code may still hold
+_ONLY_READ = ("torch.", "safetensors.", "transformers.", "perfkit.")  # They take addresses to save weights.
 _users = 0
 _replaced: dict[tuple[type, str], Any] = {}
 _own = threading.local()
@@ -85,7 +90,10 @@ def _announcing(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
     def announcing(target: Any, *args: Any, **kwargs: Any) -> Any:
         # An address that a custom Function takes serves that call's kernels.
-        _announce(target, may_come_later=is_forward_ad_enabled())
+        _announce(target, may_come_later := is_forward_ad_enabled())
+        if may_come_later and not sys._getframe(1).f_globals.get("__name__", "").startswith(_ONLY_READ):
+            with no_torch_function():
+                handed_out.update(storages_of(target) if isinstance(target, Tensor) else [target])
         return method(target, *args, **kwargs)
 
     return never_compiled(announcing)

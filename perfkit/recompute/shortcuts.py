@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perfkit._torch.dispatch import binding_of
 from perfkit.core.storages import dense
 from perfkit.recompute import masks
 
@@ -23,11 +22,12 @@ Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 @dataclass(frozen=True)
 class Shortcut:
+    """A way to get one output of an op again that is cheaper than running the op."""
+
     name: str
     make: Callable[[Sequence[Any], Sequence[Any]], Call | None]  # the op's arguments and outputs
     # Other arguments to try it on too, where a new model's own would hide a difference.
     probe: Callable[[Sequence[Any]], tuple[Any, ...]] | None = None
-    needs_no_first_run: bool = False  # Then it serves in forward too.
 
 
 def _normalise(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
@@ -101,25 +101,10 @@ def _apply_dropout(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
     return torch.ops.aten.native_dropout_backward.default, (x, outputs[1], 1 / kept)
 
 
-def _skip_the_guard(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
-    # Asking whether the guard is needed would stall a GPU.
-    return (_softmax_unless_masked, tuple(args)) if args[0].is_cpu and args[0].dim() else None
-
-
-def _softmax_unless_masked(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """`_safe_softmax` mostly looks for wholly masked rows, which plain softmax shows as NaN."""
-    out = torch.softmax(x, dim, dtype)
-    if not out.select(dim, 0).isnan().any():
-        return out
-    del out
-    return binding_of("_safe_softmax")(x, dim, dtype)
-
-
 _STATISTICS = Shortcut("saved statistics", _normalise, _uneven_affine)
 SHORTCUTS: dict[str, dict[int, Shortcut]] = {
     "native_batch_norm": {0: _STATISTICS},
     "cudnn_batch_norm": {0: _STATISTICS},
-    "_safe_softmax": {0: Shortcut("plain softmax", _skip_the_guard, needs_no_first_run=True)},
     "bernoulli": {0: _one_bit(0, is_drawn=True)},
     "bernoulli_": {0: _one_bit(0, is_drawn=True)},
     "div_": {0: _one_bit(0, is_drawn=False)},  # The CPU's dropout scales its mask.

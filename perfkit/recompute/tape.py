@@ -15,13 +15,23 @@ from torch import Tensor, UntypedStorage, nn
 
 from perfkit._torch.autograd import next_node_number, node_number
 from perfkit._torch.dispatch import sharing_version_counters
+from perfkit._torch.extensions import extension_names
 from perfkit._torch.modules import MODULE_CALL
-from perfkit._torch.tensors import has_storage, keyed_weak_ref, no_dispatch, version_of, weak_ref
+from perfkit._torch.tensors import (
+    has_storage,
+    is_used_by_a_tensor,
+    keyed_weak_ref,
+    no_dispatch,
+    no_torch_function,
+    version_of,
+    weak_ref,
+)
 from perfkit.core.rng import RandomState
-from perfkit.core.storages import PLAIN_TYPES, copy_of, dense, is_weight, storages_of
+from perfkit.core.storages import PLAIN_TYPES, copy_of, dense, is_weight, lazy_copy_of, storages_of
 from perfkit.core.trees import tensors_among
 from perfkit.formats.checkpoint_plan import OpKey
-from perfkit.recompute import raw_access
+from perfkit.recompute import pointer_escapes, raw_access
+from perfkit.recompute.checksums import fingerprint
 from perfkit.recompute.ops import Args, Kwargs, OpInfo, outputs_of
 from perfkit.recompute.shortcuts import Call, Shortcut
 from perfkit.recompute.values import LiveValue, Recipe, ValueView, lasting_witness, materialise
@@ -106,10 +116,17 @@ class Tape:
         self._is_closed = True
 
     def while_recording(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        if not self._watches_calls():
+            return nullcontext()
+        watcher = pointer_escapes.PointerEscapeWatcher(self._on_escape, self._before_extension_call)
+        return pointer_escapes.profile_hook(watcher.hook())
+
+    def _watches_calls(self) -> bool:
+        """Watching Python's calls costs host time, which only a process with a C++ extension must pay."""
+        return bool(extension_names())
 
     def in_backward(self, roots: Any) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return pointer_escapes.profile_hook(None) if self._watches_calls() else nullcontext()
 
     def route(self, info: OpInfo) -> Callable[..., Any]:
         """What to call in an op's place. Most ops need nothing, and the host's time is dear."""
@@ -132,11 +149,7 @@ class Tape:
         self._snapshots = drops[-1].reads_outside_state
         # A rerun is recorded first, because the op may overwrite its inputs and moves the generator on.
         rerun = self._rerun_recipe(info, args, kwargs) if drops[-1].shortcut is None else None
-        shortcut = drops[-1].shortcut
-        if shortcut is not None and shortcut.needs_no_first_run and (call := shortcut.make(args, ())):
-            result = call[0](*call[1])
-        else:
-            result = self._run_keeping(info, args, kwargs)
+        result = self._run_keeping(info, args, kwargs)
         outputs = outputs_of(result)
         for drop in drops:  # A shortcut to the first output may read the later ones.
             recipe = self._shortcut_recipe(drop.shortcut, args, outputs) if drop.shortcut else rerun
@@ -234,7 +247,10 @@ class Tape:
             raise Unrecordable
         value = self._value_of(tensor, storage)
         if value.recipe is None and value.is_original:
-            return ValueView(value, tensor, inner, self._witness_of_kept(value, tensor))
+            source = ValueView(value, tensor, inner, self._witness_of_kept(value, tensor))
+            if _may_be_written_unseen(tensor, inner, storage) and not self.paths.sharded_units:
+                source.fingerprint = fingerprint(inner)
+            return source
         return ValueView(value, tensor, inner, weak_ref(tensor))
 
     def _witness_of_kept(self, value: LiveValue, tensor: Tensor) -> Callable[[], Tensor | None]:
@@ -256,7 +272,7 @@ class Tape:
         value = LiveValue(storage, storage.nbytes())
         if self.paths.sharded_units and is_weight(tensor):
             return value  # FSDP refills this storage before backward, so a copy on write would be wrong.
-        if self._wants_snapshot(tensor, storage):
+        if self._wants_snapshot(tensor, storage) or _is_small_array(tensor, storage):
             value.storage, value.is_original, value.is_snapshot = copy_of(storage), False, True
             return value
         self._pinned[id(storage)] = weakref.ref(value)
@@ -286,6 +302,22 @@ class Tape:
             self._before_storage_write(storage)
         if may_come_later and not self._is_closed:
             self._exposed[id(storage)] = keyed_weak_ref(storage, self._on_exposed_freed, id(storage))
+
+    def _on_escape(self, storage: UntypedStorage, reason: str) -> None:
+        with no_dispatch():
+            self.before_unseen_write(storage, may_come_later=False)
+
+    def _before_extension_call(self) -> None:
+        """Its arguments cannot be seen, so it may write any tensor that the user's code still holds."""
+        with no_torch_function(), no_dispatch():
+            for value in list(self._dropped.values()):
+                if (storage := value.alive()) is not None and is_used_by_a_tensor(storage):
+                    self._on_escape(storage, pointer_escapes.EXTENSION)
+            for kept in [reference() for reference in self._pinned.values()]:
+                if kept is not None and (storage := kept.storage) is not None and kept.is_original:
+                    self._pinned.pop(id(storage), None)
+                    kept.storage, kept.latest = lazy_copy_of(storage), storage if kept.saved else None
+                    kept.forget_original()
 
     def before_new_data(self, tensor: Tensor) -> None:
         if weakref.getweakrefcount(tensor):  # Otherwise autograd has not saved it.
@@ -363,6 +395,17 @@ def _may_be_an_arrays(tensor: Tensor, storage: UntypedStorage) -> bool:
     """Of a fixed-size storage, as loaded weights, shared batches and some of oneDNN's outputs have too."""
     is_small = storage.nbytes() <= SNAPSHOT_BYTES  # and so is copied
     return not (is_small or tensor.requires_grad or is_weight(tensor) or storage.is_shared())
+
+
+def _is_small_array(tensor: Tensor, storage: UntypedStorage) -> bool:
+    """Whether it is a small weight that a NumPy array may share its memory with."""
+    return not storage.resizable() and storage.nbytes() <= SNAPSHOT_BYTES and is_weight(tensor)
+
+
+def _may_be_written_unseen(tensor: Tensor, inner: Tensor, storage: UntypedStorage) -> bool:
+    """Whether code may hold its address from before the step. On the host, that may be from before `fit`."""
+    is_activation = tensor.requires_grad and not is_weight(tensor)
+    return not is_activation and (inner.is_cpu or storage in raw_access.handed_out)
 
 
 def _modified_in_place(shape: torch.Size, version: int, expected: int) -> RuntimeError:

@@ -1,10 +1,10 @@
 """Values, the recipes that make them again, and the replay itself.
 
-    autograd ─▶ Source ─▶ Value ─▶ storage              kept
-                            └────▶ Recipe ─▶ Source …   dropped
+    autograd ─▶ ValueView ─▶ LiveValue ─▶ storage                kept
+                                   └──────▶ Recipe ─▶ ValueView …  dropped
 
 Nothing points the other way, so reference counts free each value after its last reader.
-`planning/checkpoint/kernels.py` models exactly this file; change them together.
+`planning/kernels.py` models exactly this file; change them together.
 """
 
 from __future__ import annotations
@@ -27,8 +27,9 @@ from perfkit._torch.dispatch import (
 )
 from perfkit._torch.tensors import DATA, no_dispatch, no_torch_function, version_of
 from perfkit.core.rng import RandomState
-from perfkit.core.storages import copy_of
+from perfkit.core.storages import copy_of, dense
 from perfkit.errors import PerfkitError
+from perfkit.recompute.checksums import fingerprint
 
 # Backward runs on a thread for each device, and a replay borrows process-wide random state.
 _REPLAY_LOCK = threading.RLock()
@@ -67,7 +68,18 @@ class LiveValue:
 class ValueView:
     """A tensor, as a view of a value that may not be in memory."""
 
-    __slots__ = ("dtype", "offset", "saved", "shape", "stride", "value", "version", "witness", "wrapper")
+    __slots__ = (
+        "dtype",
+        "fingerprint",
+        "offset",
+        "saved",
+        "shape",
+        "stride",
+        "value",
+        "version",
+        "witness",
+        "wrapper",
+    )
 
     saved: tuple[Any, int]  # where autograd saved it: the tensor, weakly, and the next node's number
 
@@ -78,6 +90,7 @@ class ValueView:
         self.witness = witness  # gives a tensor with the same version counter, while there is one
         self.dtype, self.shape = inner.dtype, inner.shape
         self.stride, self.offset = inner.stride(), inner.storage_offset()
+        self.fingerprint: object = None  # where code could write it through an old address
         self.wrapper = None
         if inner is not tensor:
             self.wrapper = type(tensor), tensor.__tensor_flatten__(), tensor.stride()  # type: ignore[attr-defined]
@@ -100,6 +113,19 @@ class ValueView:
         return kind.__tensor_unflatten__({name: inner}, context, self.shape, stride)  # type: ignore[attr-defined]
 
     def read(self) -> Tensor:
+        tensor = self._read()
+        if self.fingerprint is not None and self.value.is_original:
+            inner = tensor if self.wrapper is None else dense(tensor)
+            if inner is not None and fingerprint(inner) != self.fingerprint:
+                raise PerfkitError(
+                    f"A tensor of shape {list(self.shape)} that recompute needs was written after forward "
+                    "read it, through a NumPy array or an address that was taken before the step. No "
+                    "optimizer step has used these gradients. Call numpy() or data_ptr() in the step that "
+                    "writes, or write before forward or after backward."
+                )
+        return tensor
+
+    def _read(self) -> Tensor:
         tensor, value = self.witness(), self.value
         if tensor is not None and tensor is value.tensor and version_of(tensor) == self.version:
             storage = tensor.untyped_storage()
@@ -134,7 +160,7 @@ def lasting_witness(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 class Recipe:
-    """A call whose tensors are Sources."""
+    """A call whose tensors are `ValueView`s."""
 
     target: ValueView | None = None  # what an in-place op writes; it is not among `args`
     fills: torch.device | None = None  # set when it writes all of the target, unread

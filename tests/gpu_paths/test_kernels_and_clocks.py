@@ -38,7 +38,7 @@ def test_what_a_bare_triton_launch_could_write_is_kept():
 def test_a_real_launch_begins_where_the_watch_looks():
     triton = pytest.importorskip("triton")
     kernel, reasons = triton.jit(_does_nothing), []
-    watch = pointer_escapes.PointerEscapeWatcher(lambda storage, reason: reasons.append(reason))
+    watch = pointer_escapes.PointerEscapeWatcher(lambda storage, reason: reasons.append(reason), None)
     with (
         pointer_escapes.profile_hook(watch.hook()),
         pytest.raises((RuntimeError, ValueError)),

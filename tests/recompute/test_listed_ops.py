@@ -182,7 +182,6 @@ def channels_last(op):
         (OPS["max_pool2d_with_indices"], ["gather by saved indices", "narrow integers"]),
         (channels_last(OPS["max_pool2d_with_indices"]), ["gather by saved indices", "narrow integers"]),
         (lambda x: F.dropout(x[:1, :3, :5, :7], 0.3), ["one bit an element"] * 2),
-        (OPS["_safe_softmax"], ["plain softmax"]),
     ],
 )
 def test_shortcuts_are_taken_where_they_are_exact(op, shortcuts, dtype):

@@ -23,7 +23,7 @@ def kept_because(findings):
 
 
 def unseen_doubling(tensor):
-    """As a pybind kernel would."""
+    """As a kernel would that perfkit does not know of."""
     with torch._C._DisableTorchDispatch():
         tensor.data.mul_(2)
 

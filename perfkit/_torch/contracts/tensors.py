@@ -138,3 +138,10 @@ def check_trees() -> None:
     tree = {"a": [1, (2.0,)]}
     assert tensors.tree_leaves(tree) == [1, 2.0] and tensors.tree_map(str, tree) == {"a": ["1", ("2.0",)]}
     assert tensors.tree_map_only(int, str, tree) == {"a": ["1", (2.0,)]}
+
+
+def check_built_extensions_are_listed() -> None:
+    from torch.utils import cpp_extension
+
+    versioner = type(cpp_extension.JIT_EXTENSION_VERSIONER)()
+    assert versioner.entries == {} and versioner.get_version("none") is None
