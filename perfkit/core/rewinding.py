@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import io
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from perfkit._torch.tensors import tree_leaves
+from perfkit._torch.tensors import tree_leaves, version_of
 
 Generators = Sequence[tuple[Callable[[], Any], Callable[[Any], Any]]]  # their states' get and set
 
@@ -20,6 +22,7 @@ Generators = Sequence[tuple[Callable[[], Any], Callable[[Any], Any]]]  # their s
 class _Taken(NamedTuple):
     item: Any
     error: Exception | None
+    writes: list[Callable[[], Any]]  # They redo what making it wrote into the step's state.
     draws: list[tuple[Callable[[], Any], Callable[[Any], Any], Any, Any]]  # with the states before and after
 
 
@@ -33,21 +36,23 @@ def is_opaque_iterator(item: Any) -> bool:
 class Rewindable:
     """Takes an iterator's place. Between `mark` and `rewind`, it remembers what it gives."""
 
-    __slots__ = ("_generators", "_pending", "_taken", "source")
+    __slots__ = ("_generators", "_holders", "_pending", "_taken", "source")
 
     def __init__(self, source: Iterator[Any]) -> None:
         self.source = source
         self._pending: deque[_Taken] = deque()
         self._taken: list[list[_Taken]] = []  # since each mark
         self._generators: Generators = ()
+        self._holders: Sequence[Any] = ()
 
     @property
     def is_idle(self) -> bool:
         return not self._pending and not self._taken
 
-    def mark(self, generators: Generators) -> None:
+    def mark(self, generators: Generators, holders: Sequence[Any]) -> None:
+        """Making an item may draw from the `generators`, and write into the `holders`."""
         self._taken.append([])
-        self._generators = generators
+        self._generators, self._holders = generators, holders
 
     def rewind(self) -> None:
         self._pending.extendleft(reversed(self._taken.pop()))
@@ -64,13 +69,14 @@ class Rewindable:
     def __next__(self) -> Any:
         if self.is_idle:
             return next(self.source)
-        taken = self._pending.popleft() if self._pending else self._take()
-        for (
-            get,
-            set_state,
-            before,
-            after,
-        ) in taken.draws:  # Making the item drew random numbers, as a shuffle does.
+        if self._pending:
+            taken = self._pending.popleft()
+            for redo in taken.writes:
+                redo()
+        else:
+            taken = self._take()
+        # Making the item drew random numbers, as a shuffle does.
+        for get, set_state, before, after in taken.draws:
             if _same(get(), before):
                 set_state(after)
         if self._taken:
@@ -83,12 +89,14 @@ class Rewindable:
 
     def _take(self) -> _Taken:
         before, item, error = [get() for get, _ in self._generators], None, None
+        contents = [_contents(holder) for holder in self._holders]
         try:
             item = next(self.source)
         except Exception as raised:
             error = raised
         states = [(*pair, old, pair[0]()) for pair, old in zip(self._generators, before, strict=True)]
-        return _Taken(item, error, [entry for entry in states if not _same(*entry[2:])])
+        writes = [redo for pair in zip(self._holders, contents, strict=True) for redo in _writes(*pair)]
+        return _Taken(item, error, writes, [entry for entry in states if not _same(*entry[2:])])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -103,6 +111,24 @@ class Rewindable:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.source.__reduce_ex__(protocol)
+
+
+def _contents(holder: Any) -> Any:
+    if isinstance(holder, Tensor):
+        return None if holder.is_inference() else version_of(holder)
+    return dict(holder) if isinstance(holder, dict) else list(holder) if isinstance(holder, list) else None
+
+
+def _writes(holder: Any, before: Any) -> Iterator[Callable[[], Any]]:
+    """Yields calls that make the changes since `before` again."""
+    if isinstance(holder, dict):
+        changed = {key: item for key, item in holder.items() if key not in before or before[key] is not item}
+        yield from [functools.partial(holder.update, changed)] if changed else []
+    elif isinstance(holder, list):
+        if len(holder) != len(before) or not all(map(operator.is_, holder, before)):
+            yield functools.partial(holder.__setitem__, slice(None), list(holder))
+    elif before != _contents(holder):
+        yield functools.partial(holder.detach().copy_, holder.detach().clone())
 
 
 def _same(first: Any, second: Any) -> bool:

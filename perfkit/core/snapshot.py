@@ -103,7 +103,7 @@ def _rewind_iterators(undo: ExitStack, found: list[Any]) -> None:
         pair for item in (*found, torch.default_generator, random, np.random) if (pair := _state_access(item))
     ]
     for stand_in in stand_ins.values():
-        stand_in.mark(generators)
+        stand_in.mark(generators, found)
 
     def end(rewinds: bool) -> None:
         for stand_in in stand_ins.values():

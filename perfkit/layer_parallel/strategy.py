@@ -46,7 +46,7 @@ def _plan_in(text: str, source: str) -> ParallelPlan:
     return ParallelPlan.from_data(parse_json(text.encode(), source), source)
 
 
-class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
+class LayerParallelMixin(RecoveryMixin, HasPlan, HasSettings):
     """Trains as DDP does, but splits each layer its own way over the ranks, with no change to the model.
 
     Args:

@@ -148,7 +148,7 @@ def test_after_fit_nothing_is_left_and_a_checkpoint_has_all_optimizer_state():
 
 
 class Mover(Callback):
-    def on_train_batch_start(self, trainer, model, batch, batch_idx):
+    def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
         pipeline = trainer.strategy.pipeline
         cuts = pipeline.costs(batch).cuts
         pipeline.move_to([cuts[(3 * trainer.fit_loop.epoch_loop.total_batch_idx + 1) % len(cuts)]])

@@ -32,6 +32,8 @@ class Peaks(Callback):
         self.whole, self.activations, self.predicted = [], [], None
 
     def on_train_batch_start(self, trainer, model, batch, batch_idx):
+        if (pipeline := getattr(trainer.strategy, "pipeline", None)) and pipeline.stages is None:
+            pipeline.plan(batch, batch_idx)  # Its link probe is larger than these models.
         self.meter = MemoryMeter(model, trainer.optimizers, batch)
         assert self.meter.start()
 

@@ -116,6 +116,8 @@ def lacks_room():
 
         def on_train_batch_start(self, trainer, model, batch, batch_idx):
             pipeline = trainer.strategy.pipeline
+            if pipeline.stages is None:
+                pipeline.plan(batch, batch_idx)
             costs = pipeline.costs(batch)
             half = next(cut for cut in costs.cuts if cut.startswith("blocks.4"))
             room = [2**30, costs.predict([half]).peak_bytes[1]]
