@@ -77,7 +77,7 @@ class Rewindable:
             taken = self._take()
         # Making the item drew random numbers, as a shuffle does.
         for get, set_state, before, after in taken.draws:
-            if _same(get(), before):
+            if is_same_state(get(), before):
                 set_state(after)
         if self._taken:
             self._taken[-1].append(taken)
@@ -96,7 +96,7 @@ class Rewindable:
             error = raised
         states = [(*pair, old, pair[0]()) for pair, old in zip(self._generators, before, strict=True)]
         writes = [redo for pair in zip(self._holders, contents, strict=True) for redo in _writes(*pair)]
-        return _Taken(item, error, writes, [entry for entry in states if not _same(*entry[2:])])
+        return _Taken(item, error, writes, [entry for entry in states if not is_same_state(*entry[2:])])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -131,6 +131,6 @@ def _writes(holder: Any, before: Any) -> Iterator[Callable[[], Any]]:
         yield functools.partial(holder.detach().copy_, holder.detach().clone())
 
 
-def _same(first: Any, second: Any) -> bool:
+def is_same_state(first: Any, second: Any) -> bool:
     pairs = zip(tree_leaves(first), tree_leaves(second), strict=True)
     return all(np.array_equal(a, b) if isinstance(a, np.ndarray | Tensor) else a == b for a, b in pairs)

@@ -124,9 +124,11 @@ class Randomness:
         self.set_torch(states[0])
         self.set_host(states[1])
 
-    def seed(self, seed: int) -> None:
+    def seed_torch(self, seed: int) -> None:
         for generator in self._generators:
             unseen_by_cudnn(generator).manual_seed(seed)
+
+    def seed_host(self, seed: int) -> None:
         random.seed(seed)
         np.random.seed(seed)
 

@@ -100,7 +100,9 @@ def _rewind_iterators(undo: ExitStack, found: list[Any]) -> None:
     for holder, key, item in entries:
         holder[key] = stand_ins[id(item)]
     generators = [
-        pair for item in (*found, torch.default_generator, random, np.random) if (pair := _state_access(item))
+        pair
+        for item in (*found, torch.default_generator, random, np.random)
+        if (pair := generator_access(item))
     ]
     for stand_in in stand_ins.values():
         stand_in.mark(generators, found)
@@ -164,12 +166,12 @@ def _restorer(item: Any) -> Callable[[], Any] | None:
     if isinstance(item, np.ndarray) and item.flags.writeable and not isinstance(item, np.memmap):
         array = item.copy()
         return lambda: np.copyto(item, array)
-    if pair := _state_access(item):
+    if pair := generator_access(item):
         return functools.partial(pair[1], pair[0]())
     return None
 
 
-def _state_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+def generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
     """How to get and set the state of a random generator of any kind."""
     if isinstance(item, np.random.Generator):
         return lambda: item.bit_generator.state, functools.partial(setattr, item.bit_generator, "state")

@@ -19,10 +19,12 @@ class WarnOnce:
     def __init__(self) -> None:
         self._topics: set[Hashable] = set()
 
-    def __call__(self, message: str, topic: Hashable = None) -> None:
+    def __call__(
+        self, message: str, topic: Hashable = None, say: Callable[[str], None] | None = None
+    ) -> None:
         if (topic := topic or message) not in self._topics:
             self._topics.add(topic)
-            warnings.warn(message, PerfkitWarning, stacklevel=2)
+            (say or warn)(message)
 
     def __contains__(self, topic: Hashable) -> bool:
         return topic in self._topics

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,17 +21,27 @@ from perfkit.trainer.saved_plans import SOURCE, read_entry, unless_unreadable
 _KEY, _VERSION = "perfkit_pipeline", 1
 
 
+class SavedSplit(NamedTuple):
+    """What a checkpoint says of the pipeline that wrote it."""
+
+    split: tuple[str, ...]
+    microbatches: int | None
+
+
 def entry_for(plan: PlacementPlan | None) -> dict[str, Any]:
-    return {} if plan is None or plan.split is None else {_KEY: {"version": _VERSION, "split": plan.split}}
+    if plan is None or plan.split is None:
+        return {}
+    return {_KEY: {"version": _VERSION, "split": plan.split, "microbatches": plan.microbatches}}
 
 
-def split_in(checkpoint: Mapping[str, Any]) -> tuple[str, ...] | None:
+def split_in(checkpoint: Mapping[str, Any]) -> SavedSplit | None:
     if _KEY in checkpoint:
         with unless_unreadable("PipelineStrategy"):
-            split = read_entry(checkpoint[_KEY], _VERSION).get("split")
+            entry = read_entry(checkpoint[_KEY], _VERSION)
+            split, count = entry.get("split"), entry.get("microbatches")
             if not isinstance(split, list | tuple) or not all(isinstance(name, str) for name in split):
                 raise PerfkitError(f"{SOURCE} is damaged: its split is not a list of module names.")
-            return tuple(split)
+            return SavedSplit(tuple(split), count if type(count) is int and count > 1 else None)
     return None
 
 

@@ -17,15 +17,21 @@ from perfkit.trainer.clipping import LocalNorm
 class Gradients:
     """One batch's. Lightning zeroes gradients after `training_step`, by when the schedule has made them."""
 
-    def __init__(self, weights: StageWeights, zeroed: Collection[int], keeps_old: bool) -> None:
+    def __init__(
+        self, weights: StageWeights, zeroed: Collection[int], keeps_old: bool, may_discard: bool
+    ) -> None:
         """`zeroed` has the ids of the parameters whose gradients Lightning is about to zero."""
         self._weights = weights
         # The others accumulate in place. A tied weight's earlier gradient must not be added up again.
         own = (weight for weight in weights if weights.group.rank in weight.holders)
-        self._apart = [weight for weight in own if id(weight.parameter) in zeroed or len(weight.holders) > 1]
+        self._apart = [w for w in own if may_discard or id(w.parameter) in zeroed or len(w.holders) > 1]
         self._aside = [
             w.parameter.grad if keeps_old or id(w.parameter) not in zeroed else None for w in self._apart
         ]
+        self.discard()
+
+    def discard(self) -> None:
+        """Drops what this batch has added, so that it can run again."""
         for weight in self._apart:
             weight.parameter.grad = None
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkit._torch.tensors import no_torch_function
-from perfkit.pipeline.runtime.executor import ModelView
+from perfkit.microbatch.events import ModelView
 
 
 class Logged(NamedTuple):

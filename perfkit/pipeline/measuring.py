@@ -16,10 +16,10 @@ from perfkit.formats.sizes import MIB
 from perfkit.measure.capacity import free_bytes, static_memory, update_workspace_share, usable_bytes
 from perfkit.measure.links import probe_link
 from perfkit.measure.timing import time_calls
+from perfkit.microbatch.slicing import Microbatch
 from perfkit.pipeline.planning.call_sequence import CallSequence, ModuleCall
 from perfkit.pipeline.planning.costs import PipelineCosts, RankResources
 from perfkit.pipeline.probe import Probe
-from perfkit.pipeline.runtime.microbatches import Microbatch
 from perfkit.pipeline.runtime.stage import Stages
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.survey import StepStructure, dry_run, step_on
@@ -60,7 +60,9 @@ def measure_costs(
     if share is not None:
         _find_drops(shared, calls, piece, rest)
     resources = _rank_resources(shared, limits.max_bytes if limits else None)
-    return PipelineCosts(calls, everyones.transpose(1, 0, 2), schedule.orders(), resources, share)
+    return PipelineCosts(
+        calls, everyones.transpose(1, 0, 2), schedule.orders(), resources, share, 2 * structure.glue_ms
+    )
 
 
 def _evened_out(times: np.ndarray, positions: list[ModuleCall]) -> np.ndarray:

@@ -25,18 +25,13 @@ from perfkit.core.storages import distinct_storages, storages_of
 from perfkit.core.trees import tensors_among, tensors_in
 from perfkit.distributed.skeleton import put_together, take_apart
 from perfkit.measure.step_clock import Stamp
+from perfkit.microbatch.events import Args, Kwargs, ModelView, OpCall, in_custom_function
+from perfkit.microbatch.recording import Observer
 from perfkit.patches import Patches
 from perfkit.pipeline.planning.call_sequence import ModuleCall
 from perfkit.pipeline.runtime.backward import enter
 from perfkit.pipeline.runtime.collectives import collective_error
-from perfkit.pipeline.runtime.executor import (
-    Args,
-    Journal,
-    Kwargs,
-    ModelView,
-    StageExecutor,
-    in_custom_function,
-)
+from perfkit.pipeline.runtime.executor import Journal, StageExecutor
 from perfkit.pipeline.runtime.remote_parameter import RemoteParameter
 from perfkit.pipeline.runtime.weights import StageWeights
 from perfkit.recompute import ops
@@ -47,8 +42,16 @@ _NO_END = 2**31
 class Probe(StageExecutor):
     """It notes the positions and their sizes. With `timed`, it also runs each event's backward."""
 
-    def __init__(self, model: ModelView, weights: StageWeights, timed: bool = False) -> None:
-        super().__init__(model, Journal(0), ends_at=lambda call: False)
+    def __init__(
+        self,
+        model: ModelView,
+        weights: StageWeights,
+        observer: Observer | None = None,
+        sees_functions: bool = False,
+        *,
+        timed: bool = False,
+    ) -> None:
+        super().__init__(model, Journal(0), None, lambda call: False, observer, sees_functions)
         self.positions = [ModuleCall(("", 0))]
         self.saved_buffers: set[str] = set()
         self.before_unit: Callable[[ModuleCall, nn.Module, Args, Kwargs], None] | None = None
@@ -57,7 +60,8 @@ class Probe(StageExecutor):
         self._differentiable: set[int] = set()
         self._counted: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
-    def execute(self, name: str, func: Any, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+    def execute(self, call: OpCall) -> Any:
+        name, func, args, kwargs, operands = call
         unit = self.model.units.get(name.removesuffix("()")) if name.endswith("()") else None
         used = [tensor for tensor in operands if id(tensor) in self.model.names]
         if unit is not None:
@@ -91,6 +95,10 @@ class Probe(StageExecutor):
                 position.forward_ms += start.ms_until(end)
                 position.backward_ms += self._backward_ms(outputs, anchors, used)
             return self._without_graph(result, operands, aliases)
+
+    def is_differentiable(self, tensor: Tensor) -> bool:
+        """Whether it would need a gradient in a real step."""
+        return self.number_of(tensor) in self._differentiable
 
     def admits_vmap(self) -> bool:
         return True
@@ -189,10 +197,15 @@ def _with_aliases(inputs: Any, aliases: dict[int, Tensor]) -> Any:
 class Inspection(Probe):
     """Also watches every ATen op, for what would go wrong across a cut."""
 
-    def __init__(self, model: ModelView, weights: StageWeights) -> None:
-        super().__init__(model, weights)
+    def __init__(
+        self,
+        model: ModelView,
+        weights: StageWeights,
+        observer: Observer | None = None,
+        sees_functions: bool = False,
+    ) -> None:
+        super().__init__(model, weights, observer, sees_functions)
         self.written: set[str] = set()
-        self.normalises_batch: str | None = None
         self._events = 0
         self._event_name = ""
         self._allowed: set[int] = set()
@@ -262,8 +275,6 @@ class Inspection(Probe):
                 info.written(args, kwargs) if info.writes or info.statistics else ()
             ):
                 self._check_write(storage, at)
-        if "batch_norm" in info.name and any(argument is True for argument in args):
-            self.normalises_batch = self.normalises_batch or self.positions[-1].call[0]
         result = func(*args, **kwargs)
         if self._event_name:
             for storage in distinct_storages(tensors_among([result])):

@@ -15,8 +15,8 @@ from torch import nn
 from perfkit.errors import PerfkitError
 from perfkit.formats.names import nearest_names
 from perfkit.formats.placement_plan import ROOT, PlacementPlan
+from perfkit.microbatch.slicing import Splitter
 from perfkit.pipeline.planning.schedules import STAGES_PER_RANK, parse_schedule
-from perfkit.pipeline.runtime.microbatches import Splitter
 from perfkit.pipeline.runtime.remote_parameter import RemoteParameter
 from perfkit.plans import resolve_plan
 from perfkit.trainer.batches import takes_iterator
@@ -31,7 +31,7 @@ class PipelineRequest:
     """The strategy's arguments, checked."""
 
     split: tuple[str, ...] | None  # None asks for a search
-    microbatches: int
+    microbatches: int | None  # None is "auto"
     schedule: str
     split_batch: Splitter | None
     timeout: timedelta
@@ -63,9 +63,11 @@ class PipelineRequest:
 def read_request(
     split: Any, microbatches: Any, schedule: Any, split_batch: Any, timeout: Any
 ) -> PipelineRequest:
-    if type(microbatches) is not int or not 0 < microbatches <= MOST_MICROBATCHES:
+    if isinstance(microbatches, str) and microbatches.strip().lower() == "auto":
+        microbatches = None
+    elif type(microbatches) is not int or not 0 < microbatches <= MOST_MICROBATCHES:
         raise PerfkitError(
-            f"microbatches={microbatches!r:.60} is not a count. Give a whole number from 1 to "
+            f'microbatches={microbatches!r:.60} is not a count. Give "auto", or a number from 1 to '
             f"{MOST_MICROBATCHES}."
         )
     if split_batch is not None and not callable(split_batch):

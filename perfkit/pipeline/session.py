@@ -11,18 +11,19 @@ from torch import Tensor
 
 from perfkit.core.warn import WarnOnce
 from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.microbatch.exact_batch import Division
 from perfkit.patches import Patches
 from perfkit.pipeline import microbatch_warnings, splitting, survey
 from perfkit.pipeline.batch_step import BatchStep, RankReport
+from perfkit.pipeline.checkpoints import SavedSplit
+from perfkit.pipeline.exactness import Exactness
 from perfkit.pipeline.gradients import Gradients, clip_values, norm_over_ranks
-from perfkit.pipeline.logs import replay_logs
 from perfkit.pipeline.planning.call_sequence import Split
-from perfkit.pipeline.request import PipelineRequest, check_loader
-from perfkit.pipeline.runtime.microbatches import Microbatch, sliced, split_by
+from perfkit.pipeline.request import MOST_MICROBATCHES, PipelineRequest, check_loader
 from perfkit.pipeline.runtime.stage import Stages
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.splitting import SplitStages
-from perfkit.trainer.batches import evident_batch_size, step_arguments
+from perfkit.trainer.batches import step_arguments
 from perfkit.trainer.clipping import LocalNorm, use_total_norm
 from perfkit.trainer.packages import overrides
 from perfkit.trainer.plan_log import log_placement
@@ -32,6 +33,8 @@ from perfkit.trainer.run_log import RunLog
 if TYPE_CHECKING:
     from perfkit.pipeline.planning.costs import PipelineCosts
 
+_PER_RANK = 2  # micro-batches, to begin with
+_WORTH_DOUBLING = 0.97
 _GRADIENT_HOOKS = ("configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward")
 
 
@@ -48,18 +51,21 @@ class Pipeline:
     """Trains a `SharedModel` in stages, for one fit."""
 
     def __init__(
-        self, model: SharedModel, request: PipelineRequest, resumed: Split | None, patches: Patches
+        self, model: SharedModel, request: PipelineRequest, resumed: SavedSplit | None, patches: Patches
     ) -> None:
         """`resumed` is a checkpoint's split. The `patches` last until the fit ends."""
         self._model, self._trainer, self._request, self._resumed = model, model.trainer, request, resumed
-        self._log, self._warn_once = RunLog(model.trainer), WarnOnce()
+        self._log, self._warn = RunLog(model.trainer), WarnOnce()
         policy = memory_policy(model.trainer)
         self._memory_limits = policy.limits if policy else None
         self._memory = policy.for_stages(model.trainer) if policy else None
         self.stages: SplitStages | None = None  # None until `plan`
         self.current_plan: PlacementPlan | None = None
         self.last_step: StepTimes | None = None
-        self._costs: PipelineCosts | None = None
+        self._exactness = Exactness(model, request)
+        self._schedule_name = request.schedule
+        self._structures: dict[int, survey.StepStructure] = {}  # These two go by the count of micro-batches.
+        self._costs: dict[int, PipelineCosts] = {}
         self._did_extra_work = False
         use_total_norm(patches, self._total_norm)
         patches.wrap(torch.nn.utils, "clip_grad_value_", clip_values)
@@ -74,23 +80,8 @@ class Pipeline:
             return local_norm(gradients)
         return norm_over_ranks(self._model.weights, gradients, order, local_norm)
 
-    def _warn(self, message: str) -> None:
-        if self._model.group.rank == 0:
-            is_tokens = message == microbatch_warnings.TOKENS
-            self._warn_once(message, microbatch_warnings.COUPLED if is_tokens else None)
-
     def _overrides(self, hook: str) -> bool:
         return overrides(type(self._model.module), hook)
-
-    def _microbatches_of(self, batch: Any) -> list[Microbatch]:
-        request = self._request
-        if request.split_batch is not None:
-            sampler = getattr(self._trainer.train_dataloader, "batch_sampler", None)
-            stated = getattr(sampler, "batch_size", None)
-            return split_by(request.split_batch, batch, request.microbatches, stated)
-        if request.microbatches == 1:
-            return [Microbatch(batch, 1)]
-        return sliced(batch, evident_batch_size(batch, self._trainer), request.microbatches)
 
     # Planning.
 
@@ -98,25 +89,66 @@ class Pipeline:
         """Finds where the step can be cut, chooses a split, and moves the weights to their stages."""
         model, request, resumed = self._model, self._request, self._resumed
         check_loader(self._trainer.train_dataloader)
-        pieces, rest = self._microbatches_of(batch), step_arguments(model.module, batch_idx)
+        rest, stages = step_arguments(model.module, batch_idx), request.stages(model.group.size)
         model.share_out()
-        structure = survey.inspect_step(model, batch, pieces, rest, request.microbatches)
-        count = request.stages(model.group.size)
-        schedule = Stages(request.schedule, count, request.microbatches, model.group)
+        exactness = self._exactness
+        count = request.microbatches or (resumed and resumed.microbatches) or _PER_RANK * model.group.size
+        exactness.count = count
+        exactness.analyse(batch, rest, may_open_units=True)
+        structure = self._structure(batch, rest, count)
+        survey.refuse_unless_repeatable(model, exactness.divide(batch).pieces[0].batch, rest)
+        split: Split | None = None
         if request.split is not None:
-            split = splitting.given_split(model, structure, request, count)
-        elif resumed is not None and len(resumed) == count - 1 and set(resumed) <= set(structure.calls.cuts):
-            split = resumed
-        elif count == 1:
+            split = splitting.given_split(model, structure, request, stages)
+        elif resumed and len(resumed.split) == stages - 1 and set(resumed.split) <= set(structure.calls.cuts):
+            split = resumed.split
+        elif stages == 1:
             split = ()
         else:
-            structure.calls.check_room_for(count)
-            self._costs = self._measure(structure, schedule, pieces[0], rest)
-            split = splitting.fastest_split(self._costs, self._memory is not None)
-        self._take(splitting.move_weights(model, structure, split, schedule))
+            structure.calls.check_room_for(stages)
+        may_choose = not (request.microbatches or exactness.reason or (resumed and resumed.microbatches))
+        if may_choose and stages > 1:
+            exactness.count = count = self._fastest_count(batch, rest, count, split)
+        if split is None:
+            split = splitting.fastest_split(self._measure(batch, rest, count), self._memory is not None)
+        schedule = self._schedule(exactness.divide(batch), count)
+        self._take(splitting.move_weights(model, self._structures[count], split, schedule))
         self._announce(self.plan_of(split))
-        for message in (*structure.warnings, *self._partial_views()):
+        for message in self._partial_views():
+            self._warn_on_rank_0(message)
+
+    def _warn_on_rank_0(self, message: str) -> None:
+        if self._trainer.is_global_zero:
             self._warn(message)
+
+    def _structure(self, batch: Any, rest: tuple[Any, ...], count: int) -> survey.StepStructure:
+        if count not in self._structures:
+            self._structures[count] = self._exactness.inspect(batch, rest, count)
+        return self._structures[count]
+
+    def _schedule(self, division: Division, count: int) -> Stages:
+        """A joined tail needs every forward pass first, whatever schedule was asked for."""
+        name = "gpipe" if division.is_joined else self._schedule_name
+        is_whole = self._exactness.reason is not None and not self._exactness.is_named
+        group = self._model.group
+        return Stages(name, self._request.stages(group.size), 1 if is_whole else count, group)
+
+    def _fastest_count(self, batch: Any, rest: tuple[Any, ...], count: int, split: Split | None) -> int:
+        """Doubles the count while that is predicted to save time, or is needed to fit."""
+
+        def score(count: int) -> tuple[float, float]:
+            costs = self._measure(batch, rest, count)
+            return costs.ranked()[0][:2] if split is None else costs.score(split)
+
+        while 2 * count <= MOST_MICROBATCHES:
+            pieces = self._exactness.pieces_of(batch, 2 * count)
+            if len(pieces) < 2 * count or (pieces[-1].samples < 2 and not score(count)[0]):
+                break
+            (overflow, ms), (next_overflow, next_ms) = score(count), score(2 * count)
+            if (next_overflow, next_ms) >= (overflow, ms * _WORTH_DOUBLING):
+                break
+            count *= 2
+        return count
 
     def _announce(self, plan: PlacementPlan) -> None:
         if self._model.group.rank == 0:
@@ -137,19 +169,20 @@ class Pipeline:
 
     def costs(self, batch: Any, batch_idx: int = 0) -> PipelineCosts:
         """Returns the cost model, which all ranks measure together the first time."""
-        if self._costs is None:
-            stages, rest = self._split_stages, step_arguments(self._model.module, batch_idx)
-            piece = self._microbatches_of(batch)[0]
-            self._costs = self._measure(stages.structure, stages.schedule, piece, rest)
-        return self._costs
+        rest = step_arguments(self._model.module, batch_idx)
+        return self._measure(batch, rest, self._exactness.count)
 
-    def _measure(
-        self, structure: survey.StepStructure, schedule: Stages, piece: Microbatch, rest: tuple[Any, ...]
-    ) -> PipelineCosts:
+    def _measure(self, batch: Any, rest: tuple[Any, ...], count: int) -> PipelineCosts:
         from perfkit.pipeline.measuring import measure_costs  # numba is slow to import
 
-        self._did_extra_work = True
-        return measure_costs(self._model, structure, schedule, piece, rest, self._memory_limits)
+        if count not in self._costs:
+            self._did_extra_work = True
+            structure, division = self._structure(batch, rest, count), self._exactness.divide(batch, count)
+            schedule, piece = self._schedule(division, count), division.pieces[0]
+            self._costs[count] = measure_costs(
+                self._model, structure, schedule, piece, rest, self._memory_limits
+            )
+        return self._costs[count]
 
     def move_to(self, split: Sequence[str]) -> None:
         """Collective, between batches."""
@@ -163,14 +196,15 @@ class Pipeline:
         self.stages, self._did_extra_work = stages, True
         self.current_plan = self.plan_of(stages.split)
         if (rank := splitting.rank_with_all_weights(self._model)) is not None:
-            self._warn(microbatch_warnings.whole_on(rank))
+            self._warn_on_rank_0(microbatch_warnings.whole_on(rank))
         if self._memory is not None:
             self._memory.forget()
 
     def plan_of(self, split: Sequence[str]) -> PlacementPlan:
-        settings = {"schedule": self._request.schedule, "microbatches": self._request.microbatches}
-        structure, ranks = self._split_stages.structure, self._model.group.size
-        return splitting.describe_split(structure, split, ranks, self._costs, **settings)
+        stages, ranks = self._split_stages, self._model.group.size
+        settings = {"schedule": self._schedule_name, "microbatches": stages.schedule.microbatches}
+        costs = self._costs.get(self._exactness.count)
+        return splitting.describe_split(stages.structure, split, ranks, costs, **settings)
 
     # Training.
 
@@ -180,31 +214,53 @@ class Pipeline:
         The loss that it returns delivers the gradients when Lightning calls its backward.
         """
         model, accumulated = self._model, self._trainer.accumulate_grad_batches
-        step = BatchStep(model, self._split_stages, self._memory, self._microbatches_of(batch), rest)
+        division = self._exactness.begin(batch, rest)
         keeps_old = self._overrides("optimizer_zero_grad") or self._overrides("on_before_zero_grad")
         groups = self._trainer.optimizers[0].param_groups if batch_idx % accumulated == 0 else []
-        gradients = Gradients(model.weights, {id(p) for group in groups for p in group["params"]}, keeps_old)
-        model.weights.buffers_agree = False
-        own = step.run()
-        own.tied_with_gradient = gradients.tied_with_gradient()
-        reports: list[RankReport] = model.group.all_gather_object(own)
-        if failure := step.failure or next((report.failure for report in reports if report.failure), None):
-            raise failure
+        zeroed = {id(parameter) for group in groups for parameter in group["params"]}
+        gradients = Gradients(model.weights, zeroed, keeps_old, may_discard=division.rules is not None)
+        step, reports = self._run_until_exact(division, rest, gradients, 1 / accumulated)
         gradients.set_aside({name for report in reports for name in report.tied_with_gradient})
         self._note_times(reports)
-        last = reports[-1]  # Only the last stage has run the step to its end.
-        if last is not own or self._split_stages.count > model.group.size:
-            step.state.apply(last.changes)
-        replay_logs(model.module, step.view, last.logs)
-        if last.averages_over_tokens:
-            self._warn(microbatch_warnings.TOKENS)
-        if self._memory is not None:
-            self._memory.log({stage: plan for r in reports for stage, plan in r.checkpoint_plans.items()})
-        output = torch.zeros((), device=model.group.device) if last.output is None else last.output
+        result = reports[-1].result
+        assert result is not None
+        step.results.apply(result)
+        output = torch.zeros((), device=model.group.device) if result.output is None else result.output
         expected = 1 / accumulated if self._overrides("backward") else None
         if isinstance(output, Mapping):
             return {**output, "loss": gradients.stand_in_for(output["loss"], expected)}
         return gradients.stand_in_for(output, expected)
+
+    def _run_until_exact(
+        self, division: Division, rest: tuple[Any, ...], gradients: Gradients, scale: float
+    ) -> tuple[BatchStep, list[RankReport]]:
+        """Runs the batch, and again in another way if its micro-batches did not give its own result."""
+        while True:
+            self._follow(division)
+            self._model.weights.buffers_agree = False
+            step = BatchStep(self._model, self._split_stages, self._memory, division, rest, scale)
+            own = step.run()
+            own.tied_with_gradient = gradients.tied_with_gradient()
+            reports: list[RankReport] = self._model.group.all_gather_object(own)
+            if self._memory is not None:
+                self._memory.log({stage: plan for r in reports for stage, plan in r.checkpoint_plans.items()})
+            failure = next((report.failure for report in reports if report.failure), None)
+            if failure is None:
+                self._exactness.succeeded(division)
+                return step, reports
+            step.results.undo()
+            gradients.discard()
+            saw_new_events = any(report.saw_new_events for report in reports)
+            if (again := self._exactness.after(failure, division, rest, saw_new_events)) is None:
+                raise step.failure or failure
+            division, self._did_extra_work = again, True
+
+    def _follow(self, division: Division) -> None:
+        """Changes the schedule if the tail has become joined, or the count has changed."""
+        stages, exactness = self._split_stages, self._exactness
+        count = 1 if exactness.reason is not None and not exactness.is_named else exactness.count
+        if stages.schedule.microbatches != count or (division.is_joined and stages.schedule.name != "gpipe"):
+            self._take(stages.under(self._schedule(division, exactness.count)))
 
     def _note_times(self, reports: list[RankReport]) -> None:
         stages = range(self._split_stages.count)

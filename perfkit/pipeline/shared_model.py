@@ -16,11 +16,11 @@ from perfkit.distributed.control_group import ControlGroup
 from perfkit.distributed.group import Group
 from perfkit.distributed.lost_weights import refuse_saving
 from perfkit.errors import PerfkitError
+from perfkit.microbatch.events import ModelView
+from perfkit.microbatch.units import find_units, glue_modules, intercepted, is_metric
 from perfkit.pipeline.request import compiled_whole
-from perfkit.pipeline.runtime.executor import ModelView
 from perfkit.pipeline.runtime.remote_parameter import is_remote
 from perfkit.pipeline.runtime.state_dicts import StateDicts
-from perfkit.pipeline.runtime.units import find_units, glue_modules, intercepted, is_metric
 from perfkit.pipeline.runtime.weights import StageWeights
 
 
@@ -52,8 +52,8 @@ class SharedModel:
     def prepare(self, named: Mapping[str, nn.Module], stages: int) -> None:
         """Call it once the model is built. Stages must be able to begin at the `named` modules."""
         self.weights.take_stock()
-        self.units = find_units(self.module, set(named.values()), stages)
-        self.glue = glue_modules(self.module, self.units)
+        self._named, self._stages = set(named.values()), stages
+        self.close_units()
         for name, glue in self.glue.items():
             if is_compiled(glue):
                 raise compiled_whole(name or type(self.module).__name__)
@@ -63,6 +63,23 @@ class SharedModel:
                 before = metric.distributed_available_fn
                 self._until_closed.callback(setattr, metric, "distributed_available_fn", before)
                 metric.distributed_available_fn = bool
+
+    def open_unit(self, name: str | None) -> bool:
+        """Makes a unit's own code glue, so that it can be part of the tail. False if it must stay whole."""
+        unit = self.units.get(name or "")
+        if unit is None or unit in self._named or is_compiled(unit):
+            return False
+        self._opened.add(unit)
+        self._find_units()
+        return True
+
+    def close_units(self) -> None:
+        self._opened: set[nn.Module] = set()
+        self._find_units()
+
+    def _find_units(self) -> None:
+        self.units = find_units(self.module, self._named, self._stages, self._opened)
+        self.glue = glue_modules(self.module, self.units)
 
     def share_out(self) -> None:
         """Gives each rank an equal share of the bytes, as long as nothing is known of the training step."""

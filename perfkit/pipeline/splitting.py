@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from perfkit.errors import BudgetError, PerfkitError
@@ -36,6 +36,16 @@ class SplitStages:
     @property
     def count(self) -> int:
         return len(self.split) + 1
+
+    def written_weights(self, stage: int) -> list[str]:
+        """Returns the parameters that the step writes in that stage."""
+        calls, span = self.structure.calls, self.structure.calls.spans(self.split)[stage]
+        return [
+            name for name in self.structure.written_weights if any(at in span for at in calls.readers[name])
+        ]
+
+    def under(self, schedule: Stages) -> SplitStages:
+        return replace(self, schedule=schedule, facts=_facts(self.structure.calls, self.split, schedule))
 
 
 def given_split(model: SharedModel, structure: StepStructure, request: PipelineRequest, stages: int) -> Split:

@@ -24,11 +24,11 @@ from perfkit.distributed.skeleton import CPU
 from perfkit.distributed.watchdog import Watchdog
 from perfkit.errors import PerfkitError
 from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.microbatch.slicing import Splitter
 from perfkit.patches import Patches
 from perfkit.pipeline import checkpoints, microbatch_warnings, request
 from perfkit.pipeline.runtime import building
 from perfkit.pipeline.runtime.collectives import guard_collectives
-from perfkit.pipeline.runtime.microbatches import Splitter
 from perfkit.pipeline.session import Pipeline
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.user_hooks import check_callbacks, serve_hooks
@@ -51,7 +51,8 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
     Args:
         split: "auto" to balance measured time within each rank's memory; the names of the modules that
             begin stages 1, 2 and so on; or a plan, its path or its `runs:/` URI.
-        microbatches: Into how many parts each batch is divided.
+        microbatches: Into how many parts each batch is divided. "auto" is the fastest count that fits, and
+            that learns what one process would.
         schedule: "gpipe", "1f1b", "interleaved" or "zero-bubble".
         split_batch: For a batch that cannot plainly be sliced: a function of the batch and `microbatches`
             that returns the list of its parts.
@@ -66,7 +67,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         self,
         split: request.SplitSource = "auto",
         *,
-        microbatches: int = 4,
+        microbatches: int | str = "auto",
         schedule: str = "1f1b",
         split_batch: Splitter | None = None,
         timeout: float | timedelta = 1800.0,
@@ -83,7 +84,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         self._plan = self._request.plan
         self._shared: SharedModel | None = None
         self.pipeline: Pipeline | None = None  # during a fit
-        self._resumed: tuple[str, ...] | None = None
+        self._resumed: checkpoints.SavedSplit | None = None
         self._batch_idx = 0
         self._watchdog: Watchdog | None = None
         self._until_the_end: ExitStack | None = None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,23 +15,27 @@ from torch import Tensor
 
 from perfkit._torch import compiler
 from perfkit._torch.modules import BUFFERS, NormWithStatistics
+from perfkit.core.oom import is_out_of_memory
 from perfkit.core.trees import shapes_in
+from perfkit.distributed.agreement import portable_error
+from perfkit.distributed.process_groups import is_lost_contact
 from perfkit.distributed.skeleton import fresh_copy
 from perfkit.errors import PerfkitError
-from perfkit.pipeline import microbatch_warnings
+from perfkit.microbatch.analysis import Comparison, Trace, tolerance_of
+from perfkit.microbatch.events import ModelView, real_value
+from perfkit.microbatch.exact_batch import Division, ExactBatch, shares_of
+from perfkit.microbatch.inputs import Share
+from perfkit.microbatch.rules import NotExact, NotLinear, Rules, is_close
+from perfkit.microbatch.slicing import Microbatch, rows_of
+from perfkit.microbatch.state import Change, ModuleState, Path
+from perfkit.microbatch.units import is_metric
+from perfkit.microbatch.whole_batch import HeadRun
 from perfkit.pipeline.planning.call_sequence import Call, CallSequence, WeightInfo
 from perfkit.pipeline.probe import Inspection, Probe
-from perfkit.pipeline.runtime.executor import ModelView
-from perfkit.pipeline.runtime.microbatches import Microbatch
-from perfkit.pipeline.runtime.state import Change, Path, State
-from perfkit.pipeline.runtime.units import is_metric
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.trainer.batches import loss_of
 from perfkit.trainer.dry_run import refuse_if_different, tolerance_for, undone
-
-_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5}
-_HALF_TOLERANCE = 2e-2
-_REDUCED_TOLERANCE = {"tf32": 5e-3, "bf16": _HALF_TOLERANCE}  # where float32 kernels round their operands
+from perfkit.trainer.step_hooks import Point
 
 
 @dataclass
@@ -41,16 +47,21 @@ class StepStructure:
     held: dict[Call, tuple[int, frozenset[int]]]
     written_state: set[Path]
     renewed_buffers: list[str]  # that the step both writes and saves for backward
-    writes_parameters: bool
+    written_weights: list[str]  # parameters
+    writing_units: list[str]  # that change their own buffers or attributes
     unit_attributes: list[tuple[str, str, str]]  # that the step writes: the unit, its module, the attribute
-    warnings: list[str] = field(default_factory=list)
+    glue_ms: float = 0.0  # the host's time in one run of the step, without its events
 
 
 @contextmanager
 def dry_run(shared: SharedModel) -> Iterator[None]:
     """Surrounds a run of the step that all ranks make together, on copies of the weights."""
+
+    def log(_: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        real_value(value)  # The stage that logs a weight must hold it.
+
     with ExitStack() as stack:
-        stack.enter_context(undone(shared.trainer, None, writes_weights=False))
+        stack.enter_context(undone(shared.trainer, None, writes_weights=False)).on(Point.MODULE_LOG, log)
         stack.enter_context(shared.weights.lending(copies=True))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if compiler.is_loaded():
@@ -66,22 +77,133 @@ def step_on(shared: SharedModel, batch: Any, rest: tuple[Any, ...]) -> Callable[
     return lambda: shared.module.training_step(copy, *rest)
 
 
+# Where samples meet.
+
+
+def learn_rules(
+    shared: SharedModel, rules: Rules, batch: Any, pieces: list[Microbatch], rest: tuple[Any, ...]
+) -> NotExact | None:
+    """Adds to `rules` on every rank, or returns why micro-batches cannot be exact."""
+    if pieces[0].rows is not None:  # Two are enough, and need far less memory than the batch.
+        pieces = pieces[:2]
+        batch = rows_of(batch, slice(0, pieces[0].samples + pieces[1].samples))
+    learnt, failure = Rules(), None
+    try:
+        _compare_runs(shared, learnt, batch, pieces, rest)
+    except NotExact as error:
+        failure = error
+    except Exception as error:
+        if is_out_of_memory(error) or is_lost_contact(error):
+            raise
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        failure = NotExact(f"the step fails on a part of the batch ({cause})")
+    learnt, failure = shared.group.broadcast((learnt, failure), 0)
+    rules.update(learnt)
+    return failure
+
+
+def _compare_runs(
+    shared: SharedModel, rules: Rules, union: Any, pieces: list[Microbatch], rest: tuple[Any, ...]
+) -> None:
+    model, shares = shared.view(), shares_of(pieces)
+    in_units = {name: module for name, module in model.modules.items() if name not in shared.glue}
+
+    def step(batch: Any) -> Any:
+        return shared.module.training_step(batch, *rest)
+
+    for _ in range(2):  # The first run takes the items of the step's own iterators.
+        with dry_run(shared):
+            batch = fresh_copy(union)
+            head = HeadRun(model, sees_functions=True).run(partial(step, batch), batch)
+    traces, written = list[Trace](), []
+    whole = Share(0, shares[-1].total, shares[-1].total)
+    for part, share in zip((union, *(piece.batch for piece in pieces)), (whole, *shares), strict=True):
+        with dry_run(shared):
+            glue, units = ModuleState(shared.glue, (), False), ModuleState(in_units, None, False)
+            batch, start = fresh_copy(part), model.randomness.of_torch()
+            trace = Trace(model, batch, share, start, head, traces[0] if traces else None, glue.tensor_ids)
+            probe = Probe(model, shared.weights, observer=trace, sees_functions=True)
+            probe.run(partial(step, batch))
+            traces.append(trace)
+            written.append({change.name: change.value for change in units.changes()})
+    Comparison(traces[0], traces[1:], tolerance_of(shared.module, shared.trainer.precision)).teach(rules)
+    for name, value in written[0].items():
+        if not all(_is_same(value, other.get(name)) for other in written[1:]):
+            raise NotExact(f"a layer writes {name} from the samples that it sees")
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return is_close(first, second)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    return type(first) is type(second) and repr(first) == repr(second)
+
+
+# Where it can be cut.
+
+
 def inspect_step(
-    shared: SharedModel, batch: Any, pieces: list[Microbatch], rest: tuple[Any, ...], microbatches: int
-) -> StepStructure:
-    """Returns rank 0's findings on every rank."""
-    model, targets = shared.view(), microbatch_warnings.TargetCounts()
+    shared: SharedModel, division: Division, rest: tuple[Any, ...]
+) -> tuple[StepStructure | None, BaseException | None]:
+    """Returns rank 0's findings on every rank, or why the division must change."""
+    structure, failure = None, None
+    try:
+        structure = _inspect(shared, division, rest)
+    except Exception as error:
+        if division.rules is None or isinstance(error, PerfkitError) or is_out_of_memory(error):
+            raise
+        failure = portable_error(error, shared.group.rank)
+    return shared.group.broadcast((structure, failure), 0)
+
+
+def _inspect(shared: SharedModel, division: Division, rest: tuple[Any, ...]) -> StepStructure:
+    model, glue_ms = shared.view(), 0.0
+
+    def step(batch: Any) -> Any:
+        return shared.module.training_step(batch, *rest)
+
     with dry_run(shared):
-        inspection = Inspection(model, shared.weights)
-        state = State(dict(shared.module.named_modules()), None, restorable=False)
-        loss = loss_of(inspection.run(step_on(shared, pieces[0].batch, rest)))
-        changes = state.changes()
-    _refuse_unless_repeated(shared, loss, step_on(shared, pieces[0].batch, rest))
+        state, batch = (
+            ModuleState(model.modules, None, restorable=False),
+            fresh_copy(division.pieces[0].batch),
+        )
+        if division.rules is None:
+            inspection = Inspection(model, shared.weights)
+            loss_of(inspection.run(lambda: step(batch)))
+            changes = state.changes()
+        else:
+            glue = ModuleState(shared.glue, None, restorable=True)
+            exact = ExactBatch(model, division, step, glue, 1.0)
+            exact.rewind()
+            recorder = exact.recorder(model, 0, batch)
+            inspection = Inspection(model, shared.weights, recorder, division.rules.sees_functions)
+            exact.add(recorder, inspection.run(lambda: step(batch)), inspection.is_differentiable)
+            changes, started = state.changes(), time.perf_counter()
+            try:
+                exact.estimate()
+            except NotLinear:
+                if not division.is_joined:
+                    raise
+            finally:
+                glue.close()
+            glue_ms = (time.perf_counter() - started) * 1e3
     if not inspection.positions[0].call[0]:
         raise PerfkitError(
             f"training_step calls no module of {type(shared.module).__name__} that holds a weight, so "
             "there is nothing to cut. Call modules as `module(x)`, and not as `module.forward(x)`."
         )
+    return _structure(shared, model, inspection, changes, shapes_in(division.batch), glue_ms)
+
+
+def _structure(
+    shared: SharedModel,
+    model: ModelView,
+    inspection: Inspection,
+    changes: list[Change],
+    input_shapes: list[list[int]],
+    glue_ms: float,
+) -> StepStructure:
     weights = {
         weight.name: WeightInfo(weight.spec.shape, weight.nbytes, weight.parameter.requires_grad, False)
         for weight in shared.weights
@@ -92,91 +214,41 @@ def inspect_step(
         name: [model.names[id(tensor)] for tensor in (*unit.parameters(), *unit.buffers())]
         for name, unit in model.units.items()
     }
-    calls = CallSequence(type(shared.module).__name__, inspection.positions, weights, own)
-    norms = tuple(f"{n}." for n, m in model.modules.items() if isinstance(m, NormWithStatistics))
-    metrics = tuple(f"{name}." for name, module in model.modules.items() if is_metric(module))
+    unit_of = {inner: name for name, unit in model.units.items() for inner in unit.modules()}
+    in_units = [change for change in changes if model.modules[change.holder[0]] in unit_of]
+    places = {(*change.holder, change.key)[:2] for change in in_units}
+    filled = [change for change in changes if change.kind == "fill" and change.holder[0] in shared.glue]
+    may_be_saved = inspection.saved_buffers | {change.name for change in filled}
     written = {change.name for change in changes} | inspection.written
-    written = {name for name in written if not name.startswith(norms + metrics)}
-    in_glue = [change for change in changes if change.kind == "fill" and change.holder[0] in shared.glue]
-    may_be_saved = inspection.saved_buffers | {change.name for change in in_glue}
-    structure = StepStructure(
-        shapes_in(batch),
-        calls,
-        {position.call: position.held for position in calls.positions},
-        {(*change.holder, change.key) for change in in_glue},
-        sorted(written & may_be_saved & dict(shared.module.named_buffers()).keys()),
-        any(not weights[name].is_buffer for name in inspection.written),
-        _unit_attributes(model, changes),
+    return StepStructure(
+        input_shapes,
+        CallSequence(type(shared.module).__name__, inspection.positions, weights, own),
+        {position.call: position.held for position in inspection.positions},
+        {(*change.holder, change.key) for change in filled},
+        sorted((written & may_be_saved & dict(shared.module.named_buffers()).keys()) - _statistics(model)),
+        sorted(name for name in inspection.written if not weights[name].is_buffer),
+        sorted({unit_of[model.modules[path]] for path, _ in places}),
+        sorted((unit_of[model.modules[path]], path, name) for path, name in places if name != BUFFERS),
+        glue_ms,
     )
-    if microbatches > 1:
-        structure.warnings += [microbatch_warnings.writes(sorted(written))] if written else []
-        if inspection.normalises_batch is not None:
-            structure.warnings.append(microbatch_warnings.normalised(inspection.normalises_batch))
-    if len(pieces) > 1 and not _is_mean_of_parts(shared, batch, pieces, rest, targets):
-        structure.warnings.append(
-            microbatch_warnings.TOKENS if targets.differ() else microbatch_warnings.COUPLED
-        )
-    return shared.group.broadcast(structure, 0)
 
 
-def _refuse_unless_repeated(shared: SharedModel, first: Tensor | None, step: Callable[[], Any]) -> None:
-    with dry_run(shared):
-        again = loss_of(Probe(shared.view(), shared.weights).run(step))
-    own = [[] if loss is None else [float(loss.detach())] for loss in (first, again)]
+def _statistics(model: ModelView) -> set[str]:
+    """Returns the buffers of norms and metrics, which backward does not read."""
+    return {
+        name
+        for path, module in model.modules.items()
+        if isinstance(module, NormWithStatistics) or is_metric(module)
+        for name, _ in module.named_buffers(path)
+    }
+
+
+def refuse_unless_repeatable(shared: SharedModel, batch: Any, rest: tuple[Any, ...]) -> None:
+    """Raises on all ranks if two dry runs on a micro-batch give different losses."""
+    own = []
+    for _ in range(2):
+        with dry_run(shared):
+            loss = loss_of(Probe(shared.view(), shared.weights).run(step_on(shared, batch, rest)))
+        own.append([] if loss is None else [float(loss.detach())])
     for one, other in shared.group.all_gather_object(own):
         refuse_if_different(one, other, tolerance_for(shared.module))
-
-
-def _unit_attributes(model: ModelView, changes: list[Change]) -> list[tuple[str, str, str]]:
-    unit_of = {inner: name for name, unit in model.units.items() for inner in unit.modules()}
-    places = {(*change.holder, change.key)[:2] for change in changes}
-    return sorted(
-        (unit_of[model.modules[path]], path, attribute)
-        for path, attribute in places
-        if model.modules[path] in unit_of and attribute != BUFFERS
-    )
-
-
-def _is_mean_of_parts(
-    shared: SharedModel,
-    batch: Any,
-    pieces: list[Microbatch],
-    rest: tuple[Any, ...],
-    targets: microbatch_warnings.TargetCounts,
-) -> bool:
-    """With dropout off and batch norm's statistics fixed, the loss should be a function of the batch."""
-    model = shared.view()
-    indices = {id(piece.batch): index for index, piece in enumerate(pieces)}
-
-    def loss_on(part: Any) -> float | None:
-        with dry_run(shared), torch.no_grad():
-            for module in list(model.modules.values())[1:]:
-                module.training = False  # The snapshot puts it back.
-            probe, before = Probe(model, shared.weights), model.randomness.of_all()
-            if (index := indices.get(id(part))) is not None:
-                probe.on_op = targets.watcher(index, pieces[index].samples)
-            try:
-                loss = loss_of(probe.run(step_on(shared, part, rest)))
-            except (ValueError, TypeError, KeyError, AttributeError, AssertionError, PerfkitError):
-                loss = None  # The model does something else when it is not training.
-            value = None if loss is None or model.randomness.of_all() != before else float(loss)
-        return shared.group.broadcast(value, 0)
-
-    dtypes = {weight.spec.dtype for weight in shared.weights if weight.spec.dtype.is_floating_point}
-    tolerance = max((_TOLERANCE.get(dtype, _HALF_TOLERANCE) for dtype in dtypes), default=0.0)
-    if torch.float32 in dtypes:
-        modes = _float32_modes(shared.group.device)
-        tolerance = max(tolerance, *(_REDUCED_TOLERANCE.get(mode, 0.0) for mode in modes))
-    if "mixed" in shared.trainer.precision:
-        tolerance = _HALF_TOLERANCE
-    return microbatch_warnings.is_mean_of_parts(
-        loss_on, batch, pieces, max(tolerance, _TOLERANCE[torch.float32] / 10)
-    )
-
-
-def _float32_modes(device: torch.device) -> list[str]:
-    """How products, convolutions and RNNs compute. cuDNN uses TF32 by default."""
-    backends: Any = torch.backends
-    library = backends.cudnn if device.type == "cuda" else backends.mkldnn
-    products = backends.cuda.matmul if device.type == "cuda" else library.matmul
-    return [kind.fp32_precision for kind in (products, library.conv, library.rnn)]

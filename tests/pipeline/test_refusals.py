@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import perfkit
 import perfkit.lightning
 from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.microbatch.slicing import sliced, split_by
 from perfkit.pipeline import checkpoints
-from perfkit.pipeline.runtime.microbatches import sliced, split_by
 from tests.pipeline.models import Mlp
 from tests.pipeline.support import Launch, assert_close, fit, make, refusal
 

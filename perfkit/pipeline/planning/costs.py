@@ -52,6 +52,7 @@ class PipelineCosts:
     orders: list[list[Action]]
     machine: RankResources
     activation_share: float | None = None  # what ActivationCheckpointing keeps at most; None without it
+    overhead_ms: float = 0.0  # of each stage for each micro-batch: the step's own Python
 
     @property
     def cuts(self) -> list[str]:
@@ -93,7 +94,7 @@ class PipelineCosts:
         forward, backward = [], []
         for stage, stretches in enumerate(self.stretches(split)):
             own = stage % self.ranks, slice(stretches.start, stretches.stop)
-            forward.append(float(self.forward_ms[own] @ scale[own]))
+            forward.append(float(self.forward_ms[own] @ scale[own]) + self.overhead_ms)
             backward.append(
                 float(self.backward_ms[own] @ scale[own] + recompute_ms[stage] * scale[own].mean())
             )
@@ -172,6 +173,14 @@ class PipelineCosts:
             closing_ms = max(closing_ms, summing_ms + sum(trained) * machine.update_ms_per_byte[rank])
         return peaks, recompute_ms, closing_ms
 
+    def score(
+        self, split: Split, factors: ArrayLike | None = None, margin: float = 1.0
+    ) -> tuple[float, float]:
+        """Returns how many bytes too many the split needs, and its step time."""
+        prediction = self.predict(split, factors)
+        over = np.subtract(prediction.peak_bytes, np.multiply(self.capacity_bytes, margin))
+        return float(over.clip(0).sum()), prediction.ms
+
     def best_splits(self, count: int, factors: ArrayLike | None = None, margin: float = 1.0) -> list[Split]:
         """Fastest first, of those whose peaks are within `margin` of each rank's capacity."""
         ranked = self.ranked(factors, margin)
@@ -187,9 +196,7 @@ class PipelineCosts:
         def score(indices: tuple[int, ...]) -> tuple[float, float, Split]:
             if indices not in scores:
                 split = tuple(cuts[index] for index in indices)
-                prediction = self.predict(split, factors)
-                over = np.subtract(prediction.peak_bytes, np.multiply(self.capacity_bytes, margin))
-                scores[indices] = float(over.clip(0).sum()), prediction.ms, split
+                scores[indices] = *self.score(split, factors, margin), split
             return scores[indices]
 
         if math.comb(len(cuts), wanted) <= _MOST_TRIED_IN_FULL:

@@ -46,9 +46,9 @@ def enter(tensor: Tensor) -> Tensor:
 
 
 class Graph:
-    """One micro-batch's. It holds none of the outputs' memory."""
+    """A stage's autograd graph for one micro-batch. It holds none of the outputs' memory."""
 
-    def __init__(self, anchors: Mapping[int, Tensor], outputs: Mapping[int, Tensor]) -> None:
+    def __init__(self, anchors: Mapping[int, Tensor], outputs: Mapping[Any, Tensor]) -> None:
         self._anchors = dict(anchors)
         with torch.enable_grad():
             self._ends = {n: _Leave.apply(output) for n, output in outputs.items() if output.requires_grad}
@@ -56,7 +56,7 @@ class Graph:
         self._groups: list[dict[str, Any]] | None = None
         self._inputs_are_done = False
 
-    def take(self, gradients: Mapping[int, Tensor]) -> None:
+    def take(self, gradients: Mapping[Any, Tensor]) -> None:
         ends = [end for number, end in self._ends.items() if number in gradients]
         for number, end in self._ends.items():
             end.grad_fn.gradient = gradients.get(number)

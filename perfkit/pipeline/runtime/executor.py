@@ -8,7 +8,7 @@ on what an earlier event made. A stage executes its own events and notes their r
     stage 2   replay ─────────────────────────▶ execute ─▶ loss
 
 A replayed event returns the noted Python values, such as that of `.item()`. Of its tensors, those that
-the step still held at the cut come with the journal, and the others are ghosts, with just a shape.
+the step still held at the cut come with the journal, and the others are placeholders, with just a shape.
 So nothing is traced or frozen, and each micro-batch may have its own shapes and take its own path.
 """
 
@@ -18,39 +18,34 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from perfkit._torch.autograd import is_forward_ad_enabled, top_saved_tensor_hooks
-from perfkit._torch.compiler import never_compiled
-from perfkit._torch.dispatch import top_function_mode, without_top_function_mode
+from perfkit._torch.autograd import top_saved_tensor_hooks
 from perfkit._torch.tensors import (
     base_of,
-    disabled_torch_function,
     is_held,
-    make_wrapper,
     no_torch_function,
     version_of,
 )
 from perfkit._torch.transforms import may_be_transformed, running_transforms
-from perfkit.core.rng import HostState, Randomness, TorchState
-from perfkit.core.trees import tensors_among
+from perfkit.core.rng import HostState, TorchState
 from perfkit.distributed.skeleton import CPU, put_together, take_apart
 from perfkit.errors import PerfkitError
+from perfkit.microbatch.events import (
+    EventMode,
+    ModelView,
+    OpCall,
+    PlaceholderTensor,
+    in_custom_function,
+)
+from perfkit.microbatch.recording import Observer
 from perfkit.pipeline.runtime.backward import enter
-from perfkit.pipeline.runtime.captures import with_captures
-from perfkit.pipeline.runtime.remote_parameter import KIND_QUERIES, SHAPE_QUERIES, name_of
-from perfkit.pipeline.runtime.units import intercepted
 
-_QUERIES = SHAPE_QUERIES | KIND_QUERIES
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Call = tuple[str, int]  # a unit's name, and how often it was called before
 
 
@@ -58,68 +53,44 @@ class StageEnded(BaseException):
     """Unwinds the user's step, past its `except Exception`."""
 
 
-class PlaceholderTensor(Tensor):
-    __torch_function__ = disabled_torch_function
-    maker: str
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        ghost = next(
-            tensor for tensor in tensors_among((args, kwargs or {})) if isinstance(tensor, PlaceholderTensor)
-        )
-        raise PerfkitError(
-            f"{func} needs a result of {ghost.maker}, which an earlier stage made and did not hand on. "
-            "Give a split= that keeps the two in one stage."
-        )
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"A result of {self.maker} of shape {list(self.shape)}, from an earlier stage"
-
-
 @dataclass
 class Journal:
+    """What the stages before have done with one micro-batch."""
+
     seed: int
     # An event's name, its result, and the numbers of the tensors that it wrote into, by operand.
     entries: list[tuple[str, Any, dict[int, int]]] = field(default_factory=list)
     # The random state that glue drew from, by the number of entries before it.
     torch_states: dict[int, TorchState] = field(default_factory=dict)
     host_states: dict[int, HostState] = field(default_factory=dict)
+    host_state: HostState | None = None  # at the cut, where each stage goes on from the one before
     numbered: int = 0
     differentiable: Collection[int] = ()  # of the tensors that come with it
     logs: list[Any] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class ModelView:
-    """What a run needs to know of the model, which is the same on every rank."""
+class StageExecutor(EventMode):
+    """Runs the step on one micro-batch: replays the earlier stages' events, and executes this stage's."""
 
-    units: Mapping[str, nn.Module]
-    weights: Mapping[str, Tensor]  # parameters, and the units' buffers
-    names: Mapping[int, str]  # of those, and of modules, by id
-    modules: Mapping[str, nn.Module]
-    device: torch.device
-    randomness: Randomness
-
-
-class StageExecutor(TorchFunctionMode):
     def __init__(
         self,
         model: ModelView,
         journal: Journal,
         arrived: dict[int, Tensor] | None = None,
         ends_at: Callable[[Call], bool] | None = None,
+        observer: Observer | None = None,
+        sees_functions: bool = False,
     ) -> None:
         """The first stage has no `arrived`, and the last no `ends_at`."""
-        super().__init__()
-        self.model, self.journal, self._ends_at = model, journal, ends_at
+        super().__init__(model, sees_functions)
+        self.journal, self._ends_at, self._observer = journal, ends_at, observer
+        self._is_seeded = arrived is None and observer is None  # That one draws as a plain step does.
         self.anchors: dict[int, Tensor] = {}
         self.leaving: dict[int, Tensor] = {}
         self.is_cut = ends_at is not None
         # By call, how many values there were when the step was inspected, and which of them it held.
         self.expected: Mapping[Call, tuple[int, frozenset[int]]] = {}
-        self.on_op: Callable[[str, Args, Kwargs], None] | None = None
         self.is_live = self._has_entered = arrived is None
-        self.in_event = False
         self._arrived = arrived or {}
         self._replayed: dict[int, Tensor] = {}
         self._to_replay, self._done = len(journal.entries), 0
@@ -133,7 +104,7 @@ class StageExecutor(TorchFunctionMode):
         """The step's result, if it ran to its end."""
         self._after_event()
         try:
-            with intercepted(self.model.units, self._on_unit), self:
+            with self.active():
                 result = step()
         except StageEnded:
             return None
@@ -144,41 +115,35 @@ class StageExecutor(TorchFunctionMode):
             self._cut()
         return result
 
-    @never_compiled
-    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.in_event or (name := name_of(func)) in _QUERIES:
-            return func(*args, **kwargs)
-        if func in _BACKWARD_PASSES:
+    def on_call(self, call: OpCall) -> Any:
+        observer = self._observer
+        if call.func in _BACKWARD_PASSES:
             if transforms := running_transforms():
                 raise _outside_a_block(transforms)
             raise PerfkitError(
-                f"training_step calls torch.autograd's {name}, as for a gradient penalty, and a backward "
-                "pass inside the step cannot cross pipeline stages. Use PlacementStrategy or DDP instead."
+                f"training_step calls torch.autograd's {call.name}, as for a gradient penalty, and a "
+                "backward pass inside the step cannot cross pipeline stages. Use PlacementStrategy or DDP "
+                "instead."
             )
-        if self.on_op is not None:
-            self.on_op(name, args, kwargs)
-        operands = tensors_among((args, kwargs))
-        if not any(
-            id(tensor) in self.model.names or self.number_of(tensor) is not None for tensor in operands
-        ):
-            return func(*args, **kwargs)
+        if observer is not None and observer.is_draw(call):
+            return observer.on_input_op(call)
+        if not call.is_unit and not any(map(self._is_tracked, call.operands)):
+            return call.run() if observer is None else observer.on_input_op(call)
         self._check_transforms()
-        return self._event(name, func, args, kwargs, operands)
-
-    def _on_unit(self, name: str, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self.in_event:
-            return call(*args, **kwargs)
-        with without_top_function_mode() if top_function_mode() is self else nullcontext():
-            self._check_transforms()
+        if call.is_unit:
+            name = call.name.removesuffix("()")
             this = name, self._calls[name]
             self._calls[name] += 1
             if self._done >= self._to_replay and self._ends_at is not None and self._ends_at(this):
                 self._before_event()
                 self._cut(this)
                 raise StageEnded
-            operands = tensors_among((args, kwargs))
-            return with_captures(call, lambda func: self._event(f"{name}()", func, args, kwargs, operands))
+        return self._event(call) if observer is None else observer.on_event(call, self._event)
+
+    def _is_tracked(self, tensor: Tensor) -> bool:
+        if self._observer is not None and self._observer.tracks(tensor):
+            return True
+        return id(tensor) in self.model.names or self.number_of(tensor) is not None
 
     def _check_transforms(self) -> None:
         """What a transform wraps can be neither noted nor replayed."""
@@ -200,14 +165,14 @@ class StageExecutor(TorchFunctionMode):
         self._numbers[id(tensor)] = number, weakref.ref(tensor)
         return number
 
-    def _event(self, name: str, func: Any, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+    def _event(self, call: OpCall) -> Any:
         self.in_event = True
         try:
             if self._done < self._to_replay:
-                result = self._replay(name, operands)
+                result = self._replay(call.name, call.operands)
             else:
                 self._before_event()
-                result = self._note(name, func, args, kwargs, operands)
+                result = self._note(call)
             self._done += 1
             self._after_event()
             return result
@@ -216,18 +181,19 @@ class StageExecutor(TorchFunctionMode):
 
     # Executing.
 
-    def execute(self, name: str, func: Any, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
-        return func(*args, **kwargs)
+    def execute(self, call: OpCall) -> Any:
+        return call.run()
 
-    def _note(self, name: str, func: Any, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+    def _note(self, call: OpCall) -> Any:
         if self._ends_at is None:
-            return self.execute(name, func, args, kwargs, operands)
+            return self.execute(call)
+        name, operands = call.name, call.operands
         versions = {
             at: version_of(tensor)
             for at, tensor in enumerate(operands)
             if id(tensor) not in self.model.names and self.number_of(tensor) is None
         }
-        result = self.execute(name, func, args, kwargs, operands)
+        result = self.execute(call)
         written = {}
         for at, version in versions.items():
             if version_of(operands[at]) != version or (name == "data=" and at == 0):
@@ -269,13 +235,26 @@ class StageExecutor(TorchFunctionMode):
         if not self.is_live:
             self._enter()
             self.is_live = True
-            randomness.seed(journal.seed)  # Or stages would draw the same dropout masks.
-            journal.seed = zlib.crc32(journal.seed.to_bytes(4, "little"))
+            self._seed()
+            if self._observer is None:
+                randomness.seed_host(journal.seed)
+            elif journal.host_state is not None:
+                randomness.set_host(journal.host_state)
         elif self._torch_state is not None and self._torch_state != randomness.of_torch():
             journal.torch_states[self._done] = self._torch_state
 
+    def _seed(self) -> None:
+        """Gives this stage and micro-batch dropout masks of their own."""
+        if not self._is_seeded:
+            self._is_seeded = True
+            self.model.randomness.seed_torch(self.journal.seed)
+            self.journal.seed = zlib.crc32(self.journal.seed.to_bytes(4, "little"))
+
     def _after_event(self) -> None:
         randomness, journal = self.model.randomness, self.journal
+        # As early as can be, since `torch.utils.checkpoint` notes the random state before its unit's call.
+        if self._done == self._to_replay and self._done not in journal.torch_states:
+            self._seed()
         if self.is_live:
             if self._ends_at is not None:
                 self._torch_state = randomness.of_torch()
@@ -297,6 +276,8 @@ class StageExecutor(TorchFunctionMode):
     def _cut(self, call: Call | None = None) -> None:
         if self._host_mark is not None and self._host_mark[1] != self.model.randomness.of_host():
             self.journal.host_states[self._host_mark[0]] = self._host_mark[1]
+        if self._observer is not None:
+            self.journal.host_state = self.model.randomness.of_host()
         self.leaving = self.held_values()
         count, held = self.expected.get(call, (None, ()))  # type: ignore[arg-type]
         if count == self.journal.numbered and top_saved_tensor_hooks():
@@ -324,19 +305,16 @@ class StageExecutor(TorchFunctionMode):
             if key in self._written:
                 return self._written[key]
             if key not in self._replayed:
+                shape, dtype, on_host = note[2:]
+                device = CPU if on_host else self.model.device
+                arrived = self._arrived.get(key)
                 self._replayed[key] = (
-                    self._arrived[key] if key in self._arrived else self._ghost(name, *note[2:])
+                    PlaceholderTensor.of(name, shape, dtype, device) if arrived is None else arrived
                 )
                 self._number(self._replayed[key], key)
             return self._replayed[key]
 
         return original(noted) if isinstance(noted, tuple) else put_together(noted, original)
-
-    def _ghost(self, maker: str, shape: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> Tensor:
-        device = CPU if on_host else self.model.device
-        ghost = make_wrapper(PlaceholderTensor, shape, dtype=dtype, device=device)
-        ghost.maker = maker
-        return ghost
 
     def _enter(self) -> None:
         if self._has_entered:
@@ -373,8 +351,3 @@ def uncopyable(name: str, error: Exception) -> PerfkitError:
         f"{name} returns something that cannot be copied to the next stage ({error}). Return tensors, "
         "numbers and containers of them."
     )
-
-
-def in_custom_function() -> bool:
-    """Only an autograd Function's forward switches forward-mode gradients off."""
-    return not is_forward_ad_enabled()

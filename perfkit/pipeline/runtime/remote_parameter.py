@@ -13,13 +13,8 @@ from torch import Tensor, nn
 from perfkit._torch.tensors import BOOKKEEPING, HOOK_TABLES, no_torch_function
 from perfkit.core.trees import tensors_among
 from perfkit.errors import PerfkitError
+from perfkit.microbatch.events import KIND_QUERIES, SHAPE_QUERIES, name_of
 
-# They read no value, so any rank can answer them.
-SHAPE_QUERIES = frozenset({"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"})
-KIND_QUERIES = frozenset(
-    {"dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_quantized"}
-    | {"is_floating_point", "is_complex", "element_size", "get_device"}
-)
 _BOOKKEEPING = frozenset(
     {"requires_grad", "requires_grad=", "requires_grad_", "grad", "grad=", "grad_fn", "is_leaf"}
     | {"nbytes", "itemsize", "untyped_storage", "is_contiguous", "stride", "names"}
@@ -46,16 +41,6 @@ class Absence:
     name: str
     shape: torch.Size
     keeper: Keeper | None
-
-
-def name_of(func: Callable[..., Any]) -> str:
-    """Of an op or an attribute. Setting an attribute ends in "="."""
-    name = getattr(func, "__name__", "a function")
-    if name in ("__get__", "__set__"):
-        owner = func.__self__  # type: ignore[attr-defined]
-        attribute = getattr(owner, "__name__", None) or owner.fget.__name__
-        return attribute if name == "__get__" else f"{attribute}="
-    return name
 
 
 class RemoteParameter(nn.Parameter):

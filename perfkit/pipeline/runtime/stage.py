@@ -26,8 +26,10 @@ _KINDS = {"F": FORWARD, "B": BACKWARD, "I": INPUTS, "W": WEIGHTS}
 
 
 class StageMessage(NamedTuple):
+    """What a stage sends its neighbour: a journal and activations, or gradients."""
+
     note: Any
-    tensors: dict[int, Tensor]
+    tensors: dict[Any, Tensor]
 
 
 class Work(Protocol):
@@ -157,7 +159,7 @@ class Stages:
     """This rank's stages, under one of torch's schedules. Stage s runs on rank s % ranks."""
 
     def __init__(self, schedule: str, count: int, microbatches: int, group: Group) -> None:
-        self._group, self.count = group, count
+        self._group, self.count, self.name = group, count, schedule
         # Where a schedule cannot take so few micro-batches, or that number, it gets some empty ones.
         slots, is_single = microbatches, count == group.size and schedule in ("gpipe", "1f1b")
         kind: type

@@ -17,8 +17,8 @@ from perfkit._torch.tensors import no_dispatch, no_torch_function
 from perfkit.core.weights import move_optimizer_state
 from perfkit.distributed.group import Group
 from perfkit.distributed.skeleton import CPU, Spec
+from perfkit.microbatch.state import is_data
 from perfkit.pipeline.runtime.remote_parameter import Absence, RemoteParameter
-from perfkit.pipeline.runtime.state import is_data
 
 Ranks = tuple[int, ...]
 

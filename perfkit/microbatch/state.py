@@ -1,11 +1,13 @@
-"""What a step writes into the glue modules: counters, lists, buffers and metrics.
+"""What a step writes into its modules: counters, lists, buffers, metrics, generators and iterators.
 
-Only the last stage runs the step to its end, so after each batch its changes go to every rank.
+It is a diff, so that one run's writes can be undone, and another's sent to other ranks. `core/snapshot.py`
+reaches further, but is too slow for every micro-batch.
 """
 
 from __future__ import annotations
 
 import operator
+import random
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from itertools import takewhile
@@ -17,7 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from perfkit._torch.modules import BUFFERS, buffers_of
-from perfkit._torch.tensors import version_of
+from perfkit._torch.tensors import lazy_clone, version_of
+from perfkit.core.rewinding import Rewindable, is_opaque_iterator, is_same_state
+from perfkit.core.snapshot import generator_access
+from perfkit.core.storages import can_copy_on_write
 from perfkit.distributed.skeleton import is_dense
 
 Path = tuple[Any, ...]
@@ -28,9 +33,11 @@ _GONE = "gone"
 
 
 class Change(NamedTuple):
+    """One entry of a module, or of a container in it, that the step has written."""
+
     holder: Path
     key: Any
-    kind: str  # "set", "fill", "extend" or "gone"
+    kind: str  # "set", "fill", "extend", "reseed" or "gone"
     value: Any = None
     kept: int = 0  # how much of a list stays
 
@@ -45,20 +52,32 @@ class _Holder(NamedTuple):
     contents: dict[Any, Any]  # of the values that can change in place
 
 
-class State:
-    """As it is when this is made. Tensors in `written` are compared by value, since `.data` hides a write."""
+class ModuleState:
+    """The modules as they are when this is made. Close one that is `restorable`."""
 
     def __init__(
         self, modules: Mapping[str, nn.Module], written: Collection[Path] | None, restorable: bool
     ) -> None:
-        """With `written=None`, all tensors are."""
+        """Tensors in `written`, or all with None, are compared by value, since `.data` hides a write."""
         self._holders: dict[Path, _Holder] = {}
         self._written, self._restorable = written, restorable
         self._seen: set[int] = set()
+        self.tensor_ids: set[int] = set()
+        self._iterators: list[tuple[dict[Any, Any], Any, Rewindable]] = []
+        self._generators = [generator_access(each) for each in (torch.default_generator, random, np.random)]
         for name, module in modules.items():
             # A library's private attributes are caches, and flags for what it has set up in this process.
             is_foreign = type(module).__module__.startswith(("transformers.", "torch."))
             self._note((name,), buffers_of(module) if is_foreign else vars(module))
+        self._mark_iterators()
+
+    @property
+    def has_iterators(self) -> bool:
+        return bool(self._iterators)
+
+    def _mark_iterators(self) -> None:
+        for *_, iterator in self._iterators:
+            iterator.mark(self._generators, [holder.entries for holder in self._holders.values()])  # type: ignore[arg-type]
 
     def _note(self, path: Path, entries: dict[Any, Any]) -> None:
         if id(entries) in self._seen or len(path) > _MOST_DEPTH or len(entries) > _MOST_KEYS:
@@ -73,21 +92,51 @@ class State:
             elif isinstance(value, dict):
                 self._note((*path, key), value)
             elif is_dense(value) and not isinstance(value, nn.Parameter) and not value.is_inference():
+                self.tensor_ids.add(id(value))
                 is_compared = self._written is None or (*path, key) in self._written
-                is_copied = is_compared or (self._restorable and value.nbytes <= _SMALL_BYTES)
-                holder.contents[key] = (
-                    version_of(value),
-                    value.detach().clone() if is_copied else None,
-                    is_compared,
-                )
+                copy = _copy_of(value) if is_compared or self._restorable else None
+                holder.contents[key] = version_of(value), copy, is_compared
+            elif access := generator_access(value):
+                self._generators.append(access)
+                holder.contents[key] = access[0]()
+            elif is_opaque_iterator(value):
+                if self._restorable:
+                    iterator = value if isinstance(value, Rewindable) else Rewindable(value)
+                    entries[key] = holder.before[key] = iterator
+                    self._iterators.append((entries, key, iterator))
             elif isinstance(value, np.ndarray):
-                if value.nbytes <= _SMALL_BYTES:
+                if value.nbytes <= _SMALL_BYTES and value.flags.writeable:
                     holder.contents[key] = value.copy()
             elif _is_users_object(value):
                 self._note((*path, key), vars(value))
 
-    def changes(self) -> list[Change]:
+    def _all_changes(self) -> list[Change]:
         return [change for path, holder in self._holders.items() for change in _changes_in(path, holder)]
+
+    def written_values(self) -> list[Any]:
+        return [change.value for change in self._all_changes()]
+
+    def changes(self) -> list[Change]:
+        """Returns copies of those that are plain data, and so can go to another rank."""
+        return [
+            change._replace(value=_copy_of(change.value, lazily=False)) if change.kind == "fill" else change
+            for change in self._all_changes()
+            if is_data(change.value)
+        ]
+
+    def rewind(self, *, iterators: bool = True) -> None:
+        """Undoes all changes. Iterators will give the same items again."""
+        self.restore(self._all_changes())
+        for *_, iterator in self._iterators:
+            iterator.rewind() if iterators else iterator.keep()
+        self._mark_iterators()
+
+    def close(self) -> None:
+        for entries, key, iterator in self._iterators:
+            iterator.keep()
+            if entries.get(key) is iterator and iterator.is_idle:
+                entries[key] = iterator.source
+        self._iterators = []
 
     def restore(self, changes: list[Change]) -> None:
         for change in changes:
@@ -98,11 +147,15 @@ class State:
             value = entries[change.key] = before[change.key]
             if isinstance(value, Tensor) and change.key in contents:
                 _, copy, is_compared = contents[change.key]
-                if copy is not None and not torch.equal(value, copy):
-                    value.detach().copy_(copy)
+                if copy is not None:
+                    value.data.copy_(copy) if value.shape == copy.shape else setattr(
+                        value, "data", copy.clone()
+                    )
                 contents[change.key] = version_of(value), copy, is_compared
             elif isinstance(value, np.ndarray) and change.key in contents:
                 value[...] = contents[change.key]
+            elif access := generator_access(value):
+                access[1](contents[change.key])
             elif change.key in contents:
                 _refill(value, contents[change.key])
 
@@ -115,6 +168,9 @@ class State:
             key, old = change.key, before.get(change.key)
             if change.kind == _GONE:
                 entries.pop(key, None)
+            elif change.kind == "reseed":
+                if access := generator_access(entries.get(key)):
+                    access[1](change.value)
             elif change.kind == "extend" and key in contents:
                 entries[key] = old
                 _refill(old, contents[key][: change.kept] + change.value)
@@ -138,17 +194,29 @@ def _changes_in(path: Path, holder: _Holder) -> Iterator[Change]:
         if isinstance(value, list | deque | set) and key in contents and type(value) is type(before[key]):
             kept = sum(takewhile(bool, map(operator.is_, contents[key], value)))
             kept = 0 if isinstance(value, set) and kept < len(value) else kept
-            if not kept == len(value) == len(contents[key]) and is_data(added := list(value)[kept:]):
-                yield Change(path, key, "extend", added, kept)
+            if not (is_same and kept == len(value) == len(contents[key])):
+                yield Change(path, key, "extend", list(value)[kept:], kept)
         elif not is_same:
-            if is_data(value):
-                yield Change(path, key, "set", value)
+            yield Change(path, key, "set", value)
+        elif access := generator_access(value):
+            if not is_same_state(state := access[0](), contents[key]):
+                yield Change(path, key, "reseed", state)
         elif isinstance(value, Tensor):
             version, copy, is_compared = contents[key]
             if version_of(value) != version or (is_compared and not _same(value, copy)):
-                yield Change(path, key, "fill", value.detach().clone())
+                yield Change(path, key, "fill", value)
         elif value.tobytes() != contents[key].tobytes():
-            yield Change(path, key, "fill", value.copy())
+            yield Change(path, key, "fill", value)
+
+
+def _copy_of(value: Any, lazily: bool = True) -> Any:
+    """A large constant, such as a causal mask, is not worth copying for every batch."""
+    if not isinstance(value, Tensor):
+        return value.copy()
+    is_lazy = (
+        lazily and value.is_cpu and value.nbytes > _SMALL_BYTES and can_copy_on_write(value.untyped_storage())
+    )
+    return lazy_clone(value.detach()) if is_lazy else value.detach().clone()
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -23,7 +23,13 @@ _REMEDY = (
 )
 
 
+class CannotSlice(Exception):
+    """A batch has no evident row for each sample. The message names the remedy."""
+
+
 class Microbatch(NamedTuple):
+    """A part of a batch."""
+
     batch: Any
     samples: int
     rows: range | None = None  # in the batch, where it was sliced
@@ -33,7 +39,7 @@ def sliced(batch: Any, samples: int | None, count: int) -> list[Microbatch]:
     """As `torch.tensor_split` would. A batch with fewer samples than `count` gives fewer micro-batches."""
     if not samples:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(batch)[:8]) or "no tensors"
-        raise PerfkitError(
+        raise CannotSlice(
             f"The batch ({type(batch).__name__} with {shapes}) cannot plainly be sliced into micro-batches: "
             f"its parts do not all begin with the loader's batch size. {_REMEDY}"
         )
@@ -64,7 +70,7 @@ def rows_of(data: Any, rows: slice | list[int]) -> Any:
         for field in dataclasses.fields(data):
             object.__setattr__(twin, field.name, rows_of(getattr(data, field.name), rows))
         return twin
-    raise PerfkitError(
+    raise CannotSlice(
         f"The batch holds a {type(data).__name__}, which cannot plainly be sliced into micro-batches. "
         f"{_REMEDY}"
     )

@@ -21,8 +21,18 @@ def is_metric(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("torchmetrics.") for kind in type(module).__mro__)
 
 
-def find_units(model: nn.Module, named: Collection[nn.Module], stages: int) -> dict[str, nn.Module]:
-    """Blocks, and the layers beside them. Each module in `named` is a unit, or is made of units."""
+def _is_loss(module: nn.Module) -> bool:
+    """Whether it is one of torch's losses, which may hold class weights."""
+    return type(module).__module__ == "torch.nn.modules.loss" and next(module.parameters(), None) is None
+
+
+def find_units(
+    model: nn.Module, named: Collection[nn.Module], stages: int, opened: Collection[nn.Module] = ()
+) -> dict[str, nn.Module]:
+    """Returns the blocks, and the layers beside them.
+
+    Each module in `named` is or holds units, and none in `opened` is one.
+    """
 
     @functools.cache
     def has_tensors(module: nn.Module) -> bool:
@@ -48,7 +58,7 @@ def find_units(model: nn.Module, named: Collection[nn.Module], stages: int) -> d
         return sum(parameter.numel() for parameter in module.parameters())
 
     def is_opened(module: nn.Module, parent: nn.Module) -> bool:
-        if isinstance(module, _LISTS) or is_metric(module):
+        if isinstance(module, _LISTS) or is_metric(module) or module in opened or _is_loss(module):
             return True
         if any(inner is not module and inner in named for inner in module.modules()):
             return True

@@ -1,0 +1,122 @@
+"""Checks that each micro-batch gave an event its share of the arguments that the whole batch gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from numbers import Number
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from perfkit.core.trees import tensors_in
+from perfkit.microbatch.events import OpCall
+from perfkit.microbatch.rules import is_close
+
+Inputs = dict[Hashable, Any]  # tensors and Python values, by their place among the arguments
+_MADE_BY_AN_EVENT = object()
+
+
+class Share(NamedTuple):
+    """A micro-batch's samples, counted within the whole batch."""
+
+    start: int
+    stop: int
+    total: int
+
+    def whole_size(self, size: int) -> int:
+        return size * self.total // (self.stop - self.start)
+
+    def offset(self, whole_size: int) -> int:
+        return whole_size * self.start // self.total
+
+
+def inputs_of(call: OpCall, is_input: Callable[[Tensor], bool]) -> Inputs:
+    def walk(place: tuple[Any, ...], item: Any) -> Iterator[tuple[Hashable, Any]]:
+        if isinstance(item, Tensor):
+            yield place, item if is_input(item) else _MADE_BY_AN_EVENT
+        elif isinstance(item, dict):
+            for name, part in item.items():
+                yield from walk((*place, name), part)
+        elif isinstance(item, list | tuple):
+            if item and isinstance(item[0], Number | str) and isinstance(item[-1], Number | str):
+                yield place, [part for part in item if not isinstance(part, Tensor)]
+                item = [part for part in item if isinstance(part, Tensor)]
+            for at, part in enumerate(item):
+                yield from walk((*place, at), part)
+        elif isinstance(item, slice):
+            yield from walk(place, {"start": item.start, "stop": item.stop, "step": item.step})
+        elif isinstance(item, Number | str):
+            yield place, item
+        elif hasattr(item, "__array_interface__"):
+            yield place, item.tolist()
+        elif item is not None:  # such as a batch of graphs
+            yield from walk(place, tensors_in(item))
+
+    return dict(walk((), dict(enumerate(call.args)) | call.kwargs))
+
+
+def differing_dim(part: Sequence[int], whole: Sequence[int]) -> int | None:
+    """Returns the only dimension in which two shapes differ, or None."""
+    dims = [dim for dim, (a, b) in enumerate(zip(part, whole, strict=False)) if a != b]
+    return dims[0] if len(dims) == 1 and len(part) == len(whole) else None
+
+
+class InputChecker:
+    """Compares inputs for one run on the whole batch. A mask that every block gets is compared once."""
+
+    def __init__(self, shares: Sequence[Share]) -> None:
+        self._shares = shares
+        self._is_complete = shares[-1].stop == shares[-1].total
+        self._known: dict[tuple[int, ...], tuple[str, Any]] = {}
+
+    def compare(
+        self, whole: Inputs, parts: Sequence[Inputs], is_unit: bool, sized: Collection[Hashable] = ()
+    ) -> dict[Hashable, str]:
+        """Returns, for each place, "same", "rows" (the parts join to the whole) or "different"."""
+        verdicts = {}
+        for place in whole.keys() | {place for part in parts for place in part}:
+            expected, found = whole.get(place), [part.get(place) for part in parts]
+            if place in sized or all(item is expected for item in found):
+                continue
+            if isinstance(expected, Tensor):
+                # A model may leave out a mask that hides nothing.
+                is_given = all(isinstance(item, Tensor) or (is_unit and item is None) for item in found)
+                verdicts[place] = self._of_tensors(expected, found) if is_given else "different"
+            elif any(isinstance(item, Tensor) for item in found):
+                verdicts[place] = "different"
+            elif all(item == expected for item in found):
+                verdicts[place] = "same"
+            elif is_unit and all(isinstance(item, list) for item in (expected, *found)):
+                joined = [entry for item in found for entry in item]  # type: ignore[union-attr]
+                is_start = joined == (expected if self._is_complete else expected[: len(joined)])  # type: ignore[index]
+                verdicts[place] = "rows" if is_start else "different"
+            else:
+                verdicts[place] = "different"
+        return verdicts
+
+    def _of_tensors(self, whole: Tensor, parts: list[Any]) -> str:
+        identity = id(whole), *map(id, parts)
+        if identity not in self._known:  # It holds them, so that no id is used twice.
+            self._known[identity] = self._compare_tensors(whole, parts), (whole, parts)
+        return self._known[identity][0]
+
+    def _compare_tensors(self, whole: Tensor, parts: list[Tensor | None]) -> str:
+        given = [part for part in parts if part is not None]
+        if given and all(part.shape == whole.shape for part in given):
+            if all(part is whole or is_close(part, whole) for part in given):
+                return "same"
+            return "different"
+        dims = {differing_dim(part.shape, whole.shape) for part in given if part.shape != whole.shape}
+        if not given:
+            return "rows"
+        if len(dims) != 1 or (dim := dims.pop()) is None:
+            return "different"
+        size, offset = whole.size(dim), 0
+        for part, share in zip(parts, self._shares, strict=True):
+            length = size * (share.stop - share.start) // share.total if part is None else part.size(dim)
+            if offset + length > size:
+                return "different"
+            if part is not None and not is_close(part, whole.narrow(dim, offset, length)):
+                return "different"
+            offset += length
+        return "rows" if offset == size or not self._is_complete else "different"

@@ -1,0 +1,177 @@
+"""Decides how each batch is divided, so that the pipeline learns what one process would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning_utilities.core.rank_zero import rank_zero_info
+
+from perfkit.core.oom import is_out_of_memory
+from perfkit.core.warn import WarnOnce
+from perfkit.distributed.process_groups import is_lost_contact
+from perfkit.errors import PerfkitError
+from perfkit.microbatch.analysis import SamplesMeetInUnit
+from perfkit.microbatch.exact_batch import Division
+from perfkit.microbatch.rules import NotExact, NotLinear, Rules
+from perfkit.microbatch.slicing import CannotSlice, Microbatch, sliced, split_by
+from perfkit.pipeline import survey
+from perfkit.pipeline.request import PipelineRequest
+from perfkit.pipeline.shared_model import SharedModel
+from perfkit.pipeline.survey import StepStructure
+from perfkit.trainer.batches import evident_batch_size
+
+_MOST_ANALYSES = 16  # in one fit, besides those for a new model state
+_MOST_RETRIES = 8  # of one batch
+_PATIENCE = 3  # batches in a row that had to run whole, before all do
+_LAST_UNITS = 2  # A loss with weights of its own is a unit among the last few.
+
+
+class Exactness:
+    """Knows where the step's samples meet, and what to do when a batch shows otherwise. All ranks agree."""
+
+    def __init__(self, model: SharedModel, request: PipelineRequest) -> None:
+        self._model, self._request, self._warn = model, request, WarnOnce()
+        self.count = 1
+        self.is_joined = False
+        self.reason: str | None = None  # why micro-batches cannot be exact
+        self._rules = Rules()
+        self._model_state = self._model_state_key()
+        self._analyses = self._whole_in_a_row = self._retries = 0
+
+    @property
+    def is_named(self) -> bool:
+        return self._request.microbatches is not None
+
+    def _model_state_key(self) -> tuple[bool, ...]:
+        return tuple(module.training for module in self._model.module.modules())
+
+    def pieces_of(self, batch: Any, count: int) -> list[Microbatch]:
+        trainer, splitter = self._model.trainer, self._request.split_batch
+        if splitter is not None:
+            sampler = getattr(trainer.train_dataloader, "batch_sampler", None)
+            return split_by(splitter, batch, count, getattr(sampler, "batch_size", None))
+        if count > 1:
+            try:
+                return sliced(batch, evident_batch_size(batch, trainer), count)
+            except CannotSlice as error:
+                self._say(f"{error} It trains as one micro-batch, so the ranks take turns.", "slicing")
+        return [Microbatch(batch, 1)]
+
+    def divide(self, batch: Any, count: int | None = None) -> Division:
+        if self.reason is not None and not self.is_named:
+            return Division(batch, [Microbatch(batch, 1)])
+        pieces = self.pieces_of(batch, count or self.count)
+        is_exact = self.reason is None and len(pieces) > 1
+        return Division(batch, pieces, self._rules if is_exact else None, self.is_joined and is_exact)
+
+    # Planning.
+
+    def analyse(self, batch: Any, rest: tuple[Any, ...], *, may_open_units: bool = False) -> None:
+        """Learns where samples meet, from dry runs on this batch."""
+        pieces, opened = self.pieces_of(batch, self.count), 0
+        if len(pieces) == 1:
+            return
+        while failure := survey.learn_rules(self._model, self._rules, batch, pieces, rest):
+            unit = failure.key[0][0].removesuffix("()") if isinstance(failure, SamplesMeetInUnit) else None  # type: ignore[index]
+            is_last = isinstance(failure, SamplesMeetInUnit) and failure.units_after < _LAST_UNITS
+            if not opened:
+                self.reason = failure.reason
+            if not (may_open_units and is_last and opened < _LAST_UNITS and self._model.open_unit(unit)):
+                if opened:
+                    self._model.close_units()
+                return self._explain()
+            opened, self._rules = opened + 1, Rules()
+        self.reason = None
+
+    def inspect(self, batch: Any, rest: tuple[Any, ...], count: int) -> StepStructure:
+        """Returns the step's structure, from a dry run of its first micro-batch."""
+        for _ in range(_MOST_RETRIES):
+            division = self.divide(batch, count)
+            structure, failure = survey.inspect_step(self._model, division, rest)
+            if failure is None and structure is not None:
+                return structure
+            if not self._adapt(failure):
+                self.reason = _reason_of(failure)
+                self._explain()
+        raise AssertionError("The step's structure did not settle.")
+
+    # Training.
+
+    def begin(self, batch: Any, rest: tuple[Any, ...]) -> Division:
+        """Returns how to try a batch first."""
+        self._retries, self._is_analysed = 0, False
+        # Switching a layer to training mode may switch on its batch statistics.
+        if (key := self._model_state_key()) != self._model_state:
+            self._model_state, self._is_analysed = key, True
+            self.analyse(batch, rest)
+        return self.divide(batch)
+
+    def succeeded(self, division: Division) -> None:
+        if division.rules is not None:
+            self._whole_in_a_row = 0
+
+    def after(
+        self, failure: BaseException, division: Division, rest: tuple[Any, ...], saw_new_events: bool
+    ) -> Division | None:
+        """Returns how to run a batch again, or None if the failure is not the micro-batches' fault."""
+        if division.rules is None or _is_fatal(failure):
+            return None
+        batch, self._retries = division.batch, self._retries + 1
+        is_news = isinstance(failure, NotExact) or (isinstance(failure, NotLinear) and saw_new_events)
+        if is_news and not self._is_analysed and self._analyses < _MOST_ANALYSES:
+            self._analyses, self._is_analysed = self._analyses + 1, True
+            self.analyse(batch, rest)
+            return self.divide(batch)
+        if self._retries < _MOST_RETRIES and self._adapt(failure):
+            return self.divide(batch)
+        self._whole_in_a_row += 1
+        if self._whole_in_a_row >= _PATIENCE:
+            self.reason = _reason_of(failure)
+            self._explain()
+        return Division(batch, [Microbatch(batch, 1)])
+
+    def _adapt(self, failure: BaseException | None) -> bool:
+        """Moves the event to blame into the tail, or joins the tail. False if neither can help."""
+        if isinstance(failure, NotExact) and failure.key is not None:
+            if not self._rules.needs_head:
+                self._rules.needs_head = True
+                return True
+            if not failure.key[0][0].endswith("()"):
+                return self._rules.bar(failure.key)
+        was_joined = self.is_joined
+        self.is_joined |= isinstance(failure, NotLinear)
+        return self.is_joined and not was_joined
+
+    def _explain(self) -> None:
+        ranks, count = self._model.group.size, max(self.count, 2)
+        effect = "would see one micro-batch at a time, as with accumulate_grad_batches"
+        if self.is_named:
+            self._say(
+                f"microbatches={self.count} does not learn what one process would, because {self.reason}. "
+                'The step sees one micro-batch at a time, as with accumulate_grad_batches. Give "auto" for '
+                "the whole batch's result.",
+                self.reason,
+            )
+        elif ranks > 1:
+            gain = count * ranks / (count + ranks - 1)
+            self._say(
+                f"PipelineStrategy runs each batch as one micro-batch, because {self.reason}. "
+                f"microbatches={count} could be up to {gain:.1f}× as fast, but the step {effect}.",
+                self.reason,
+            )
+
+    def _say(self, message: str, topic: str | None) -> None:
+        if self._model.trainer.is_global_zero:
+            say: Callable[[str], None] | None = None if self.is_named else rank_zero_info
+            self._warn(message, topic, say)
+
+
+def _is_fatal(failure: BaseException) -> bool:
+    return isinstance(failure, PerfkitError) or is_out_of_memory(failure) or is_lost_contact(failure)
+
+
+def _reason_of(failure: BaseException | None) -> str:
+    if isinstance(failure, NotExact):
+        return failure.reason
+    return f"the step fails on a part of the batch ({type(failure).__name__}: {str(failure)[:200]})"
