@@ -14,8 +14,8 @@ from pathlib import Path
 
 from perfkit.formats.kernel import Kernel
 from perfkit.layer_parallel.command.sources import network_of
+from perfkit.layer_parallel.planning.hardware import Machine
 from perfkit.layer_parallel.planning.layers import Input, Network, SplittableLayer
-from perfkit.layer_parallel.planning.machine import Machine
 from perfkit.layer_parallel.planning.planner import plan_parallel
 from perfkit.layer_parallel.planning.profile import DEEPPOOL_BANDWIDTH, DEEPPOOL_LATENCY_MS, Profile
 from perfkit.report.tables import Table, print_tables

@@ -27,10 +27,6 @@ _SavedTensor = private("torch._C._autograd:SavedTensor")
 _CHECKPOINT = "torch.utils.checkpoint"
 
 
-def set_node_number(node: Any, number: int) -> None:
-    node._set_sequence_nr(number)
-
-
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 

@@ -44,6 +44,14 @@ def world_timeout() -> timedelta:
     return world._get_backend(world._device_types[0]).options._timeout
 
 
+def loopback_group(store: dist.Store, size: int, rank: int) -> Any:
+    """A gloo group on this machine alone, which needs no `init_process_group`."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    return gloo(store, rank, size, options)
+
+
 def begin_all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: Any) -> Tensor:
     """The functional collective, without the lazy wrapper that would cost more than a small message."""
     return torch.ops._c10d_functional.all_to_all_single(outgoing, received, sent, group.group_name)

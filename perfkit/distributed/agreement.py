@@ -6,7 +6,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
@@ -18,7 +18,7 @@ _POLL_S = 0.002
 
 
 class FailedOnAllRanks(PerfkitError):
-    """Every rank raises this at the same point. Its `__cause__` is the first rank's error."""
+    """A failure that every rank raises at the same point. Its `__cause__` is the lowest rank's error."""
 
 
 def run_on_all_ranks(group: Group, action: Callable[[], Result]) -> list[Result]:
@@ -27,11 +27,16 @@ def run_on_all_ranks(group: Group, action: Callable[[], Result]) -> list[Result]
     try:
         result = action()
     except Exception as raised:
-        error = portable_error(raised, group.rank)
+        error = portable_error(raised, group.global_rank(group.rank))
     results, errors = zip(*group.all_gather_object((result, error)), strict=True)
-    if first := next((error for error in errors if error is not None), None):
+    if (first := next((error for error in errors if error is not None), None)) is not None:
         raise FailedOnAllRanks(f"{type(first).__name__}: {first}") from first
     return list(results)
+
+
+def run_on_rank_0(group: Group, action: Callable[[], Result]) -> Result:
+    """Returns the result of the group's first rank on all, or raises on all if it fails."""
+    return cast(Result, run_on_all_ranks(group, lambda: action() if group.rank == 0 else None)[0])
 
 
 def portable_error(error: BaseException, rank: int) -> BaseException:

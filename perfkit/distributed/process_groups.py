@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from perfkit._torch.distributed import abort_group
+from perfkit._torch.distributed import abort_group, registered_groups
 from perfkit.errors import PerfkitError
 
 _UNUSED_TAG = 2**31 - 1
@@ -43,14 +43,16 @@ def disconnect(group: Any) -> None:
 
 
 def end_groups(groups: Sequence[Any], after_failure: bool) -> None:
-    """`groups` are in the order of their creation, and may include those that this rank is no member of.
+    """Ends those of `groups` that this rank is still a member of. They are in the order of their creation.
 
-    Ending an NCCL group is collective, so all ranks go in one order. It also waits for pending messages,
-    which a failure may have left unmatched, so then the group is aborted.
+    Ending an NCCL group is collective, so all ranks go in one order. Ending any group waits for pending
+    messages, which a failure may have left unmatched, so then it is aborted or disconnected.
     """
-    for group in reversed(groups):
-        if isinstance(group, dist.ProcessGroup) and dist.is_initialized():
-            if after_failure and dist.get_backend(group) != "gloo":
-                abort_group(group)
-            else:
-                dist.destroy_process_group(group)
+    alive = registered_groups()
+    for group in (group for group in reversed(groups) if group in alive):
+        if after_failure and dist.get_backend(group) != "gloo":
+            abort_group(group)
+            continue
+        if after_failure:
+            disconnect(group)
+        dist.destroy_process_group(group)

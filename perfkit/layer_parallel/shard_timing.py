@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.core.rng import RandomState
 from perfkit.formats.kernel import Kernel
 from perfkit.formats.time_cache import TimeCache
+from perfkit.layer_parallel.planning.hardware import Shard, Time
 from perfkit.layer_parallel.planning.layers import TracedOp
-from perfkit.layer_parallel.planning.times import Shard, Time
 from perfkit.measure.timing import median_ms, time_calls
 
 _SAVE_EVERY_S = 5.0  # so that an interrupted run loses little
@@ -87,7 +88,9 @@ def time_kernel(kernel: Kernel, device: torch.device) -> float:
             warm_up_ms = time_calls(step, [device]).ms
             runs = 5 if warm_up_ms < _QUICK_MS else 3 if warm_up_ms < _SLOW_MS else 1
             return median_ms(step, [device], warmup=0, runs=runs)
-        except torch.OutOfMemoryError:
+        except OOM_TYPES as error:
+            if not is_out_of_memory(error):
+                raise
             return math.inf
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,36 +14,38 @@ from torch import Tensor
 from torch.distributed.constants import default_pg_timeout
 from torch.optim import Optimizer
 
-from perfkit._torch.distributed import sync_module_states, verify_parameter_shapes
+from perfkit._torch.distributed import sync_module_states, verify_parameter_shapes, world_timeout
 from perfkit._torch.features import require
+from perfkit.core.modules import has_lazy_layers, is_compiled
 from perfkit.core.trees import shapes_in
-from perfkit.distributed.groups import end_groups_after_failure, everyone
-from perfkit.errors import PerfkitError, PerfkitWarning
-from perfkit.formats.files import parse_json
+from perfkit.core.warn import warn
+from perfkit.distributed.group import Group
+from perfkit.distributed.skeleton import CPU
+from perfkit.errors import PerfkitError
 from perfkit.formats.names import lineage
-from perfkit.formats.parallel_plan import ParallelPlan, PlannedLayer
-from perfkit.layer_parallel.plan_log import log_plan
-from perfkit.layer_parallel.request import PlanSource, check_trainable, read_request
+from perfkit.formats.parallel_plan import SPLITS, By, ParallelPlan, PlannedLayer
+from perfkit.layer_parallel.plan_log import log_plan, predicted_metrics
 from perfkit.layer_parallel.runtime.choices import Choices
 from perfkit.layer_parallel.runtime.gradients import BUCKET_BYTES
-from perfkit.layer_parallel.runtime.rank_sync import from_everyone
 from perfkit.layer_parallel.runtime.split_model import SplitModel
 from perfkit.layer_parallel.runtime.weights import why_not_cut
 from perfkit.patches import Patches
-from perfkit.trainer.own_weights import unshare_weights
-from perfkit.trainer.protocols import HasPlan, HasSettings
+from perfkit.plans import resolve_plan
+from perfkit.trainer.clipping import use_total_norm
+from perfkit.trainer.protocols import HasPlan, HasSettings, memory_policy
 from perfkit.trainer.pruning import keep_rewinds_plain
 from perfkit.trainer.recovery import RecoveryMixin
 from perfkit.trainer.run_log import RunLog
+from perfkit.trainer.saved_plans import read_plan, unless_unreadable
+from perfkit.trainer.spawning import unshare_weights
+from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 CHECKPOINT_KEY = "perfkit_parallel_plan"
-
-
-def _plan_in(text: str, source: str) -> ParallelPlan:
-    return ParallelPlan.from_data(parse_json(text.encode(), source), source)
+# LightningCLI tries these in order, and would make a path of anything.
+PlanSource = str | Mapping[str, str] | ParallelPlan | os.PathLike[str]
 
 
 class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
@@ -70,19 +72,24 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
     ) -> None:
         require("LayerParallelStrategy")
-        self._request = read_request(plan)
+        self._request = _read_request(plan)
         super().__init__(
             process_group_backend=process_group_backend, timeout=timeout, start_method=start_method
         )
         self.plan = self._request if isinstance(self._request, ParallelPlan) else None
         self._resumed: ParallelPlan | None = None
         self._split: SplitModel | None = None
-        self._patches = Patches()
+        self._group: Group | None = None
+        self._until_teardown = ExitStack()
         self._log: RunLog | None = None
         self._must_search = self._plan_is_logged = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_split": None, "_patches": Patches(), "_log": None}
+        return (
+            super().__getstate__()
+            | dict.fromkeys(("_split", "_group", "_log"))
+            | {"_until_teardown": ExitStack()}
+        )
 
     @property
     def _module(self) -> LightningModule:
@@ -96,7 +103,8 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         unshare_weights(self.lightning_module, self._start_method)
         super().setup_distributed()
         self._resumed = None
-        self._watch_ranks(from_everyone(f"perfkit/{uuid.uuid4().hex}")[0])
+        self._group = Group(self.root_device, world_timeout())
+        self._watch_ranks(self._group.broadcast(f"perfkit/{uuid.uuid4().hex}", 0))
 
     def setup(self, trainer: Trainer) -> None:
         self._layer_sync = None  # Statistics are shared anyway, and also on a CPU.
@@ -104,20 +112,25 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
 
     def configure_ddp(self) -> None:
         """Called for `fit` alone. Other stages run the whole model on each rank."""
-        model, trainer = self._module, self._module.trainer
-        check_trainable(trainer)
+        model, trainer, group = self._module, self._module.trainer, self._group
+        assert group is not None
+        _check_trainable(trainer)
         choices = self._first_choices()
-        verify_parameter_shapes(everyone("weights"), list(model.parameters()))
-        sync_module_states(model, everyone("weights"), BUCKET_BYTES, 0, ())
-        self._split = SplitModel(model, lambda: self.optimizers, self._obstacle())
+        all_ranks = group.form_group(range(group.size), "weights")
+        verify_parameter_shapes(all_ranks, list(model.parameters()))
+        sync_module_states(model, all_ranks, BUCKET_BYTES, 0, ())
+        self._split = SplitModel(group, model, lambda: self.optimizers, self._obstacle())
         self._split.choices = choices
         self._log, self._plan_is_logged = RunLog(trainer), False
-        keep_rewinds_plain(trainer, self.root_device, self._patches)
+        patches = Patches()
+        self._until_teardown.callback(patches.undo)
+        keep_rewinds_plain(trainer, self.root_device, patches)
+        hooks = self._until_teardown.enter_context(StepHooks(trainer, Order.STRATEGY))
         # Callbacks' hooks come before a strategy's, and should find whole weights.
-        self._patches.wrap(trainer.fit_loop, "on_advance_end", self._with_whole_weights)
-        self._patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._with_whole_weights)
-        self._patches.wrap(self.precision_plugin, "clip_grad_by_norm", self._clip_by_norm)
-        self._patches.wrap(self.precision_plugin, "clip_grad_by_value", self._clip_by_value)
+        hooks.on(Point.EPOCH_END, self._with_whole_weights)
+        hooks.on(Point.VALIDATION, self._with_whole_weights)
+        hooks.on(Point.CLIP_BY_NORM, self._clip)
+        hooks.on(Point.CLIP_BY_VALUE, self._clip)
 
     def _first_choices(self) -> Choices:
         request, model, world = self._request, self._module, self.world_size
@@ -140,12 +153,12 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         return '"16-mixed" must see the same overflows on all ranks ("bf16-mixed" need not)'
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._must_search and self._split is not None:
+        if self._must_search and self._split is not None and self._group is not None:
             from perfkit.layer_parallel.auto_plan import find_plan  # slow to import
 
             self._must_search = False
             obstacle = self._obstacle() or why_not_cut(self.optimizers)
-            self.plan = find_plan(self._module.trainer, batch, batch_idx, obstacle)
+            self.plan = find_plan(self._group, self._module.trainer, batch, batch_idx, obstacle)
             if self.plan is not None:
                 self._split.choices = Choices.from_plan(self.plan, self._module, self.world_size)
                 if self.is_global_zero:
@@ -159,6 +172,8 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
             self._plan_is_logged = True
             self.plan = self.plan or self._plan_that_ran(self._split, args[:1])
             if self._log is not None:
+                if metrics := predicted_metrics(self.plan):
+                    self._log.log_metrics(metrics)
                 log_plan(self._log, self.plan)
         return output
 
@@ -167,12 +182,10 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         acted = {name for key, ran in split.ran.items() if ran != home for name in lineage(key[0])}
         named = split.choices.modules.keys() - split.choices.followers.keys()
         if idle := sorted(name for name in named - acted if split.choices.modules[name] != home):
-            warnings.warn(
+            warn(
                 f"The first step split nothing in {', '.join(map(repr, idle))}, so each rank runs it on its "
                 "own samples. It was not called, ran under no_grad, torch.func or torch.utils.checkpoint, "
-                "or has no convolution, linear layer or pooling that takes such a split.",
-                PerfkitWarning,
-                stacklevel=2,
+                "or has no convolution, linear layer or pooling that takes such a split."
             )
         return ParallelPlan(
             model=type(self._module).__name__,
@@ -198,14 +211,15 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         finally:
             split.averages_gradients = before
 
-    def _clip_by_norm(self, original: Callable[..., None], optimizer: Optimizer, clip_val: float) -> None:
-        if self._split is None or not self._split.weights.shards:
-            return original(optimizer, clip_val)
-        return self._split.weights.clip_by_norm(self.precision_plugin.main_params(optimizer), clip_val)
-
-    def _clip_by_value(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self._split.weights.unguarded() if self._split else nullcontext():
-            original(*args, **kwargs)
+    def _clip(self, clip: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Clips each rank's shards where they are, by the whole model's norm."""
+        with ExitStack() as stack:
+            if self._split is not None and self._split.weights.shards:
+                patches = Patches()
+                stack.callback(patches.undo)
+                use_total_norm(patches, self._split.weights.total_norm)
+                stack.enter_context(self._split.weights.unguarded())
+            clip(*args, **kwargs)
 
     def _with_whole_weights(self, action: Callable[..., Any], *args: Any) -> Any:
         if self._split is not None:
@@ -222,8 +236,9 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self._with_whole_weights(super().load_model_state_dict, checkpoint, strict)
-        if self._request is None and isinstance(stored := checkpoint.get(CHECKPOINT_KEY), str):
-            self._resumed = _plan_in(stored, "The checkpoint's plan")
+        if self._request is None and CHECKPOINT_KEY in checkpoint:
+            with unless_unreadable("LayerParallelStrategy"):
+                self._resumed = read_plan(ParallelPlan, checkpoint[CHECKPOINT_KEY])
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         stored = {} if self.plan is None else {CHECKPOINT_KEY: self.plan.to_json()}
@@ -233,15 +248,82 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         return self._split is not None and bool(self._split.weights.shards)
 
     def _end_groups(self) -> None:
-        end_groups_after_failure()
+        if self._group is not None:
+            self._group.close(after_failure=True)
 
     def _recover_weights(self, first_failed: int | None) -> bool:
-        return self._split is None or self._split.recover(first_failed)
+        if self._split is None:
+            return True
+        with ExitStack() as stack:
+            survivors = None
+            if first_failed is not None:
+                with suppress(RuntimeError):  # A rank may die meanwhile.
+                    survivors = stack.enter_context(closing(Group(CPU, world_timeout())))
+            return self._split.recover(survivors, first_failed)
 
     def teardown(self) -> None:
-        split, self._split, self._log = self._split, None, None
-        self._patches.undo()
+        split, group, has_shards = self._split, self._group, self._holds_parts()
+        self._split = self._group = self._log = None
+        self._until_teardown.close()
         self._stop_watching()
         if split is not None:
             split.weights.release()
+        if group is not None:
+            if has_shards:
+                group.barrier()
+            group.close()
         super().teardown()
+
+
+def _read_request(plan: PlanSource) -> dict[str, By] | ParallelPlan | None:
+    """None asks for a search."""
+    if isinstance(plan, str) and plan.strip().lower() == "auto":
+        return None
+    if isinstance(plan, Mapping):
+        return {_read_name(name): _read_split(name, word) for name, word in plan.items()}
+    if isinstance(plan, str) and plan.strip().lower() in SPLITS:
+        raise PerfkitError(f'plan={plan!r} names no module. For the whole model, give plan={{"": {plan!r}}}.')
+    if not isinstance(plan, str | os.PathLike) and not hasattr(plan, "format"):
+        raise PerfkitError(
+            f'plan={plan!r:.80} is not a plan. Give "auto", a plan or its path, or a mapping such as '
+            '{"classifier.0": "filter"}.'
+        )
+    return resolve_plan(plan, ParallelPlan)
+
+
+def _read_name(name: Any) -> str:
+    if not isinstance(name, str) and type(name) is not int:  # YAML reads a Sequential's child as a number.
+        raise PerfkitError(f"plan: {name!r:.60} is not a module's name. Give names as in named_modules().")
+    return str(name).strip()
+
+
+def _read_split(name: Any, word: Any) -> By:
+    for split in SPLITS:
+        if isinstance(word, str) and word.strip().lower() == split:
+            return split
+    raise PerfkitError(f"plan[{name!r}] is {word!r:.60}. Give one of {', '.join(map(repr, SPLITS))}.")
+
+
+def _check_trainable(trainer: Trainer) -> None:
+    model = trainer.lightning_module
+    if policy := memory_policy(trainer):
+        raise PerfkitError(
+            f"{type(policy).__name__} does not work with LayerParallelStrategy, because each rank runs "
+            'different ops. Remove the callback, or use it with strategy="ddp".'
+        )
+    if is_compiled(model):
+        raise PerfkitError(
+            "LayerParallelStrategy cannot split a model under torch.compile. Give it the uncompiled model."
+        )
+    if has_lazy_layers(model):
+        name = [name for name, module in model.named_modules() if has_lazy_layers(module)][-1]
+        raise PerfkitError(
+            f"The module {name!r} is lazy, so its weights have no shape yet. Run one batch through the model "
+            "before fit."
+        )
+    for name, module in model.named_modules():
+        if getattr(module, "original_name", "").startswith("BatchNorm"):
+            raise PerfkitError(
+                f"{name!r} is a BatchNorm in TorchScript, where LayerParallelStrategy cannot give it the "
+                "whole batch's statistics. Use the module as it was before scripting."
+            )

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
 
 import torch
+import torch.distributed as dist
 
-from perfkit.formats.device_graph import GB, Channel, Device, DeviceGraph, Link
+from perfkit._torch.distributed import loopback_group
+from perfkit.formats.device_graph import GB, Device, DeviceGraph, Link
 from perfkit.formats.sizes import MIB
 from perfkit.measure.capacity import free_bytes, usable_bytes
-from perfkit.measure.timing import Action, Timing, time_calls
+from perfkit.measure.links import LinkSpeed, probe_link
+from perfkit.measure.timing import Action, Timing, median_ms, time_calls
 
 _UNKNOWN_BYTES = 2**50  # for a device that does not tell its memory
 _LONG_ENOUGH_MS, _REPEATS = 2.0, 3
 _SMALLEST_SIDE, _LARGEST_SIDE, _MOST_BYTES = 16, 4096, 32 * MIB
+_EXCHANGED_BYTES = 16 * MIB
 _RUNS_BEHIND_HOST = {"cpu": False} | dict.fromkeys(("cuda", "mps", "xpu", "hpu", "mtia", "xla"), True)
 _ALIKE = 1.5  # Devices of one model whose rates differ by less are taken to differ by noise.
 
@@ -77,12 +82,35 @@ def probe_device(device: torch.device, dtype: torch.dtype) -> tuple[Device, bool
     return described, is_behind
 
 
-def probe_link(sender: torch.device, receiver: torch.device) -> Channel:
+def probe_device_link(sender: torch.device, receiver: torch.device) -> LinkSpeed:
+    """Times copies from one device to another."""
     sample = _sample(sender, receiver)
-    latency_ms = _fastest(lambda: sample[:1].to(receiver), sender, receiver).ms
-    whole_ms = _fastest(lambda: sample.to(receiver), sender, receiver).ms
-    seconds = max(whole_ms - latency_ms, whole_ms / 10) / 1000
-    return Channel(type="measured", bandwidth=8 * sample.nbytes / 2**30 / seconds, latency_ms=latency_ms)
+
+    def copy_ms(nbytes: int) -> float:
+        return _fastest(lambda: sample[: nbytes // sample.itemsize].to(receiver), sender, receiver).ms
+
+    return probe_link(copy_ms, sample.nbytes)
+
+
+def probe_local_link(device: torch.device) -> LinkSpeed:
+    """Measures a link without a running job: between two GPUs, a lone GPU and its host, or two CPU ranks."""
+    if device.type == "cuda":
+        peer = torch.device("cuda", 1) if torch.cuda.device_count() > 1 else torch.device("cpu")
+        return probe_device_link(torch.device("cuda", 0), peer)
+    with ThreadPoolExecutor(2) as threads:  # Each rank waits for the other as it is made.
+        groups = list(threads.map(partial(loopback_group, dist.HashStore(), 2), range(2)))
+
+    def exchange_ms(nbytes: int) -> float:
+        buffers = torch.zeros(2, 2, 2 * nbytes, dtype=torch.uint8)  # Each rank keeps half.
+
+        def exchange() -> None:
+            pairs = zip(groups, buffers, strict=True)
+            for work in [group.alltoall_base(received, sent, [], []) for group, (received, sent) in pairs]:
+                work.wait()
+
+        return median_ms(exchange, [device])
+
+    return probe_link(exchange_ms, _EXCHANGED_BYTES)
 
 
 def probe_devices(devices: Sequence[torch.device], dtype: torch.dtype) -> DeviceProbe:
@@ -98,5 +126,5 @@ def probe_devices(devices: Sequence[torch.device], dtype: torch.dtype) -> Device
             if 1 / _ALIKE < getattr(device, rate) / usual < _ALIKE:
                 fields[rate] = usual
         described.append(device.model_copy(update=fields))
-    channels = [probe_link(devices[a], devices[b]) for a, b in pairs]
+    channels = [probe_device_link(devices[a], devices[b]).as_channel() for a, b in pairs]
     return DeviceProbe(DeviceGraph(devices=described, comm_channels=channels), all(behind))

@@ -32,11 +32,11 @@ from perfkit.pipeline.runtime.microbatches import Splitter
 from perfkit.pipeline.session import Pipeline
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.user_hooks import check_callbacks, serve_hooks
-from perfkit.trainer.own_weights import unshare_weights
 from perfkit.trainer.packages import overrides
 from perfkit.trainer.protocols import HasPlan, HasSettings, StepRunner, SupportsTuning, TunableStrategy
 from perfkit.trainer.recovery import RecoveryMixin
 from perfkit.trainer.run_log import RunLog
+from perfkit.trainer.spawning import unshare_weights
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 if TYPE_CHECKING:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from perfkit.distributed.groups import everyone
+from perfkit._torch.distributed import world_timeout
+from perfkit.distributed.group import Group
+from perfkit.distributed.skeleton import CPU
 from perfkit.profiler.steps import MeasuredBatch, keep_highest
-
-if TYPE_CHECKING:
-    pass
 
 Item = TypeVar("Item")
 _GATHER_EVERY_S = 2.0
@@ -25,13 +24,16 @@ def several_ranks(world_size: int) -> bool:
 
 
 class Ranks:
-    """Gathering is collective, so when it happens depends only on a count of batches that all ranks share."""
+    """Gathers the ranks' measured batches on rank 0, and merges them.
+
+    Gathering is collective, so when it happens depends only on a count of batches that all ranks share.
+    """
 
     def __init__(self, share_batch: bool) -> None:
         self._share_batch = share_batch
-        self._group = everyone("measurements")
+        self._group = Group(CPU, world_timeout())
         self._own: list[MeasuredBatch] = []
-        self._waiting: list[deque[MeasuredBatch]] = [deque() for _ in range(dist.get_world_size())]
+        self._waiting: list[deque[MeasuredBatch]] = [deque() for _ in range(self._group.size)]
         self._batches = 0
         self._due_after = 1
         self._gathered_at = time.monotonic()
@@ -40,26 +42,25 @@ class Ranks:
         self._own.append(step)
 
     def count_batch(self) -> bool:
-        """Whether it is time to gather."""
+        """Counts a batch, and returns whether it is time to gather."""
         self._batches += 1
         return self._batches >= self._due_after
 
     def gather(self, *, measuring: bool) -> list[MeasuredBatch]:
-        """On rank 0, the steps that all ranks have finished. One that gave up measuring still takes part."""
+        """Returns, on rank 0, the steps that all have finished. A rank that stopped measuring calls too."""
         own, self._own = self._own, []
-        everyones = self.collect(own if measuring else None)
+        gathered = self._group.gather_object(own if measuring else None, 0)
         now = time.monotonic()
-        due = [self._due_after]
+        due = self._due_after
         if self._batches >= self._due_after:
             pace = self._batches / max(now - self._gathered_at, 1e-6)
-            due = [max(1, min(int(pace * _GATHER_EVERY_S), 4 * self._due_after, _MOST_BATCHES_BETWEEN))]
-        dist.broadcast_object_list(due, src=0, group=self._group)
-        self._batches, self._due_after, self._gathered_at = 0, due[0], now
-        if not everyones:
+            due = max(1, min(int(pace * _GATHER_EVERY_S), 4 * self._due_after, _MOST_BATCHES_BETWEEN))
+        self._batches, self._due_after, self._gathered_at = 0, self._group.broadcast(due, 0), now
+        if not gathered:
             return []
-        present = {rank: self._waiting[rank] for rank, steps in enumerate(everyones) if steps is not None}
+        present = {rank: self._waiting[rank] for rank, steps in enumerate(gathered) if steps is not None}
         for rank, queue in present.items():
-            queue.extend(everyones[rank] or ())
+            queue.extend(gathered[rank] or ())
         merged = []
         while 0 in present and all(present.values()):
             steps = {rank: queue.popleft() for rank, queue in present.items()}
@@ -70,16 +71,17 @@ class Ranks:
         return merged
 
     def collect(self, own: Item) -> list[Item]:
-        """Every rank's item, on rank 0. All ranks must call this together."""
-        everyones: list[Any] | None = [None] * len(self._waiting) if dist.get_rank() == 0 else None
-        dist.gather_object(own, everyones, dst=0, group=self._group)
-        return everyones or []
+        """Returns every rank's item, on rank 0. All ranks must call this together."""
+        gathered = self._group.gather_object(own, 0)
+        self._group.barrier()
+        return gathered
 
     def remainder(self) -> list[MeasuredBatch]:
-        """Rank 0's own steps that were never gathered. After an exception, the others may not answer."""
+        """Ends the gathering, and returns rank 0's steps that were never gathered. It waits for no rank."""
+        self._group.close()
         own, self._own = [*self._waiting[0], *self._own], []
         self._waiting[0].clear()
-        return [self._merge({0: step}) for step in own] if dist.get_rank() == 0 else []
+        return [self._merge({0: step}) for step in own] if self._group.rank == 0 else []
 
     def _merge(self, steps: dict[int, MeasuredBatch]) -> MeasuredBatch:
         """Rank 0's times, all ranks' samples, and the fullest device's memory."""

@@ -6,11 +6,14 @@ Lightning handles their exceptions only in the process that started them, whose 
 from __future__ import annotations
 
 import functools
+import itertools
 import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+from torch import nn
 
 from perfkit.patches import Patches
 from perfkit.trainer.signals import sigterm_exception
@@ -78,3 +81,14 @@ def _in_rank(trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: A
 def _skip_once(owner: Any, name: str) -> None:
     patches = Patches()
     patches.wrap(owner, name, lambda *_: patches.undo())
+
+
+def unshare_weights(module: nn.Module | None, start_method: str) -> None:
+    """Tensors reach a new process through shared memory, and Lightning copies them only for "spawn".
+
+    Call it before the ranks first meet, so that all have copied before one writes.
+    """
+    if module is not None and start_method == "forkserver":
+        for tensor in itertools.chain(module.parameters(), module.buffers()):
+            if tensor.is_cpu and not nn.parameter.is_lazy(tensor):
+                tensor.data = tensor.data.clone()

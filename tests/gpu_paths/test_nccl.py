@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 import perfkit
-from perfkit.distributed import groups, process_groups
+from perfkit._torch.distributed import registered_groups
+from perfkit.distributed import process_groups
 from perfkit.distributed.group import Group
 from perfkit.layer_parallel.runtime import gradients, split_model
 from perfkit.pipeline import batch_step, survey
@@ -27,13 +28,13 @@ LOOPED = {"schedule": "interleaved", "microbatches": 6, "split": [f"blocks.{at}"
 
 @contextmanager
 def as_over_nccl():
-    """A pipeline's tensors get a group of their own, and every group claims to be NCCL's."""
+    """Tensors get a group of their own, and every group claims to be NCCL's."""
     create = Group.__init__
 
-    def creating(wire, device, timeout):
-        create(wire, device, timeout)
-        wire.uses_gloo = False
-        wire.tensors = wire._new_group(None)
+    def creating(group, device, timeout):
+        create(group, device, timeout)
+        group.uses_gloo = False
+        group.tensors = group._new_group(range(group.size))
 
     with (
         mock.patch.object(Group, "__init__", creating),
@@ -132,11 +133,11 @@ def test_groups_end_in_one_order_and_are_aborted_after_a_failure():
 def timeouts():
     with as_over_nccl(), mock.patch.object(dist, "new_group") as new_group:
         Group(torch.device("cpu"), perfkit.PipelineStrategy(timeout=5)._request.timeout)
-    return new_group.call_args_list[0].kwargs["timeout"], new_group.call_args_list[1].args[1]
+    return [call.args[1] for call in new_group.call_args_list]
 
 
 def test_gloo_times_out_before_nccl_aborts_the_process():
-    assert all(notes.total_seconds() == 5 and notes < tensors for notes, tensors in launch[timeouts])
+    assert all(objects.total_seconds() == 5 and objects < tensors for objects, tensors in launch[timeouts])
 
 
 @launch.case
@@ -188,13 +189,15 @@ def test_tf32s_rounding_is_not_taken_for_coupled_samples():
 
 @launch.case
 def profilers_groups():
-    profiler = perfkit.StepProfiler()
-    with mock.patch.object(dist, "gather_object", wraps=dist.gather_object) as gather:  # noqa: SIM117
-        with mock.patch.object(dist, "broadcast_object_list", wraps=dist.broadcast_object_list) as broadcast:
-            fit(*make(Mlp), callbacks=[profiler], devices=3, max_epochs=8)
-    ours = [call for call in broadcast.call_args_list if isinstance(call.args[0][0], int)]
-    used = {call.kwargs.get("group") for call in (*gather.call_args_list, *ours)}
-    return [group is not dist.group.WORLD and group.name() for group in used], profiler.summary
+    profiler, used, gather = perfkit.StepProfiler(), set(), Group.gather_object
+
+    def gathering(group, *args):
+        used.update(each is not dist.group.WORLD and each.name() for each in (group.objects, group.tensors))
+        return gather(group, *args)
+
+    with mock.patch.object(Group, "gather_object", gathering):
+        fit(*make(Mlp), callbacks=[profiler], devices=3, max_epochs=8)
+    return list(used), profiler.summary
 
 
 def test_the_profiler_talks_over_a_gloo_group_of_its_own():
@@ -217,7 +220,7 @@ class Branching(nn.Module):
 
 def overlaps(everywhere):
     model = split.build(functools.partial(Branching, everywhere))
-    with mock.patch.object(split_model, "runs_on_devices", lambda: True):  # noqa: SIM117
+    with as_over_nccl():  # noqa: SIM117
         with mock.patch.object(split_model, "averaging", wraps=gradients.averaging) as averaging:
             split.split_trainer({"net.net": "filter"}).fit(model, split.own(split.usual_batches()))
     return {call.kwargs["overlap"] for call in averaging.call_args_list}, model.net.offset.detach()
@@ -240,11 +243,12 @@ def split_fails():
             raise KeyError("on every rank")
 
     model, data = split.build(lambda: Failing(Branching(True))), split.usual_batches()
+    before = registered_groups()
     with mock.patch.object(dist, "get_backend", lambda *_: "nccl"), pytest.raises(KeyError):
         split.split_trainer({"net.net": "filter"}).fit(model, split.own(data))
-    left = {purpose for _, purpose in groups._groups}
+    left = sum(group not in (*before, dist.group.WORLD) for group in registered_groups())
     return left, split.compare(functools.partial(Branching, True), {"net.net": "filter"}).difference
 
 
 def test_a_failed_split_aborts_its_groups_and_the_next_fit_makes_new_ones():
-    assert all(left <= {"host", "measurements"} and gap < 1e-9 for left, gap in launch[split_fails])
+    assert all(not left and gap < 1e-9 for left, gap in launch[split_fails])

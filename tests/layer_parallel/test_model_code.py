@@ -1,7 +1,7 @@
 """Model code that no rule splits gives the plain result, or is refused by name."""
 
 import warnings
-from unittest import mock
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from perfkit.layer_parallel.runtime import batch_norm, rank_sync
+from perfkit.distributed.group import Group
+from perfkit.layer_parallel.runtime import rank_sync
 from tests.layer_parallel.models import CLASSES, IMAGE
 from tests.layer_parallel.support import (
     Task,
@@ -242,9 +243,8 @@ def parted(name):
 
 
 def left_waiting():
-    """It breaks the group that ranks meet in, so it comes last."""
-    rank_sync.WAIT_S = 0.2
-    message = refusal(lambda: rank_sync.check_ranks_in_sync("reads")) if dist.get_rank() == 0 else None
+    group, rank_sync.WAIT_S = Group(torch.device("cpu"), timedelta(minutes=1)), 0.2
+    message = refusal(lambda: rank_sync.check_ranks_in_sync(group, "reads")) if dist.get_rank() == 0 else None
     dist.barrier()
     return message
 
@@ -256,30 +256,12 @@ def penalise_after_batch_norm(net, x):
     return y + slope**2
 
 
-def late_weight_gradient(code):
-    """In what order backward sends BatchNorm's sums, finds the next weight's gradient, and receives."""
-    events, begin = [], batch_norm.begin_stacking
-
-    def sending(*arguments):
-        events.append("send")
-        receive = begin(*arguments)
-        return lambda: events.append("receive") or receive()
-
-    def make():
-        net = Around(code)
-        net.other.weight.register_hook(lambda _: events.append("weight"))
-        return net
-
-    with mock.patch.object(batch_norm, "begin_stacking", sending):
-        return compare(make, {}).difference, events[:3]
-
-
 def after_batch_norm():
-    return late_weight_gradient(lambda net, x: net.other(net.norm(x).relu_()).relu_())
+    return compare(lambda: Around(lambda net, x: net.other(net.norm(x).relu_()).relu_()), {})
 
 
 def twice_derived():
-    return late_weight_gradient(penalise_after_batch_norm)
+    return compare(lambda: Around(penalise_after_batch_norm), {})
 
 
 def windows(by):
@@ -353,9 +335,9 @@ def test_ranks_that_part_ways_are_stopped_and_told_where(results, name):
         assert message.startswith("Rank 0 r") and "where rank 1 r" in message and "'net.other'" in message
 
 
-def test_a_weights_gradient_fills_batch_norms_wait(results):
-    for error, events in results["after_batch_norm"] + results["twice_derived"]:
-        assert error < 1e-9 and events == ["send", "weight", "receive"]
+def test_layers_after_batch_norm_give_the_plain_result(results):
+    for rank in results["after_batch_norm"] + results["twice_derived"]:
+        assert rank.difference < 1e-9
 
 
 def test_a_rank_that_reads_alone_does_not_wait_for_ever(results):

@@ -15,7 +15,7 @@ from torch import nn
 import perfkit
 from perfkit.formats.parallel_plan import SPLITS
 from perfkit.layer_parallel import auto_plan
-from perfkit.layer_parallel.planning.machine import Machine
+from perfkit.layer_parallel.planning.hardware import Machine
 from perfkit.layer_parallel.runtime.choices import Choices
 from tests.layer_parallel.models import CLASSES, NETS, Vgg
 from tests.layer_parallel.planning.support import SAMPLES, WorkTimer

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import warnings
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -11,7 +13,9 @@ from pytorch_lightning.callbacks import Callback
 from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
+from perfkit.errors import PerfkitWarning
 from perfkit.layer_parallel.runtime import weights
+from perfkit.layer_parallel.strategy import CHECKPOINT_KEY
 from tests.layer_parallel.models import ResNet, Vgg
 from tests.layer_parallel.support import (
     Task,
@@ -199,6 +203,28 @@ def resumed():
     }, later.strategy.plan == trainer.strategy.plan and second.held[CUT] < straight.held[CUT]
 
 
+def resumed_with(entry):
+    data, straight, first, second = steps(2), build(with_adam), build(with_adam), build(with_adam, seed=5)
+    plain_trainer(max_epochs=2).fit(straight, loader(joined(data)))
+    trainer, path = split_trainer(MIXED), f"damaged{dist.get_rank()}.ckpt"
+    trainer.fit(first, own(data))
+    trainer.save_checkpoint("sound.ckpt")
+    torch.save(torch.load("sound.ckpt") | {CHECKPOINT_KEY: entry}, path)
+    searching = mock.patch("perfkit.layer_parallel.auto_plan.find_plan", return_value=None)
+    with searching as search, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", PerfkitWarning)
+        split_trainer("auto", max_epochs=2).fit(second, own(data), ckpt_path=path)
+    said = [str(warning.message) for warning in caught if warning.category is PerfkitWarning]
+    return said, search.call_count, difference(state_of(second), state_of(straight))
+
+
+UNREADABLE = {
+    "cut short": '{"format": "perfkit.par',
+    "newer": '{"format": "perfkit.parallel-plan", "version": 99}',
+    "no text": 7,
+}
+
+
 class AtStepTwo(Callback):
     def __init__(self, action):
         self.action = action
@@ -249,6 +275,7 @@ def on_two(tmp_path_factory):
     cases = {name: (case, name) for name in EXACT | WHOLE}
     cases |= {precision: (half_precision, precision) for precision in ("bf16-mixed", "16-mixed")}
     cases |= {each.__name__: (each,) for each in (validation, resumed, failure_on_all_ranks, one_rank_reads)}
+    cases |= {name: (resumed_with, entry) for name, entry in UNREADABLE.items()}
     return run_cases(2, cases, tmp_path_factory.mktemp("ranks"))
 
 
@@ -290,6 +317,12 @@ def test_validation_and_logging_mean_what_they_do_under_ddp(on_two, on_four):
 def test_checkpoints_resume_with_their_plan_and_load_into_the_plain_model(on_two):
     for errors, kept_its_plan in on_two["resumed"]:
         assert max(errors.values()) < 1e-9 and kept_its_plan
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_an_unreadable_plan_in_a_checkpoint_warns_and_is_made_again(on_two, name):
+    for (warning,), searches, error in on_two[name]:
+        assert warning.startswith("LayerParallelStrategy plans again.") and searches == 1 and error < 1e-9
 
 
 def test_a_failure_on_all_ranks_leaves_a_whole_plain_model(on_two):

@@ -19,7 +19,7 @@ from pytorch_lightning.strategies import DDPStrategy
 
 from perfkit.tracking.spool import ROOT_NAME, Spool, SpoolHeader, now_ms
 from perfkit.tracking.store import Store
-from perfkit.trainer.own_weights import unshare_weights
+from perfkit.trainer.spawning import unshare_weights
 from tests.ranks import forking_server
 from tests.tracking.servers import REPOSITORY as REPOSITORY
 from tests.tracking.servers import answers as answers

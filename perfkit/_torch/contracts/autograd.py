@@ -26,9 +26,8 @@ def check_nodes_are_numbered_and_the_highest_runs_first() -> None:
     assert autograd.gradient_device(first.grad_fn, 0) == first.device
     first.register_hook(lambda _: ran.append(("first", autograd.in_backward())))
     second.register_hook(lambda _: ran.append(("second", autograd.in_backward())))
-    autograd.set_node_number(first.grad_fn, number + 100)
     (first + second).sum().backward()
-    assert ran == [("first", True), ("second", True)] and not autograd.in_backward()
+    assert ran == [("second", True), ("first", True)] and not autograd.in_backward()
 
 
 def check_a_function_and_a_transform_show() -> None:

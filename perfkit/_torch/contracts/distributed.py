@@ -32,6 +32,10 @@ def check_the_world_has_a_timeout_and_a_store() -> None:
         assert distributed.world_timeout() == _TIMEOUT
 
 
+def check_a_group_needs_no_job() -> None:
+    assert distributed.loopback_group(dist.HashStore(), 1, 0).size() == 1
+
+
 def check_groups_are_registered() -> None:
     with one_rank() as world:
         group = dist.new_group()

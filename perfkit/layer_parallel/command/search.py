@@ -14,7 +14,7 @@ import typer
 from perfkit.formats.parallel_plan import ParallelPlan, PlannedLayer
 from perfkit.layer_parallel.command.request import ParallelizeRequest
 from perfkit.layer_parallel.command.sources import machine_and_timer, network_of
-from perfkit.layer_parallel.plan_log import log_plan
+from perfkit.layer_parallel.plan_log import log_plan, predicted_metrics
 from perfkit.layer_parallel.planning.configurations import count_configurations, device_counts
 from perfkit.layer_parallel.planning.layers import Network
 from perfkit.layer_parallel.planning.planner import plan_parallel
@@ -73,7 +73,9 @@ def run_search(
             )
             print_tables(_tables(request.model, network, plan), [totals, *notes])
         # The run gets the plan first, so that a path that cannot be written loses nothing.
-        run.log_metrics({"search/seconds": seconds, "parallel/device_ms": plan.device_ms})
+        run.log_metrics(
+            {"search/seconds": seconds, "parallel/device_ms": plan.device_ms} | predicted_metrics(plan)
+        )
         log_plan(run, plan)
         if output is not None:
             plan.save(output)

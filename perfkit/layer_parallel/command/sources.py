@@ -15,10 +15,9 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.files import write_atomically
 from perfkit.formats.graph import StepGraph
 from perfkit.layer_parallel.command.request import ParallelizeRequest
+from perfkit.layer_parallel.planning.hardware import Machine, Timer
 from perfkit.layer_parallel.planning.layers import Network, layers_of
-from perfkit.layer_parallel.planning.machine import Machine
 from perfkit.layer_parallel.planning.planner import shards_to_time
-from perfkit.layer_parallel.planning.times import Timer
 
 if TYPE_CHECKING:
     import torch
@@ -51,13 +50,13 @@ def machine_and_timer(request: ParallelizeRequest, network: Network) -> tuple[Ma
     """It measures the link and the shards, unless the request gives them."""
     bandwidth, latency_ms = request.bandwidth, request.latency_ms
     if bandwidth is None or latency_ms is None:
-        from perfkit.measure.local_link import measure_local_link
+        from perfkit.measure.device_probe import probe_local_link
 
-        measured = measure_local_link(_device())
-        bandwidth, latency_ms = bandwidth or measured[0], measured[1] if latency_ms is None else latency_ms
-    return Machine(request.devices, bandwidth, latency_ms), request.profile or _timer(
-        network, request.devices
-    )
+        measured = probe_local_link(_device())
+        bandwidth = bandwidth or measured.bytes_per_ms
+        latency_ms = measured.latency_ms if latency_ms is None else latency_ms
+    timer = request.profile or _timer(network, request.devices)
+    return Machine(request.devices, bandwidth, latency_ms), timer
 
 
 def _timer(network: Network, devices: int) -> Timer:

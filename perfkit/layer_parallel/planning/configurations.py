@@ -10,8 +10,8 @@ import numpy as np
 
 from perfkit.formats.kernel import WINDOWED, Kernel
 from perfkit.formats.parallel_plan import SPLITS, By, Split, shard_range
+from perfkit.layer_parallel.planning.hardware import Shard
 from perfkit.layer_parallel.planning.layers import Network, SplittableLayer
-from perfkit.layer_parallel.planning.times import Shard
 
 _AXES = {"single": 0, "sample": 0, "filter": 1, "channel": 1, "height": 2, "width": 3}
 

@@ -25,9 +25,8 @@ from perfkit.layer_parallel.planning.configurations import (
     output_bytes,
     shards_of_layer,
 )
+from perfkit.layer_parallel.planning.hardware import Machine, Shard, Time, Timer
 from perfkit.layer_parallel.planning.layers import Input, Network
-from perfkit.layer_parallel.planning.machine import Machine
-from perfkit.layer_parallel.planning.times import Shard, Time, Timer
 
 Candidates = Sequence[Sequence[Configuration]]  # for each layer
 

@@ -11,11 +11,10 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import LayerKey, ParallelPlan, PlannedLayer, Split
 from perfkit.layer_parallel.planning.configurations import Configuration, configurations_of, home
 from perfkit.layer_parallel.planning.costs import Costs, DeviceBlock, shards_of
+from perfkit.layer_parallel.planning.hardware import Machine, Shard, Timer
 from perfkit.layer_parallel.planning.layers import Network
-from perfkit.layer_parallel.planning.machine import Machine
 from perfkit.layer_parallel.planning.search import Method, Prices, SplitSchedule, SplitSearch
 from perfkit.layer_parallel.planning.structure import ChainLink, Part, Stop, contents, structure_of
-from perfkit.layer_parallel.planning.times import Shard, Timer
 
 Allows = Callable[[LayerKey, Split], bool]
 _ROUNDING = 1 + 1e-9

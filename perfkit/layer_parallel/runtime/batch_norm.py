@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from perfkit.distributed.groups import begin_stacking, everyone, stacked
+from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import shard_range
-from perfkit.layer_parallel.runtime.late_gradient import reserve_turn
+from perfkit.layer_parallel.runtime.exchange import all_gather
 from perfkit.layer_parallel.runtime.layouts import Cut
 
 Running = tuple[Tensor | None, Tensor | None]
-Unfinished = list[Callable[[Tensor], Tensor]]
 
 
 class _SharedBatchNorm(torch.autograd.Function):
@@ -32,14 +30,13 @@ class _SharedBatchNorm(torch.autograd.Function):
         momentum: float,
         eps: float,
         group: Any,
-        unfinished: Unfinished,
     ) -> Tensor:
         own = weight.new_zeros(3, len(weight))  # mean, variance, count
         if count := x.numel() // len(weight):
             # At a momentum of 0, the running statistics given only set the precision.
             own[0], own[1] = torch.batch_norm_update_stats(x, own[0], own[1], 0.0)
             own[2] = count
-        means, variances, counts = stacked(own, group).unbind(1)
+        means, variances, counts = all_gather(own, group).unbind(1)
         total = counts.sum(0)
         if count < 2 and total[0] < 2:
             raise ValueError(
@@ -52,7 +49,7 @@ class _SharedBatchNorm(torch.autograd.Function):
             if buffer is not None:
                 buffer.data.lerp_(value.to(buffer.dtype), momentum)
         ctx.save_for_backward(x, weight)
-        ctx.found, ctx.unfinished = (mean, variance, total, eps, group), unfinished
+        ctx.found = mean, variance, total, eps, group
         if not count:
             return torch.empty_like(x)
         return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
@@ -71,33 +68,14 @@ class _SharedBatchNorm(torch.autograd.Function):
                 gradient, x, weight, None, None, mean, inverse_deviation, True, eps, [False, True, True]
             )[1:]
         if not ctx.needs_input_grad[0]:
-            return None, *sums, *[None] * 5
-        everyones_sums = begin_stacking(torch.stack(sums), group)
-
-        def finish(gradient: Tensor) -> Tensor:
-            # dx = scale * (dy - mean(dy) - x̂ * mean(dy * x̂)), whose last two terms are a batch norm of x.
-            scale = weight * inverse_deviation
-            slope, offset = everyones_sums().sum(0) * (-scale / total)
-            if not x.numel():
-                return torch.empty_like(x)
-            of_x = torch.native_batch_norm(x, slope, offset, mean, variance, False, 0.0, eps)[0]
-            return of_x.addcmul_(gradient, scale.view(-1, *[1] * (x.dim() - 2)))
-
-        ctx.unfinished[:] = [finish]
-        return gradient, *sums, *[None] * 5
-
-
-class _SecondHalf(torch.autograd.Function):
-    """Turns the output's gradient into the input's, once the ranks' sums have come."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, unfinished: Unfinished) -> Tensor:
-        ctx.unfinished = unfinished
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.unfinished.pop()(gradient), None
+            return None, *sums, *[None] * 4
+        # dx = scale * (dy - mean(dy) - x̂ * mean(dy * x̂)), whose last two terms are a batch norm of x.
+        scale = weight * inverse_deviation
+        slope, offset = all_gather(torch.stack(sums), group).sum(0) * (-scale / total)
+        if not x.numel():
+            return torch.empty_like(x), *sums, *[None] * 4
+        of_x = torch.native_batch_norm(x, slope, offset, mean, variance, False, 0.0, eps)[0]
+        return of_x.addcmul_(gradient, scale.view(-1, *[1] * (x.dim() - 2))), *sums, *[None] * 4
 
 
 def shared_batch_norm(
@@ -108,20 +86,19 @@ def shared_batch_norm(
     momentum: float,
     eps: float,
     group: Any,
-) -> tuple[Tensor, int]:
-    """With autograd's number for a node that is to run while backward waits for the other ranks."""
+) -> Tensor:
+    """Normalises `x` with the statistics of all the ranks in a process group."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     weight = x.new_ones(x.shape[1], dtype=dtype) if weight is None else weight.to(dtype)
     bias = torch.zeros_like(weight) if bias is None else bias.to(dtype)
-    unfinished: Unfinished = []
-    x, turn = _SecondHalf.apply(x, unfinished), reserve_turn()
-    return _SharedBatchNorm.apply(x, weight, bias, running, momentum, eps, group, unfinished), turn
+    return _SharedBatchNorm.apply(x, weight, bias, running, momentum, eps, group)
 
 
 class RunningStatistics:
     """Those that only some ranks have updated, until one collective gives them to all."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._pending: dict[int, tuple[Tensor, Cut]] = {}
 
     def before_use(self, running: Running, cut: Cut) -> None:
@@ -129,11 +106,11 @@ class RunningStatistics:
             self.share()
 
     def updated(self, running: Running, cut: Cut) -> None:
-        if cut.dim == 1 or len(cut.ranks) < dist.get_world_size():
+        if cut.dim == 1 or len(cut.ranks) < self._group.size:
             self._pending |= {id(buffer): (buffer, cut) for buffer in running if buffer is not None}
 
     def share(self) -> None:
-        pending, self._pending, rank = list(self._pending.values()), {}, dist.get_rank()
+        pending, self._pending, rank = list(self._pending.values()), {}, self._group.rank
         if not pending:
             return
         sizes = [len(buffer) for buffer, _ in pending]
@@ -143,6 +120,6 @@ class RunningStatistics:
             if rank in owners:
                 own = slice(*shard_range(len(buffer), len(owners), rank - owners.start))
                 part[own] = buffer[own]
-        dist.all_reduce(flat, group=everyone("activations"))
+        dist.all_reduce(flat, group=self._group.form_group(range(self._group.size), "activations"))
         for (buffer, _), part in zip(pending, flat.split(sizes), strict=True):
             buffer.data.copy_(part)  # Autograd has saved it, and would object to a write that it sees.

@@ -14,10 +14,10 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from perfkit.distributed.groups import all_to_all, group_of
+from perfkit._torch.distributed import begin_all_to_all, wait_for
+from perfkit.distributed.group import Group
 from perfkit.layer_parallel.runtime.layouts import REMEMBERED, Box, Layout, Shape, extents, overlap, volume
 
 
@@ -59,18 +59,17 @@ def _route(source: Layout, target: Layout, rank: int) -> _Route:
     )
 
 
-def _move(local: Tensor, source: Layout, target: Layout) -> Tensor:
-    rank = dist.get_rank()
-    route = _route(source, target, rank)
-    group = group_of(route.members, "activations") if route.members else None
+def _move(group: Group, local: Tensor, source: Layout, target: Layout) -> Tensor:
+    route = _route(source, target, group.rank)
+    members = group.form_group(route.members, "activations") if route.members else None
     arrivals = [(route.kept[1], local[route.kept[0].where])] if route.kept[0].size else []
-    if rank in route.members:
+    if group.rank in route.members:
         sent, received = [piece.size for piece in route.sent], [piece.size for piece in route.received]
         outgoing = local.new_empty(sum(sent))
         for piece, part in zip(route.sent, outgoing.split_with_sizes(sent), strict=True):
             if piece.size:
                 part.view(piece.shape).copy_(local[piece.where])
-        incoming = all_to_all(outgoing, sent, received, group).split_with_sizes(received)
+        incoming = wait_for(begin_all_to_all(outgoing, sent, received, members)).split_with_sizes(received)
         pieces = zip(route.received, incoming, strict=True)
         arrivals += [(piece, part.view(piece.shape)) for piece, part in pieces if piece.size]
     result = local.new_empty(route.shape) if route.tiles else local.new_zeros(route.shape)
@@ -81,18 +80,25 @@ def _move(local: Tensor, source: Layout, target: Layout) -> Tensor:
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, source: Layout, target: Layout) -> Tensor:
-        ctx.layouts = target, source
-        return _move(local, source, target)
+    def forward(ctx: Any, group: Group, local: Tensor, source: Layout, target: Layout) -> Tensor:
+        ctx.group, ctx.layouts = group, (target, source)
+        return _move(group, local, source, target)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return exchange(gradient, *ctx.layouts), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None, None]:
+        return None, exchange(ctx.group, gradient, *ctx.layouts), None, None
 
 
-def exchange(local: Tensor, source: Layout, target: Layout) -> Tensor:
+def exchange(group: Group, local: Tensor, source: Layout, target: Layout) -> Tensor:
     """This rank's box of `target`, from its box of `source`. Every rank calls it."""
-    return local if source == target else _Exchange.apply(local, source, target)
+    return local if source == target else _Exchange.apply(group, local, source, target)
+
+
+def all_gather(tensor: Tensor, process_group: Any) -> Tensor:
+    """Stacks each rank's tensor, in one round of messages where a ring would take several."""
+    sizes = [tensor.numel()] * process_group.size()
+    incoming = begin_all_to_all(tensor.reshape(-1).repeat(len(sizes)), sizes, sizes, process_group)
+    return wait_for(incoming).view(-1, *tensor.shape)
 
 
 class _Idle(torch.autograd.Function):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from perfkit.core.storages import leaves_under
-from perfkit.distributed.groups import everyone, numbers_of_all
+from perfkit.distributed.group import Group
 from perfkit.formats.sizes import MIB
 from perfkit.layer_parallel.runtime.split_tensor import as_plain_tensors
 
@@ -98,22 +98,27 @@ class _Queue:
 
 @contextmanager
 def averaging(
-    weights: Iterable[tuple[Tensor, Any]], sparse: Iterable[Tensor] = (), *, overlap: bool = True
+    group: Group,
+    weights: Iterable[tuple[Tensor, Any]],
+    sparse: Iterable[Tensor] = (),
+    *,
+    overlap: bool = True,
 ) -> Iterator[None]:
-    """Around backward. Each weight comes with its group, in about the order that gradients arrive.
+    """Averages the gradients of the backward pass that it surrounds.
 
+    Each weight comes with its holders' process group, in about the order that gradients arrive.
     Without `overlap`, nothing is sent until backward has ended.
     """
     queues: dict[Any, _Queue] = {}
     hooks = []
     try:
         with as_plain_tensors():
-            for parameter, group in weights:
-                if group not in queues:
-                    queues[group] = _Queue(group)
-                queues[group].add(parameter)
+            for parameter, holders in weights:
+                if holders not in queues:
+                    queues[holders] = _Queue(holders)
+                queues[holders].add(parameter)
                 if overlap:
-                    hooks.append(parameter.register_post_accumulate_grad_hook(queues[group].on_gradient))
+                    hooks.append(parameter.register_post_accumulate_grad_hook(queues[holders].on_gradient))
         yield
     finally:
         for hook in hooks:
@@ -125,13 +130,13 @@ def averaging(
             queue.receive()
         for parameter in sparse:
             if parameter.grad is not None:  # NCCL cannot add sparse tensors.
-                mean = parameter.grad.cpu() / dist.get_world_size()
-                dist.all_reduce(mean, group=everyone("host"))
+                mean = parameter.grad.cpu() / group.size
+                dist.all_reduce(mean, group=group.objects)
                 parameter.grad = mean.to(parameter.device)
 
 
-def ranks_reach_the_same(roots: Iterable[Tensor], weights: Iterable[Tensor]) -> bool:
+def ranks_reach_the_same(group: Group, roots: Iterable[Tensor], weights: Iterable[Tensor]) -> bool:
     """Collective. Whether backward from `roots` leads to the same of the weights on every rank."""
     reached = {id(leaf) for leaf in leaves_under(roots)}
     own = zlib.crc32(bytes(id(weight) in reached for weight in weights))
-    return all(numbers == [own] for numbers in numbers_of_all([own]))
+    return all(numbers == [own] for numbers in group.all_gather_numbers([own]))

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from perfkit.formats.parallel_plan import LayerKey, Split
-from perfkit.layer_parallel.runtime import late_gradient
 from perfkit.layer_parallel.runtime.choices import can_split
 from perfkit.layer_parallel.runtime.exchange import exchange, idle
 from perfkit.layer_parallel.runtime.layouts import (
@@ -168,15 +167,7 @@ def convolution(
     key, (filters, channels, *kernel) = step.key_of("conv"), weight.shape
     dims, step.ran[key] = len(kernel) + 2, step.home_split
     split = step.weights.split_of(weight) or choose(step, key, input, dims, groups)
-    turn, step.free_turn = step.free_turn, None
-    if split == step.home_split:
-        if turn is None or isinstance(padding, str) or not late_gradient.can_wait(input, weight, bias):
-            return None
-        shape = _slid(input.shape, filters, _windows(kernel, stride, padding, dilation, False))
-        steps, pads, gaps = (_each(sizes, len(kernel)) for sizes in (stride, padding, dilation))
-        geometry = late_gradient.Geometry(steps, pads, gaps, groups)
-        return late_gradient.convolve(input, weight, bias, shape, geometry, turn) if min(shape) > 0 else None
-    if not _is_weight(weight, bias) or len(shape_of(input)) != dims:
+    if split == step.home_split or not _is_weight(weight, bias) or len(shape_of(input)) != dims:
         return None
     if isinstance(padding, str):
         margins = [(padding == "same") * (w.extent - 1) for w in _windows(kernel, 1, 0, dilation, False)]

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from perfkit.distributed.groups import group_of
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.layer_parallel.runtime.batch_norm import shared_batch_norm
 from perfkit.layer_parallel.runtime.choices import can_split
@@ -145,19 +144,16 @@ def batch_norm(
             cut = Cut.of_output(split)
     step.statistics.before_use(running, cut)
     shares = training and cut.dim != 1 and len(cut.ranks) > 1
-    group = group_of(cut.ranks, "activations") if shares else None
+    group = step.group.form_group(cut.ranks, "activations") if shares else None
     if shares and step.is_open:
         step.ran_together.append(step.paths.current())
     if source is None:
         if not shares:
             return None
-        output, step.free_turn = shared_batch_norm(
-            at_home(input), weight, bias, running, momentum, eps, group
-        )
-        return output
+        return shared_batch_norm(at_home(input), weight, bias, running, momentum, eps, group)
     local, box = _lay(step, source, cut, key), source.layout_under(cut)[step.rank]
     if shares and step.rank in cut.ranks:
-        local, _ = shared_batch_norm(local, weight, bias, running, momentum, eps, group)
+        local = shared_batch_norm(local, weight, bias, running, momentum, eps, group)
     elif volume(box):
         own = (None if t is None else t[slice(*box[1])] for t in (*running, weight, bias))
         local = func(local, *own, training, momentum, eps)

@@ -7,13 +7,8 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from datetime import timedelta
-from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from perfkit.distributed.groups import everyone
+from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 
 MOST_NUMBERS = 5
@@ -24,23 +19,22 @@ _REMEDY = (
 )
 
 
-def check_ranks_in_sync(doing: str, numbers: Sequence[int] = (), *, patient: bool = False) -> list[list[int]]:
-    """Each rank's numbers. Be `patient` where another rank may still be loading its batch."""
-    group, rank = everyone("host"), dist.get_rank()
+def check_ranks_in_sync(
+    group: Group, doing: str, numbers: Sequence[int] = (), *, patient: bool = False
+) -> list[list[int]]:
+    """Returns each rank's numbers, or raises unless all are `doing` the same.
+
+    Be `patient` where another rank may still be loading its batch.
+    """
     own = [checksum(doing), *numbers, *[0] * (MOST_NUMBERS - len(numbers))]
-    outgoing = torch.tensor([own] * group.size(), dtype=torch.int64, device="cpu")
-    incoming, options = torch.empty_like(outgoing), dist.AllToAllOptions()
-    if not patient:
-        options.timeout = timedelta(seconds=WAIT_S)
     try:
-        group.alltoall_base(incoming, outgoing, [], [], options).wait()
+        answers = group.all_gather_numbers(own, None if patient else WAIT_S)
     except RuntimeError as error:
         raise PerfkitError(
-            f"Rank {rank} {doing}, and the others have failed or are elsewhere. {_REMEDY}"
+            f"Rank {group.rank} {doing}, and the others have failed or are elsewhere in the step. {_REMEDY}"
         ) from error
-    answers = incoming.tolist()
     if any(answer[0] != own[0] for answer in answers):
-        raise divergence_error(doing)
+        raise divergence_error(group, doing)
     return [answer[1 : 1 + len(numbers)] for answer in answers]
 
 
@@ -49,14 +43,8 @@ def checksum(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def from_everyone(item: Any) -> list[Any]:
-    items: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(items, item, group=everyone("host"))
-    return items
-
-
-def divergence_error(doing: str) -> PerfkitError:
+def divergence_error(group: Group, doing: str) -> PerfkitError:
     """Every rank calls it."""
-    first, *others = from_everyone(doing)
+    first, *others = group.all_gather_object(doing)
     rank, other = next((rank, other) for rank, other in enumerate(others, start=1) if other != first)
     return PerfkitError(f"Rank 0 {first}, where rank {rank} {other}. {_REMEDY}")

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim import Optimizer
 
 from perfkit._torch.transforms import outside_transforms
-from perfkit.distributed.groups import everyone, group_of
+from perfkit.distributed.group import Group
 from perfkit.formats.parallel_plan import Split, shard_range
 from perfkit.layer_parallel.runtime.split_tensor import as_plain_tensors
 from perfkit.layer_parallel.runtime.weight_guard import guard, unguard
@@ -21,12 +21,8 @@ from perfkit.layer_parallel.runtime.weight_guard import guard, unguard
 _CUT_DIMS = {"filter": 0, "channel": 1}
 
 
-def own_part(whole: Tensor, split: Split) -> Tensor:
-    """A view, which is empty on a rank that the split leaves out."""
-    return _part_of(dist.get_rank(), whole, split)
-
-
-def _part_of(rank: int, whole: Tensor, split: Split) -> Tensor:
+def slice_for(rank: int, whole: Tensor, split: Split) -> Tensor:
+    """Returns a view of a rank's shard, which is empty if the split leaves that rank out."""
     dim = _CUT_DIMS.get(split.by)
     if rank not in split.ranks:
         return whole[:0]
@@ -36,8 +32,8 @@ def _part_of(rank: int, whole: Tensor, split: Split) -> Tensor:
     return whole.narrow(dim, start, stop - start)
 
 
-def is_on_every_rank(split: Split) -> bool:
-    return split.by not in _CUT_DIMS and split.devices == dist.get_world_size()
+def is_on_every_rank(split: Split, ranks: int) -> bool:
+    return split.by not in _CUT_DIMS and split.devices == ranks
 
 
 def _moments(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[tuple[dict[str, Any], str]]:
@@ -62,6 +58,7 @@ class WeightShard:
 
     def __init__(
         self,
+        group: Group,
         name: str,
         parameter: nn.Parameter,
         split: Split,
@@ -71,10 +68,11 @@ class WeightShard:
         self.outline = torch.empty_like(parameter, device="meta")
         self.is_in_graph = False
         dim = _CUT_DIMS.get(split.by)
-        self.replicas = split.ranks if dim is None else range(dist.get_rank(), dist.get_rank() + 1)
+        self.replicas = split.ranks if dim is None else range(group.rank, group.rank + 1)
         self._placement = Replicate() if dim is None else Shard(dim)
-        self._group = group_of(split.ranks, "weights")
-        self.gradient_group = group_of(split.ranks, "gradients") if len(self.replicas) > 1 else None
+        self._group = group
+        self._holders = group.form_group(split.ranks, "weights")
+        self.gradient_group = group.form_group(split.ranks, "gradients") if len(self.replicas) > 1 else None
 
     def whole_for_reader(self, part: Tensor) -> Tensor:
         with outside_transforms():
@@ -82,30 +80,31 @@ class WeightShard:
 
     def use(self) -> Tensor:
         self.is_in_graph = True
-        return _Used.apply(self.parameter, len(self.replicas) / dist.get_world_size())
+        return _Used.apply(self.parameter, len(self.replicas) / self._group.size)
 
     def gathered(self, part: Tensor, *, is_gradient: bool = False) -> Tensor:
         """A copy of the whole, on every rank. Replicas' gradients may still differ, and are averaged."""
         with as_plain_tensors(), torch.no_grad():
             whole = torch.empty_like(self.outline, dtype=part.dtype, device=part.device)
-            if dist.get_rank() in self.split.ranks:
-                mesh = DeviceMesh.from_group(self._group, part.device.type)
+            if self._group.rank in self.split.ranks:
+                mesh = DeviceMesh.from_group(self._holders, part.device.type)
                 local = part.detach().clone(memory_format=torch.contiguous_format)
                 if is_gradient and len(self.replicas) > 1:
-                    dist.all_reduce(local.div_(len(self.replicas)), group=self._group)
+                    dist.all_reduce(local.div_(len(self.replicas)), group=self._holders)
                 strides = torch.empty(whole.shape, device="meta").stride()
                 spread = DTensor.from_local(local, mesh, [self._placement], shape=whole.shape, stride=strides)
                 whole.copy_(spread.full_tensor())
-            if self.split.devices < dist.get_world_size():
+            if self.split.devices < self._group.size:
                 flat = whole.as_strided((whole.numel(),), (1,))
-                dist.broadcast(flat, self.split.first, group=everyone("weights"))
+                all_ranks = self._group.form_group(range(self._group.size), "weights")
+                dist.broadcast(flat, self._group.global_rank(self.split.first), all_ranks)
         return whole
 
     def differentiably_gathered(self) -> Tensor:
-        return _Gathered.apply(self.parameter, self)
+        return _Gathered.apply(self.parameter, self._group, self)
 
     def cut(self, optimizers: Iterable[Optimizer]) -> None:
-        self._change(optimizers, lambda whole, _: own_part(whole, self.split).clone())
+        self._change(optimizers, lambda whole, _: slice_for(self._group.rank, whole, self.split).clone())
         self.guard()
 
     def join(self, optimizers: Iterable[Optimizer]) -> None:
@@ -118,7 +117,7 @@ class WeightShard:
         def joined(own: Tensor, _: bool) -> Tensor:
             whole = torch.empty_like(self.outline, dtype=own.dtype, device=own.device)
             for rank, part in enumerate(next(columns)):
-                (whole if part.shape == whole.shape else _part_of(rank, whole, self.split)).copy_(part)
+                (whole if part.shape == whole.shape else slice_for(rank, whole, self.split)).copy_(part)
             return whole
 
         self._change(optimizers, joined)
@@ -128,7 +127,7 @@ class WeightShard:
 
         def padded(part: Tensor, _: bool) -> Tensor:
             whole = torch.full_like(self.outline, torch.nan, dtype=part.dtype, device=part.device)
-            own_part(whole, self.split).copy_(part)
+            slice_for(self._group.rank, whole, self.split).copy_(part)
             return whole
 
         self._change(optimizers, padded)
@@ -176,12 +175,13 @@ class _Used(torch.autograd.Function):
 
 class _Gathered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, shard: WeightShard) -> Tensor:
-        ctx.split = shard.split
+    def forward(ctx: Any, parameter: Tensor, group: Group, shard: WeightShard) -> Tensor:
+        ctx.group, ctx.split = group, shard.split
         return shard.gathered(parameter)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        mean = (gradient / dist.get_world_size()).contiguous()
-        dist.all_reduce(mean, group=everyone("weights"))
-        return own_part(mean, ctx.split).clone(), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        group = ctx.group
+        mean = (gradient / group.size).contiguous()
+        dist.all_reduce(mean, group=group.form_group(range(group.size), "weights"))
+        return slice_for(group.rank, mean, ctx.split).clone(), None, None

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,13 +18,13 @@ from perfkit._torch.modules import BatchNorm, buffers_of
 from perfkit._torch.transforms import may_be_transformed, running_transforms
 from perfkit.core.storages import PLAIN_TYPES
 from perfkit.core.trees import tensors_in
-from perfkit.distributed.groups import everyone, runs_on_devices
+from perfkit.distributed.group import Group
+from perfkit.distributed.process_groups import RankLost
 from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.layer_parallel.runtime import layers, layout_preserving_ops
 from perfkit.layer_parallel.runtime.choices import Choices
 from perfkit.layer_parallel.runtime.gradients import BUCKET_BYTES, averaging, ranks_reach_the_same
-from perfkit.layer_parallel.runtime.rank_sync import from_everyone
 from perfkit.layer_parallel.runtime.split_tensor import as_plain_tensors
 from perfkit.layer_parallel.runtime.step import Forks, SplitStep
 from perfkit.layer_parallel.runtime.weights import ShardedWeights
@@ -92,12 +91,13 @@ class SplitModel:
 
     def __init__(
         self,
+        group: Group,
         model: nn.Module,
         optimizers: Callable[[], Sequence[Optimizer]],
         obstacle: str | None = None,
     ) -> None:
-        self.choices, self.home = Choices(), Split.data_parallel(dist.get_world_size())
-        self.weights = ShardedWeights(model, optimizers, obstacle)
+        self.choices, self.home = Choices(), Split.data_parallel(group.size)
+        self.weights = ShardedWeights(group, model, optimizers, obstacle)
         self.averages_gradients = True
         self.ran: dict[LayerKey, Split] = {}  # in the last step
         self._model, self._paths = model, ModulePaths(model)
@@ -108,13 +108,13 @@ class SplitModel:
         self._sparse = {
             id(m.weight) for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
         }
-        self._everyone = everyone("gradients")
+        self._group, self._all_ranks = group, group.form_group(range(group.size), "gradients")
 
     @contextmanager
     def step(self) -> Iterator[None]:
         self.weights.begin_step()
         self._copy_first_ranks_buffers()
-        step = SplitStep(self.choices, self._paths, self.weights, self._forks)
+        step = SplitStep(self._group, self.choices, self._paths, self.weights, self._forks)
         self._mode, self._is_in_step = _Splitting(step, self._around_backward), True
         try:
             with self._mode, torch.compiler.set_stance("force_eager"):
@@ -124,15 +124,17 @@ class SplitModel:
         step.close()
         self.ran = step.ran
 
-    def recover(self, first_failed: int | None) -> bool:
-        """Makes the model whole after that rank's failure, or None if a rank is gone. False if it is not."""
-        is_whole = self.weights.recover(is_alone=first_failed is None)
-        if first_failed is not None and is_whole:
-            # The other ranks may have fed them from a collective that was aborted.
+    def recover(self, survivors: Group | None, first_failed: int | None) -> bool:
+        """Makes the model whole after a failure, or returns False. Without `survivors`, a rank is gone."""
+        is_whole = self.weights.recover(survivors)
+        if survivors is not None and first_failed is not None and is_whole:
+            # The other ranks may have updated theirs from a collective that was aborted.
             statistics = [b for m in self._model.modules() if isinstance(m, BatchNorm) for b in m.buffers()]
-            everyones = from_everyone([buffer.cpu() for buffer in statistics])
-            for buffer, theirs in zip(statistics, everyones[first_failed], strict=False):
-                buffer.data.copy_(theirs)
+            with suppress(RankLost):
+                sound = survivors.broadcast([buffer.cpu() for buffer in statistics], first_failed)
+                for buffer, theirs in zip(statistics, sound, strict=False):
+                    buffer.data.copy_(theirs)
+                survivors.barrier()
         return is_whole
 
     def backward(self) -> Any:
@@ -141,27 +143,30 @@ class SplitModel:
 
     @contextmanager
     def _around_backward(self, roots: Any) -> Iterator[None]:
-        averages = self.averages_gradients and self._everyone.size() > 1
-        with averaging(*self._replicated(), overlap=self._may_overlap(roots)) if averages else nullcontext():
+        averages = self.averages_gradients and self._group.size > 1
+        if averages:
+            with averaging(self._group, *self._replicated(), overlap=self._may_overlap(roots)):
+                yield
+        else:
             yield
         self.weights.leave_graph(gradients_differ=not averages)
 
     def _may_overlap(self, roots: Any) -> bool:
         """A weight that only some ranks use moves its bucket among their other collectives."""
-        if not runs_on_devices():
+        if self._group.uses_gloo:
             return True
         with as_plain_tensors():
-            return ranks_reach_the_same(tensors_in(roots), self._model.parameters())
+            return ranks_reach_the_same(self._group, tensors_in(roots), self._model.parameters())
 
     def _replicated(self) -> tuple[list[tuple[Tensor, Any]], list[Tensor]]:
         dense: list[tuple[Tensor, Any]] = []
         sparse: list[Tensor] = []
-        rank = dist.get_rank()
+        rank = self._group.rank
         for parameter in reversed([p for p in self._model.parameters() if p.requires_grad]):
             if id(parameter) in self._sparse:
                 sparse.append(parameter)
             elif (shard := self.weights.shards.get(id(parameter))) is None:
-                dense.append((parameter, self._everyone))
+                dense.append((parameter, self._all_ranks))
             elif len(shard.replicas) > 1 and rank in shard.replicas:
                 dense.append((parameter, shard.gradient_group))
         return dense, sparse
@@ -170,4 +175,4 @@ class SplitModel:
         """As DDP does. BatchNorm's are the same on all ranks already, and pruning adds more as it goes."""
         modules = (m for m in self._model.modules() if buffers_of(m) and not isinstance(m, BatchNorm))
         if buffers := [buffer.data for module in modules for buffer in module.buffers(recurse=False)]:
-            broadcast_coalesced(self._everyone, buffers, BUCKET_BYTES, 0)
+            broadcast_coalesced(self._all_ranks, buffers, BUCKET_BYTES, 0)

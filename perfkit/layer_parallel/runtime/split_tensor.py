@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from perfkit._torch.dispatch import schema_of
@@ -24,6 +23,7 @@ from perfkit._torch.tensors import (
     version_of,
 )
 from perfkit._torch.transforms import outside_transforms
+from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 from perfkit.layer_parallel.runtime.exchange import exchange
 from perfkit.layer_parallel.runtime.layouts import Cut, Layout, Shape, layout_of
@@ -52,8 +52,10 @@ def name_of(func: Callable[..., Any]) -> tuple[str, bool]:
 class Spread:
     """One value of the batch over all ranks, and this rank's box of it."""
 
-    def __init__(self, local: Tensor, shape: Shape, rows: Shape, cut: Cut, maker: str = "") -> None:
-        self.shape, self.rows, self.maker = shape, rows, maker
+    def __init__(
+        self, group: Group, local: Tensor, shape: Shape, rows: Shape, cut: Cut, maker: str = ""
+    ) -> None:
+        self.group, self.shape, self.rows, self.maker = group, shape, rows, maker
         self.was_read_in_parts = self.is_lost = False
         self.writes = 0
         self.later_reads: list[Layout] | None = None
@@ -74,7 +76,7 @@ class Spread:
 
     def moved_to(self, layout: Layout) -> Tensor:
         if layout not in self._copies:
-            self._copies[layout] = exchange(self.local, self.layout, layout)
+            self._copies[layout] = exchange(self.group, self.local, self.layout, layout)
         return self._copies[layout]
 
     def bring_home(self) -> Tensor:
@@ -115,7 +117,7 @@ class SplitTensor(Tensor):
         if self._plain is None:
             with outside_transforms():
                 if not self.spread.is_home and not self.spread.is_lost:
-                    check_ranks_in_sync(f"reads the output of {self.spread.maker!r}")
+                    check_ranks_in_sync(self.spread.group, f"reads the output of {self.spread.maker!r}")
                 home = self.spread.bring_home()
                 with torch.inference_mode(False), torch.enable_grad():
                     self._plain = home if home.shape == self.seen_as else home.view(self.seen_as)
@@ -152,7 +154,7 @@ class SplitTensor(Tensor):
                 raise tensor.refusal(f"compiled code changes it in place, by {func}")
             spread = tensor.spread
             home = spread.layout_under(Cut.home(len(spread.rows)))
-            return exchange(spread.local.detach(), spread.layout, home).view(tensor.seen_as)
+            return exchange(spread.group, spread.local.detach(), spread.layout, home).view(tensor.seen_as)
 
         with as_plain_tensors():
             args, kwargs = _replaced((args, kwargs or {}), copy_at_home)
@@ -188,8 +190,8 @@ class _Handle(torch.autograd.Function):
                 'given to a custom autograd Function. Give the Function a clone, or that module "sample".'
             )
         home = spread.layout_under(Cut.home(len(spread.rows)))
-        own = gradient.reshape(spread.rows[dist.get_rank()], *spread.shape[1:])
-        return exchange(own, home, ctx.layout), None, None
+        own = gradient.reshape(spread.rows[spread.group.rank], *spread.shape[1:])
+        return exchange(spread.group, own, home, ctx.layout), None, None
 
 
 def handle_of(spread: Spread, shape: Shape) -> Tensor:

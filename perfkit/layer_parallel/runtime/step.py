@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections import Counter
 from itertools import zip_longest
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from perfkit._torch.autograd import in_backward, top_saved_tensor_hooks
 from perfkit._torch.tensors import base_of
 from perfkit._torch.transforms import may_be_transformed
-from perfkit.distributed.groups import numbers_of_all
-from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.core.warn import warn
+from perfkit.distributed.group import Group
+from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.layer_parallel.runtime.batch_norm import RunningStatistics
 from perfkit.layer_parallel.runtime.choices import Choices
@@ -26,7 +25,6 @@ from perfkit.layer_parallel.runtime.rank_sync import (
     check_ranks_in_sync,
     checksum,
     divergence_error,
-    from_everyone,
 )
 from perfkit.layer_parallel.runtime.split_tensor import SplitTensor, Spread, at_home, handle_of
 from perfkit.layer_parallel.runtime.weights import ShardedWeights
@@ -49,14 +47,15 @@ def shape_of(tensor: Tensor) -> torch.Size:
 
 
 class SplitStep:
-    def __init__(self, choices: Choices, paths: ModulePaths, weights: ShardedWeights, forks: Forks) -> None:
-        self.rank, self.home = dist.get_rank(), Cut.home(dist.get_world_size())
+    def __init__(
+        self, group: Group, choices: Choices, paths: ModulePaths, weights: ShardedWeights, forks: Forks
+    ) -> None:
+        self.group, self.rank, self.home = group, group.rank, Cut.home(group.size)
         self.home_split = split_that_follows(self.home)
         self.choices, self.paths, self.weights = choices, paths, weights
-        self.statistics = RunningStatistics()
+        self.statistics = RunningStatistics(group)
         self.ran: dict[LayerKey, Split] = {}
         self.ran_together: list[str] = []  # the modules for which ranks exchanged something
-        self.free_turn: int | None = None  # in the last BatchNorm's backward; see late_gradient.py
         self.is_open = True
         self.may_rerun = False  # Backward may run the model's code again.
         self._forks = forks
@@ -102,18 +101,16 @@ class SplitStep:
             return known[1]
         local = plain.reshape(-1, plain.shape[-1]) if as_rows and dims != 2 else plain
         shapes = check_ranks_in_sync(
-            f"runs {key[0]!r} on {local.dim()} dimensions", local.shape, patient=True
+            self.group, f"runs {key[0]!r} on {local.dim()} dimensions", local.shape, patient=True
         )
         if any(shape[1:] != shapes[0][1:] for shape in shapes):
-            warnings.warn(
+            warn(
                 f"The input of {key[0]!r} has another shape on each rank, so it is not split. Pad all "
-                "batches to one size.",
-                PerfkitWarning,
-                stacklevel=2,
+                "batches to one size."
             )
             return None
         rows = tuple(shape[0] for shape in shapes)
-        spread = Spread(local, (sum(rows), *local.shape[1:]), rows, self.home)
+        spread = Spread(self.group, local, (sum(rows), *local.shape[1:]), rows, self.home)
         if local is plain or base_of(local) is not None:  # A copy would not show a later write.
             self._entered[id(plain), as_rows] = plain, spread
         return spread
@@ -138,7 +135,7 @@ class SplitStep:
         seen_as = seen_as or (rows[self.rank], *shape[1:])
         if cut == self.home:
             return local if local.shape == seen_as else local.reshape(seen_as)
-        spread = Spread(local, shape, rows, cut, maker)
+        spread = Spread(self.group, local, shape, rows, cut, maker)
         self._made.append(weakref.ref(spread))
         self.ran_together.append(maker)
         return handle_of(spread, seen_as)
@@ -159,7 +156,7 @@ class SplitStep:
             any(spread is not None and not spread.is_home for spread in kept),
         ]
         modules, numbers, keeps_any = zip(
-            *check_ranks_in_sync("ends its step", own, patient=True), strict=True
+            *check_ranks_in_sync(self.group, "ends its step", own, patient=True), strict=True
         )
         if len(set(modules)) > 1:
             raise self._modules_differ()
@@ -168,7 +165,7 @@ class SplitStep:
         self.statistics.share()
         if not any(keeps_any):
             return
-        keepers = zip(*numbers_of_all([spread is not None for spread in kept]), strict=True)
+        keepers = zip(*self.group.all_gather_numbers([spread is not None for spread in kept]), strict=True)
         for spread, ranks in zip(kept, keepers, strict=True):
             if spread is not None and not spread.is_home:
                 spread.later_reads, spread.is_lost = None, not all(ranks)
@@ -176,11 +173,13 @@ class SplitStep:
                     spread.bring_home()
 
     def _modules_differ(self) -> PerfkitError:
-        names = next(each for each in zip_longest(*from_everyone(self.ran_together)) if len(set(each)) > 1)
-        return divergence_error("ended its step" if names[self.rank] is None else f"ran {names[self.rank]!r}")
+        calls = zip_longest(*self.group.all_gather_object(self.ran_together))
+        names = next(each for each in calls if len(set(each)) > 1)
+        doing = "ended its step" if names[self.rank] is None else f"ran {names[self.rank]!r}"
+        return divergence_error(self.group, doing)
 
     def _numbers_differ(self) -> PerfkitError:
-        everyones = zip(*from_everyone(self._numbers), strict=False)
+        everyones = zip(*self.group.all_gather_object(self._numbers), strict=False)
         uses = next((uses for uses in everyones if len(set(uses)) > 1), [("a layer", ())])
         return PerfkitError(
             f"The output of {uses[0][0]!r} is split over the ranks, and each combines it with another "

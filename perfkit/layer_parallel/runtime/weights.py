@@ -8,7 +8,6 @@ its split, and joined for anything but a training step, or as soon as other code
 from __future__ import annotations
 
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,12 +19,14 @@ from torch import Tensor, nn, optim
 
 from perfkit._torch.modules import hook_first_after_step
 from perfkit._torch.tensors import gradient_hooks_of
-from perfkit.distributed.groups import everyone, everyone_comes, numbers_of_all
+from perfkit.core.warn import warn
+from perfkit.distributed.agreement import all_ranks_arrive
+from perfkit.distributed.group import Group
 from perfkit.distributed.lost_weights import refuse_saving
-from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.distributed.process_groups import RankLost
+from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import Split
-from perfkit.layer_parallel.runtime.rank_sync import from_everyone
-from perfkit.layer_parallel.runtime.shard import WeightShard, host_copies, is_on_every_rank, own_part
+from perfkit.layer_parallel.runtime.shard import WeightShard, host_copies, is_on_every_rank, slice_for
 from perfkit.layer_parallel.runtime.split_tensor import as_plain_tensors
 
 # They update each number by itself. LBFGS, Adafactor, Muon and LAMB look at a weight as a whole.
@@ -44,7 +45,11 @@ def why_not_cut(optimizers: Iterable[optim.Optimizer]) -> str | None:
 
 class ShardedWeights:
     def __init__(
-        self, model: nn.Module, optimizers: Callable[[], Sequence[optim.Optimizer]], obstacle: str | None
+        self,
+        group: Group,
+        model: nn.Module,
+        optimizers: Callable[[], Sequence[optim.Optimizer]],
+        obstacle: str | None,
     ) -> None:
         self.shards: dict[int, WeightShard] = {}
         self._model, self._optimizers, self._obstacle = model, optimizers, obstacle
@@ -56,8 +61,8 @@ class ShardedWeights:
         self._hooked: list[optim.Optimizer] = []
         self._steps = self._meetings = 0
         self._gradients_differ = False
-        self._token = numbers_of_all([time.time_ns()])[0][0]  # sets this fit's meetings apart
-        everyone("weights")
+        self._group, self._all_ranks = group, group.form_group(range(group.size), "weights")
+        self._token = group.all_gather_numbers([time.time_ns()])[0][0]  # sets this fit's store keys apart
 
     def split_of(self, weight: Tensor) -> Split | None:
         shard = self.shards.get(id(weight))
@@ -68,11 +73,11 @@ class ShardedWeights:
             return shard.use()
         if (
             type(weight) is nn.Parameter
-            and not is_on_every_rank(split)
+            and not is_on_every_rank(split, self._group.size)
             and id(weight) not in self._stay_whole
         ):
             self._splits.setdefault(id(weight), (weight, split))
-        return own_part(weight, split)
+        return slice_for(self._group.rank, weight, split)
 
     def begin_step(self) -> None:
         self._steps += 1
@@ -113,34 +118,37 @@ class ShardedWeights:
         self.join_all()
         self._unhook()
 
-    def recover(self, is_alone: bool) -> bool:
-        """Joins the weights after a failure, over new groups between the hosts. False if parts are lost."""
+    def recover(self, survivors: Group | None) -> bool:
+        """Gathers the weights after a failure, over a new group if there is one. False if shards are lost."""
         self._lent.clear()
         for shard in self.shards.values():
             shard.unguard()
             shard.parameter.grad = None
-        with suppress(RuntimeError):  # A rank may die meanwhile.
-            named = dict(self._model.named_parameters())
-            own = [name for name, weight in named.items() if id(weight) in self.shards]
-            for name in () if is_alone else sorted(set().union(*from_everyone(own))):
-                everyones = from_everyone(host_copies(named[name], self._hooked))
-                if (key := id(named[name])) in self.shards:
-                    self.shards[key].join_copies(self._hooked, everyones)
-                    del self.shards[key]
+        if survivors is not None:
+            with suppress(RankLost):  # A rank may die meanwhile.
+                self._gather_host_copies(survivors)
         return self._give_up_others_parts()
 
-    def clip_by_norm(self, parameters: Iterable[Tensor], limit: float) -> None:
-        with self.unguarded():
-            trained = [parameter for parameter in parameters if parameter.grad is not None]
-            device = next(iter(self.shards.values())).parameter.device
-            squares = torch.zeros((), dtype=torch.float64, device=device)
-            for parameter in trained:
-                if shard := self.shards.get(id(parameter)):
-                    squares += torch.linalg.vector_norm(parameter.grad).double() ** 2 / len(shard.replicas)
-            dist.all_reduce(squares, group=everyone("weights"))
-            whole = [p.grad for p in trained if id(p) not in self.shards and p.grad is not None]
-            norm = (squares + nn.utils.get_total_norm(whole).double() ** 2).sqrt()
-            nn.utils.clip_grads_with_norm_(trained, limit, norm)
+    def _gather_host_copies(self, group: Group) -> None:
+        named = dict(self._model.named_parameters())
+        own = [name for name, weight in named.items() if id(weight) in self.shards]
+        for name in sorted(set().union(*group.all_gather_object(own))):
+            everyones = group.all_gather_object(host_copies(named[name], self._hooked))
+            if (key := id(named[name])) in self.shards:
+                self.shards[key].join_copies(self._hooked, everyones)
+                del self.shards[key]
+
+    def total_norm(
+        self, gradients: list[Tensor], order: float, local_norm: Callable[[list[Tensor]], Tensor]
+    ) -> Tensor:
+        """Collective. Returns the norm of the whole gradients, in which a replicated shard counts once."""
+        rank, size = self._group.rank, self._group.size
+        counted_by = {id(shard.parameter.grad): shard.replicas[0] for shard in self.shards.values()}
+        norms = torch.zeros(size + 1, dtype=torch.float64, device=self._group.device)
+        norms[rank] = local_norm([g for g in gradients if counted_by.get(id(g)) == rank and g.numel()])
+        dist.all_reduce(norms, group=self._all_ranks)
+        norms[size] = local_norm([g for g in gradients if id(g) not in counted_by])
+        return torch.linalg.vector_norm(norms, order)
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:
@@ -162,7 +170,7 @@ class ShardedWeights:
         optimizers, waiting, self._splits = self._hooked, self._splits, {}
         if reason := self._obstacle or why_not_cut(optimizers):
             self._stay_whole.update(waiting)
-            _warn(f"Split layers keep their whole weights on every rank, which is slower, because {reason}.")
+            warn(f"Split layers keep their whole weights on every rank, which is slower, because {reason}.")
             return
         named = list(self._model.named_parameters(remove_duplicate=False))
         uses, names = Counter(id(weight) for _, weight in named), {id(weight): name for name, weight in named}
@@ -174,8 +182,8 @@ class ShardedWeights:
                 self._stay_whole.add(key)
             elif key in stepped:
                 if self._gradients_differ and weight.grad is not None:
-                    dist.all_reduce(weight.grad.div_(dist.get_world_size()), group=everyone("weights"))
-                self.shards[key] = WeightShard(names[key], weight, split, self._on_read)
+                    dist.all_reduce(weight.grad.div_(self._group.size), group=self._all_ranks)
+                self.shards[key] = WeightShard(self._group, names[key], weight, split, self._on_read)
                 self.shards[key].cut(optimizers)
             elif weight.requires_grad:
                 self._stay_whole.add(key)
@@ -215,9 +223,10 @@ class ShardedWeights:
 
     def _meet(self, shard: WeightShard) -> None:
         self._meetings += 1
-        if not everyone_comes(f"{self._token}/{self._meetings}/{shard.name}", READER_WAIT_S):
+        name = f"{self._token}/{self._meetings}/{shard.name}"
+        if not all_ranks_arrive(self._group.store, name, self._group.size, READER_WAIT_S):
             raise PerfkitError(
-                f"Rank {dist.get_rank()} alone reads {shard.name!r}, of which each rank holds a part during "
+                f"Rank {self._group.rank} alone reads {shard.name!r}, of which each rank holds a part during "
                 "a training epoch. Read it on every rank, or at the end of the epoch or in validation, when "
                 "it is whole."
             )
@@ -248,7 +257,7 @@ class ShardedWeights:
         if for_good:
             del self._splits[key]
             self._stay_whole.add(key)
-            _warn(
+            warn(
                 f"{shard.name!r} is read outside its layer, so every rank keeps all of it from now on. "
                 "Results are the same, but its gradient is averaged in full, as under DDP."
             )
@@ -259,7 +268,7 @@ class ShardedWeights:
             shard.join_alone(self._hooked)
         if lost := [shard.name for shard in shards if _has_nan(shard.parameter)]:
             refuse_saving(self._model, _has_nan)
-            _warn(
+            warn(
                 f"A rank that held parts of {', '.join(lost)} is dead or hung. Those parts are NaN in this "
                 "rank's model, which cannot be saved. Go on from a checkpoint."
             )
@@ -268,7 +277,3 @@ class ShardedWeights:
 
 def _has_nan(weight: Tensor) -> bool:
     return bool(weight.isnan().any())
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PerfkitWarning, stacklevel=3)

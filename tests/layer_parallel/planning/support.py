@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from perfkit.formats.kernel import Kernel
+from perfkit.layer_parallel.planning.hardware import Time
 from perfkit.layer_parallel.planning.layers import Input, Network, SplittableLayer, layers_of
-from perfkit.layer_parallel.planning.times import Time
 from perfkit.recompute.tracer import trace_step
 
 SAMPLES = Path(__file__).parents[2] / "samples"

@@ -14,8 +14,8 @@ from perfkit.layer_parallel.planning.configurations import (
     shards_of_layer,
 )
 from perfkit.layer_parallel.planning.costs import Costs, DeviceBlock
+from perfkit.layer_parallel.planning.hardware import Machine
 from perfkit.layer_parallel.planning.layers import Input, Network, SplittableLayer
-from perfkit.layer_parallel.planning.machine import Machine
 from tests.layer_parallel.planning.support import WorkTimer
 
 AXES = {"single": 0, "sample": 0, "filter": 1, "channel": 1, "height": 2, "width": 3}

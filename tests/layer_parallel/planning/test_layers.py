@@ -8,8 +8,8 @@ from torch import nn
 from perfkit import PerfkitError
 from perfkit.formats.graph import StepGraph
 from perfkit.layer_parallel.planning.configurations import configurations_of
+from perfkit.layer_parallel.planning.hardware import Machine
 from perfkit.layer_parallel.planning.layers import layers_of
-from perfkit.layer_parallel.planning.machine import Machine
 from perfkit.layer_parallel.planning.planner import plan_parallel
 from tests.layer_parallel.planning.support import SAMPLES, Branchy, WorkTimer, traced
 

@@ -10,7 +10,7 @@ import pytest
 from perfkit import PerfkitError
 from perfkit.layer_parallel.planning.configurations import SINGLE, configurations_of, home
 from perfkit.layer_parallel.planning.costs import Costs, DeviceBlock
-from perfkit.layer_parallel.planning.machine import Machine
+from perfkit.layer_parallel.planning.hardware import Machine
 from perfkit.layer_parallel.planning.planner import plan_parallel
 from tests.layer_parallel.planning.support import Builder, WorkTimer
 

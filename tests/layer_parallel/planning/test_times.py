@@ -16,11 +16,11 @@ from perfkit.formats.time_cache import KernelTimes, TimeCache
 from perfkit.layer_parallel import shard_timing
 from perfkit.layer_parallel.planning.aten import ACTIVATIONS
 from perfkit.layer_parallel.planning.deeppool import read_profile
+from perfkit.layer_parallel.planning.hardware import Shard
 from perfkit.layer_parallel.planning.planner import shards_to_time
 from perfkit.layer_parallel.planning.profile import Profile
-from perfkit.layer_parallel.planning.times import Shard
 from perfkit.layer_parallel.shard_timing import ShardTimer, update_bandwidth
-from perfkit.measure.local_link import measure_local_link
+from perfkit.measure.device_probe import probe_local_link
 from tests.layer_parallel.planning.support import DEEPPOOL, SAMPLES, Branchy, needs_deeppool, traced
 
 CPU = torch.device("cpu")
@@ -112,6 +112,14 @@ def test_the_cache_sample_opens():
     assert KernelTimes.load(SAMPLES / "kernel-times-v1.json").times[0].kernel == CONV
 
 
+def test_a_kernel_that_does_not_fit_in_host_memory_takes_for_ever_and_is_not_cached():
+    huge, timer = Kernel("relu", (2**29, 2**29)), ShardTimer(CPU)
+    assert timer.times([Shard(huge, huge)])[Shard(huge, huge)].ms == float("inf")
+    assert not timer.cache.read()
+    with pytest.raises(RuntimeError, match="negative"):
+        shard_timing.time_kernel(Kernel("relu", (2, -1)), CPU)
+
+
 def test_an_optimizers_speed_is_measured_without_touching_it():
     model = torch.nn.Linear(4, 4)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -122,7 +130,7 @@ def test_an_optimizers_speed_is_measured_without_touching_it():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_local_link_is_measured_without_a_job(device):
-    bandwidth, latency_ms = measure_local_link(device)
+    bandwidth, latency_ms = probe_local_link(device)
     assert bandwidth > 0 and latency_ms > 0 and not torch.distributed.is_initialized()
 
 
