@@ -40,7 +40,7 @@ def run_on_rank_0(group: Group, action: Callable[[], Result]) -> Result:
 
 
 def portable_error(error: BaseException, rank: int) -> BaseException:
-    """Returns a copy for the other ranks to raise, which says where it came from."""
+    """Returns a picklable copy of the error, with a note of the rank and the place where it was raised."""
     try:
         twin = pickle.loads(pickle.dumps(error))
     except Exception:

@@ -27,24 +27,27 @@ _POLL_S = 0.0005
 
 
 class Status(enum.IntFlag):
-    """What a rank tells. Each rank learns the union."""
+    """The flags that a rank reports between steps. Each rank learns the union of all."""
 
     NONE = 0
     TERMINATE = enum.auto()
     REQUEUE = enum.auto()
     EVALUATING = enum.auto()  # It has more batches to evaluate.
     READS_WEIGHTS = enum.auto()
-    BUSY = enum.auto()  # It is at no place where it could send its weights.
+    BUSY = enum.auto()  # It cannot send its weights just now.
     FAILED = enum.auto()
-    INTERRUPTED = enum.auto()  # A failure has stopped it or its groups at a place of their own.
+    INTERRUPTED = enum.auto()  # A failure stopped it mid-way, so its groups may hold unmatched messages.
 
 
 class OtherRankFailed(PerfkitError):
-    """This rank stops because another has raised."""
+    """The error with which a rank stops after another has raised."""
 
 
 class ControlGroup:
-    """Every rank makes one, with the same `name`, which no earlier one had. `backend` is the world's."""
+    """A barrier over all of the job's ranks that also carries signals and failures.
+
+    Every rank makes one, with the same `name`, which no earlier one had. `backend` is the world's.
+    """
 
     def __init__(self, name: str, backend: str, device: torch.device, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -61,7 +64,7 @@ class ControlGroup:
         self._group = self._unanswered = None
 
     def exchange(self, status: Status, seconds: float | None = None) -> Status:
-        """A barrier, which raises if another rank has failed, and `TimeoutError` after `seconds`."""
+        """Returns the union of all statuses. Raises if a rank has failed, or after `seconds`."""
         event = None
         if self._device.type == "cuda":
             event = torch.cuda.current_stream(self._device).record_event()
@@ -71,12 +74,12 @@ class ControlGroup:
             union = self._answer(seconds)
         if Status.FAILED in union:
             self._knows_of_failure = True
-            raise self.others_failure() or OtherRankFailed("Another rank has failed.")
+            raise self.others_failure() or OtherRankFailed("Another rank has failed. See its output.")
         self._matched = event
         return union
 
     def barrier(self, status: Status = Status.NONE) -> Status:
-        """Like `exchange`, but it turns away a rank that asks for weights, and waits for it."""
+        """Like `exchange`, but refuses a rank's request for weights, and waits until it arrives."""
         while Status.READS_WEIGHTS in (union := self.exchange(status | Status.BUSY)):
             pass
         return union
@@ -102,11 +105,12 @@ class ControlGroup:
     # After a failure.
 
     def first_failure(self) -> tuple[int, str]:
-        """Its rank and its error."""
+        """Returns the rank that failed first, and the text of its error."""
         rank, _, error = self._store.get("failure").decode().partition(" ")
         return int(rank), error
 
     def others_failure(self) -> OtherRankFailed | None:
+        """Returns the error for this rank to raise, or None if it failed first itself."""
         rank, error = self.first_failure()
         message = f"Rank {rank} failed, so rank {self.rank} stops too. The error was {error}"
         return None if rank == self.rank else OtherRankFailed(message)

@@ -11,9 +11,11 @@ from perfkit.errors import PerfkitError
 
 
 class WeightsLost(PerfkitError):
+    """The refusal to save a model of which another rank held a part."""
+
     def __init__(self, what: str = "A part of the model") -> None:
         super().__init__(
-            f"{what} was held by another rank, and is not in this process, so it cannot be saved. Go on "
+            f"{what} was held by another rank, and is not in this process, so it cannot be saved. Resume "
             "from the last checkpoint."
         )
 
@@ -22,7 +24,7 @@ class WeightsLost(PerfkitError):
 
 
 class RefusesLostWeights:
-    """A pre-hook of `state_dict`, which runs before `torch.save` has opened and so emptied a file."""
+    """A pre-hook of `state_dict` that raises `WeightsLost`, before `torch.save` has emptied a file."""
 
     def __init__(self, is_lost: Callable[[Tensor], bool]) -> None:
         self._is_lost = is_lost
@@ -34,7 +36,7 @@ class RefusesLostWeights:
 
 
 def refuse_saving(model: nn.Module, is_lost: Callable[[Tensor], bool]) -> None:
-    """Each module refuses its `state_dict` for as long as one of its parameters is lost."""
+    """Makes each module refuse its `state_dict` for as long as one of its parameters is lost."""
     for module in model.modules():
         if any(map(is_lost, module.parameters(recurse=False))):
             module.register_state_dict_pre_hook(RefusesLostWeights(is_lost))

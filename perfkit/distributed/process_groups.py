@@ -17,10 +17,11 @@ _UNUSED_TAG = 2**31 - 1
 
 
 class RankLost(PerfkitError):
-    """Another rank died or does not answer."""
+    """The error for another rank that died or does not answer."""
 
 
 def is_lost_contact(error: BaseException | None) -> bool:
+    """Whether the error is a broken connection or a timeout, and so not the fault of this rank."""
     if isinstance(error, RankLost | dist.DistBackendError | dist.DistNetworkError):
         return True
     signs = ("gloo/", "Connection closed by peer", "Connection reset by peer", "Timed out waiting")

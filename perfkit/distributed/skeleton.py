@@ -1,4 +1,4 @@
-"""Any object as a skeleton and its tensors, so that each can travel its own way between ranks."""
+"""Splits any object into a pickle (its skeleton) and its tensors, so that they can travel separately."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def take_apart(data: Any, stand_in: Callable[[Any], Any]) -> bytes:
-    """`stand_in` gives what to note in an object's place, or None for an object that is plain data."""
+    """Pickles `data`. `stand_in` returns what to store in place of an object, or None to pickle it."""
     file = io.BytesIO()
     pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
     pickler.stand_in = stand_in
@@ -38,7 +38,7 @@ def take_apart(data: Any, stand_in: Callable[[Any], Any]) -> bytes:
 
 
 def put_together(skeleton: bytes, original: Callable[[Any], Any]) -> Any:
-    """Only for what a rank of the same job has just taken apart, never for a file."""
+    """Undoes `take_apart`. It unpickles, so give it only bytes from the job's ranks, never from a file."""
     unpickler = _Unpickler(io.BytesIO(skeleton))
     unpickler.original = original
     return unpickler.load()
@@ -51,6 +51,7 @@ def is_dense(item: Any) -> bool:
 
 
 def separate(data: Any) -> tuple[bytes, list[Tensor]]:
+    """Returns the skeleton of `data`, and the dense tensors that it refers to by index."""
     indices: dict[int, int] = {}
     tensors: list[Tensor] = []
 
@@ -66,14 +67,17 @@ def separate(data: Any) -> tuple[bytes, list[Tensor]]:
 
 
 def fresh_copy(data: Any) -> Any:
-    """Unlike `deepcopy`, it copies only a slice's own elements. No copy is a leaf that needs a gradient."""
+    """Returns a deep copy in which no tensor is a leaf that needs a gradient.
+
+    Unlike `deepcopy`, it copies only a slice's own elements.
+    """
     skeleton, tensors = separate(data)
     copies = [tensor.detach().requires_grad_(tensor.requires_grad).clone() for tensor in tensors]
     return put_together(skeleton, copies.__getitem__)
 
 
 class Spec(NamedTuple):
-    """All of a tensor but its values."""
+    """A tensor's metadata: all that a receiver needs to allocate it."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -92,10 +96,10 @@ class Spec(NamedTuple):
         return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
 
     def home(self, device: torch.device) -> torch.device:
-        """Where it belongs on a rank that computes on `device`."""
+        """Returns the device where it belongs on a rank that computes on `device`."""
         return CPU if self.on_host else device
 
     def bytes_of(self, tensor: Tensor) -> Tensor:
-        """The tensor's own memory, where it is laid out as this says, and otherwise a copy."""
+        """Returns the tensor's bytes: its own memory if it is laid out as this says, or else a copy."""
         ordered = tensor.detach().resolve_conj().resolve_neg().permute(self.order).contiguous()
         return ordered.as_strided((ordered.numel(),), (1,)).view(torch.uint8)

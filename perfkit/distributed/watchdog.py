@@ -18,7 +18,10 @@ _STORE_WAIT_S = 3.0
 
 
 class Watchdog:
-    """It talks through the job's store, which works whatever state the process groups are in."""
+    """A thread that ends this process soon after another rank reports a failure.
+
+    It talks through the job's store, which works whatever state the process groups are in.
+    """
 
     def __init__(self, name: str, rank: int, end_children: Callable[[], None]) -> None:
         self._store = dist.PrefixStore(name, default_store().clone())
@@ -48,7 +51,7 @@ class Watchdog:
             os._exit(1)
 
     def tell(self, error: BaseException) -> None:
-        """Has the other ranks end, without waiting for them."""
+        """Tells the other ranks to end, without waiting for them."""
         self.stop()
 
         def post() -> None:

@@ -22,7 +22,7 @@ from perfkit.recompute.step_tracing import trace_training_step
 # The host's time in the runtime's rules for one op, and in Lightning's loop for one batch.
 _KERNEL_OVERHEAD_MS, _STEP_OVERHEAD_MS = 0.05, 1.0
 # The least of a layer's many timings is partly luck, and a split must gain more than that.
-_DOUBT = 0.05
+_NOISE_MARGIN = 0.05
 
 
 def find_plan(
@@ -69,7 +69,7 @@ def _search(group: Group, trainer: Any, batch: Any, batch_idx: int) -> ParallelP
     run_on_all_ranks(group, time_own_shards)
     machine = dataclasses.replace(
         probe_ranks(group, run_on_rank_0(group, lambda: _layer_pass_ms(network, world, timer))),
-        doubt=_DOUBT,
+        noise_margin=_NOISE_MARGIN,
         update_bandwidth=run_on_all_ranks(group, time_optimizer)[0],
         kernel_overhead_ms=_KERNEL_OVERHEAD_MS,
         step_overhead_ms=_STEP_OVERHEAD_MS,
@@ -78,7 +78,7 @@ def _search(group: Group, trainer: Any, batch: Any, batch_idx: int) -> ParallelP
 
 
 def _layer_pass_ms(network: Network, world: int, timer: ShardTimer) -> float:
-    """The mean time of a layer's forward or backward under data parallelism."""
+    """Returns the mean time of a layer's forward or backward under data parallelism."""
     times = timer.times(shards_to_time(network, world, lambda *_: False))
     finite = [time.ms for time in times.values() if math.isfinite(time.ms)]
     return sum(finite) / max(1, 2 * sum(bool(shard.kernel.filters) for shard in times))
@@ -88,7 +88,7 @@ def _what_runs(model: nn.Module) -> Allows:
     modules = dict(model.named_modules())
 
     def allows(key: LayerKey, split: Split) -> bool:
-        """Other modes pad in an op of their own, at home."""
+        """Only zero padding can be split. Other modes pad in a separate, data-parallel op."""
         return getattr(modules.get(key[0]), "padding_mode", "zeros") == "zeros"
 
     return allows

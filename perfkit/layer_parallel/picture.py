@@ -1,4 +1,4 @@
-"""A parallel plan as devices by time."""
+"""Draws a parallel plan as devices by time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NAMED_FROM = 1 / 80  # of the step
 
 
 def parallel_svg(plan: ParallelPlan) -> str:
-    """A plan without times is drawn with one unit for each layer."""
+    """Returns the picture. A plan without times is drawn with one unit for each layer."""
     timed = plan.predicted_ms is not None
     bars: list[tuple[str, float, float, PlannedLayer]] = []
     for index, layer in enumerate(plan.layers):

@@ -12,7 +12,7 @@ from perfkit.formats.sizes import MIB
 from perfkit.layer_parallel.planning.hardware import Machine
 from perfkit.layer_parallel.runtime.exchange import exchange
 from perfkit.layer_parallel.runtime.gradients import BUCKET_BYTES, averaging
-from perfkit.layer_parallel.runtime.layouts import Cut, layout_of
+from perfkit.layer_parallel.runtime.layouts import Partition, layout_of
 from perfkit.measure.links import probe_link
 from perfkit.measure.timing import repeats_to_fill, time_calls
 
@@ -50,7 +50,7 @@ def _exchange_of(group: Group, nbytes: int) -> Callable[[], object]:
     """Returns a move from a split by sample to one by channel, in which each rank sends about `nbytes`."""
     size = group.size
     shape, rows = (size, size * max(1, nbytes // 4 // (size - 1))), (1,) * size
-    source, target = (layout_of(shape, rows, Cut(dim, range(size))) for dim in (0, 1))
+    source, target = (layout_of(shape, rows, Partition(dim, range(size))) for dim in (0, 1))
     local = torch.ones(1, shape[1], dtype=torch.float32, device=group.device)
     return lambda: exchange(group, local, source, target)
 

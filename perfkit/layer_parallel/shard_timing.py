@@ -28,6 +28,8 @@ _UPDATED_ELEMENTS = 2**20, 2**24  # least and most
 
 
 class ShardTimer:
+    """A `Timer` that runs each kernel on the device at hand, unless the cache has its time."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.cache = TimeCache(describe_hardware(device), str(torch.__version__))
@@ -36,7 +38,7 @@ class ShardTimer:
     def times(
         self, shards: Sequence[Shard], on_progress: Callable[[int, int], None] | None = None
     ) -> dict[Shard, Time]:
-        """A kernel that does not fit in memory takes for ever, and is not cached."""
+        """Returns each shard's time. One that runs out of memory takes for ever, and is not cached."""
         known = self.cache.read()
         missing = list(dict.fromkeys(shard.kernel for shard in shards if shard.kernel not in known))
         fresh: dict[Kernel, float] = {}
@@ -58,7 +60,7 @@ class ShardTimer:
 
 
 def describe_hardware(device: torch.device) -> str:
-    """With the settings that change a kernel's time."""
+    """Returns the device's name, with the settings that change a kernel's time."""
     if device.type == "cuda":
         backends: Any = torch.backends
         return (
@@ -75,7 +77,7 @@ def describe_hardware(device: torch.device) -> str:
 
 
 def time_kernel(kernel: Kernel, device: torch.device) -> float:
-    """Forward and backward. The random state stays as it was."""
+    """Returns the milliseconds of forward and backward. The random state stays as it was."""
     with (
         RandomState(None, torch.device("cpu")).restored(),
         RandomState(None, device).restored(),
@@ -166,7 +168,7 @@ def _forward_of(kernel: Kernel, tensor: Callable[..., Tensor]) -> Callable[[], T
 
 
 def update_bandwidth(optimizer: torch.optim.Optimizer, device: torch.device) -> float | None:
-    """Bytes of weights a millisecond, for a new optimizer like this one; None if that cannot be had."""
+    """Returns the bytes of weights that such an optimizer updates in a millisecond, or None if unknown."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     if not weights:
         return None

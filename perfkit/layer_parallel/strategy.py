@@ -25,10 +25,10 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.names import lineage
 from perfkit.formats.parallel_plan import SPLITS, By, ParallelPlan, PlannedLayer
 from perfkit.layer_parallel.plan_log import log_plan, predicted_metrics
-from perfkit.layer_parallel.runtime.choices import Choices
+from perfkit.layer_parallel.runtime.choices import SplitChoices
 from perfkit.layer_parallel.runtime.gradients import BUCKET_BYTES
 from perfkit.layer_parallel.runtime.split_model import SplitModel
-from perfkit.layer_parallel.runtime.weights import why_not_cut
+from perfkit.layer_parallel.runtime.weights import why_not_sharded
 from perfkit.patches import Patches
 from perfkit.plans import resolve_plan
 from perfkit.trainer.clipping import use_total_norm
@@ -111,7 +111,7 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         super().setup(trainer)
 
     def configure_ddp(self) -> None:
-        """Called for `fit` alone. Other stages run the whole model on each rank."""
+        """Sets up the split model, for `fit` alone. Other stages run the whole model on each rank."""
         model, trainer, group = self._module, self._module.trainer, self._group
         assert group is not None
         _check_trainable(trainer)
@@ -119,7 +119,7 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         all_ranks = group.form_group(range(group.size), "weights")
         verify_parameter_shapes(all_ranks, list(model.parameters()))
         sync_module_states(model, all_ranks, BUCKET_BYTES, 0, ())
-        self._split = SplitModel(group, model, lambda: self.optimizers, self._obstacle())
+        self._split = SplitModel(group, model, lambda: self.optimizers, self._whole_weights_reason())
         self._split.choices = choices
         self._log, self._plan_is_logged = RunLog(trainer), False
         patches = Patches()
@@ -132,35 +132,35 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         hooks.on(Point.CLIP_BY_NORM, self._clip)
         hooks.on(Point.CLIP_BY_VALUE, self._clip)
 
-    def _first_choices(self) -> Choices:
+    def _first_choices(self) -> SplitChoices:
         request, model, world = self._request, self._module, self.world_size
         self.plan, self._must_search = None, False
         if isinstance(request, dict):
-            return Choices.from_mapping(request, model, world)
+            return SplitChoices.from_mapping(request, model, world)
         if plan := request or self._resumed:
             try:
-                choices, self.plan = Choices.from_plan(plan, model, world), plan
+                choices, self.plan = SplitChoices.from_plan(plan, model, world), plan
                 return choices
             except PerfkitError:
                 if request:  # A checkpoint's plan may be for another number of ranks.
                     raise
         self._must_search = True
-        return Choices()
+        return SplitChoices()
 
-    def _obstacle(self) -> str | None:
+    def _whole_weights_reason(self) -> str | None:
         if getattr(self.precision_plugin, "scaler", None) is None:
             return None
-        return '"16-mixed" must see the same overflows on all ranks ("bf16-mixed" need not)'
+        return '"16-mixed" has a loss scaler, which must see whole gradients ("bf16-mixed" has none)'
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._must_search and self._split is not None and self._group is not None:
             from perfkit.layer_parallel.auto_plan import find_plan  # slow to import
 
             self._must_search = False
-            obstacle = self._obstacle() or why_not_cut(self.optimizers)
-            self.plan = find_plan(self._group, self._module.trainer, batch, batch_idx, obstacle)
+            whole_weights_reason = self._whole_weights_reason() or why_not_sharded(self.optimizers)
+            self.plan = find_plan(self._group, self._module.trainer, batch, batch_idx, whole_weights_reason)
             if self.plan is not None:
-                self._split.choices = Choices.from_plan(self.plan, self._module, self.world_size)
+                self._split.choices = SplitChoices.from_plan(self.plan, self._module, self.world_size)
                 if self.is_global_zero:
                     logging.getLogger("perfkit").info("%s", self.plan)
 
@@ -178,10 +178,11 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         return output
 
     def _plan_that_ran(self, split: SplitModel, batch: Any) -> ParallelPlan:
-        home = split.home
-        acted = {name for key, ran in split.ran.items() if ran != home for name in lineage(key[0])}
-        named = split.choices.modules.keys() - split.choices.followers.keys()
-        if idle := sorted(name for name in named - acted if split.choices.modules[name] != home):
+        """Returns the splits of the step that just ran, and warns of named modules that had none."""
+        data_parallel = split.data_parallel
+        acted = {name for key, ran in split.ran.items() if ran != data_parallel for name in lineage(key[0])}
+        named = split.choices.modules.keys() - split.choices.layout_preserving.keys()
+        if idle := sorted(name for name in named - acted if split.choices.modules[name] != data_parallel):
             warn(
                 f"The first step split nothing in {', '.join(map(repr, idle))}, so each rank runs it on its "
                 "own samples. It was not called, ran under no_grad, torch.func or torch.utils.checkpoint, "
@@ -276,7 +277,7 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
 
 
 def _read_request(plan: PlanSource) -> dict[str, By] | ParallelPlan | None:
-    """None asks for a search."""
+    """Returns the mapping or the plan that the user gave, or None for "auto"."""
     if isinstance(plan, str) and plan.strip().lower() == "auto":
         return None
     if isinstance(plan, Mapping):
@@ -305,6 +306,7 @@ def _read_split(name: Any, word: Any) -> By:
 
 
 def _check_trainable(trainer: Trainer) -> None:
+    """Refuses a model or a callback that cannot train under splits."""
     model = trainer.lightning_module
     if policy := memory_policy(trainer):
         raise PerfkitError(

@@ -29,12 +29,14 @@ _ALIKE = 1.5  # Devices of one model whose rates differ by less are taken to dif
 
 @dataclass(frozen=True)
 class DeviceProbe:
+    """The measured devices and links."""
+
     hardware: DeviceGraph
     runs_behind_host: bool  # All devices do, so that they can work at the same time.
 
 
 def room_on(device: torch.device) -> float:
-    """The bytes that new tensors can count on."""
+    """Returns the bytes that new tensors can count on."""
     return usable_bytes(str(device), min(free_bytes(str(device)), _UNKNOWN_BYTES))
 
 
@@ -44,13 +46,13 @@ def _fastest(action: Action, *devices: torch.device) -> Timing:
 
 
 def _sample(*devices: torch.device) -> torch.Tensor:
-    """As large as is useful, and no threat to any of the devices' memory."""
+    """Returns a tensor that is large enough to time, and small beside each device's memory."""
     nbytes = min(_MOST_BYTES, *(room_on(device) / 8 for device in devices))
     return torch.ones(max(1, int(nbytes) // 4), dtype=torch.float32).to(devices[0])
 
 
 def _runs_behind_host(device: torch.device, action: Action) -> bool:
-    """Only an unknown kind of device is timed, and every trial must agree, since the host may be busy."""
+    """Whether it runs asynchronously. An unknown kind is timed, and every trial must agree."""
     if device.type in _RUNS_BEHIND_HOST:
         return _RUNS_BEHIND_HOST[device.type]
     trials = (time_calls(action, [device]) for _ in range(2 * _REPEATS))
@@ -58,7 +60,7 @@ def _runs_behind_host(device: torch.device, action: Action) -> bool:
 
 
 def probe_device(device: torch.device, dtype: torch.dtype) -> tuple[Device, bool]:
-    """Its speed and room, and whether it runs behind the host. It draws no random numbers."""
+    """Returns its speed and free memory, and whether it runs behind the host. It draws no random numbers."""
     room, side = room_on(device), _SMALLEST_SIDE
     while True:
         matrix = torch.ones(side, side, dtype=dtype).to(device)
@@ -114,6 +116,7 @@ def probe_local_link(device: torch.device) -> LinkSpeed:
 
 
 def probe_devices(devices: Sequence[torch.device], dtype: torch.dtype) -> DeviceProbe:
+    """Measures each device, and the link in each direction between each pair."""
     probed, behind = zip(*(probe_device(device, dtype) for device in devices), strict=True)
     pairs = list(permutations(range(len(devices)), 2))
     described = []

@@ -11,7 +11,7 @@ _SMALL_BYTES = 4
 
 
 class LinkSpeed(NamedTuple):
-    """What a link was measured to do."""
+    """A link's measured bandwidth and latency."""
 
     bytes_per_ms: float
     latency_ms: float
@@ -23,7 +23,7 @@ class LinkSpeed(NamedTuple):
 
 
 def probe_link(send_ms: Callable[[int], float], large_bytes: int) -> LinkSpeed:
-    """`send_ms` times one message of so many bytes."""
+    """Times a small and a large message. `send_ms` returns the time of one with so many bytes."""
     latency_ms, large_ms = send_ms(_SMALL_BYTES), send_ms(large_bytes)
     # On a busy machine the small message can seem to take as long as the large one.
     return LinkSpeed(large_bytes / max(large_ms - latency_ms, large_ms / 10), latency_ms)

@@ -1,4 +1,4 @@
-"""Makes `ModelPruning` rewind weights as it does in plain training, although perfkit moves or cuts them."""
+"""Makes `ModelPruning` rewind weights as in plain training, although perfkit moves or shards them."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from perfkit.trainer.packages import lightning_classes
 
 
 def keep_rewinds_plain(trainer: Any, trainers_device: torch.device, patches: Patches) -> None:
-    """Lightning assigns the lottery ticket's data to the weight, which copies it only to another device.
+    """Patches each `ModelPruning` callback, so that a rewind does not depend on where a layer lies.
 
-    On the CPU the two share memory from then on, so later rewinds change nothing. Without this patch, that
-    would depend on where each layer lies, and on whether its weight has moved since.
+    Lightning assigns the lottery ticket's data to the weight, which copies it only to another device. On
+    the CPU the two share memory from then on, so later rewinds change nothing.
     """
     for callback in trainer.callbacks:
         if "ModelPruning" in lightning_classes(callback):

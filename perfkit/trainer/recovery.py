@@ -21,7 +21,10 @@ else:
 
 
 class RecoveryMixin(_Strategy):
-    """Stops all ranks when one raises, before callbacks hear of it, so that they can save a checkpoint."""
+    """The part of a strategy that stops all ranks when one raises.
+
+    It makes the weights whole before callbacks hear of the error, so that they can save a checkpoint.
+    """
 
     _spawner: Any  # its package's launcher of "spawn" and "fork", with `SavesInRanks`
     _control: ControlGroup | None = None
@@ -37,7 +40,7 @@ class RecoveryMixin(_Strategy):
         raise NotImplementedError
 
     def _recover_weights(self, first_failed: int | None) -> bool:
-        """False if some are lost. `first_failed` is that rank, or None if not all ranks are here."""
+        """Makes the weights whole, or returns False. `first_failed` is None if a rank is gone."""
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,7 +52,7 @@ class RecoveryMixin(_Strategy):
             self._launcher = self._spawner(self, start_method=self._start_method)
 
     def _watch_ranks(self, name: str) -> ControlGroup:
-        """Until `_stop_watching`. `name` is new, and the same on all ranks."""
+        """Handles signals and failures until `_stop_watching`. `name` is new, and the same on all ranks."""
         assert self.lightning_module is not None and self._timeout is not None
         self._stop_watching()
         trainer, backend = self.lightning_module.trainer, self._get_process_group_backend()
@@ -69,7 +72,7 @@ class RecoveryMixin(_Strategy):
             watching.close()
 
     def _wait_for_ranks(self) -> None:
-        """Before weights change, so that they do on all ranks or on none."""
+        """Waits for all ranks before weights change, so that they change on all or on none."""
         if self._control is not None and self._holds_parts():
             self._control.barrier()
 
@@ -127,7 +130,10 @@ class RecoveryMixin(_Strategy):
 
 
 def _unless_it_saves(on_exception: Callable[..., None], *args: Any) -> None:
-    """A refusal here would hide the first error, and keep the trainer from ending its loggers."""
+    """Runs a callback's `on_exception`, and logs a refusal to save instead of raising it.
+
+    Raising would hide the first error, and keep the trainer from ending its loggers.
+    """
     try:
         on_exception(*args)
     except WeightsLost as refusal:

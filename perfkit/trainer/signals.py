@@ -17,12 +17,15 @@ from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 
 def sigterm_exception(trainer: Any) -> SystemExit:
-    """That of the trainer's own package."""
+    """Returns the `SIGTERMException` of the trainer's own Lightning package."""
     return sys.modules[type(trainer.fit_loop).__module__].SIGTERMException()
 
 
 class DeferredSignals:
-    """Make it before the trainer registers its handlers. `barrier` gives the union of the ranks' statuses."""
+    """Signal handlers that only note a signal, with step hooks that act on it between steps.
+
+    Make it before the trainer registers its handlers. `barrier` returns the union of the ranks' statuses.
+    """
 
     def __init__(self, trainer: Any, barrier: Callable[[Status], Status] = lambda status: status) -> None:
         self._trainer, self._barrier = trainer, barrier
@@ -85,7 +88,7 @@ class DeferredSignals:
         return end()
 
     def _after_evaluation(self) -> Status:
-        """Ranks may have different numbers of batches, so one that is done keeps up with the others."""
+        """Waits for ranks that have more batches to evaluate, and acts on signals along with them."""
         while Status.EVALUATING in (union := self._agree()):
             self._act(union)
             self._stop_if_told()

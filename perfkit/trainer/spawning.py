@@ -1,4 +1,4 @@
-"""Lets ranks that Lightning spawns or forks stop on SIGTERM and save, as those of a script do.
+"""Lets ranks that Lightning spawns or forks behave as those of a script do: stop on SIGTERM, and save.
 
 Lightning handles their exceptions only in the process that started them, whose model has not been trained.
 """
@@ -22,7 +22,10 @@ _KEY = "perfkit_results"
 
 
 class SavesInRanks:
-    """For a package's `_MultiProcessingLauncher`. It also brings `strategy.plan` back from rank 0."""
+    """A mixin for `_MultiProcessingLauncher` whose ranks save after an exception or SIGTERM.
+
+    It also brings `strategy.plan` back from rank 0.
+    """
 
     def launch(
         self: Any, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any
@@ -57,6 +60,8 @@ class SavesInRanks:
 
 
 class _Forwarding:
+    """A SIGTERM handler that passes the signal on to the ranks."""
+
     def __init__(self, kill_ranks: Callable[[int], None], replaced: Any) -> None:
         self._kill_ranks, self.replaced = kill_ranks, replaced
 
@@ -84,9 +89,10 @@ def _skip_once(owner: Any, name: str) -> None:
 
 
 def unshare_weights(module: nn.Module | None, start_method: str) -> None:
-    """Tensors reach a new process through shared memory, and Lightning copies them only for "spawn".
+    """Gives this rank its own copy of weights that reached it through shared memory.
 
-    Call it before the ranks first meet, so that all have copied before one writes.
+    Lightning copies them only for "spawn". Call it before the first collective, so that all ranks have
+    copied before one writes.
     """
     if module is not None and start_method == "forkserver":
         for tensor in itertools.chain(module.parameters(), module.buffers()):

@@ -1,4 +1,4 @@
-"""`Group` on four real ranks: all of them, the rows and columns of a mesh, and any other subset."""
+"""`Group` on real ranks: all of them, the rows and columns of a mesh, and any other subset."""
 
 from contextlib import closing
 from datetime import timedelta
@@ -15,7 +15,7 @@ from perfkit.distributed.process_groups import RankLost
 from perfkit.distributed.skeleton import CPU, Spec
 from tests.ranks import on_ranks
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distributed")]
+pytestmark = pytest.mark.slow
 TIMEOUT = timedelta(seconds=60)
 PARTS = {
     "all": [[0, 1, 2, 3]],
@@ -135,7 +135,7 @@ def refused():
 def run_all():
     dist.init_process_group("gloo", timeout=TIMEOUT)
     found = {name: over(parts) for name, parts in PARTS.items()}
-    found["of three"], found["of rows"] = subsets(PARTS["three"], [0, 2]), subsets(PARTS["rows"], [1])
+    found["of three"] = subsets(PARTS["three"], [0, 2])
     found |= {case.__name__: case() for case in (mesh, failing, arrivals, lost, refused)}
     found["left"] = len(registered_groups())
     dist.barrier()
@@ -166,9 +166,26 @@ def test_a_mesh_gives_each_rank_its_row_and_its_column(results):
     assert results["mesh"] == [(expected(PARTS["rows"], r), expected(PARTS["columns"], r)) for r in range(4)]
 
 
-def test_some_members_of_each_part_add_up_among_themselves(results):
+def test_some_members_of_a_subset_add_up_among_themselves(results):
     assert results["of three"] == [0b0001, 0b1010, 0b0100, 0b1010]
-    assert results["of rows"] == [1, 2, 4, 8]
+
+
+def tied_on_a_mesh():
+    dist.init_process_group("gloo", timeout=TIMEOUT)
+    row, column = Group.mesh(CPU, TIMEOUT, rows=2)
+    row.form_group((0, 2))
+    in_row = torch.tensor([1 << dist.get_rank()])
+    if row.rank != 1:
+        row.add_up(in_row, (0, 2))
+    column.add_up(in_both := in_row.clone())
+    dist.barrier()
+    return int(in_row), int(in_both)
+
+
+def test_the_ends_of_each_row_add_up_and_then_the_columns():
+    in_row, in_both = zip(*on_ranks(6, tied_on_a_mesh), strict=True)
+    assert in_row == (0b101, 0b010, 0b101, 0b101000, 0b010000, 0b101000)
+    assert in_both == (0b101101, 0b010010, 0b101101) * 2
 
 
 def test_a_failure_is_raised_on_all_of_its_group_and_nowhere_else(results):

@@ -272,7 +272,7 @@ def grouped():
     return compare(depthwise, {"net.0": "filter"})
 
 
-def named_followers():
+def named_layout_preserving():
     return compare(depthwise, {"net.2": "width", "net.5": "single"})
 
 
@@ -312,7 +312,7 @@ def results(tmp_path_factory):
     cases = {name: (right, name) for name in RIGHT} | {name: (refused, name) for name in REFUSED}
     cases |= {by: (windows, by) for by in ("height", "width")}
     cases |= {name: (parted, name) for name in PARTED}
-    others = grouped, named_followers, transformer, kept_by_a_hook, dropped, ragged
+    others = grouped, named_layout_preserving, transformer, kept_by_a_hook, dropped, ragged
     others += after_batch_norm, twice_derived, left_waiting
     return run_cases(2, cases | {case.__name__: (case,) for case in others}, tmp_path_factory.mktemp("ranks"))
 
@@ -360,7 +360,7 @@ def test_an_omitted_module_follows_its_input(results):
 
 
 def test_a_mapping_may_name_a_module_without_a_layer_of_its_own(results):
-    for rank in results["named_followers"]:
+    for rank in results["named_layout_preserving"]:
         assert rank.difference < 1e-9
         assert [layer.split.by for layer in rank.plan.layers] == ["sample", "sample", "width", "single"]
 

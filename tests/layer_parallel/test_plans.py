@@ -16,7 +16,7 @@ import perfkit
 from perfkit.formats.parallel_plan import SPLITS
 from perfkit.layer_parallel import auto_plan
 from perfkit.layer_parallel.planning.hardware import Machine
-from perfkit.layer_parallel.runtime.choices import Choices
+from perfkit.layer_parallel.runtime.choices import SplitChoices
 from tests.layer_parallel.models import CLASSES, NETS, Vgg
 from tests.layer_parallel.planning.support import SAMPLES, WorkTimer
 from tests.layer_parallel.support import (
@@ -69,7 +69,7 @@ def measured():
     return compare(large_classifier, "auto")
 
 
-def with_an_obstacle():
+def with_whole_weights():
     return compare(lambda: Task(Vgg(), lambda p: torch.optim.Adafactor([*p][-6:])), "auto")
 
 
@@ -124,7 +124,7 @@ def refused(name):
 
 @pytest.fixture(scope="module")
 def on_two(tmp_path_factory):
-    functions = measured, with_an_obstacle, failing_on_one_rank, with_the_other_package, from_a_file
+    functions = measured, with_whole_weights, failing_on_one_rank, with_the_other_package, from_a_file
     cases = {each.__name__: (each,) for each in functions} | {name: (refused, name) for name in TRAINERS}
     return run_cases(2, cases, tmp_path_factory.mktemp("ranks"))
 
@@ -153,7 +153,7 @@ def test_auto_measures_the_ranks_and_all_follow_one_plan(on_two):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("case", "reason"), [("with_an_obstacle", "Adafactor"), ("failing_on_one_rank", "MemoryError")]
+    ("case", "reason"), [("with_whole_weights", "Adafactor"), ("failing_on_one_rank", "MemoryError")]
 )
 def test_auto_says_why_it_falls_back_on_data_parallelism(on_two, case, reason):
     for rank in on_two[case]:
@@ -255,9 +255,9 @@ def test_a_mapping_that_does_not_fit_the_model_is_refused(mapping, message):
     linear = nn.Linear(4, 4)
     modules = {"linear": linear, "again": linear, "grouped": nn.Conv2d(3, 3, 1, groups=3)}
     with pytest.raises(perfkit.PerfkitError, match=message):
-        Choices.from_mapping(mapping, nn.ModuleDict(modules | {"norm": nn.LayerNorm(4)}), 2)
+        SplitChoices.from_mapping(mapping, nn.ModuleDict(modules | {"norm": nn.LayerNorm(4)}), 2)
 
 
 def test_a_plan_for_another_number_of_ranks_is_refused():
     with pytest.raises(perfkit.PerfkitError, match="for 2 devices, and the trainer has 4"):
-        Choices.from_plan(perfkit.load_plan(SAMPLES / "parallel-plan-v1.json"), Vgg(), 4)
+        SplitChoices.from_plan(perfkit.load_plan(SAMPLES / "parallel-plan-v1.json"), Vgg(), 4)

@@ -21,6 +21,8 @@ _TIMES = {"": 1e-3, "ns": 1e-6, "us": 1e-3, "\N{GREEK SMALL LETTER MU}s": 1e-3, 
 
 @dataclass(frozen=True)
 class ParallelizeRequest:
+    """The arguments of `perfkit parallelize`, in bytes a millisecond and milliseconds."""
+
     model: str
     devices: int
     batch_size: int | None

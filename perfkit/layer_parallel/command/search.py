@@ -1,4 +1,4 @@
-"""The work of `perfkit parallelize`."""
+"""Runs the search of `perfkit parallelize`, and prints and logs its plan."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _TRACED_BATCH_SIZE = 2  # The least that batch norm takes. Shapes are then scale
 
 
 def network_of(model: str, batch_size: int | None, timed_here: bool = False) -> Network:
-    """With `timed_here` the trace's own times count, so it is made on the device that times the shards."""
+    """Returns the model's layers. With `timed_here`, it is traced on the device that times the shards."""
     hardware, accelerator = "", "cpu"
     if timed_here:
         from perfkit.layer_parallel.shard_timing import describe_hardware
@@ -47,7 +47,7 @@ def network_of(model: str, batch_size: int | None, timed_here: bool = False) -> 
 
 
 def machine_and_timer(request: ParallelizeRequest, network: Network) -> tuple[Machine, Timer]:
-    """It measures the link and the shards, unless the request gives them."""
+    """Returns the links' speed and the kernels' times, measuring what the request does not give."""
     bandwidth, latency_ms = request.bandwidth, request.latency_ms
     if bandwidth is None or latency_ms is None:
         from perfkit.measure.device_probe import probe_local_link

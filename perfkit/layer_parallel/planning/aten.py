@@ -1,4 +1,4 @@
-"""Which ATen ops begin a layer or follow one, and the kernel that each stands for."""
+"""Which ATen ops begin a layer (its head) or keep its layout, and the kernel that each stands for."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _DROPOUTS = ("bernoulli_", "native_dropout")
 
 
 def head_kind(op: Op) -> str | None:
+    """Returns the kind of layer that this op can begin, or None."""
     if op.name in _POOLS or (op.name == "mean" and op.settings == _GLOBAL_POOL):
         return "pool"
     if op.name in ("add", "add_") and len(op.operands) == 2:
@@ -37,8 +38,8 @@ def takes_batch_statistics(op: Op) -> bool:
     return is_batch_norm(op) and bool(_setting(op, 5))
 
 
-def follower(op: Op, shape: tuple[int, ...], operand: Operand) -> Kernel | None:
-    """None for an op that cannot run on any shard just as it does on the whole."""
+def layout_preserving_kernel(op: Op, shape: tuple[int, ...], operand: Operand) -> Kernel | None:
+    """Returns the kernel of an op that runs on any shard just as on the whole, or None."""
     plain_name = op.name.removesuffix("_")
     kernel = Kernel(op.name, shape, operand.dtype, input_gradient=operand.needs_gradient)
     if is_batch_norm(op):
@@ -55,7 +56,7 @@ def follower(op: Op, shape: tuple[int, ...], operand: Operand) -> Kernel | None:
 def head(
     op: Op, kind: str, shape: tuple[int, ...], output: tuple[int, ...], operand: Operand
 ) -> Kernel | None:
-    """None where this call of the op cannot be split."""
+    """Returns the kernel of a layer's first op, or None if this call of it cannot be split."""
     kernel = Kernel(kind, shape, operand.dtype, input_gradient=operand.needs_gradient)
     if not operand.dtype.startswith(("float", "bfloat")):
         return None
@@ -93,7 +94,7 @@ def _pool(op: Op, kernel: Kernel, output: tuple[int, ...]) -> Kernel:
 
 
 def _setting(op: Op, position: int, default: Any = None) -> Any:
-    """Torch leaves out the last arguments when they have their defaults."""
+    """Returns an argument of the op. Torch leaves out the last ones when they have their defaults."""
     return op.settings[position] if position < len(op.settings) else default
 
 

@@ -17,7 +17,7 @@ _AXES = {"single": 0, "sample": 0, "filter": 1, "channel": 1, "height": 2, "widt
 
 
 class Configuration(NamedTuple):
-    """A split, wherever its devices begin."""
+    """A split over a number of devices, without saying which devices."""
 
     by: By
     devices: int
@@ -27,7 +27,7 @@ class Configuration(NamedTuple):
 
     @property
     def axis(self) -> int:
-        """The one that is divided in the layer's output."""
+        """The axis of the layer's output that is divided."""
         return _AXES[self.by]
 
     @property
@@ -38,8 +38,8 @@ class Configuration(NamedTuple):
 SINGLE = Configuration("single", 1)
 
 
-def home(devices: int) -> Configuration:
-    """Data parallelism: how batches arrive, and where fixed layers run."""
+def data_parallel(devices: int) -> Configuration:
+    """Returns the configuration in which batches arrive, and in which fixed layers run."""
     return Configuration("sample", devices) if devices > 1 else SINGLE
 
 
@@ -48,15 +48,15 @@ def device_counts(devices: int) -> list[int]:
 
 
 def configurations_of(layer: SplittableLayer, devices: int) -> list[Configuration]:
-    """No device gets an empty shard, except at home when there are more devices than samples."""
+    """Returns those that leave no device empty, and data parallelism, which may."""
     if layer.is_fixed:
-        return [home(devices)]
+        return [data_parallel(devices)]
     every = [Configuration(by, count) for count in device_counts(devices)[1:] for by in SPLITS[1:]]
-    return [SINGLE, *(each for each in every if each == home(devices) or _fills_shards(layer, each))]
+    return [SINGLE, *(each for each in every if each == data_parallel(devices) or _fills_shards(layer, each))]
 
 
 def count_configurations(network: Network, devices: int) -> list[int]:
-    """For each layer that can be split."""
+    """Returns the number of configurations of each layer that can be split."""
     return [len(configurations_of(layer, devices)) for layer in network.layers if not layer.is_fixed]
 
 
@@ -89,10 +89,10 @@ def largest_share(size: int, count: int) -> float:
 
 
 def shards_of_layer(layer: SplittableLayer, configuration: Configuration) -> list[Shard]:
-    """What the device with the largest shard runs."""
+    """Returns the kernels that the device with the largest shard runs."""
     if layer.is_fixed:
         return []
-    head, *followers = layer.kernels
+    head, *after_head = layer.kernels
     (by, count), axis = configuration, configuration.axis
     output = _with(layer.shape, axis, shard_range(layer.shape[axis], count, 0)[1])
     if by == "filter":
@@ -104,10 +104,10 @@ def shards_of_layer(layer: SplittableLayer, configuration: Configuration) -> lis
         own = replace(
             head, shape=_with(head.shape, axis, max(rows, head.reach(axis) - 2 * head.padding[axis - 2]))
         )
-        followers += [Kernel("copy", layer.shape, head.dtype)] if head.padding[axis - 2] else []
+        after_head += [Kernel("copy", layer.shape, head.dtype)] if head.padding[axis - 2] else []
     else:
         own = replace(head, shape=_with(head.shape, axis, shard_range(head.shape[axis], count, 0)[1]))
-    return [Shard(own, head), *(Shard(replace(kernel, shape=output), kernel) for kernel in followers)]
+    return [Shard(own, head), *(Shard(replace(kernel, shape=output), kernel) for kernel in after_head)]
 
 
 def _rows_read(head: Kernel, axis: int, count: int) -> np.ndarray:
@@ -127,7 +127,7 @@ def held_boxes(shape: tuple[int, ...], configuration: Configuration) -> np.ndarr
 
 
 def needed_boxes(head: Kernel | None, shape: tuple[int, ...], configuration: Configuration) -> np.ndarray:
-    """The same for an input of a layer with that head."""
+    """Returns what each device needs of an input of a layer with that head, as `held_boxes` does."""
     axis = configuration.axis
     boxes = held_boxes(shape, configuration)
     if configuration.by == "filter":

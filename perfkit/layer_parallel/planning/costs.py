@@ -18,8 +18,8 @@ from perfkit.formats.parallel_plan import SPLITS
 from perfkit.layer_parallel.planning.configurations import (
     SINGLE,
     Configuration,
+    data_parallel,
     held_boxes,
-    home,
     largest_share,
     needed_boxes,
     output_bytes,
@@ -44,6 +44,8 @@ class DeviceBlock(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerCost:
+    """One layer's times under one configuration, and the kernels whose time was not measured."""
+
     compute_ms: float
     sync_ms: float
     estimated: list[str]
@@ -58,12 +60,14 @@ def shards_of(network: Network, candidates: Candidates) -> list[Shard]:
 
 
 class Costs:
+    """The tables of layers' and moves' times that the searches read."""
+
     def __init__(self, network: Network, machine: Machine, timer: Timer, candidates: Candidates) -> None:
         self.network, self.machine, self._timer = network, machine, timer
         every = {SINGLE, *(each for own in candidates for each in own)}
         self.configurations = sorted(every, key=lambda each: (each.devices, SPLITS.index(each.by)))
         self.counts = np.array([each.devices for each in self.configurations])
-        self.home = self.configurations.index(home(machine.devices))
+        self.data_parallel = self.configurations.index(data_parallel(machine.devices))
         self._times = timer.times(shards_of(network, candidates))
         self.layer_ms = np.full((len(candidates), len(self.configurations)), np.inf)
         for index, own in enumerate(candidates):
@@ -74,6 +78,7 @@ class Costs:
         self._moves: dict[Any, np.ndarray] = {}
 
     def fitting(self, block: DeviceBlock) -> int:
+        """Returns how many of the configurations fit in the block."""
         return bisect_right(self.configurations, block.size, key=lambda each: each.devices)
 
     def of_layer(self, index: int, configuration: Configuration) -> LayerCost:
@@ -86,7 +91,7 @@ class Costs:
         for op in layer.traced:
             named.append((op.name, self._timer.traced_time(op, of_weights if op.on_weights else of_batch)))
         compute = sum(time.ms for _, time in named) + len(named) * machine.kernel_overhead_ms
-        compute *= 1 + machine.doubt * (configuration != home(machine.devices))
+        compute *= 1 + machine.noise_margin * (configuration != data_parallel(machine.devices))
         compute += machine.update_ms(layer.weight_bytes * of_weights)
         sync = 0.0
         if not configuration.divides_weights and count > 1:
@@ -139,9 +144,9 @@ class Costs:
             nbytes *= prod(moved.shape) * moved.itemsize
             ms = (self.machine.latency_ms + nbytes / self.machine.bandwidth) * (1 + moved.needs_gradient)
             # Devices compare their batches' sizes, or their places in the code, as a tensor leaves or
-            # comes home.
-            ms[self.home : self.home + 1] += self.machine.latency_ms
-            ms[:, self.home : self.home + 1] += self.machine.latency_ms
+            # enters the data-parallel layout.
+            ms[self.data_parallel : self.data_parallel + 1] += self.machine.latency_ms
+            ms[:, self.data_parallel : self.data_parallel + 1] += self.machine.latency_ms
             self._moves[key] = np.where(received > 1e-12, ms, 0.0)
         return self._moves[key]
 

@@ -35,6 +35,8 @@ _UNBOOKED = 0.1  # A product's backward below this share of its forward was book
 
 @dataclass(frozen=True)
 class Roofline:
+    """A roofline model: a kernel's time is its launch, plus the slower of its compute and its traffic."""
+
     launch_ms: float
     flops_rate: float
     traffic_rate: float
@@ -78,13 +80,15 @@ class _Row(BaseModel):
 
 @dataclass(frozen=True)
 class ProfileFile:
+    """The kernels' times in one `.prof` file, and the kinds of row that were skipped."""
+
     digest: str
     times: dict[Kernel, float]
     passed_over: list[str]
 
 
 def read_profile(path: str | os.PathLike[str]) -> ProfileFile:
-    """Rows of one kernel are averaged, which keeps a model's total. DeepPool keeps only the last."""
+    """Reads a file. Rows of one kernel are averaged, which keeps the total; DeepPool keeps the last."""
     content = read_bytes(path)
     try:
         lines = [line.strip() for line in content.decode(json.detect_encoding(content)).splitlines()]
@@ -126,7 +130,10 @@ def _parse(line: str, place: str) -> _Row:
 
 
 def _rebooked(rows: list[_Row]) -> list[float]:
-    """DeepPool books a layer's backward under the in-place ReLU after it, and loses the last layer's."""
+    """Returns each row's time, with backward under its own layer.
+
+    DeepPool books a layer's backward under the in-place ReLU after it, and loses the last layer's.
+    """
     times = [row.total_ms for row in rows]
     for index, (row, following) in enumerate(zip(rows, [*rows[1:], None], strict=False)):
         if row.lacks_backward and following and _SIMPLE.get(following.kind) == "relu":
@@ -166,7 +173,7 @@ def _kernels_of(row: _Row, place: str) -> list[Kernel]:
 
 
 def _bottleneck(row: _Row, shape: tuple[int, ...], planes: int) -> list[Kernel]:
-    """torchvision's block, which DeepPool times as a whole."""
+    """Returns the kernels of torchvision's bottleneck block, which DeepPool times as a whole."""
     width = max(1, planes * row.base_width // 64) * row.groups
     narrow = Kernel("conv", shape, filters=width)
     geometry = (3, 3), row.stride, row.dilation, row.dilation, row.groups

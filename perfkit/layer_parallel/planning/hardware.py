@@ -1,4 +1,4 @@
-"""Where kernels' times come from: the hardware at hand, or a profile of other hardware."""
+"""What the planner knows of the hardware: kernels' times, and the links between devices."""
 
 from __future__ import annotations
 
@@ -11,16 +11,22 @@ from perfkit.layer_parallel.planning.layers import TracedOp
 
 
 class Shard(NamedTuple):
+    """The kernel that one device runs, and the unsplit kernel that it is a part of."""
+
     kernel: Kernel
     whole: Kernel  # what it is a part of
 
 
 class Time(NamedTuple):
+    """A kernel's forward and backward time, and where that figure comes from."""
+
     ms: float
     origin: Literal["measured", "scaled", "estimated"] = "measured"
 
 
 class Timer(Protocol):
+    """A source of kernels' times: the hardware at hand, or a profile of other hardware."""
+
     def times(self, shards: Sequence[Shard]) -> dict[Shard, Time]: ...
 
     def traced_time(self, op: TracedOp, share: float) -> Time: ...
@@ -31,7 +37,7 @@ _BUCKET_BYTES = 25 * 2**20  # DDP's
 
 @dataclass(frozen=True)
 class Machine:
-    """Equal devices, each of which can send and receive at `bandwidth` at once."""
+    """Equal devices, each of which can send and receive at once. Rates are bytes a millisecond."""
 
     devices: int
     bandwidth: float
@@ -40,7 +46,7 @@ class Machine:
     update_bandwidth: float | None = None  # the optimizer's; None leaves its step out
     kernel_overhead_ms: float = 0.0
     step_overhead_ms: float = 0.0
-    doubt: float = 0.0  # the share added to the compute of any split but data parallelism
+    noise_margin: float = 0.0  # the share added to the compute of any split but data parallelism
 
     def exchange_ms(self, nbytes: float) -> float:
         return self.latency_ms + nbytes / self.bandwidth

@@ -1,6 +1,6 @@
-"""The traced step as layers: an op that can be split, with the ops that follow its output.
+"""Groups the traced step into layers: an op that can be split, with the ops that keep its layout.
 
-Whatever cannot be split goes into layers of the op "other", which each device runs on its own samples.
+Whatever cannot be split goes into fixed layers, of the op "other", which always run data parallel.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from perfkit.layer_parallel.planning import aten
 
 @dataclass(frozen=True)
 class Input:
+    """A tensor that a layer reads from the layer at index `source`."""
+
     source: int
     shape: tuple[int, ...] = ()  # as its reader sees it; empty where only the order matters
     itemsize: int = 4
@@ -37,6 +39,8 @@ class TracedOp:
 
 @dataclass
 class SplittableLayer:
+    """One op that can be split with the ops that keep its layout, or a run of ops that cannot be."""
+
     key: LayerKey
     inputs: list[Input] = field(default_factory=list)
     shape: tuple[int, ...] = ()  # of its output
@@ -56,7 +60,10 @@ class SplittableLayer:
 
 @dataclass
 class Network:
-    """Layers in the order that they run. The first holds the batch, the last the loss, and both are fixed."""
+    """A step as layers, in the order that they run.
+
+    The first holds the batch, the last the loss, and both are fixed.
+    """
 
     model: str
     input_shapes: list[list[int]]
@@ -65,7 +72,7 @@ class Network:
 
 
 def layers_of(step: StepGraph, batch_size: int | None = None) -> Network:
-    """`batch_size` is over all devices. By default it is the first dimension of the traced batch."""
+    """Groups a traced step. `batch_size` is over all devices, and by default the traced one."""
     traced_size = next((shape[0] for shape in step.input_shapes if shape), 0)
     if not traced_size:
         raise PerfkitError(
@@ -171,7 +178,7 @@ class _Grouping:
                 return None
         elif any(prod(operand.shape) > 1 for operand in op.operands if operand not in flowing):
             return None
-        kernel = aten.follower(op, layer.shape, flowing[0])
+        kernel = aten.layout_preserving_kernel(op, layer.shape, flowing[0])
         if kernel is None:
             return None
         self._masks.update(made if op.name == "bernoulli_" else ())

@@ -30,6 +30,8 @@ class _Rows:
 
 
 class Profile:
+    """A `Timer` that looks kernels up in a profile, and scales or estimates those that it lacks."""
+
     def __init__(self, times: Mapping[Kernel, float], passed_over: Sequence[str] = ()) -> None:
         self._times, self.passed_over = times, passed_over  # kinds of row that match no kernel
         families: dict[Kernel | str, list[Kernel]] = defaultdict(list)
@@ -53,7 +55,7 @@ class Profile:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Profile:
-        """A DeepPool `.prof` file, by way of the cache, where its contents stand for the hardware."""
+        """Reads a DeepPool `.prof` file through the cache, where its hash stands for the hardware."""
         found = read_profile(path)
         cache = TimeCache(f"DeepPool profile {found.digest}", "unknown")
         if cache.read() != found.times:
@@ -83,7 +85,7 @@ class Profile:
 
 
 def _as_profiled(kernel: Kernel) -> Kernel:
-    """Without what a profile does not tell."""
+    """Returns the kernel without the details that a profile does not record."""
     op = kernel.op.removesuffix("_")
     return replace(
         kernel, op=op, bias=False, input_gradient=True, weight_gradient=True, batch_statistics=True

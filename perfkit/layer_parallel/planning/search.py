@@ -23,7 +23,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from perfkit.layer_parallel.planning.costs import Costs, DeviceBlock
-from perfkit.layer_parallel.planning.structure import Chain, ChainLink, Fork, Part, Stop, contents
+from perfkit.layer_parallel.planning.structure import Chain, ChainLink, ChainNode, Fork, Part, contents
 
 Method = Literal["chain", "jia", "multi_chain"]
 Branches = tuple[Chain, ...]
@@ -32,7 +32,7 @@ WIDEST_EXACT_FORK, _WIDEST_CUT_ANYWHERE = 8, 24
 
 
 class Site(NamedTuple):
-    """The blocks of a part, of the layer before it and of the layer after it."""
+    """Where a part runs: its own devices, and those of the layers before and after it."""
 
     own: DeviceBlock
     before: DeviceBlock
@@ -40,7 +40,7 @@ class Site(NamedTuple):
 
 
 @dataclass
-class Prices:
+class AllowedCosts:
     """The costs, with infinity for what a search may not choose."""
 
     costs: Costs
@@ -50,6 +50,8 @@ class Prices:
 
 @dataclass
 class SplitSchedule:
+    """A search's result: each layer's configuration, devices and start."""
+
     ms: float
     chosen: dict[int, tuple[int, DeviceBlock]] = field(default_factory=dict)  # each layer's configuration
     start_ms: dict[int, float] = field(default_factory=dict)
@@ -57,25 +59,32 @@ class SplitSchedule:
 
 
 class SplitSearch:
-    def __init__(self, whole: Part, prices: Prices, method: Method) -> None:
-        self._whole, self._prices, self._method = whole, prices, method
-        self._costs = prices.costs
+    """One search for the fastest configuration of every layer, by dynamic programming."""
+
+    def __init__(self, whole: Part, allowed: AllowedCosts, method: Method) -> None:
+        self._whole, self._allowed, self._method = whole, allowed, method
+        self._costs = allowed.costs
         self._all = DeviceBlock(0, self._costs.machine.devices)
         self._tables: dict[tuple[Part | Branches, Site], np.ndarray] = {}
 
     @functools.cached_property
     def best_ms(self) -> float:
-        home, last = self._costs.home, len(self._costs.network.layers) - 1
-        ends = sum(self._prices.layer_ms(layer, self._all)[home] for layer in (0, last))
-        return float(ends + self._table(self._whole, Site(self._all, self._all, self._all))[home, home])
+        data_parallel, last = self._costs.data_parallel, len(self._costs.network.layers) - 1
+        ends = sum(self._allowed.layer_ms(layer, self._all)[data_parallel] for layer in (0, last))
+        return float(
+            ends
+            + self._table(self._whole, Site(self._all, self._all, self._all))[data_parallel, data_parallel]
+        )
 
     def best_schedule(self) -> SplitSchedule:
-        """For jia and multi_chain."""
+        """Returns the choices behind `best_ms`. Only for the methods jia and multi_chain."""
         self._schedule = SplitSchedule(self.best_ms)
-        home, last = self._costs.home, len(self._costs.network.layers) - 1
-        now = self._place_stop(Stop([0]), self._all, home, 0.0)
-        now = self._place(self._whole, Site(self._all, self._all, self._all), home, home, now)
-        self._place_stop(Stop([last]), self._all, home, now)
+        data_parallel, last = self._costs.data_parallel, len(self._costs.network.layers) - 1
+        now = self._place_node(ChainNode([0]), self._all, data_parallel, 0.0)
+        now = self._place(
+            self._whole, Site(self._all, self._all, self._all), data_parallel, data_parallel, now
+        )
+        self._place_node(ChainNode([last]), self._all, data_parallel, now)
         return self._schedule
 
     # Least times.
@@ -88,11 +97,11 @@ class SplitSearch:
 
     def _solve(self, part: Part | Branches, site: Site) -> np.ndarray:
         if isinstance(part, ChainLink):
-            return self._prices.link_ms(part, site.before, site.after)
+            return self._allowed.link_ms(part, site.before, site.after)
         if isinstance(part, Chain):
             first, *legs = (self._table(*leg) for leg in _legs(part, site))
-            for stop, leg in zip(part.stops, legs, strict=True):
-                first = _through(first + self._stop_ms(stop, site.own), leg)
+            for node, leg in zip(part.nodes, legs, strict=True):
+                first = _through(first + self._node_ms(node, site.own), leg)
             return first
         if isinstance(part, Fork):
             if self._method == "chain" and part.branches:
@@ -108,12 +117,12 @@ class SplitSearch:
             ),
         )
 
-    def _stop_ms(self, stop: Stop, block: DeviceBlock) -> np.ndarray:
+    def _node_ms(self, node: ChainNode, block: DeviceBlock) -> np.ndarray:
         return sum(  # type: ignore[return-value]
-            self._prices.layer_ms(step, block)
+            self._allowed.layer_ms(step, block)
             if isinstance(step, int)
             else self._table(step, Site(block, block, block)).diagonal()
-            for step in stop.steps
+            for step in node.steps
         )
 
     def _divisions(
@@ -141,12 +150,14 @@ class SplitSearch:
         count, inside = self._costs.fitting(self._all), list(contents(fork))
         layers, every = self._costs.network.layers, np.arange(count)
         taken: dict[int, np.ndarray] = {}  # each layer's configuration, by the fork's
-        for stop in (item for item in inside if isinstance(item, Stop)):
-            is_fixed = any(layers[layer].is_fixed for layer in stop.layers)
-            taken |= dict.fromkeys(stop.layers, np.full(count, self._costs.home) if is_fixed else every)
+        for node in (item for item in inside if isinstance(item, ChainNode)):
+            is_fixed = any(layers[layer].is_fixed for layer in node.layers)
+            taken |= dict.fromkeys(
+                node.layers, np.full(count, self._costs.data_parallel) if is_fixed else every
+            )
         entering, leaving, passing = np.zeros((3, count, count))
         for layer, own in taken.items():
-            entering += self._prices.layer_ms(layer, self._all)[own]
+            entering += self._allowed.layer_ms(layer, self._all)[own]
         for link in (item for item in inside if isinstance(item, ChainLink)):
             table, source, target = (
                 self._table(link, site),
@@ -186,8 +197,8 @@ class SplitSearch:
     def _place_chain(self, chain: Chain, site: Site, before: int, after: int, now: float) -> float:
         legs = _legs(chain, site)
         arrivals, best_previous = self._table(*legs[0])[before], []
-        for stop, leg in zip(chain.stops, legs[1:], strict=True):
-            totals = (arrivals + self._stop_ms(stop, site.own))[:, None] + self._table(*leg)
+        for node, leg in zip(chain.nodes, legs[1:], strict=True):
+            totals = (arrivals + self._node_ms(node, site.own))[:, None] + self._table(*leg)
             arrivals = totals.min(axis=0)
             best_previous.append(totals.argmin(axis=0))
         path = [after]
@@ -196,15 +207,15 @@ class SplitSearch:
         path = [before, *reversed(path)]
         for index, leg in enumerate(legs):
             now = self._place(*leg, path[index], path[index + 1], now)
-            if index < len(chain.stops):
-                now = self._place_stop(chain.stops[index], site.own, path[index + 1], now)
+            if index < len(chain.nodes):
+                now = self._place_node(chain.nodes[index], site.own, path[index + 1], now)
         return now
 
-    def _place_stop(self, stop: Stop, block: DeviceBlock, configuration: int, now: float) -> float:
-        for step in stop.steps:
+    def _place_node(self, node: ChainNode, block: DeviceBlock, configuration: int, now: float) -> float:
+        for step in node.steps:
             if isinstance(step, int):
                 self._schedule.chosen[step], self._schedule.start_ms[step] = (configuration, block), now
-                now += float(self._prices.layer_ms(step, block)[configuration])
+                now += float(self._allowed.layer_ms(step, block)[configuration])
             else:
                 now = self._place(step, Site(block, block, block), configuration, configuration, now)
         return now
@@ -216,7 +227,7 @@ def _through(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _legs(chain: Chain, site: Site) -> list[tuple[Part, Site]]:
-    blocks = [site.before, *[site.own] * len(chain.stops), site.after]
+    blocks = [site.before, *[site.own] * len(chain.nodes), site.after]
     return [(part, Site(site.own, blocks[at], blocks[at + 1])) for at, part in enumerate(chain.parts)]
 
 

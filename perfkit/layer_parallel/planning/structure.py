@@ -14,12 +14,14 @@ from perfkit.layer_parallel.planning.layers import Input, Network
 
 @dataclass(eq=False)
 class ChainLink:
+    """An edge: one tensor that moves to the layer at index `target`."""
+
     target: int
     moved: Input
 
 
 @dataclass(eq=False)
-class Stop:
+class ChainNode:
     """A layer, or tied layers with the parts that lie between them, in order."""
 
     steps: list[int | Part]
@@ -31,18 +33,20 @@ class Stop:
 
 @dataclass(eq=False)
 class Chain:
-    """`parts[i]` leads to `stops[i]`, and the last part out of the chain."""
+    """Nodes in series. `parts[i]` leads to `nodes[i]`, and the last part out of the chain."""
 
     parts: list[Part]
-    stops: list[Stop]
+    nodes: list[ChainNode]
 
     @property
     def inner_parts(self) -> list[Part]:
-        return self.parts + [step for stop in self.stops for step in stop.steps if not isinstance(step, int)]
+        return self.parts + [step for node in self.nodes for step in node.steps if not isinstance(step, int)]
 
 
 @dataclass(eq=False)
 class Fork:
+    """Parallel paths between the same two layers: chains, and direct edges."""
+
     branches: list[Chain] = field(default_factory=list)  # in the order that they run
     shortcuts: list[ChainLink] = field(default_factory=list)
 
@@ -50,8 +54,8 @@ class Fork:
 Part = ChainLink | Chain | Fork
 
 
-def contents(part: Part) -> Iterator[ChainLink | Stop]:
-    """At every depth."""
+def contents(part: Part) -> Iterator[ChainLink | ChainNode]:
+    """Yields the edges and nodes of a part, at every depth."""
     if isinstance(part, ChainLink):
         yield part
     elif isinstance(part, Fork):
@@ -60,15 +64,15 @@ def contents(part: Part) -> Iterator[ChainLink | Stop]:
         for shortcut in part.shortcuts:
             yield from contents(shortcut)
     else:
-        yield from part.stops
+        yield from part.nodes
         for leg in part.inner_parts:
             yield from contents(leg)
 
 
 def structure_of(network: Network) -> Part:
-    """What lies between the first layer and the last."""
+    """Returns what lies between the first layer and the last."""
     graph = _Elimination(network)
-    while len(graph.stops) > 2:
+    while len(graph.nodes) > 2:
         if not graph.eliminate_nodes():
             graph.tie()
     return graph.after[0][len(network.layers) - 1]
@@ -77,7 +81,7 @@ def structure_of(network: Network) -> Part:
 class _Elimination:
     def __init__(self, network: Network) -> None:
         indices = range(len(network.layers))
-        self.stops = {index: Stop([index]) for index in indices}  # in an order in which they can run
+        self.nodes = {index: ChainNode([index]) for index in indices}  # in an order in which they can run
         self.after: dict[int, dict[int, Part]] = {index: {} for index in indices}
         self.before: dict[int, set[int]] = {index: set() for index in indices}
         for target, layer in enumerate(network.layers):
@@ -94,7 +98,7 @@ class _Elimination:
                     fork.branches.append(each)
                 elif isinstance(each, ChainLink):
                     fork.shortcuts.append(each)
-            fork.branches.sort(key=lambda branch: min(branch.stops[0].layers))
+            fork.branches.sort(key=lambda branch: min(branch.nodes[0].layers))
             part = fork
         self.after[source][target] = part
         self.before[target].add(source)
@@ -104,23 +108,23 @@ class _Elimination:
         return self.after[source].pop(target)
 
     def eliminate_nodes(self) -> bool:
-        count = len(self.stops)
-        for node in list(self.stops):
+        count = len(self.nodes)
+        for node in list(self.nodes):
             if len(self.before[node]) == len(self.after[node]) == 1:
                 (source,), (target,) = self.before[node], self.after[node]
                 first, second = (
                     part if isinstance(part, Chain) else Chain([part], [])
                     for part in (self._cut(source, node), self._cut(node, target))
                 )
-                stops = [*first.stops, self.stops.pop(node), *second.stops]
-                self._connect(source, target, Chain(first.parts + second.parts, stops))
-        return len(self.stops) < count
+                nodes = [*first.nodes, self.nodes.pop(node), *second.nodes]
+                self._connect(source, target, Chain(first.parts + second.parts, nodes))
+        return len(self.nodes) < count
 
     def tie(self) -> None:
-        """The first join, to the last layer that feeds it: no other path lies between those two."""
-        join = next(node for node in self.stops if len(self.before[node]) > 1)
+        """Ties the first join to the last layer that feeds it. No other path lies between those two."""
+        join = next(node for node in self.nodes if len(self.before[node]) > 1)
         fork = max(self.before[join])
-        self.stops[fork].steps += [self._cut(fork, join), *self.stops.pop(join).steps]
+        self.nodes[fork].steps += [self._cut(fork, join), *self.nodes.pop(join).steps]
         for source in sorted(self.before[join]):
             self._connect(source, fork, self._cut(source, join))
         for target in list(self.after[join]):

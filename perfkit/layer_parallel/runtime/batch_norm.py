@@ -12,13 +12,13 @@ from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import shard_range
 from perfkit.layer_parallel.runtime.exchange import all_gather
-from perfkit.layer_parallel.runtime.layouts import Cut
+from perfkit.layer_parallel.runtime.layouts import Partition
 
 Running = tuple[Tensor | None, Tensor | None]
 
 
 class _SharedBatchNorm(torch.autograd.Function):
-    """Made of the native kernels' own passes, with one small collective between them, each way."""
+    """Batch norm from the native kernels, with one small all-gather in forward and one in backward."""
 
     @staticmethod
     def forward(
@@ -95,19 +95,19 @@ def shared_batch_norm(
 
 
 class RunningStatistics:
-    """Those that only some ranks have updated, until one collective gives them to all."""
+    """BatchNorm's running statistics that only some ranks have updated, until `share` sends them to all."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._pending: dict[int, tuple[Tensor, Cut]] = {}
+        self._pending: dict[int, tuple[Tensor, Partition]] = {}
 
-    def before_use(self, running: Running, cut: Cut) -> None:
-        if any(self._pending.get(id(buffer), (None, cut))[1] != cut for buffer in running):
+    def before_use(self, running: Running, partition: Partition) -> None:
+        if any(self._pending.get(id(buffer), (None, partition))[1] != partition for buffer in running):
             self.share()
 
-    def updated(self, running: Running, cut: Cut) -> None:
-        if cut.dim == 1 or len(cut.ranks) < self._group.size:
-            self._pending |= {id(buffer): (buffer, cut) for buffer in running if buffer is not None}
+    def updated(self, running: Running, partition: Partition) -> None:
+        if partition.dim == 1 or len(partition.ranks) < self._group.size:
+            self._pending |= {id(buffer): (buffer, partition) for buffer in running if buffer is not None}
 
     def share(self) -> None:
         pending, self._pending, rank = list(self._pending.values()), {}, self._group.rank
@@ -115,8 +115,8 @@ class RunningStatistics:
             return
         sizes = [len(buffer) for buffer, _ in pending]
         flat = pending[0][0].new_zeros(sum(sizes), dtype=torch.float64)
-        for (buffer, cut), part in zip(pending, flat.split(sizes), strict=True):
-            owners = cut.ranks if cut.dim == 1 else cut.ranks[:1]
+        for (buffer, partition), part in zip(pending, flat.split(sizes), strict=True):
+            owners = partition.ranks if partition.dim == 1 else partition.ranks[:1]
             if rank in owners:
                 own = slice(*shard_range(len(buffer), len(owners), rank - owners.start))
                 part[own] = buffer[own]

@@ -12,24 +12,24 @@ from perfkit.formats.parallel_plan import By, LayerKey, ParallelPlan, Split
 
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _POOLINGS = nn.MaxPool2d | nn.AvgPool2d | nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d
-_FOLLOWERS = (
+_LAYOUT_PRESERVING = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Dropout, nn.Flatten, nn.Identity, nn.ReLU, nn.ReLU6),
     *(nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Sigmoid, nn.Tanh, nn.Softplus),
     *(nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid),
 )
 
 
-class Choices:
-    """What it does not name follows its input."""
+class SplitChoices:
+    """The split of each layer that the user or a plan named. Any other layer keeps its input's layout."""
 
     def __init__(
         self, layers: Mapping[LayerKey, Split] | None = None, modules: Mapping[str, Split] | None = None
     ) -> None:
         self._layers, self.modules = dict(layers or {}), dict(modules or {})
-        self.followers: dict[str, Split] = {}
+        self.layout_preserving: dict[str, Split] = {}
 
     @classmethod
-    def from_plan(cls, plan: ParallelPlan, model: nn.Module, world: int) -> Choices:
+    def from_plan(cls, plan: ParallelPlan, model: nn.Module, world: int) -> SplitChoices:
         if plan.devices != world:
             raise PerfkitError(
                 f"The plan is for {plan.devices} devices, and the trainer has {world}. Give "
@@ -44,7 +44,7 @@ class Choices:
         return cls(layers)
 
     @classmethod
-    def from_mapping(cls, mapping: Mapping[str, By], model: nn.Module, world: int) -> Choices:
+    def from_mapping(cls, mapping: Mapping[str, By], model: nn.Module, world: int) -> SplitChoices:
         modules = dict(model.named_modules(remove_duplicate=False))
         paths = {id(module): path for path, module in model.named_modules()}
         choices = cls()
@@ -53,20 +53,20 @@ class Choices:
             split = Split(by="single") if by == "single" or world == 1 else Split(by=by, devices=world)
             _check(name, module, split)
             if choices.modules.setdefault(path := paths[id(module)], split) != split:
-                raise PerfkitError(f"{name!r} and {path!r} are one module, with two splits. Give it one.")
-            if isinstance(module, _FOLLOWERS):
-                choices.followers[path] = split
+                raise PerfkitError(f"{name!r} and {path!r} are one module, with two splits. Name it once.")
+            if isinstance(module, _LAYOUT_PRESERVING):
+                choices.layout_preserving[path] = split
         return choices
 
     def split_of(self, key: LayerKey) -> Split | None:
-        """Layers inherit a mapping's split from the module around them. Sums and joins never do."""
+        """Returns a layer's split, if it has one. Sums and concatenations inherit none from a mapping."""
         if not self.modules or key[1] in ("add", "cat"):
             return self._layers.get(key)
         return next((self.modules[name] for name in lineage(key[0]) if name in self.modules), None)
 
 
 def can_split(split: Split, dims: int, groups: int = 1) -> bool:
-    """For a layer whose input has `dims` dimensions."""
+    """Whether a layer whose input has `dims` dimensions can take the split."""
     if split.by in ("height", "width"):
         return dims > 2 + (split.by == "width")
     if groups > 1 and split.by in ("filter", "channel"):
@@ -97,7 +97,7 @@ def _check(name: str, module: nn.Module, split: Split) -> None:
     elif split.by != "sample" and split.devices + (split.by == "single") > 1:
         is_torchs = type(module).__module__.startswith("torch.nn")
         is_leaf = isinstance(module, nn.MultiheadAttention) or next(module.children(), None) is None
-        if is_torchs and is_leaf and not isinstance(module, (_POOLINGS, *_FOLLOWERS)):
+        if is_torchs and is_leaf and not isinstance(module, (_POOLINGS, *_LAYOUT_PRESERVING)):
             raise PerfkitError(
                 f"{refused}. Convolutions, linear layers, 2-d pooling, BatchNorm and activations can. "
                 "Leave it out, and each rank runs it on its own samples."

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from perfkit._torch.distributed import begin_all_to_all, wait_for
 from perfkit.distributed.group import Group
-from perfkit.layer_parallel.runtime.layouts import REMEMBERED, Box, Layout, Shape, extents, overlap, volume
+from perfkit.layer_parallel.runtime.layouts import CACHE_SIZE, Box, Layout, Shape, extents, overlap, volume
 
 
 class _Piece(NamedTuple):
@@ -28,6 +28,8 @@ class _Piece(NamedTuple):
 
 
 class _Route(NamedTuple):
+    """What one rank sends, receives and keeps in a move."""
+
     members: tuple[int, ...]
     sent: list[_Piece]  # for each member; nothing goes to the rank itself
     received: list[_Piece]
@@ -41,7 +43,7 @@ def _piece(box: Box, within: Box) -> _Piece:
     return _Piece(where, extents(box), volume(box))
 
 
-@functools.lru_cache(REMEMBERED)
+@functools.lru_cache(CACHE_SIZE)
 def _route(source: Layout, target: Layout, rank: int) -> _Route:
     ranks, nothing = range(len(source)), _Piece((), (0,), 0)
     pairs = [(a, b) for a in ranks for b in ranks if a != b and volume(overlap(source[a], target[b]))]
@@ -90,7 +92,7 @@ class _Exchange(torch.autograd.Function):
 
 
 def exchange(group: Group, local: Tensor, source: Layout, target: Layout) -> Tensor:
-    """This rank's box of `target`, from its box of `source`. Every rank calls it."""
+    """Collective. Returns this rank's box of `target`, given its box of `source`."""
     return local if source == target else _Exchange.apply(group, local, source, target)
 
 
@@ -114,5 +116,5 @@ class _Idle(torch.autograd.Function):
 
 
 def idle(box: Box, dtype: torch.dtype, *operands: Tensor | None) -> Tensor:
-    """The empty result of a rank that sits a layer out. It stays linked to the layer's operands."""
+    """Returns the empty result of a rank that sits a layer out, linked to the layer's operands."""
     return _Idle.apply(extents(box), dtype, *(operand for operand in operands if operand is not None))

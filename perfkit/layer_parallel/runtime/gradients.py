@@ -20,7 +20,7 @@ BUCKET_BYTES = 25 * MIB
 
 
 class _Bucket:
-    """Gradients side by side, and after them a number for each that tells whether any rank had it."""
+    """A flat buffer of gradients, and after them a flag for each that tells whether any rank had it."""
 
     def __init__(self, group: Any) -> None:
         self.group, self.nbytes = group, 0
@@ -56,7 +56,7 @@ class _Bucket:
 
 
 class _Queue:
-    """One group's buckets. All its ranks send them in the same order, whenever each was filled."""
+    """One process group's buckets. All its ranks send them in the same order, whenever each was filled."""
 
     def __init__(self, group: Any) -> None:
         self._group, self._sent = group, 0

@@ -1,6 +1,6 @@
-"""The ops that a plan gives a split: each fetches what its box of the output needs, and runs plainly.
+"""The rules for ops that take a split: each fetches what its box of the output needs, and runs plainly.
 
-A rule returns None to have its op run at home. DTensor's own convolution is not used, because it
+A rule returns None to have its op run data parallel. DTensor's own convolution is not used, because it
 gives half-sized outputs for filter splits and padded spatial ones.
 """
 
@@ -18,7 +18,7 @@ from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.layer_parallel.runtime.choices import can_split
 from perfkit.layer_parallel.runtime.exchange import exchange, idle
 from perfkit.layer_parallel.runtime.layouts import (
-    Cut,
+    Partition,
     Shape,
     Span,
     Window,
@@ -27,8 +27,8 @@ from perfkit.layer_parallel.runtime.layouts import (
     slab,
     volume,
 )
-from perfkit.layer_parallel.runtime.split_tensor import Spread
-from perfkit.layer_parallel.runtime.step import SplitStep, shape_of, spread_of
+from perfkit.layer_parallel.runtime.split_tensor import ShardedValue
+from perfkit.layer_parallel.runtime.step import SplitStep, shape_of, sharded_value_of
 
 Kernel = Callable[..., Tensor]
 Sizes = int | Sequence[int]
@@ -51,39 +51,41 @@ def _slid(shape: Shape, channels: int, windows: Sequence[Window]) -> Shape:
 
 
 def choose(step: SplitStep, key: LayerKey, input: Tensor, dims: int, groups: int = 1) -> Split:
-    """The chosen split, else the one that follows the input, else home."""
+    """Returns the chosen split, or else the one that keeps the input's layout, or else data parallelism."""
     follows = step.split_after(input)
     if groups > 1 and follows.by == "channel":
         follows = follows.model_copy(update={"by": "filter"})
     wishes = step.choices.split_of(key), follows
-    return next((s for s in wishes if s is not None and can_split(s, dims, groups)), step.home_split)
+    return next((s for s in wishes if s is not None and can_split(s, dims, groups)), step.data_parallel_split)
 
 
 def _run(
     step: SplitStep,
     key: LayerKey,
-    source: Spread,
+    source: ShardedValue,
     shape: Shape,
-    cut: Cut,
+    partition: Partition,
     reads: Callable[[Span], Span],
     kernel: Kernel,
     weights: Sequence[Tensor | None] = (),
     stride: int = 1,
 ) -> Tensor:
-    """This rank's box of the output."""
-    outputs = layout_of(shape, source.rows, cut)
-    inputs = layout_for(outputs, source.shape, cut.dim, reads)
+    """Returns this rank's box of the output."""
+    outputs = layout_of(shape, source.rows, partition)
+    inputs = layout_for(outputs, source.shape, partition.dim, reads)
     local, box = step.read(source, inputs, key), outputs[step.rank]
     if not volume(box):
         return idle(box, _computed_in(local) if weights else local.dtype, local, *weights)
-    result, (start, stop) = kernel(local, *weights), box[cut.dim]
-    if result.shape[cut.dim] == stop - start:
+    result, (start, stop) = kernel(local, *weights), box[partition.dim]
+    if result.shape[partition.dim] == stop - start:
         return result
-    return result.narrow(cut.dim, start - inputs[step.rank][cut.dim][0] // stride, stop - start).clone()
+    return result.narrow(
+        partition.dim, start - inputs[step.rank][partition.dim][0] // stride, stop - start
+    ).clone()
 
 
 def _computed_in(input: Tensor) -> torch.dtype:
-    """The type of a convolution's or a linear layer's output, for a rank that does not run it."""
+    """Returns the dtype of a convolution's or linear layer's output, for a rank that does not run it."""
     kind = input.device.type
     casts = torch.is_autocast_enabled(kind) and input.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if casts else input.dtype
@@ -92,16 +94,16 @@ def _computed_in(input: Tensor) -> torch.dtype:
 def _summed_over_channels(
     step: SplitStep,
     key: LayerKey,
-    source: Spread,
+    source: ShardedValue,
     shape: Shape,
-    cut: Cut,
+    partition: Partition,
     kernel: Kernel,
     weight: Tensor,
     bias: Any,
 ) -> Tensor:
-    """Each rank's channels give a part of every output. The parts are summed as they are scattered."""
+    """Runs a channel split: each rank computes a partial sum of every output, and they reduce-scatter."""
     per_channel = math.prod(source.shape[2:]) if len(shape) == 2 else 1  # of an input that was flattened
-    shares = layout_of((source.shape[0], source.shape[1] * per_channel), source.rows, cut)
+    shares = layout_of((source.shape[0], source.shape[1] * per_channel), source.rows, partition)
     inputs = layout_for(shares, source.shape, 1, lambda s: (s[0] // per_channel, -(-s[1] // per_channel)))
     partial = layout_for(shares, shape, 1, lambda _: (0, shape[1]))
     local, (start, stop) = step.read(source, inputs, key), shares[step.rank][1]
@@ -111,8 +113,8 @@ def _summed_over_channels(
         part = kernel(local.flatten(1).narrow(1, start % per_channel, stop - start), weight, None)
     else:
         part = kernel(local, weight, None)
-    outputs = layout_of(shape, source.rows, cut)
-    result = exchange(part, partial, outputs)
+    outputs = layout_of(shape, source.rows, partition)
+    result = exchange(step.group, part, partial, outputs)
     if bias is None:
         return result
     own = bias[slice(*outputs[step.rank][1])].to(result.dtype)
@@ -123,33 +125,33 @@ def _weighted(
     step: SplitStep,
     key: LayerKey,
     split: Split,
-    source: Spread,
+    source: ShardedValue,
     shape: Shape,
     kernel: Kernel,
     weights: tuple[Tensor, Tensor | None],
     windows: Sequence[Window] = (),
     groups: int = 1,
 ) -> Tensor:
-    cut, weight, bias = Cut.of_output(split), step.weights.part_of(weights[0], split), weights[1]
+    partition, weight, bias = Partition.of_output(split), step.weights.part_of(weights[0], split), weights[1]
     step.ran[key] = split
     if split.by == "channel":
-        return _summed_over_channels(step, key, source, shape, cut, kernel, weight, bias)
+        return _summed_over_channels(step, key, source, shape, partition, kernel, weight, bias)
     if split.by == "filter" and bias is not None:
-        bias = bias[slice(*layout_of(shape, source.rows, cut)[step.rank][1])]
+        bias = bias[slice(*layout_of(shape, source.rows, partition)[step.rank][1])]
 
     def reads(span: Span) -> Span:
-        if cut.dim > 1:
-            return windows[cut.dim - 2].reads(span, source.shape[cut.dim])
-        if cut.dim == 1 and groups > 1:
+        if partition.dim > 1:
+            return windows[partition.dim - 2].reads(span, source.shape[partition.dim])
+        if partition.dim == 1 and groups > 1:
             return span[0] * source.shape[1] // shape[1], span[1] * source.shape[1] // shape[1]
-        return (0, source.shape[1]) if cut.dim == 1 else span
+        return (0, source.shape[1]) if partition.dim == 1 else span
 
-    stride = windows[cut.dim - 2].stride if cut.dim > 1 else 1
-    return _run(step, key, source, shape, cut, reads, kernel, (weight, bias), stride)
+    stride = windows[partition.dim - 2].stride if partition.dim > 1 else 1
+    return _run(step, key, source, shape, partition, reads, kernel, (weight, bias), stride)
 
 
 def _is_weight(*tensors: Any) -> bool:
-    """Anything that the step computed might differ between the ranks, or be an activation."""
+    """Whether all are parameters. A computed tensor might differ between ranks, or be an activation."""
     return all(tensor is None or isinstance(tensor, torch.nn.Parameter) for tensor in tensors)
 
 
@@ -165,9 +167,9 @@ def convolution(
     groups: int = 1,
 ) -> Tensor | None:
     key, (filters, channels, *kernel) = step.key_of("conv"), weight.shape
-    dims, step.ran[key] = len(kernel) + 2, step.home_split
+    dims, step.ran[key] = len(kernel) + 2, step.data_parallel_split
     split = step.weights.split_of(weight) or choose(step, key, input, dims, groups)
-    if split == step.home_split or not _is_weight(weight, bias) or len(shape_of(input)) != dims:
+    if split == step.data_parallel_split or not _is_weight(weight, bias) or len(shape_of(input)) != dims:
         return None
     if isinstance(padding, str):
         margins = [(padding == "same") * (w.extent - 1) for w in _windows(kernel, 1, 0, dilation, False)]
@@ -186,16 +188,16 @@ def convolution(
         return func(local, weight, bias, stride, padding, dilation, own_groups)
 
     local = _weighted(step, key, split, source, shape, convolve, (weight, bias), windows, groups)
-    return step.result(local, shape, source.rows, Cut.of_output(split), key[0])
+    return step.result(local, shape, source.rows, Partition.of_output(split), key[0])
 
 
 def linear(
     step: SplitStep, func: Kernel, input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor | None:
     key, (*leading, features) = step.key_of("linear"), shape_of(input)
-    step.ran[key] = step.home_split
+    step.ran[key] = step.data_parallel_split
     split = step.weights.split_of(weight) or choose(step, key, input, 2)
-    if split == step.home_split or not _is_weight(weight, bias) or weight.shape[1:] != (features,):
+    if split == step.data_parallel_split or not _is_weight(weight, bias) or weight.shape[1:] != (features,):
         return None
     if (source := step.operand(input, key, as_rows=True)) is None:
         return None
@@ -205,15 +207,19 @@ def linear(
         return func(local.flatten(1), weight, bias)
 
     local = _weighted(step, key, split, source, shape, multiply, (weight, bias))
-    return step.result(local, shape, source.rows, Cut.of_output(split), key[0], (*leading, shape[1]))
+    return step.result(local, shape, source.rows, Partition.of_output(split), key[0], (*leading, shape[1]))
 
 
 def pooling(step: SplitStep, func: Kernel, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     key = step.key_of("pool")
-    split, step.ran[key] = choose(step, key, input, 4), step.home_split
-    if split == step.home_split or len(shape_of(input)) != 4 or (source := step.operand(input, key)) is None:
+    split, step.ran[key] = choose(step, key, input, 4), step.data_parallel_split
+    if (
+        split == step.data_parallel_split
+        or len(shape_of(input)) != 4
+        or (source := step.operand(input, key)) is None
+    ):
         return None
-    cut, windows = Cut.of_output(split), _POOLINGS[func](*args, **kwargs)
+    partition, windows = Partition.of_output(split), _POOLINGS[func](*args, **kwargs)
     if windows:
         shape = _slid(source.shape, source.shape[1], windows)
     else:
@@ -222,15 +228,15 @@ def pooling(step: SplitStep, func: Kernel, input: Tensor, *args: Any, **kwargs: 
         return None
 
     def reads(span: Span) -> Span:
-        if cut.dim < 2:
+        if partition.dim < 2:
             return span
-        size = source.shape[cut.dim]
-        return windows[cut.dim - 2].reads(span, size) if windows else (0, size)
+        size = source.shape[partition.dim]
+        return windows[partition.dim - 2].reads(span, size) if windows else (0, size)
 
-    stride = windows[cut.dim - 2].stride if windows and cut.dim > 1 else 1
-    local = _run(step, key, source, shape, cut, reads, lambda x: func(x, *args, **kwargs), (), stride)
+    stride = windows[partition.dim - 2].stride if windows and partition.dim > 1 else 1
+    local = _run(step, key, source, shape, partition, reads, lambda x: func(x, *args, **kwargs), (), stride)
     step.ran[key] = split
-    return step.result(local, shape, source.rows, cut, key[0])
+    return step.result(local, shape, source.rows, partition, key[0])
 
 
 def _max_windows(
@@ -261,17 +267,21 @@ def concatenation(
     if rest or not shapes or len(shapes[0]) < 2 or dim % len(shapes[0]) != 1:
         return None
     key = step.key_of("cat")
-    split = choose(step, key, next(filter(spread_of, tensors), tensors[0]), len(shapes[0]))
-    cut, step.ran[key] = Cut.of_output(split), step.home_split
-    if cut == step.home or cut.dim == 1 or len({(shape[0], *shape[2:]) for shape in shapes}) > 1:
+    split = choose(step, key, next(filter(sharded_value_of, tensors), tensors[0]), len(shapes[0]))
+    partition, step.ran[key] = Partition.of_output(split), step.data_parallel_split
+    if (
+        partition == step.data_parallel
+        or partition.dim == 1
+        or len({(shape[0], *shape[2:]) for shape in shapes}) > 1
+    ):
         return None
     sources = [source for tensor in tensors if (source := step.operand(tensor, key))]
     if len(sources) < len(tensors):
         return None
     first, step.ran[key] = sources[0], split
-    local = func([step.read(source, source.layout_under(cut), key) for source in sources], 1)
+    local = func([step.read(source, source.layout_under(partition), key) for source in sources], 1)
     shape = first.shape[0], sum(source.shape[1] for source in sources), *first.shape[2:]
-    return step.result(local, shape, first.rows, cut, key[0])
+    return step.result(local, shape, first.rows, partition, key[0])
 
 
 _POOLINGS: dict[Any, Callable[..., list[Window]]] = {

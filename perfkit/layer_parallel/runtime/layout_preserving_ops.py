@@ -1,4 +1,4 @@
-"""The ops that run where their input lies: pointwise ones, BatchNorm, dropout and flattening."""
+"""The rules for ops that keep their input's layout: pointwise ones, BatchNorm, dropout and flattening."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from perfkit.layer_parallel.runtime.batch_norm import shared_batch_norm
 from perfkit.layer_parallel.runtime.choices import can_split
 from perfkit.layer_parallel.runtime.exchange import idle
 from perfkit.layer_parallel.runtime.layers import Kernel, choose
-from perfkit.layer_parallel.runtime.layouts import Cut, volume
-from perfkit.layer_parallel.runtime.split_tensor import Spread, at_home, handle_of
-from perfkit.layer_parallel.runtime.step import SplitStep, shape_of, spread_of
+from perfkit.layer_parallel.runtime.layouts import Partition, volume
+from perfkit.layer_parallel.runtime.split_tensor import ShardedValue, handle_of, to_data_parallel
+from perfkit.layer_parallel.runtime.step import SplitStep, shape_of, sharded_value_of
 
 _POINTWISE = """
     relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh softplus hardtanh hardswish hardsigmoid
@@ -28,18 +28,18 @@ _SETTINGS = bool | str | torch.dtype | torch.memory_format | None
 
 
 def _place(step: SplitStep, input: Tensor, op: str) -> tuple[LayerKey, Split]:
-    """Where its input is, unless a mapping names this very module."""
-    follows, spread = step.split_after(input), spread_of(input)
-    if step.choices.followers:
+    """Returns the op's key and split: its input's, unless a mapping names this very module."""
+    follows, sharded = step.split_after(input), sharded_value_of(input)
+    if step.choices.layout_preserving:
         key = step.key_of(op)
-        split = step.choices.followers.get(key[0])
-        if split and can_split(split, len(spread.shape if spread else input.shape)):
+        split = step.choices.layout_preserving.get(key[0])
+        if split and can_split(split, len(sharded.shape if sharded else input.shape)):
             return key, split
-    return (spread.maker if spread else "", op, 0), follows
+    return (sharded.producer if sharded else "", op, 0), follows
 
 
-def _lay(step: SplitStep, spread: Spread, cut: Cut, key: LayerKey) -> Tensor:
-    return step.read(spread, spread.layout_under(cut), key)
+def _read_as(step: SplitStep, sharded: ShardedValue, partition: Partition, key: LayerKey) -> Tensor:
+    return step.read(sharded, sharded.layout_under(partition), key)
 
 
 def pointwise(step: SplitStep, func: Kernel, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -53,45 +53,51 @@ def pointwise(step: SplitStep, func: Kernel, *args: Any, **kwargs: Any) -> Tenso
     if name in ("add", "add_") and len(tensors) == 2 and len(seen_as) in (2, 4):
         key = step.key_of("add")
         split = choose(step, key, first, len(seen_as))
-    elif step.choices.followers or all(map(spread_of, tensors)):
+    elif step.choices.layout_preserving or all(map(sharded_value_of, tensors)):
         key, split = _place(step, first, name)
     else:
         return None
     writes = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace", False)
     moves = name == "to" and not all(isinstance(v, torch.dtype) for v in (*args[1:], *kwargs.values()))
-    if split == step.home_split or moves or not all(isinstance(value, int | float) for value in others):
+    if (
+        split == step.data_parallel_split
+        or moves
+        or not all(isinstance(value, int | float) for value in others)
+    ):
         return None
-    if (writes and not spread_of(first)) or len(seen_as) < 2:
+    if (writes and not sharded_value_of(first)) or len(seen_as) < 2:
         return None
-    sources = [source for tensor in tensors if (source := spread_of(tensor) or step.operand(tensor, key))]
+    sources = [
+        source for tensor in tensors if (source := sharded_value_of(tensor) or step.operand(tensor, key))
+    ]
     if len(sources) < len(tensors) or any(source.shape != sources[0].shape for source in sources):
         return None
-    source, cut = sources[0], Cut.of_output(split)
+    source, partition = sources[0], Partition.of_output(split)
     if key[1] == "add":
         step.ran[key] = split
     step.note_numbers(source, tuple(others))
     if writes:  # All who hold the tensor see the write, so the tensor itself moves.
-        source.settle(source.moved_to(source.layout_under(cut)), cut)
+        source.set_local(source.moved_to(source.layout_under(partition)), partition)
     parts = iter(
         [
-            source.local if writes else _lay(step, source, cut, key),
-            *(_lay(step, s, cut, key) for s in sources[1:]),
+            source.local if writes else _read_as(step, source, partition, key),
+            *(_read_as(step, s, partition, key) for s in sources[1:]),
         ]
     )
     local = func(*(next(parts) if isinstance(value, Tensor) else value for value in args), **kwargs)
     if writes:
-        source.settle(local, cut)
+        source.set_local(local, partition)
         source.writes, source.later_reads, source.was_read_in_parts = source.writes + 1, None, False
         return handle_of(source, seen_as)
-    if local is source.moved_to(source.layout_under(cut)):  # A cast to the type that it has.
+    if local is source.moved_to(source.layout_under(partition)):  # A cast to the type that it has.
         return first
-    return step.result(local, source.shape, source.rows, cut, key[0] or source.maker, seen_as)
+    return step.result(local, source.shape, source.rows, partition, key[0] or source.producer, seen_as)
 
 
 def dropout(
     step: SplitStep, func: Kernel, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor | None:
-    if not spread_of(input) or not 0 <= p < 1:
+    if not sharded_value_of(input) or not 0 <= p < 1:
         return None
     if not training or not p:
         return input
@@ -108,18 +114,18 @@ def dropout(
 
 
 def flattening(step: SplitStep, func: Kernel, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    """Only another view of the same spread value. The linear layer that reads it does the rest."""
-    spread, shape = spread_of(input), shape_of(input)
-    if not spread or len(shape) > len(spread.shape) or any(isinstance(value, Tensor) for value in args):
+    """Returns another view of the same sharded value. The linear layer that reads it moves the data."""
+    sharded, shape = sharded_value_of(input), shape_of(input)
+    if not sharded or len(shape) > len(sharded.shape) or any(isinstance(value, Tensor) for value in args):
         return None
-    seen = func(torch.empty(shape, dtype=spread.local.dtype, device="meta"), *args, **kwargs)
-    if seen.dtype != spread.local.dtype or seen.shape not in (shape, (shape[0], math.prod(shape[1:]))):
+    seen = func(torch.empty(shape, dtype=sharded.local.dtype, device="meta"), *args, **kwargs)
+    if seen.dtype != sharded.local.dtype or seen.shape not in (shape, (shape[0], math.prod(shape[1:]))):
         return None
-    return handle_of(spread, seen.shape)
+    return handle_of(sharded, seen.shape)
 
 
 def contiguous(step: SplitStep, func: Kernel, input: Tensor, **kwargs: Any) -> Tensor | None:
-    return input if spread_of(input) and not kwargs else None
+    return input if sharded_value_of(input) and not kwargs else None
 
 
 def batch_norm(
@@ -134,25 +140,25 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor | None:
-    """Unlike the other rules, it also acts at home."""
-    running, source, cut = (running_mean, running_var), None, step.home
+    """Normalises with the whole batch's statistics. Unlike other rules, it acts on data-parallel input too."""
+    running, source, partition = (running_mean, running_var), None, step.data_parallel
     if not step.may_split:
         step.may_rerun = True
     elif all(tensor is None or isinstance(tensor, torch.nn.Parameter) for tensor in (weight, bias)):
         key, split = _place(step, input, "batch_norm")
-        if split != step.home_split and (source := step.operand(input, key)):
-            cut = Cut.of_output(split)
-    step.statistics.before_use(running, cut)
-    shares = training and cut.dim != 1 and len(cut.ranks) > 1
-    group = step.group.form_group(cut.ranks, "activations") if shares else None
+        if split != step.data_parallel_split and (source := step.operand(input, key)):
+            partition = Partition.of_output(split)
+    step.statistics.before_use(running, partition)
+    shares = training and partition.dim != 1 and len(partition.ranks) > 1
+    group = step.group.form_group(partition.ranks, "activations") if shares else None
     if shares and step.is_open:
         step.ran_together.append(step.paths.current())
     if source is None:
         if not shares:
             return None
-        return shared_batch_norm(at_home(input), weight, bias, running, momentum, eps, group)
-    local, box = _lay(step, source, cut, key), source.layout_under(cut)[step.rank]
-    if shares and step.rank in cut.ranks:
+        return shared_batch_norm(to_data_parallel(input), weight, bias, running, momentum, eps, group)
+    local, box = _read_as(step, source, partition, key), source.layout_under(partition)[step.rank]
+    if shares and step.rank in partition.ranks:
         local = shared_batch_norm(local, weight, bias, running, momentum, eps, group)
     elif volume(box):
         own = (None if t is None else t[slice(*box[1])] for t in (*running, weight, bias))
@@ -160,8 +166,8 @@ def batch_norm(
     else:
         local = idle(box, local.dtype, local, weight, bias)
     if training:
-        step.statistics.updated(running, cut)
-    return step.result(local, source.shape, source.rows, cut, key[0])
+        step.statistics.updated(running, partition)
+    return step.result(local, source.shape, source.rows, partition, key[0])
 
 
 def _named(*names: str) -> list[Any]:

@@ -15,32 +15,34 @@ Span = tuple[int, int]
 Box = tuple[Span, ...]
 Layout = tuple[Box, ...]  # a box for each rank
 
-REMEMBERED = 4096
+CACHE_SIZE = 4096
 _DIMS: dict[By, int] = {"single": 0, "sample": 0, "filter": 1, "channel": 1, "height": 2, "width": 3}
 _NAMES: tuple[By, ...] = ("sample", "channel", "height", "width")
 
 
-class Cut(NamedTuple):
-    """A tensor divided along `dim` over neighbouring ranks."""
+class Partition(NamedTuple):
+    """How a tensor is divided: along `dim`, over neighbouring ranks."""
 
     dim: int
     ranks: range
 
     @classmethod
-    def of_output(cls, split: Split) -> Cut:
+    def of_output(cls, split: Split) -> Partition:
         return cls(_DIMS[split.by], split.ranks)
 
     @classmethod
-    def home(cls, world: int) -> Cut:
-        """Each rank has its own samples, as under DDP."""
+    def data_parallel(cls, world: int) -> Partition:
+        """Returns the partition in which each rank has its own samples, as under DDP."""
         return cls(0, range(world))
 
 
 @functools.cache
-def split_that_follows(cut: Cut) -> Split:
-    """The split of a layer that leaves its input where it is."""
-    count = len(cut.ranks)
-    return Split(by=_NAMES[cut.dim] if count > 1 else "single", devices=count, first=cut.ranks.start)
+def split_that_follows(partition: Partition) -> Split:
+    """Returns the split of a layer that leaves its input where it is."""
+    count = len(partition.ranks)
+    return Split(
+        by=_NAMES[partition.dim] if count > 1 else "single", devices=count, first=partition.ranks.start
+    )
 
 
 class Window(NamedTuple):
@@ -58,7 +60,7 @@ class Window(NamedTuple):
         return count - (self.ceil_mode and (count - 1) * self.stride >= size + self.padding)
 
     def reads(self, outputs: Span, size: int) -> Span:
-        """The inputs that give these outputs under the op's own padding, among a few that are cropped.
+        """Returns the inputs that give these outputs under the op's own padding, plus a few to crop.
 
             input    0 1 2 3|4 5 6 7      extent 3, stride 1, padding 1
             rank 1       (p)3 4 5 6 7(p)
@@ -86,21 +88,24 @@ def overlap(one: Box, other: Box) -> Box:
 
 
 def slab(shape: Shape, dim: int, span: Span | None) -> Box:
-    """All of `shape` but for one dimension, or nothing."""
+    """Returns the box that is all of `shape` but for a span of one dimension. With no span, it is empty."""
     if span is None:
         return ((0, 0),) * len(shape)
     return tuple(span if at == dim else (0, size) for at, size in enumerate(shape))
 
 
-@functools.lru_cache(REMEMBERED)
-def layout_of(shape: Shape, rows: Shape, cut: Cut) -> Layout:
-    """`rows` is each rank's own number of samples."""
-    if cut == Cut.home(len(rows)):
+@functools.lru_cache(CACHE_SIZE)
+def layout_of(shape: Shape, rows: Shape, partition: Partition) -> Layout:
+    """Returns each rank's box. `rows` is each rank's own number of samples."""
+    if partition == Partition.data_parallel(len(rows)):
         return tuple(slab(shape, 0, span) for span in pairwise(accumulate(rows, initial=0)))
-    spans = {rank: shard_range(shape[cut.dim], len(cut.ranks), at) for at, rank in enumerate(cut.ranks)}
-    return tuple(slab(shape, cut.dim, spans.get(rank)) for rank in range(len(rows)))
+    spans = {
+        rank: shard_range(shape[partition.dim], len(partition.ranks), at)
+        for at, rank in enumerate(partition.ranks)
+    }
+    return tuple(slab(shape, partition.dim, spans.get(rank)) for rank in range(len(rows)))
 
 
 def layout_for(outputs: Layout, shape: Shape, dim: int, reads: Callable[[Span], Span]) -> Layout:
-    """What each rank needs of an input of `shape`, given what its span of the output reads along `dim`."""
+    """Returns what each rank needs of an input, given what its span of the output reads along `dim`."""
     return tuple(slab(shape, dim, reads(box[dim]) if volume(box) else None) for box in outputs)

@@ -14,21 +14,21 @@ from perfkit.errors import PerfkitError
 MOST_NUMBERS = 5
 WAIT_S = 60.0
 _REMEDY = (
-    "Under a split, every rank must run the same layers and read the same activations. Do it on every "
-    'rank, or give those modules "sample".'
+    "LayerParallelStrategy needs every rank to run the same layers and read the same activations. Do this on "
+    'every rank, or split those modules by "sample".'
 )
 
 
 def check_ranks_in_sync(
-    group: Group, doing: str, numbers: Sequence[int] = (), *, patient: bool = False
+    group: Group, doing: str, numbers: Sequence[int] = (), *, may_be_loading: bool = False
 ) -> list[list[int]]:
     """Returns each rank's numbers, or raises unless all are `doing` the same.
 
-    Be `patient` where another rank may still be loading its batch.
+    Where another rank `may_be_loading` its batch, the whole timeout applies, not `WAIT_S`.
     """
     own = [checksum(doing), *numbers, *[0] * (MOST_NUMBERS - len(numbers))]
     try:
-        answers = group.all_gather_numbers(own, None if patient else WAIT_S)
+        answers = group.all_gather_numbers(own, None if may_be_loading else WAIT_S)
     except RuntimeError as error:
         raise PerfkitError(
             f"Rank {group.rank} {doing}, and the others have failed or are elsewhere in the step. {_REMEDY}"
@@ -39,12 +39,12 @@ def check_ranks_in_sync(
 
 
 def checksum(text: str) -> int:
-    """Python's own hash of a string differs from one process to the next."""
+    """Returns a hash that is the same in every process, which Python's own is not."""
     return zlib.crc32(text.encode(errors="replace"))
 
 
 def divergence_error(group: Group, doing: str) -> PerfkitError:
-    """Every rank calls it."""
+    """Collective. Returns an error that says what rank 0 and the first rank that differs were doing."""
     first, *others = group.all_gather_object(doing)
     rank, other = next((rank, other) for rank, other in enumerate(others, start=1) if other != first)
     return PerfkitError(f"Rank 0 {first}, where rank {rank} {other}. {_REMEDY}")

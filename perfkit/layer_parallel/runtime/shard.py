@@ -1,4 +1,4 @@
-"""One weight of which each rank holds only the part that it computes with, as a DTensor would."""
+"""One weight of which each rank holds only the shard that it computes with, as a DTensor would."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from perfkit.formats.parallel_plan import Split, shard_range
 from perfkit.layer_parallel.runtime.split_tensor import as_plain_tensors
 from perfkit.layer_parallel.runtime.weight_guard import guard, unguard
 
-_CUT_DIMS = {"filter": 0, "channel": 1}
+_SHARDED_DIMS = {"filter": 0, "channel": 1}
 
 
 def slice_for(rank: int, whole: Tensor, split: Split) -> Tensor:
     """Returns a view of a rank's shard, which is empty if the split leaves that rank out."""
-    dim = _CUT_DIMS.get(split.by)
+    dim = _SHARDED_DIMS.get(split.by)
     if rank not in split.ranks:
         return whole[:0]
     if dim is None:
@@ -33,11 +33,11 @@ def slice_for(rank: int, whole: Tensor, split: Split) -> Tensor:
 
 
 def is_on_every_rank(split: Split, ranks: int) -> bool:
-    return split.by not in _CUT_DIMS and split.devices == ranks
+    return split.by not in _SHARDED_DIMS and split.devices == ranks
 
 
 def _moments(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[tuple[dict[str, Any], str]]:
-    """Where its optimizer state has a number for each of its own."""
+    """Returns the entries of optimizer state that have the parameter's shape."""
     return [
         (state, key)
         for state in (optimizer.state.get(parameter, {}) for optimizer in optimizers)
@@ -47,14 +47,17 @@ def _moments(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[tuple[d
 
 
 def host_copies(parameter: Tensor, optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    """What this rank holds of a weight and its optimizer state, for `WeightShard.join_copies`."""
+    """Returns copies of this rank's shard of a weight and its optimizer state, for `join_copies`."""
     with as_plain_tensors():
         tensors = [parameter, *(state[key] for state, key in _moments(parameter, optimizers))]
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
 class WeightShard:
-    """The parameter keeps its identity. Its data, gradient and optimizer state are cut and joined as one."""
+    """This rank's shard of a parameter, with its gradient and optimizer state.
+
+    The parameter stays the same Python object, whether it is sharded or whole.
+    """
 
     def __init__(
         self,
@@ -65,9 +68,9 @@ class WeightShard:
         on_read: Callable[[WeightShard, Tensor], Tensor],
     ) -> None:
         self.name, self.parameter, self.split, self._on_read = name, parameter, split, on_read
-        self.outline = torch.empty_like(parameter, device="meta")
+        self.whole_meta = torch.empty_like(parameter, device="meta")
         self.is_in_graph = False
-        dim = _CUT_DIMS.get(split.by)
+        dim = _SHARDED_DIMS.get(split.by)
         self.replicas = split.ranks if dim is None else range(group.rank, group.rank + 1)
         self._placement = Replicate() if dim is None else Shard(dim)
         self._group = group
@@ -83,17 +86,19 @@ class WeightShard:
         return _Used.apply(self.parameter, len(self.replicas) / self._group.size)
 
     def gathered(self, part: Tensor, *, is_gradient: bool = False) -> Tensor:
-        """A copy of the whole, on every rank. Replicas' gradients may still differ, and are averaged."""
+        """Collective. Returns a copy of the whole. Replicas' gradients may still differ, and are averaged."""
         with as_plain_tensors(), torch.no_grad():
-            whole = torch.empty_like(self.outline, dtype=part.dtype, device=part.device)
+            whole = torch.empty_like(self.whole_meta, dtype=part.dtype, device=part.device)
             if self._group.rank in self.split.ranks:
                 mesh = DeviceMesh.from_group(self._holders, part.device.type)
                 local = part.detach().clone(memory_format=torch.contiguous_format)
                 if is_gradient and len(self.replicas) > 1:
                     dist.all_reduce(local.div_(len(self.replicas)), group=self._holders)
                 strides = torch.empty(whole.shape, device="meta").stride()
-                spread = DTensor.from_local(local, mesh, [self._placement], shape=whole.shape, stride=strides)
-                whole.copy_(spread.full_tensor())
+                distributed = DTensor.from_local(
+                    local, mesh, [self._placement], shape=whole.shape, stride=strides
+                )
+                whole.copy_(distributed.full_tensor())
             if self.split.devices < self._group.size:
                 flat = whole.as_strided((whole.numel(),), (1,))
                 all_ranks = self._group.form_group(range(self._group.size), "weights")
@@ -103,19 +108,19 @@ class WeightShard:
     def differentiably_gathered(self) -> Tensor:
         return _Gathered.apply(self.parameter, self._group, self)
 
-    def cut(self, optimizers: Iterable[Optimizer]) -> None:
+    def shard_in_place(self, optimizers: Iterable[Optimizer]) -> None:
         self._change(optimizers, lambda whole, _: slice_for(self._group.rank, whole, self.split).clone())
         self.guard()
 
     def join(self, optimizers: Iterable[Optimizer]) -> None:
         self._change(optimizers, lambda part, is_gradient: self.gathered(part, is_gradient=is_gradient))
 
-    def join_copies(self, optimizers: Iterable[Optimizer], everyones: list[list[Tensor]]) -> None:
-        """From each rank's `host_copies`. A failure may have left the weight whole on some ranks."""
-        columns = zip(*everyones, strict=False)
+    def join_copies(self, optimizers: Iterable[Optimizer], of_ranks: list[list[Tensor]]) -> None:
+        """Makes it whole from each rank's `host_copies`, some of which may be whole already."""
+        columns = zip(*of_ranks, strict=False)
 
         def joined(own: Tensor, _: bool) -> Tensor:
-            whole = torch.empty_like(self.outline, dtype=own.dtype, device=own.device)
+            whole = torch.empty_like(self.whole_meta, dtype=own.dtype, device=own.device)
             for rank, part in enumerate(next(columns)):
                 (whole if part.shape == whole.shape else slice_for(rank, whole, self.split)).copy_(part)
             return whole
@@ -123,10 +128,10 @@ class WeightShard:
         self._change(optimizers, joined)
 
     def join_alone(self, optimizers: Iterable[Optimizer]) -> None:
-        """With NaN for the parts that other ranks hold."""
+        """Restores the whole shape, with NaN for the shards that other ranks hold."""
 
         def padded(part: Tensor, _: bool) -> Tensor:
-            whole = torch.full_like(self.outline, torch.nan, dtype=part.dtype, device=part.device)
+            whole = torch.full_like(self.whole_meta, torch.nan, dtype=part.dtype, device=part.device)
             slice_for(self._group.rank, whole, self.split).copy_(part)
             return whole
 
@@ -160,7 +165,7 @@ class WeightShard:
 
 
 class _Used(torch.autograd.Function):
-    """Backward gives the gradient of the sum of the ranks' losses, and DDP's is of their mean."""
+    """Scales a shard's gradient from that of the sum of the ranks' losses to DDP's, of their mean."""
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, scale: float) -> Tensor:

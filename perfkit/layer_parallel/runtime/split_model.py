@@ -23,7 +23,7 @@ from perfkit.distributed.process_groups import RankLost
 from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.layer_parallel.runtime import layers, layout_preserving_ops
-from perfkit.layer_parallel.runtime.choices import Choices
+from perfkit.layer_parallel.runtime.choices import SplitChoices
 from perfkit.layer_parallel.runtime.gradients import BUCKET_BYTES, averaging, ranks_reach_the_same
 from perfkit.layer_parallel.runtime.split_tensor import as_plain_tensors
 from perfkit.layer_parallel.runtime.step import Forks, SplitStep
@@ -72,8 +72,8 @@ class _Splitting(TorchFunctionMode):
 def _check_is_not_traced() -> None:
     if "linearize" in running_transforms():
         raise PerfkitError(
-            "torch.func.linearize traces a layer, whose weight LayerParallelStrategy may have to gather from "
-            "the ranks. Use torch.func.jvp."
+            "torch.func.linearize does not work with LayerParallelStrategy, because it cannot trace the "
+            "gathering of a sharded weight. Use torch.func.jvp."
         )
 
 
@@ -87,17 +87,20 @@ def _check_needs_no_statistics(*args: Any, training: bool = False, **_: Any) -> 
 
 
 class SplitModel:
-    """Every rank makes one, and calls it alike. `obstacle` is a reason to keep all weights whole."""
+    """A model whose training steps run under splits. Every rank makes one, and calls it alike.
+
+    With a `whole_weights_reason`, the work is split but no weight is sharded.
+    """
 
     def __init__(
         self,
         group: Group,
         model: nn.Module,
         optimizers: Callable[[], Sequence[Optimizer]],
-        obstacle: str | None = None,
+        whole_weights_reason: str | None = None,
     ) -> None:
-        self.choices, self.home = Choices(), Split.data_parallel(group.size)
-        self.weights = ShardedWeights(group, model, optimizers, obstacle)
+        self.choices, self.data_parallel = SplitChoices(), Split.data_parallel(group.size)
+        self.weights = ShardedWeights(group, model, optimizers, whole_weights_reason)
         self.averages_gradients = True
         self.ran: dict[LayerKey, Split] = {}  # in the last step
         self._model, self._paths = model, ModulePaths(model)
@@ -138,7 +141,7 @@ class SplitModel:
         return is_whole
 
     def backward(self) -> Any:
-        """Around a backward that may follow its step, or be a part of it."""
+        """Returns the context for a backward pass, which may follow its step or be a part of it."""
         return nullcontext() if self._is_in_step or self._mode is None else self._mode
 
     @contextmanager
@@ -152,7 +155,10 @@ class SplitModel:
         self.weights.leave_graph(gradients_differ=not averages)
 
     def _may_overlap(self, roots: Any) -> bool:
-        """A weight that only some ranks use moves its bucket among their other collectives."""
+        """Whether buckets may leave during backward. NCCL needs one order of collectives on all ranks.
+
+        A weight that only some ranks use moves its bucket among their other collectives.
+        """
         if self._group.uses_gloo:
             return True
         with as_plain_tensors():
@@ -172,7 +178,7 @@ class SplitModel:
         return dense, sparse
 
     def _copy_first_ranks_buffers(self) -> None:
-        """As DDP does. BatchNorm's are the same on all ranks already, and pruning adds more as it goes."""
+        """Broadcasts buffers as DDP does, but for BatchNorm's, which agree. Pruning adds more as it goes."""
         modules = (m for m in self._model.modules() if buffers_of(m) and not isinstance(m, BatchNorm))
         if buffers := [buffer.data for module in modules for buffer in module.buffers(recurse=False)]:
             broadcast_coalesced(self._all_ranks, buffers, BUCKET_BYTES, 0)

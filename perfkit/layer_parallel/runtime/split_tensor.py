@@ -1,7 +1,7 @@
-"""What the model's code holds while a tensor's data lies spread over the ranks.
+"""What the model's code holds while an activation is sharded over the ranks.
 
-To that code it is the tensor that it would be under DDP: this rank's samples, whole. Any op that has
-no rule for splits brings the data home for good, and runs plainly.
+To that code it is the tensor that it would be under DDP: this rank's samples, whole. An op that has no
+rule for splits first moves the data back to that data-parallel layout for good, and then runs plainly.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from perfkit._torch.transforms import outside_transforms
 from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 from perfkit.layer_parallel.runtime.exchange import exchange
-from perfkit.layer_parallel.runtime.layouts import Cut, Layout, Shape, layout_of
+from perfkit.layer_parallel.runtime.layouts import Layout, Partition, Shape, layout_of
 from perfkit.layer_parallel.runtime.rank_sync import check_ranks_in_sync
 
 # What a tensor tells of itself, apart from its data.
@@ -42,62 +42,62 @@ as_plain_tensors = no_torch_function
 
 
 def name_of(func: Callable[..., Any]) -> tuple[str, bool]:
-    """The name of a function or a property, and whether that property is being set."""
+    """Returns the name of a function or a property, and whether that property is being set."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         return getattr(func.__self__, "__name__", ""), name != "__get__"  # type: ignore[attr-defined]
     return name, False
 
 
-class Spread:
-    """One value of the batch over all ranks, and this rank's box of it."""
+class ShardedValue:
+    """One activation of the batch over all ranks: its layout, and this rank's box of it."""
 
     def __init__(
-        self, group: Group, local: Tensor, shape: Shape, rows: Shape, cut: Cut, maker: str = ""
+        self, group: Group, local: Tensor, shape: Shape, rows: Shape, partition: Partition, producer: str = ""
     ) -> None:
-        self.group, self.shape, self.rows, self.maker = group, shape, rows, maker
+        self.group, self.shape, self.rows, self.producer = group, shape, rows, producer
         self.was_read_in_parts = self.is_lost = False
         self.writes = 0
         self.later_reads: list[Layout] | None = None
-        self.settle(local, cut)
+        self.set_local(local, partition)
 
-    def settle(self, local: Tensor, cut: Cut) -> None:
-        self.local, self.cut, self.layout = local, cut, self.layout_under(cut)
-        self.is_home = cut == Cut.home(len(self.rows))
+    def set_local(self, local: Tensor, partition: Partition) -> None:
+        self.local, self.partition, self.layout = local, partition, self.layout_under(partition)
+        self.is_data_parallel = partition == Partition.data_parallel(len(self.rows))
         self._copies: dict[Layout, Tensor] = {}
-        self._settled_at = version_of(local)
+        self._version = version_of(local)
 
-    def layout_under(self, cut: Cut) -> Layout:
-        return layout_of(self.shape, self.rows, cut)
+    def layout_under(self, partition: Partition) -> Layout:
+        return layout_of(self.shape, self.rows, partition)
 
     @property
     def is_unchanged(self) -> bool:
-        return version_of(self.local) == self._settled_at
+        return version_of(self.local) == self._version
 
     def moved_to(self, layout: Layout) -> Tensor:
         if layout not in self._copies:
             self._copies[layout] = exchange(self.group, self.local, self.layout, layout)
         return self._copies[layout]
 
-    def bring_home(self) -> Tensor:
+    def make_data_parallel(self) -> Tensor:
         if self.is_lost:
             raise PerfkitError(
-                f"The output of {self.maker!r} was split over the ranks, and only some kept it after the "
-                'step. Keep it on every rank, or give that module "sample".'
+                f"The output of {self.producer!r} was split over the ranks, and only some kept it after the "
+                'step. Keep it on every rank, or split that module by "sample".'
             )
-        if not self.is_home:
-            home = Cut.home(len(self.rows))
+        if not self.is_data_parallel:
+            data_parallel = Partition.data_parallel(len(self.rows))
             if self.later_reads is not None:
-                self.later_reads.append(self.layout_under(home))
+                self.later_reads.append(self.layout_under(data_parallel))
             with torch.inference_mode(False), torch.enable_grad():
-                self.settle(self.moved_to(self.layout_under(home)), home)
+                self.set_local(self.moved_to(self.layout_under(data_parallel)), data_parallel)
         return self.local
 
 
 class SplitTensor(Tensor):
-    """A spread value, seen in its own shape or a flattened one."""
+    """The tensor that stands for a `ShardedValue`, in its own shape or a flattened one."""
 
-    spread: Spread
+    sharded: ShardedValue
     seen_as: torch.Size
     _plain: Tensor | None = None
 
@@ -108,19 +108,23 @@ class SplitTensor(Tensor):
 
     def refusal(self, what: str) -> PerfkitError:
         return PerfkitError(
-            f"The output of {self.spread.maker!r} is split over the ranks, and {what}. Use a clone of it "
-            'there, or give that module "sample".'
+            f"The output of {self.sharded.producer!r} is split over the ranks, and {what}. Use a clone of it "
+            'there, or split that module by "sample".'
         )
 
-    def at_home(self) -> Tensor:
+    def to_data_parallel(self) -> Tensor:
         self.check()
         if self._plain is None:
             with outside_transforms():
-                if not self.spread.is_home and not self.spread.is_lost:
-                    check_ranks_in_sync(self.spread.group, f"reads the output of {self.spread.maker!r}")
-                home = self.spread.bring_home()
+                if not self.sharded.is_data_parallel and not self.sharded.is_lost:
+                    check_ranks_in_sync(self.sharded.group, f"reads the output of {self.sharded.producer!r}")
+                data_parallel = self.sharded.make_data_parallel()
                 with torch.inference_mode(False), torch.enable_grad():
-                    self._plain = home if home.shape == self.seen_as else home.view(self.seen_as)
+                    self._plain = (
+                        data_parallel
+                        if data_parallel.shape == self.seen_as
+                        else data_parallel.view(self.seen_as)
+                    )
         return self._plain
 
     @classmethod
@@ -129,35 +133,38 @@ class SplitTensor(Tensor):
         if name == GRADIENT_HOOKS:  # Autograd's own bookkeeping, which takes no error.
             with as_plain_tensors():
                 return func(*args, **kwargs)
-        if args and type(args[0]) is cls and not args[0].spread.is_home and not is_set:
+        if args and type(args[0]) is cls and not args[0].sharded.is_data_parallel and not is_set:
             if name in SIZES or name in ("ndim", "dim", "ndimension"):
                 with as_plain_tensors():
                     return func(*args, **kwargs)
             if name in FACTS:
-                return func(args[0].spread.local, *args[1:], **kwargs)
+                return func(args[0].sharded.local, *args[1:], **kwargs)
         watched = args[:1] if name in _WATCHES_GRADIENT else args[1:2] if func is torch.autograd.grad else ()
         for tensor in tree_leaves(watched):
-            if type(tensor) is cls and tensor.spread.was_read_in_parts:
+            if type(tensor) is cls and tensor.sharded.was_read_in_parts:
                 raise PerfkitError(
-                    f"The gradient at the output of {tensor.spread.maker!r} is asked for, but later layers "
-                    'have read that output in parts. Call its retain_grad() before them, or give it "sample".'
+                    f"The gradient at the output of {tensor.sharded.producer!r} is asked for, but later layers "
+                    "have read that output in parts. Call its retain_grad() before they run, or split "
+                    'that module by "sample".'
                 )
-        args, kwargs = _replaced((args, kwargs), cls.at_home)
+        args, kwargs = _replaced((args, kwargs), cls.to_data_parallel)
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """For callers outside Python, such as TorchScript. Their gradient comes back through `_Handle`."""
+        """Serves callers outside Python, such as TorchScript. Gradients come back through `_Handle`."""
 
-        def copy_at_home(tensor: SplitTensor) -> Tensor:
+        def data_parallel_copy(tensor: SplitTensor) -> Tensor:
             if schema_of(func).is_mutable:
                 raise tensor.refusal(f"compiled code changes it in place, by {func}")
-            spread = tensor.spread
-            home = spread.layout_under(Cut.home(len(spread.rows)))
-            return exchange(spread.group, spread.local.detach(), spread.layout, home).view(tensor.seen_as)
+            sharded = tensor.sharded
+            data_parallel = sharded.layout_under(Partition.data_parallel(len(sharded.rows)))
+            return exchange(sharded.group, sharded.local.detach(), sharded.layout, data_parallel).view(
+                tensor.seen_as
+            )
 
         with as_plain_tensors():
-            args, kwargs = _replaced((args, kwargs or {}), copy_at_home)
+            args, kwargs = _replaced((args, kwargs or {}), data_parallel_copy)
             return func(*args, **kwargs)
 
 
@@ -172,31 +179,32 @@ def _replaced(arguments: Any, replace: Callable[[SplitTensor], Tensor]) -> Any:
 
 
 class _Handle(torch.autograd.Function):
-    """Links a `SplitTensor` to its data, for what takes it unseen, as a custom Function does."""
+    """Links a `SplitTensor` to its data in the graph, for code that no mode sees, such as a Function."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, spread: Spread, shape: torch.Size) -> Tensor:
-        ctx.spread, ctx.layout, ctx.writes = spread, spread.layout, spread.writes
+    def forward(ctx: Any, local: Tensor, sharded: ShardedValue, shape: torch.Size) -> Tensor:
+        ctx.sharded, ctx.layout, ctx.writes = sharded, sharded.layout, sharded.writes
         handle: Any = make_wrapper(SplitTensor, shape, dtype=local.dtype, device=local.device)
-        handle.spread, handle.seen_as = spread, shape
+        handle.sharded, handle.seen_as = sharded, shape
         return handle
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        spread = ctx.spread
-        if spread.writes != ctx.writes or not spread.is_unchanged:
+        sharded = ctx.sharded
+        if sharded.writes != ctx.writes or not sharded.is_unchanged:
             raise PerfkitError(
-                f"The output of {spread.maker!r} is split over the ranks, and is both changed in place and "
-                'given to a custom autograd Function. Give the Function a clone, or that module "sample".'
+                f"The output of {sharded.producer!r} is split over the ranks, and is both changed in place and "
+                "given to a custom autograd Function. Give the Function a clone, or split that module "
+                'by "sample".'
             )
-        home = spread.layout_under(Cut.home(len(spread.rows)))
-        own = gradient.reshape(spread.rows[spread.group.rank], *spread.shape[1:])
-        return exchange(spread.group, own, home, ctx.layout), None, None
+        data_parallel = sharded.layout_under(Partition.data_parallel(len(sharded.rows)))
+        own = gradient.reshape(sharded.rows[sharded.group.rank], *sharded.shape[1:])
+        return exchange(sharded.group, own, data_parallel, ctx.layout), None, None
 
 
-def handle_of(spread: Spread, shape: Shape) -> Tensor:
-    return _Handle.apply(spread.local, spread, torch.Size(shape))
+def handle_of(sharded: ShardedValue, shape: Shape) -> Tensor:
+    return _Handle.apply(sharded.local, sharded, torch.Size(shape))
 
 
-def at_home(tensor: Tensor) -> Tensor:
-    return tensor.at_home() if type(tensor) is SplitTensor else tensor
+def to_data_parallel(tensor: Tensor) -> Tensor:
+    return tensor.to_data_parallel() if type(tensor) is SplitTensor else tensor

@@ -1,4 +1,4 @@
-"""What the ops of one training step share."""
+"""The state that the ops of one training step share."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.layer_parallel.runtime.batch_norm import RunningStatistics
-from perfkit.layer_parallel.runtime.choices import Choices
-from perfkit.layer_parallel.runtime.layouts import REMEMBERED, Cut, Layout, Shape, split_that_follows
+from perfkit.layer_parallel.runtime.choices import SplitChoices
+from perfkit.layer_parallel.runtime.layouts import CACHE_SIZE, Layout, Partition, Shape, split_that_follows
 from perfkit.layer_parallel.runtime.rank_sync import (
     MOST_NUMBERS,
     check_ranks_in_sync,
     checksum,
     divergence_error,
 )
-from perfkit.layer_parallel.runtime.split_tensor import SplitTensor, Spread, at_home, handle_of
+from perfkit.layer_parallel.runtime.split_tensor import ShardedValue, SplitTensor, handle_of, to_data_parallel
 from perfkit.layer_parallel.runtime.weights import ShardedWeights
 from perfkit.recompute.tape import ModulePaths
 
@@ -34,24 +34,30 @@ from perfkit.recompute.tape import ModulePaths
 Forks = dict[tuple[LayerKey, Layout], list[Layout]]
 
 
-def spread_of(tensor: Any) -> Spread | None:
-    """None for a tensor that is at home."""
-    if type(tensor) is not SplitTensor or tensor.spread.is_home:
+def sharded_value_of(tensor: Any) -> ShardedValue | None:
+    """Returns the value behind a tensor, or None if the tensor is data parallel."""
+    if type(tensor) is not SplitTensor or tensor.sharded.is_data_parallel:
         return None
     tensor.check()
-    return tensor.spread
+    return tensor.sharded
 
 
 def shape_of(tensor: Tensor) -> torch.Size:
-    return tensor.seen_as if type(tensor) is SplitTensor and not tensor.spread.is_home else tensor.shape
+    return (
+        tensor.seen_as
+        if type(tensor) is SplitTensor and not tensor.sharded.is_data_parallel
+        else tensor.shape
+    )
 
 
 class SplitStep:
+    """One training step under splits: what has run so far, and the sharded values that it made."""
+
     def __init__(
-        self, group: Group, choices: Choices, paths: ModulePaths, weights: ShardedWeights, forks: Forks
+        self, group: Group, choices: SplitChoices, paths: ModulePaths, weights: ShardedWeights, forks: Forks
     ) -> None:
-        self.group, self.rank, self.home = group, group.rank, Cut.home(group.size)
-        self.home_split = split_that_follows(self.home)
+        self.group, self.rank, self.data_parallel = group, group.rank, Partition.data_parallel(group.size)
+        self.data_parallel_split = split_that_follows(self.data_parallel)
         self.choices, self.paths, self.weights = choices, paths, weights
         self.statistics = RunningStatistics(group)
         self.ran: dict[LayerKey, Split] = {}
@@ -60,13 +66,13 @@ class SplitStep:
         self.may_rerun = False  # Backward may run the model's code again.
         self._forks = forks
         self._calls: Counter[tuple[str, str]] = Counter()
-        self._entered: dict[tuple[int, bool], tuple[Tensor, Spread]] = {}
-        self._made: list[weakref.ref[Spread]] = []
+        self._entered: dict[tuple[int, bool], tuple[Tensor, ShardedValue]] = {}
+        self._made: list[weakref.ref[ShardedValue]] = []
         self._numbers: list[tuple[str, tuple[float, ...]]] = []
 
     @property
     def may_split(self) -> bool:
-        """Not in a custom Function or a transform, nor in code that torch.utils.checkpoint reruns."""
+        """False in a custom Function, a transform, or code that torch.utils.checkpoint reruns."""
         return (
             self.is_open
             and torch.is_grad_enabled()
@@ -82,18 +88,18 @@ class SplitStep:
         return module, op, self._calls[module, op] - 1
 
     def split_after(self, tensor: Tensor) -> Split:
-        spread = spread_of(tensor)
-        return split_that_follows(spread.cut) if spread else self.home_split
+        sharded = sharded_value_of(tensor)
+        return split_that_follows(sharded.partition) if sharded else self.data_parallel_split
 
-    def operand(self, tensor: Tensor, key: LayerKey, *, as_rows: bool = False) -> Spread | None:
-        """The tensor as a part of the whole batch's; None where the ranks' tensors do not line up.
+    def operand(self, tensor: Tensor, key: LayerKey, *, as_rows: bool = False) -> ShardedValue | None:
+        """Returns the tensor as a part of the whole batch's, or None if the ranks' shapes do not line up.
 
         With `as_rows`, all dimensions but the last count as samples, as they do for a linear layer.
         """
-        spread, dims = spread_of(tensor), len(shape_of(tensor))
-        if spread and (2 in (dims, len(spread.shape)) if as_rows else dims == len(spread.shape)):
-            return spread
-        plain = at_home(tensor)
+        sharded, dims = sharded_value_of(tensor), len(shape_of(tensor))
+        if sharded and (2 in (dims, len(sharded.shape)) if as_rows else dims == len(sharded.shape)):
+            return sharded
+        plain = to_data_parallel(tensor)
         if not 2 - as_rows <= dims <= MOST_NUMBERS:
             return None
         known = self._entered.get((id(plain), as_rows))
@@ -101,7 +107,7 @@ class SplitStep:
             return known[1]
         local = plain.reshape(-1, plain.shape[-1]) if as_rows and dims != 2 else plain
         shapes = check_ranks_in_sync(
-            self.group, f"runs {key[0]!r} on {local.dim()} dimensions", local.shape, patient=True
+            self.group, f"runs {key[0]!r} on {local.dim()} dimensions", local.shape, may_be_loading=True
         )
         if any(shape[1:] != shapes[0][1:] for shape in shapes):
             warn(
@@ -110,53 +116,63 @@ class SplitStep:
             )
             return None
         rows = tuple(shape[0] for shape in shapes)
-        spread = Spread(self.group, local, (sum(rows), *local.shape[1:]), rows, self.home)
+        sharded = ShardedValue(self.group, local, (sum(rows), *local.shape[1:]), rows, self.data_parallel)
         if local is plain or base_of(local) is not None:  # A copy would not show a later write.
-            self._entered[id(plain), as_rows] = plain, spread
-        return spread
+            self._entered[id(plain), as_rows] = plain, sharded
+        return sharded
 
-    def read(self, spread: Spread, layout: Layout, key: LayerKey) -> Tensor:
-        """At a fork, the first reader also fetches for the others, so that their branches can all start."""
-        spread.was_read_in_parts = True
-        if spread.later_reads is not None:
-            spread.later_reads.append(layout)
-            return spread.moved_to(layout)
-        local = spread.moved_to(layout)
-        for other in self._forks.get((key, spread.layout), ()):
-            spread.moved_to(other)
-        if len(self._forks) > 16 * REMEMBERED:
+    def read(self, sharded: ShardedValue, layout: Layout, key: LayerKey) -> Tensor:
+        """Returns this rank's box of `layout`.
+
+        At a fork, the first reader also fetches for the others, so that their branches can all start.
+        """
+        sharded.was_read_in_parts = True
+        if sharded.later_reads is not None:
+            sharded.later_reads.append(layout)
+            return sharded.moved_to(layout)
+        local = sharded.moved_to(layout)
+        for other in self._forks.get((key, sharded.layout), ()):
+            sharded.moved_to(other)
+        if len(self._forks) > 16 * CACHE_SIZE:
             self._forks.clear()
-        spread.later_reads = self._forks[key, spread.layout] = []
+        sharded.later_reads = self._forks[key, sharded.layout] = []
         return local
 
     def result(
-        self, local: Tensor, shape: Shape, rows: Shape, cut: Cut, maker: str, seen_as: Shape | None = None
+        self,
+        local: Tensor,
+        shape: Shape,
+        rows: Shape,
+        partition: Partition,
+        producer: str,
+        seen_as: Shape | None = None,
     ) -> Tensor:
+        """Returns the tensor that the model's code gets for a layer's output."""
         seen_as = seen_as or (rows[self.rank], *shape[1:])
-        if cut == self.home:
+        if partition == self.data_parallel:
             return local if local.shape == seen_as else local.reshape(seen_as)
-        spread = Spread(self.group, local, shape, rows, cut, maker)
-        self._made.append(weakref.ref(spread))
-        self.ran_together.append(maker)
-        return handle_of(spread, seen_as)
+        sharded = ShardedValue(self.group, local, shape, rows, partition, producer)
+        self._made.append(weakref.ref(sharded))
+        self.ran_together.append(producer)
+        return handle_of(sharded, seen_as)
 
-    def note_numbers(self, spread: Spread, numbers: tuple[float, ...]) -> None:
-        """This rank applied them to other ranks' samples, which is right only if all have the same."""
+    def note_numbers(self, sharded: ShardedValue, numbers: tuple[float, ...]) -> None:
+        """Records Python numbers that were applied to other ranks' samples. `close` checks that all agree."""
         if numbers:
-            self._numbers.append((spread.maker, numbers))
+            self._numbers.append((sharded.producer, numbers))
 
     def close(self) -> None:
-        """Leaves nothing split, so that what the model kept can be read later, by any rank alone."""
+        """Checks that the ranks agree, and makes what the model kept readable by any rank alone."""
         self.is_open = False
         self._entered.clear()
         kept = [reference() for reference in self._made]
         own = [
             checksum(" ".join(self.ran_together)),
             hash(tuple(numbers for _, numbers in self._numbers)),
-            any(spread is not None and not spread.is_home for spread in kept),
+            any(sharded is not None and not sharded.is_data_parallel for sharded in kept),
         ]
         modules, numbers, keeps_any = zip(
-            *check_ranks_in_sync(self.group, "ends its step", own, patient=True), strict=True
+            *check_ranks_in_sync(self.group, "ends its step", own, may_be_loading=True), strict=True
         )
         if len(set(modules)) > 1:
             raise self._modules_differ()
@@ -165,12 +181,12 @@ class SplitStep:
         self.statistics.share()
         if not any(keeps_any):
             return
-        keepers = zip(*self.group.all_gather_numbers([spread is not None for spread in kept]), strict=True)
-        for spread, ranks in zip(kept, keepers, strict=True):
-            if spread is not None and not spread.is_home:
-                spread.later_reads, spread.is_lost = None, not all(ranks)
-                if not spread.is_lost:
-                    spread.bring_home()
+        keepers = zip(*self.group.all_gather_numbers([sharded is not None for sharded in kept]), strict=True)
+        for sharded, ranks in zip(kept, keepers, strict=True):
+            if sharded is not None and not sharded.is_data_parallel:
+                sharded.later_reads, sharded.is_lost = None, not all(ranks)
+                if not sharded.is_lost:
+                    sharded.make_data_parallel()
 
     def _modules_differ(self) -> PerfkitError:
         calls = zip_longest(*self.group.all_gather_object(self.ran_together))
@@ -179,10 +195,10 @@ class SplitStep:
         return divergence_error(self.group, doing)
 
     def _numbers_differ(self) -> PerfkitError:
-        everyones = zip(*self.group.all_gather_object(self._numbers), strict=False)
-        uses = next((uses for uses in everyones if len(set(uses)) > 1), [("a layer", ())])
+        of_ranks = zip(*self.group.all_gather_object(self._numbers), strict=False)
+        uses = next((uses for uses in of_ranks if len(set(uses)) > 1), [("a layer", ())])
         return PerfkitError(
-            f"The output of {uses[0][0]!r} is split over the ranks, and each combines it with another "
-            f"number: {', '.join(str(list(numbers)) for _, numbers in uses)}. Make that number a tensor, or "
-            'give the module "sample".'
+            f"The output of {uses[0][0]!r} is split over the ranks, and each rank combines it with a "
+            f"different number: {', '.join(str(list(numbers)) for _, numbers in uses)}. Make that "
+            'number a tensor, or split the module by "sample".'
         )

@@ -1,4 +1,4 @@
-"""Keeps other code from taking a rank's part of a weight, or of its gradient, for the whole."""
+"""Keeps other code from mistaking a rank's shard of a weight, or of its gradient, for the whole."""
 
 from __future__ import annotations
 
@@ -19,13 +19,17 @@ _HARMLESS = FACTS | {
 
 
 class Owner(Protocol):
+    """What a guarded tensor needs of its `WeightShard`."""
+
     name: str
-    outline: Tensor
+    whole_meta: Tensor
 
     def whole_for_reader(self, part: Tensor) -> Tensor: ...
 
 
 class GuardedTensor(Tensor):
+    """A shard that gathers the whole tensor when other code reads its values."""
+
     perfkit_owner: Owner
 
     @classmethod
@@ -34,13 +38,13 @@ class GuardedTensor(Tensor):
         guarded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GuardedTensor)]
         if func is torch.autograd.grad:
             raise PerfkitError(
-                f"torch.autograd.grad is asked about {guarded[0].perfkit_owner.name!r}, of which each rank "
-                'holds a part. Give its module "sample".'
+                f"torch.autograd.grad cannot return the gradient of {guarded[0].perfkit_owner.name!r}, which "
+                'is sharded over the ranks. Split its module by "sample".'
             )
         if name in SIZES:
-            return func(guarded[0].perfkit_owner.outline, *args[1:], **kwargs)
+            return func(guarded[0].perfkit_owner.whole_meta, *args[1:], **kwargs)
         if name == "__repr__":
-            return f"<this rank's part of {guarded[0].perfkit_owner.name}>"
+            return f"<this rank's shard of {guarded[0].perfkit_owner.name}>"
         if name in _HARMLESS or (name == "grad" and (not is_set or args[-1] is None)):
             with as_plain_tensors():
                 result = func(*args, **kwargs)
@@ -52,6 +56,8 @@ class GuardedTensor(Tensor):
 
 
 class GuardedParameter(GuardedTensor, nn.Parameter):
+    """A `GuardedTensor` that is a parameter. Copies and pickles of it are whole."""
+
     def __deepcopy__(self, memo: Any) -> Any:
         return nn.Parameter(_whole(self).detach().clone(), self.requires_grad)
 
@@ -64,7 +70,7 @@ def _whole(item: Any) -> Any:
 
 
 def guard(tensor: Tensor, owner: Owner) -> None:
-    """The object stays the same, so optimizers and the user's references go on working."""
+    """Changes the tensor's class in place, so that optimizers and the user's references go on working."""
     tensor.__class__ = GuardedParameter if isinstance(tensor, nn.Parameter) else GuardedTensor
     vars(tensor)["perfkit_owner"] = owner
 

@@ -1,8 +1,8 @@
-"""Decides when each weight is cut into the ranks' parts, and when it is whole.
+"""Decides when each weight is sharded over the ranks, and when it is whole.
 
 A whole weight is always right: its layer computes with a slice, and its gradient is averaged over all
-ranks. Cutting it saves that traffic and most of the optimizer's work. It is cut once a step has shown
-its split, and joined for anything but a training step, or as soon as other code reads it.
+ranks. Sharding it saves that traffic and most of the optimizer's work. It is sharded once a step has shown
+its split, and gathered for anything but a training step, or as soon as other code reads it.
 """
 
 from __future__ import annotations
@@ -35,31 +35,34 @@ _ELEMENTWISE = (
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
 )
 READER_WAIT_S = 60.0
-_HABIT_STEPS = 3  # A weight that is read again this soon is not worth cutting.
+_REREAD_STEPS = 3  # A weight that is read again this soon is not worth sharding.
 
 
-def why_not_cut(optimizers: Iterable[optim.Optimizer]) -> str | None:
+def why_not_sharded(optimizers: Iterable[optim.Optimizer]) -> str | None:
+    """Returns why these optimizers need whole weights, or None."""
     unknown = [type(optimizer).__name__ for optimizer in optimizers if type(optimizer) not in _ELEMENTWISE]
-    return f"{unknown[0]} may need them whole" if unknown else None
+    return f"{unknown[0]} may update a weight as a whole" if unknown else None
 
 
 class ShardedWeights:
+    """A model's weights, of which `shards` lists those that are sharded now."""
+
     def __init__(
         self,
         group: Group,
         model: nn.Module,
         optimizers: Callable[[], Sequence[optim.Optimizer]],
-        obstacle: str | None,
+        whole_weights_reason: str | None,
     ) -> None:
         self.shards: dict[int, WeightShard] = {}
-        self._model, self._optimizers, self._obstacle = model, optimizers, obstacle
-        self._splits: dict[int, tuple[nn.Parameter, Split]] = {}  # of whole weights that wait to be cut
+        self._model, self._optimizers, self._whole_weights_reason = model, optimizers, whole_weights_reason
+        self._splits: dict[int, tuple[nn.Parameter, Split]] = {}  # of whole weights that wait to be sharded
         self._stay_whole: set[int] = set()
         self._last_read: dict[int, int] = {}
-        self._lent: dict[int, tuple[WeightShard, Tensor, Tensor]] = {}
+        self._read_copies: dict[int, tuple[WeightShard, Tensor, Tensor]] = {}
         self._hooks: list[Any] = []
         self._hooked: list[optim.Optimizer] = []
-        self._steps = self._meetings = 0
+        self._steps = self._reads = 0
         self._gradients_differ = False
         self._group, self._all_ranks = group, group.form_group(range(group.size), "weights")
         self._token = group.all_gather_numbers([time.time_ns()])[0][0]  # sets this fit's store keys apart
@@ -83,33 +86,33 @@ class ShardedWeights:
         self._steps += 1
         self.leave_graph()
         optimizers = list(self._optimizers())
-        if optimizers != self._hooked:  # One of them may be in its step already, so cutting waits.
+        if optimizers != self._hooked:  # One of them may be in its step already, so sharding waits.
             self.join_all()
             self._unhook()
             self._hooked = optimizers
-            for optimizer in () if why_not_cut(optimizers) else optimizers:
+            for optimizer in () if why_not_sharded(optimizers) else optimizers:
                 self._hook(optimizer)
         elif self._splits:
-            self._cut()
+            self._shard_waiting()
 
     def leave_graph(self, *, gradients_differ: bool | None = None) -> None:
-        """After backward, weights may change their shape again."""
+        """Notes that backward is over, so that weights may change their shape again."""
         if gradients_differ is not None:
             self._gradients_differ = gradients_differ
-        lent, self._lent = self._lent, {}
+        copies, self._read_copies = self._read_copies, {}
         for shard in self.shards.values():
             shard.is_in_graph = False
-        for shard, copy, original in lent.values():
+        for shard, copy, original in copies.values():
             if not torch.allclose(copy, original, rtol=0, atol=0, equal_nan=True):
                 raise PerfkitError(
-                    f"{shard.name!r} was changed between its layer's forward and backward, while each rank "
-                    'held a part of it. Change it before or after, or give its module "sample".'
+                    f"{shard.name!r} was changed between its layer's forward and backward, while it was "
+                    'sharded. Change it before or after the step, or split its module by "sample".'
                 )
             if id(shard.parameter) in self.shards:
                 self._join_for_reader(shard, for_good=True)
 
     def join_all(self) -> None:
-        """Every rank calls it."""
+        """Collective. Makes every weight whole."""
         self.leave_graph()
         for shard in list(self.shards.values()):
             self._join(shard)
@@ -120,22 +123,22 @@ class ShardedWeights:
 
     def recover(self, survivors: Group | None) -> bool:
         """Gathers the weights after a failure, over a new group if there is one. False if shards are lost."""
-        self._lent.clear()
+        self._read_copies.clear()
         for shard in self.shards.values():
             shard.unguard()
             shard.parameter.grad = None
         if survivors is not None:
             with suppress(RankLost):  # A rank may die meanwhile.
                 self._gather_host_copies(survivors)
-        return self._give_up_others_parts()
+        return self._mark_lost_shards()
 
     def _gather_host_copies(self, group: Group) -> None:
         named = dict(self._model.named_parameters())
         own = [name for name, weight in named.items() if id(weight) in self.shards]
         for name in sorted(set().union(*group.all_gather_object(own))):
-            everyones = group.all_gather_object(host_copies(named[name], self._hooked))
+            of_ranks = group.all_gather_object(host_copies(named[name], self._hooked))
             if (key := id(named[name])) in self.shards:
-                self.shards[key].join_copies(self._hooked, everyones)
+                self.shards[key].join_copies(self._hooked, of_ranks)
                 del self.shards[key]
 
     def total_norm(
@@ -166,9 +169,9 @@ class ShardedWeights:
         for shard in self.shards.values():
             shard.unguard()
 
-    def _cut(self) -> None:
+    def _shard_waiting(self) -> None:
         optimizers, waiting, self._splits = self._hooked, self._splits, {}
-        if reason := self._obstacle or why_not_cut(optimizers):
+        if reason := self._whole_weights_reason or why_not_sharded(optimizers):
             self._stay_whole.update(waiting)
             warn(f"Split layers keep their whole weights on every rank, which is slower, because {reason}.")
             return
@@ -184,7 +187,7 @@ class ShardedWeights:
                 if self._gradients_differ and weight.grad is not None:
                     dist.all_reduce(weight.grad.div_(self._group.size), group=self._all_ranks)
                 self.shards[key] = WeightShard(self._group, names[key], weight, split, self._on_read)
-                self.shards[key].cut(optimizers)
+                self.shards[key].shard_in_place(optimizers)
             elif weight.requires_grad:
                 self._stay_whole.add(key)
 
@@ -201,7 +204,7 @@ class ShardedWeights:
             self._hooks.pop().remove()
 
     def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The update sees the bare parts. The closure, which it calls first, is the user's code."""
+        """Unguards the shards for the update, but only after the closure, which is the user's code."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
         def then_unguard() -> Any:
@@ -213,7 +216,7 @@ class ShardedWeights:
 
     def _before_state_is_used(self, *_: Any) -> None:
         for shard in list(self.shards.values()):
-            self._meet(shard)
+            self._wait_for_readers(shard)
             self._join(shard)
 
     def _join(self, shard: WeightShard) -> None:
@@ -221,33 +224,33 @@ class ShardedWeights:
         del self.shards[id(shard.parameter)]
         self._splits[id(shard.parameter)] = shard.parameter, shard.split
 
-    def _meet(self, shard: WeightShard) -> None:
-        self._meetings += 1
-        name = f"{self._token}/{self._meetings}/{shard.name}"
+    def _wait_for_readers(self, shard: WeightShard) -> None:
+        self._reads += 1
+        name = f"{self._token}/{self._reads}/{shard.name}"
         if not all_ranks_arrive(self._group.store, name, self._group.size, READER_WAIT_S):
             raise PerfkitError(
-                f"Rank {self._group.rank} alone reads {shard.name!r}, of which each rank holds a part during "
-                "a training epoch. Read it on every rank, or at the end of the epoch or in validation, when "
-                "it is whole."
+                f"Rank {self._group.rank} alone reads {shard.name!r}, which is sharded over the ranks during "
+                "a training epoch. Read it on every rank. One rank alone can read it in validation or at the "
+                "end of the epoch, when it is whole."
             )
 
     def _on_read(self, shard: WeightShard, part: Tensor) -> Tensor:
         if self.shards.get(id(shard.parameter)) is not shard:
             raise PerfkitError(
-                f"This is one rank's part of an earlier gradient of {shard.name!r}. Clone a gradient to "
+                f"This is one rank's shard of an earlier gradient of {shard.name!r}. Clone a gradient to "
                 "keep it."
             )
-        if id(part) in self._lent:
-            return self._lent[id(part)][1]
-        self._meet(shard)
+        if id(part) in self._read_copies:
+            return self._read_copies[id(part)][1]
+        self._wait_for_readers(shard)
         if not shard.is_in_graph:
-            recent = self._steps - self._last_read.get(id(shard.parameter), -_HABIT_STEPS) < _HABIT_STEPS
+            recent = self._steps - self._last_read.get(id(shard.parameter), -_REREAD_STEPS) < _REREAD_STEPS
             self._join_for_reader(shard, for_good=recent)
             return part
         with as_plain_tensors(), torch.inference_mode(False), torch.enable_grad():
             is_weight = part is shard.parameter
             copy = shard.differentiably_gathered() if is_weight else shard.gathered(part, is_gradient=True)
-            self._lent[id(part)] = shard, copy, copy.detach().clone()
+            self._read_copies[id(part)] = shard, copy, copy.detach().clone()
         return copy
 
     def _join_for_reader(self, shard: WeightShard, *, for_good: bool) -> None:
@@ -262,15 +265,15 @@ class ShardedWeights:
                 "Results are the same, but its gradient is averaged in full, as under DDP."
             )
 
-    def _give_up_others_parts(self) -> bool:
+    def _mark_lost_shards(self) -> bool:
         shards, self.shards = list(self.shards.values()), {}
         for shard in shards:
             shard.join_alone(self._hooked)
         if lost := [shard.name for shard in shards if _has_nan(shard.parameter)]:
             refuse_saving(self._model, _has_nan)
             warn(
-                f"A rank that held parts of {', '.join(lost)} is dead or hung. Those parts are NaN in this "
-                "rank's model, which cannot be saved. Go on from a checkpoint."
+                f"A rank that held shards of {', '.join(lost)} is dead or hung. Those shards are NaN in this "
+                "rank's model, which cannot be saved. Resume from a checkpoint."
             )
         return not lost
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from perfkit import PerfkitError
-from perfkit.layer_parallel.planning.configurations import SINGLE, configurations_of, home
+from perfkit.layer_parallel.planning.configurations import SINGLE, configurations_of, data_parallel
 from perfkit.layer_parallel.planning.costs import Costs, DeviceBlock
 from perfkit.layer_parallel.planning.hardware import Machine
 from perfkit.layer_parallel.planning.planner import plan_parallel
@@ -134,7 +134,7 @@ def solved(seed):
     candidates = []
     for layer in network.layers:  # A few of its configurations, so that the grid stays small.
         own = configurations_of(layer, machine.devices)
-        kept = {SINGLE, home(machine.devices), *rng.sample(own, min(2, len(own)))}
+        kept = {SINGLE, data_parallel(machine.devices), *rng.sample(own, min(2, len(own)))}
         candidates.append([each for each in own if each in kept])
     by_key = {layer.key: own for layer, own in zip(network.layers, candidates, strict=True)}
     limit = rng.choice([None, None, 1.5, 3.0])
@@ -160,7 +160,7 @@ def test_each_search_equals_brute_force(seed):
         for one, other in itertools.pairwise(layers_in(itertools.chain(*branches))):
             shared &= brute.grid[one] == brute.grid[other]
     expected = {
-        "data_parallel": brute.costs.layer_ms[:, brute.costs.home].sum(),
+        "data_parallel": brute.costs.layer_ms[:, brute.costs.data_parallel].sum(),
         "chain": in_turn[shared].min(),
         "jia": in_turn.min(),
         "multi_chain": min(total.min() for total in brute.totals(steps, side_by_side=True)),
