@@ -54,7 +54,7 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
     Args:
         plan: "auto" to measure the model and the ranks, and search; a mapping from module name to
             "sample", "filter", "channel", "height", "width" or "single"; or a plan, its path or its
-            `runs:/` URI. A module that a mapping omits follows its input.
+            `runs:/` URI. A module that a mapping omits keeps the layout of its input.
         process_group_backend: As for `DDPStrategy`.
         timeout: As for `DDPStrategy`.
         start_method: As for `DDPStrategy`.
@@ -85,11 +85,8 @@ class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
         self._must_search = self._plan_is_logged = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return (
-            super().__getstate__()
-            | dict.fromkeys(("_split", "_group", "_log"))
-            | {"_until_teardown": ExitStack()}
-        )
+        of_this_fit = {"_split": None, "_group": None, "_log": None, "_until_teardown": ExitStack()}
+        return super().__getstate__() | of_this_fit
 
     @property
     def _module(self) -> LightningModule:

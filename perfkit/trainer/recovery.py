@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from abc import ABC
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,8 @@ from perfkit.trainer.step_hooks import Order, Point, StepHooks
 if TYPE_CHECKING:
     from pytorch_lightning.strategies import DDPStrategy as _Strategy
 else:
-    _Strategy = object
+    # Over `object`, this mixin would fall behind Lightning's strategy if it followed an abstract base.
+    _Strategy = ABC
 
 
 class RecoveryMixin(_Strategy):

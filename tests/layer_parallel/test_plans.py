@@ -17,6 +17,7 @@ from perfkit.formats.parallel_plan import SPLITS
 from perfkit.layer_parallel import auto_plan
 from perfkit.layer_parallel.planning.hardware import Machine
 from perfkit.layer_parallel.runtime.choices import SplitChoices
+from perfkit.trainer.recovery import RecoveryMixin
 from tests.layer_parallel.models import CLASSES, NETS, Vgg
 from tests.layer_parallel.planning.support import SAMPLES, WorkTimer
 from tests.layer_parallel.support import (
@@ -256,6 +257,12 @@ def test_a_mapping_that_does_not_fit_the_model_is_refused(mapping, message):
     modules = {"linear": linear, "again": linear, "grouped": nn.Conv2d(3, 3, 1, groups=3)}
     with pytest.raises(perfkit.PerfkitError, match=message):
         SplitChoices.from_mapping(mapping, nn.ModuleDict(modules | {"norm": nn.LayerNorm(4)}), 2)
+
+
+@pytest.mark.parametrize("name", ["LayerParallelStrategy", "PipelineStrategy"])
+def test_recovery_overrides_lightnings_own_strategy(name):
+    bases = getattr(perfkit, name).__mro__
+    assert bases.index(RecoveryMixin) < bases.index(pl.strategies.DDPStrategy)
 
 
 def test_a_plan_for_another_number_of_ranks_is_refused():

@@ -14,7 +14,7 @@ class Shard(NamedTuple):
     """The kernel that one device runs, and the unsplit kernel that it is a part of."""
 
     kernel: Kernel
-    whole: Kernel  # what it is a part of
+    whole: Kernel
 
 
 class Time(NamedTuple):

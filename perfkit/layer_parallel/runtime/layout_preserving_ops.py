@@ -140,7 +140,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor | None:
-    """Normalises with the whole batch's statistics. Unlike other rules, it acts on data-parallel input too."""
+    """Normalises with the whole batch's statistics. It acts on data-parallel input too."""
     running, source, partition = (running_mean, running_var), None, step.data_parallel
     if not step.may_split:
         step.may_rerun = True

@@ -118,13 +118,9 @@ class SplitTensor(Tensor):
             with outside_transforms():
                 if not self.sharded.is_data_parallel and not self.sharded.is_lost:
                     check_ranks_in_sync(self.sharded.group, f"reads the output of {self.sharded.producer!r}")
-                data_parallel = self.sharded.make_data_parallel()
+                own = self.sharded.make_data_parallel()
                 with torch.inference_mode(False), torch.enable_grad():
-                    self._plain = (
-                        data_parallel
-                        if data_parallel.shape == self.seen_as
-                        else data_parallel.view(self.seen_as)
-                    )
+                    self._plain = own if own.shape == self.seen_as else own.view(self.seen_as)
         return self._plain
 
     @classmethod
@@ -143,8 +139,8 @@ class SplitTensor(Tensor):
         for tensor in tree_leaves(watched):
             if type(tensor) is cls and tensor.sharded.was_read_in_parts:
                 raise PerfkitError(
-                    f"The gradient at the output of {tensor.sharded.producer!r} is asked for, but later layers "
-                    "have read that output in parts. Call its retain_grad() before they run, or split "
+                    f"The gradient at the output of {tensor.sharded.producer!r} is asked for, but later "
+                    "layers have read that output in parts. Call its retain_grad() before they run, or split "
                     'that module by "sample".'
                 )
         args, kwargs = _replaced((args, kwargs), cls.to_data_parallel)
@@ -159,9 +155,8 @@ class SplitTensor(Tensor):
                 raise tensor.refusal(f"compiled code changes it in place, by {func}")
             sharded = tensor.sharded
             data_parallel = sharded.layout_under(Partition.data_parallel(len(sharded.rows)))
-            return exchange(sharded.group, sharded.local.detach(), sharded.layout, data_parallel).view(
-                tensor.seen_as
-            )
+            own = exchange(sharded.group, sharded.local.detach(), sharded.layout, data_parallel)
+            return own.view(tensor.seen_as)
 
         with as_plain_tensors():
             args, kwargs = _replaced((args, kwargs or {}), data_parallel_copy)
@@ -193,8 +188,8 @@ class _Handle(torch.autograd.Function):
         sharded = ctx.sharded
         if sharded.writes != ctx.writes or not sharded.is_unchanged:
             raise PerfkitError(
-                f"The output of {sharded.producer!r} is split over the ranks, and is both changed in place and "
-                "given to a custom autograd Function. Give the Function a clone, or split that module "
+                f"The output of {sharded.producer!r} is split over the ranks, and is both changed in place "
+                "and given to a custom autograd Function. Give the Function a clone, or split that module "
                 'by "sample".'
             )
         data_parallel = sharded.layout_under(Partition.data_parallel(len(sharded.rows)))
