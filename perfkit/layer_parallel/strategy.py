@@ -48,7 +48,7 @@ CHECKPOINT_KEY = "perfkit_parallel_plan"
 PlanSource = str | Mapping[str, str] | ParallelPlan | os.PathLike[str]
 
 
-class LayerParallelMixin(HasPlan, HasSettings, RecoveryMixin):
+class LayerParallelMixin(RecoveryMixin, HasPlan, HasSettings):
     """Trains as DDP does, but splits each layer its own way over the ranks, with no change to the model.
 
     Args:

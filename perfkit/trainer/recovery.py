@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from abc import ABC
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -18,14 +17,14 @@ from perfkit.trainer.step_hooks import Order, Point, StepHooks
 if TYPE_CHECKING:
     from pytorch_lightning.strategies import DDPStrategy as _Strategy
 else:
-    # Over `object`, this mixin would fall behind Lightning's strategy if it followed an abstract base.
-    _Strategy = ABC
+    _Strategy = object
 
 
 class RecoveryMixin(_Strategy):
     """The part of a strategy that stops all ranks when one raises.
 
     It makes the weights whole before callbacks hear of the error, so that they can save a checkpoint.
+    List it first among the bases: after an abstract one, it would fall behind Lightning's strategy.
     """
 
     _spawner: Any  # its package's launcher of "spawn" and "fork", with `SavesInRanks`
