@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 _CHILDRENS_LAST_WORDS_S = 2.0
 
 
-class PipelineMixin(StepRunner, HasPlan, HasSettings, SupportsTuning, RecoveryMixin):
+class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTuning):
     """Trains one model in stages over the ranks, with no change to the model. It starts as DDP does.
 
     Args:
