@@ -17,7 +17,7 @@ from torch.utils.benchmark import Timer
 
 import perfkit
 from perfkit.bench.layers import LAYERS, builder_of
-from perfkit.bench.report import Row
+from perfkit.bench.ratios import CaseRatios
 from perfkit.bench.sweep import Sweep
 from perfkit.formats.bench_config import SweepConfig
 
@@ -61,10 +61,10 @@ def itself(options):
         for seed in range(options.trials)
     ]
     alarms = []
-    with sweeps[0].workers() as crew:
+    with sweeps[0].workers() as pool:
         for name in options.layers:
-            pairs = (sweep.measure(crew, name, options.batch_size) for sweep in sweeps)
-            ratios = [Row.over(again, control).time for control, again in pairs]
+            pairs = (sweep.measure(pool, name, options.batch_size) for sweep in sweeps)
+            ratios = [CaseRatios.over(again, control).time for control, again in pairs]
             alarms.append(sum(ratio.differs for ratio in ratios))
             half_width = statistics.median((ratio.high - ratio.low) / 2 for ratio in ratios)
             trials = " ".join(f"{ratio.value:.3f}{'*' if ratio.differs else ' '}" for ratio in ratios)

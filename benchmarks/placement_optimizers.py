@@ -18,8 +18,8 @@ from matplotlib.ticker import LogFormatter
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import DeviceGraph
-from perfkit.formats.net import Net
-from perfkit.formats.run_config import RunConfig
+from perfkit.placement.exprimo.net import Net
+from perfkit.placement.exprimo.run_config import RunConfig
 from perfkit.placement.planning.optimizers import OPTIMIZERS, make_optimizer, optimizer_name
 from perfkit.placement.planning.problem import PlacementProblem
 from perfkit.placement.planning.search import Search

@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from perfkit.formats.device_graph import DeviceGraph
-from perfkit.formats.net import Net
-from perfkit.formats.run_config import RunConfig, SharedOptions, SimulatorOptions
+from perfkit.formats.run_config import SharedOptions, SimulatorOptions
+from perfkit.placement.exprimo.net import Net
+from perfkit.placement.exprimo.run_config import RunConfig
 from perfkit.placement.planning.problem import PlacementProblem
 from perfkit.report.tables import Table, print_tables
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from perfkit._torch.features import require
 from perfkit.bench.turns import take_turns
-from perfkit.bench.worker_pool import WorkerPool, Workers
+from perfkit.bench.worker_pool import ProcessPool, WorkerPool
 from perfkit.bench.workload import Workload, sum_of_outputs
 from perfkit.core.snapshot import preserve_state
 from perfkit.core.trees import tensors_in
@@ -55,10 +55,10 @@ def benchmark(
         )
     if settings.ranks > 1:
         whole.batch_size(settings.ranks)
-    with preserve_state(module, tensors_in((inputs, kwargs))), _crew(whole, settings.ranks) as crew:
+    with preserve_state(module, tensors_in((inputs, kwargs))), _pool_for(whole, settings.ranks) as pool:
         name = type(module).__name__
         makers = {name: lambda rank, device: whole.share_of(rank, settings.ranks).to(device)}
-        outcome = take_turns(crew, makers, settings)[name]
+        outcome = take_turns(pool, makers, settings)[name]
     if isinstance(outcome, BenchmarkResult):
         return outcome
     raise PerfkitError(
@@ -71,12 +71,12 @@ def benchmark(
     ) from outcome.__cause__
 
 
-def _crew(workload: Workload, ranks: int) -> WorkerPool:
+def _pool_for(workload: Workload, ranks: int) -> WorkerPool:
     """Under `torchrun` the ranks are there already. Otherwise they are started."""
     if ranks == 1:
         return WorkerPool()
     if not torch.distributed.is_initialized():
-        return Workers(ranks, workload.devices()[0], max(1, torch.get_num_threads() // ranks))
+        return ProcessPool(ranks, workload.devices()[0], max(1, torch.get_num_threads() // ranks))
     if ranks != (size := torch.distributed.get_world_size()):
         raise PerfkitError(f"ranks={ranks}, but the process group has {size}. Give ranks={size}, or 1.")
     return WorkerPool(ranks)

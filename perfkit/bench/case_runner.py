@@ -23,7 +23,7 @@ from perfkit.measure.timing import Action, time_calls, time_stages
 
 
 @dataclass(frozen=True)
-class Entry:
+class WarmUpResult:
     """What is known of a contestant after its warm-up."""
 
     module: str
@@ -53,7 +53,7 @@ class CaseRunner:
         self._release = _gradient_release(workload)
         self._step, self._stages = _step_of(workload, called, self._release, settings.forward_only)
 
-    def warm_up(self) -> Entry:
+    def warm_up(self) -> WarmUpResult:
         settings, workload = self._settings, self.workload
         seed_all(settings.seed, self._devices)
         if settings.warmup:
@@ -62,7 +62,7 @@ class CaseRunner:
         count = max(settings.warmup - 1, 0) + (settings.repeats is None)
         times = [time_calls(self._step, self._devices).ms for _ in range(count)]
         self._release()
-        return Entry(
+        return WarmUpResult(
             module=type(workload.module).__name__,
             input_shapes=shapes_in((workload.inputs, workload.kwargs)),
             device=", ".join(map(str, self._devices)),
@@ -75,7 +75,7 @@ class CaseRunner:
         seed_all(self._settings.seed + number, self._devices)
         if settle:
             self._step()
-        self._line_up()
+        self._barrier()
         if self._settings.forward_only:
             ms = time_calls(self._step, self._devices, repeats).ms
             return ms, ms, 0.0
@@ -83,7 +83,7 @@ class CaseRunner:
         clearing, forward, backward = map(statistics.fmean, zip(*rows, strict=True))
         wall = clearing + forward + backward
         if repeats > 1:  # A step this short would feel the clock, so it is timed again without it.
-            self._line_up()
+            self._barrier()
             wall = time_calls(self._step, self._devices, repeats).ms
         self._release()
         return wall, forward, backward
@@ -95,23 +95,23 @@ class CaseRunner:
         try:
             self._step()  # Even unmeasured, since other ranks may be waiting for it.
         finally:
-            ledger = meter.stop_for_ledger() if started else None
+            trace = meter.stop_for_trace() if started else None
         self._release()
-        if ledger is None or not ledger.is_complete:
+        if trace is None or not trace.is_complete:
             return None
         # Only its own: CUDA's allocator also counts the other contestants, and whatever the user holds.
-        ledger.resident_bytes = bytes_by_device(distinct_storages(self.workload.tensors()))
+        trace.resident_bytes = bytes_by_device(distinct_storages(self.workload.tensors()))
         if self._settings.ranks > 1:  # DDP's buckets
             trained = (weight for weight in self.workload.module.parameters() if weight.requires_grad)
-            ledger.resident_bytes += bytes_by_device(distinct_storages(trained))
-        reading = ledger.reading()
+            trace.resident_bytes += bytes_by_device(distinct_storages(trained))
+        reading = trace.reading()
         peak, activations = (
             max(by_device.get(str(device), 0) for device in self._devices)
             for by_device in (reading.peak_bytes, reading.activation_bytes)
         )
         return peak, activations
 
-    def _line_up(self) -> None:
+    def _barrier(self) -> None:
         if self._settings.ranks > 1:
             torch.distributed.barrier()
 

@@ -28,14 +28,14 @@ if TYPE_CHECKING:
 INTERRUPTED = 130
 
 
-class Files(NamedTuple):
+class BenchPaths(NamedTuple):
     config: Path | None
     output: Path | None
     csv: Path | None
     svg: Path | None
 
 
-def run_bench(files: Files, changes: dict[str, Any], restart: bool, tracking_uri: str | None) -> None:
+def run_bench(files: BenchPaths, changes: dict[str, Any], restart: bool, tracking_uri: str | None) -> None:
     _check_paths(files)
     source = str(files.config or "perfkit bench")
     data = read_json(files.config) if files.config else {}
@@ -60,7 +60,7 @@ def run_bench(files: Files, changes: dict[str, Any], restart: bool, tracking_uri
     digest = hashlib.sha256(sweep.config.to_json().encode()).hexdigest()[:8]
     output = files.output or Path(f"perfkit-bench-{digest}.json")
     try:
-        results = _measure(sweep, _so_far(sweep, output, restart), output)
+        results = _measure(sweep, _results_so_far(sweep, output, restart), output)
         report = BenchmarkReport(results.model_copy(update={"finished": True}))
         _deliver(report, files)
         log_sweep(report, store)
@@ -71,7 +71,7 @@ def run_bench(files: Files, changes: dict[str, Any], restart: bool, tracking_uri
     typer.echo(one_line(f"The raw results are in {output}, and in the MLflow experiment {EXPERIMENT}."))
 
 
-def _check_paths(files: Files) -> None:
+def _check_paths(files: BenchPaths) -> None:
     seen: dict[str, str] = {}
     for option, path in zip(("CONFIG", "--output", "--csv", "--svg"), files, strict=True):
         if path is None:
@@ -94,7 +94,7 @@ def _changed(config: SweepConfig, changes: dict[str, Any], source: str) -> Sweep
     return validate(SweepConfig, fields | changes, source)
 
 
-def _so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
+def _results_so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
     fresh = SweepResults(
         started_ms=now_ms(), key=uuid.uuid4().hex, config=sweep.config, machine=_machine(sweep)
     )
@@ -122,10 +122,10 @@ def _so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
 def _machine(sweep: Sweep) -> dict[str, str]:
     import torch
 
-    from perfkit.trainer.run_params import _name
+    from perfkit.trainer.run_params import hardware_name
 
     config = sweep.config
-    described = {"hardware": _name(sweep.device), "threads": config.threads, "ranks": config.ranks}
+    described = {"hardware": hardware_name(sweep.device), "threads": config.threads, "ranks": config.ranks}
     return {name: str(value) for name, value in described.items()} | {"torch": str(torch.__version__)}
 
 
@@ -133,18 +133,18 @@ def _measure(sweep: Sweep, results: SweepResults, output: Path) -> SweepResults:
     """Saves after each layer and batch size, whose variants can be compared only if measured together."""
     done = {(case.layer, case.batch_size) for case in results.cases}
     groups = sweep.groups()
-    with sweep.workers() as crew:
+    with sweep.workers() as pool:
         results.save(output)
         for number, (layer, batch_size) in enumerate(groups, start=1):
             if (layer, batch_size) not in done:
                 _note(f"{number}/{len(groups)} {layer}, batch {batch_size}")
-                cases = [*results.cases, *sweep.measure(crew, layer, batch_size)]
+                cases = [*results.cases, *sweep.measure(pool, layer, batch_size)]
                 results = results.model_copy(update={"cases": cases})
                 results.save(output)
     return results
 
 
-def _deliver(report: BenchmarkReport, files: Files) -> None:
+def _deliver(report: BenchmarkReport, files: BenchPaths) -> None:
     report.print()
     if files.csv:
         write_atomically(files.csv, report.to_csv().encode())

@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from perfkit.bench.ratios import CaseRatios
 from perfkit.formats.bench_config import CONTROL
 from perfkit.report.pictures import PALETTE, figure, to_svg
 from perfkit.report.tables import one_line
-
-if TYPE_CHECKING:
-    from perfkit.bench.report import BenchmarkReport, Row
 
 _MARKERS = "osD^vPX<>"  # Shapes tell the variants apart where colours cannot.
 _WIDTH, _LINE_HEIGHT, _NAME_LENGTH, _LEGEND_COLUMNS = 9.0, 0.11, 32, 4
 
 
-def ratios_svg(report: BenchmarkReport) -> str:
-    variants = [name for name in report.variants if name != CONTROL] or [CONTROL]
+def ratios_svg(groups: Mapping[tuple[str, int], Mapping[str, CaseRatios]], names: Sequence[str]) -> str:
+    variants = [name for name in names if name != CONTROL] or [CONTROL]
     styles: dict[str, dict[str, Any]] = {
         name: {"color": PALETTE[at % len(PALETTE)], "marker": _MARKERS[at % len(_MARKERS)], "markersize": 5}
         for at, name in enumerate(variants)
     }
     band = len(variants) + 1
-    bands = max(len(report.groups), 1)
+    bands = max(len(groups), 1)
     height = 1.3 + 0.25 * (len(variants) // _LEGEND_COLUMNS) + _LINE_HEIGHT * band * bands
     with figure(_WIDTH, height) as picture:
         panels = dict(zip(("time", "memory"), picture.subplots(1, 2, sharey=True), strict=True))
         for what, axes in panels.items():
-            for at, group in enumerate(report.groups.values()):
+            for at, group in enumerate(groups.values()):
                 if at % 2 == 0:
                     axes.axhspan(at * band, (at + 1) * band, color="#f2f2f2", linewidth=0)
                 for line, name in enumerate(variants, start=1):
                     if name in group:
                         _draw(axes, group[name], what, at * band + line, styles[name])
             _finish(axes, "Time" if what == "time" else "Peak memory")
-        labels = [f"{one_line(layer, _NAME_LENGTH)}, batch {size}" for layer, size in report.groups]
+        labels = [f"{one_line(layer, _NAME_LENGTH)}, batch {size}" for layer, size in groups]
         panels["time"].set_yticks([(at + 0.5) * band for at in range(len(labels))], labels, fontsize=9)
         panels["time"].set_ylim(band * bands, 0)
         picture.legend(
@@ -50,7 +49,7 @@ def ratios_svg(report: BenchmarkReport) -> str:
         return to_svg(picture)
 
 
-def _draw(axes: Axes, row: Row, what: str, y: float, style: dict) -> None:
+def _draw(axes: Axes, row: CaseRatios, what: str, y: float, style: dict) -> None:
     if ratio := getattr(row, what):
         if ratio.low is not None:
             axes.plot([ratio.low, ratio.high], [y, y], color=style["color"], linewidth=1.2)

@@ -1,4 +1,4 @@
-"""The contestants on one rank. A crew calls the same method of every rank's station."""
+"""The contestants on one rank. A pool calls the same method of every rank's runner."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from perfkit._torch import compiler
-from perfkit.bench.case_runner import CaseRunner, Entry, seed_all
+from perfkit.bench.case_runner import CaseRunner, WarmUpResult, seed_all
 from perfkit.bench.workload import Workload
+from perfkit.core.oom import is_out_of_memory
 from perfkit.core.storages import PLAIN_TYPES
 from perfkit.errors import PerfkitError
 from perfkit.formats.bench_config import Settings
@@ -21,11 +22,11 @@ _REASON_LENGTH = 500
 
 
 class CaseFailure(PerfkitError):
-    """A contestant is out. `ended_crew`: the others went with it, and must be entered again."""
+    """A contestant is out. `ended_pool`: the others went with it, and must be entered again."""
 
-    def __init__(self, reason: str, status: Status = "failed", ended_crew: bool = False) -> None:
+    def __init__(self, reason: str, status: Status = "failed", ended_pool: bool = False) -> None:
         super().__init__(reason)
-        self.status, self.ended_crew = status, ended_crew
+        self.status, self.ended_pool = status, ended_pool
 
     @classmethod
     def of(cls, error: BaseException) -> CaseFailure:
@@ -34,53 +35,50 @@ class CaseFailure(PerfkitError):
         reason = reason[:_REASON_LENGTH].removesuffix(": ").encode(errors="replace").decode()
         if isinstance(error, CaseFailure):
             return cls(reason, error.status)
-        lacks_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            sign in text for sign in ("out of memory", "can't allocate memory", "std::bad_alloc")
-        )
-        return cls(reason, "out of memory" if lacks_memory else "failed")
+        return cls(reason, "out of memory" if is_out_of_memory(error) else "failed")
 
 
 class RankRunner:
     def __init__(self, rank: int = 0, own_device: torch.device | None = None) -> None:
         """`own_device` is given in a worker, where nothing is the user's."""
         self._rank, self._own_device = rank, own_device
-        self._contestants: dict[str, CaseRunner] = {}
+        self._cases: dict[str, CaseRunner] = {}
         self._with_autograd = True
 
     def answer(self, method: str, *arguments: Any) -> Any:
-        with torch.inference_mode(False), torch.set_grad_enabled(self._with_autograd or method == "enter"):
+        with torch.inference_mode(False), torch.set_grad_enabled(self._with_autograd or method == "add"):
             return getattr(self, method)(*arguments)
 
-    def enter(self, name: str, make: Maker, settings: Settings) -> None:
+    def add(self, name: str, make: Maker, settings: Settings) -> None:
         self._with_autograd = not settings.forward_only
         seed_all(settings.seed, [])
         workload = make(self._rank, self._own_device)
-        for first in list(self._contestants.values())[:1]:
+        for first in list(self._cases.values())[:1]:
             _share_memory(workload, first.workload)
-        self._contestants[name] = CaseRunner(workload, settings)
+        self._cases[name] = CaseRunner(workload, settings)
 
-    def warm_up(self, name: str) -> Entry:
-        return self._contestants[name].warm_up()
+    def warm_up(self, name: str) -> WarmUpResult:
+        return self._cases[name].warm_up()
 
     def run(self, name: str, number: int, repeats: int, settle: bool) -> tuple[float, float, float]:
-        return self._contestants[name].run(number, repeats, settle)
+        return self._cases[name].run(number, repeats, settle)
 
     def memory(self, name: str) -> tuple[int, int] | None:
-        return self._contestants[name].memory()
+        return self._cases[name].memory()
 
     def drop(self, name: str) -> None:
-        self._contestants.pop(name, None)
-        self._tidy()
+        self._cases.pop(name, None)
+        self._free_memory()
 
     def clear(self) -> None:
-        had_ddp = bool(self._contestants) and torch.distributed.is_initialized()
-        self._contestants.clear()
+        had_ddp = bool(self._cases) and torch.distributed.is_initialized()
+        self._cases.clear()
         if self._own_device and compiler.is_loaded():
             torch.compiler.reset()  # Past a limit on recompiles, torch would silently run eagerly.
         if had_ddp or self._own_device:  # DDP's hooks stay on the weights until it is collected.
-            self._tidy()
+            self._free_memory()
 
-    def _tidy(self) -> None:
+    def _free_memory(self) -> None:
         gc.collect()
         if self._own_device and self._own_device.type == "cuda":
             torch.cuda.empty_cache()

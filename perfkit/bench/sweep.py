@@ -10,7 +10,7 @@ import torch
 from perfkit.bench.layers import LAYERS, Builder, builder_of
 from perfkit.bench.turns import take_turns
 from perfkit.bench.variants import Variant, quick_variants, variant_named
-from perfkit.bench.worker_pool import WorkerPool, Workers
+from perfkit.bench.worker_pool import ProcessPool, WorkerPool
 from perfkit.bench.workload import Workload, rank_shares
 from perfkit.core.devices import parse_device
 from perfkit.formats.bench_config import Settings, SweepConfig
@@ -44,10 +44,10 @@ class Sweep:
         """Each layer at each batch size. A group's variants are measured together."""
         return [(layer, size) for layer in self._builders for size in self.config.batch_sizes]
 
-    def workers(self) -> Workers:
-        return Workers(self.config.ranks, self.device, self._threads)
+    def workers(self) -> ProcessPool:
+        return ProcessPool(self.config.ranks, self.device, self._threads)
 
-    def measure(self, crew: WorkerPool, layer: str, batch_size: int) -> list[Case]:
+    def measure(self, pool: WorkerPool, layer: str, batch_size: int) -> list[Case]:
         config = self.config
         make = partial(_make, self._builders[layer], rank_shares(batch_size, config.ranks), config.input_grad)
         makers = {name: partial(make, steps) for name, steps in self._variants.items()}
@@ -57,7 +57,7 @@ class Sweep:
             case(variant=name, result=outcome)
             if isinstance(outcome, BenchmarkResult)
             else case(variant=name, status=outcome.status, reason=str(outcome))
-            for name, outcome in take_turns(crew, makers, settings).items()
+            for name, outcome in take_turns(pool, makers, settings).items()
         ]
 
 

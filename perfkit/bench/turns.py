@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from perfkit.bench.case_runner import Entry
+from perfkit.bench.case_runner import WarmUpResult
 from perfkit.bench.rank_runner import CaseFailure, Maker
 from perfkit.bench.worker_pool import WorkerPool
 from perfkit.formats.bench_config import Settings
@@ -15,23 +15,23 @@ from perfkit.formats.bench_results import BenchmarkResult, Times
 from perfkit.measure.timing import repeats_to_fill
 
 RUN_MS = 10.0
-_FEELS_CACHES_BELOW_MS = 100.0
+_CACHE_SENSITIVE_MS = 100.0  # A shorter step is slowed by the cold caches that another case leaves.
 _MEMORY_READINGS = 3  # where there is a ratio to give an interval for
 
 
-class _CrewEnded(Exception):
+class _PoolEnded(Exception):
     pass
 
 
 def take_turns(
-    crew: WorkerPool, makers: Mapping[str, Maker], settings: Settings
+    pool: WorkerPool, makers: Mapping[str, Maker], settings: Settings
 ) -> dict[str, BenchmarkResult | CaseFailure]:
     """The results' runs are paired: run `n` of each was made in round `n`."""
-    contest = _Contest(crew, makers, settings)
+    rounds = _Rounds(pool, makers, settings)
     while True:
         try:
-            outcomes = contest.hold() | contest.failures
-        except _CrewEnded:
+            outcomes = rounds.run() | rounds.failures
+        except _PoolEnded:
             continue
         return {name: outcomes[name] for name in makers}
 
@@ -45,36 +45,36 @@ def orders(names: list[str], seed: int) -> Iterator[list[str]]:
         yield order[::-1]
 
 
-class _Contest:
-    def __init__(self, crew: WorkerPool, makers: Mapping[str, Maker], settings: Settings) -> None:
-        self._crew, self._makers, self._settings = crew, makers, settings
+class _Rounds:
+    def __init__(self, pool: WorkerPool, makers: Mapping[str, Maker], settings: Settings) -> None:
+        self._pool, self._makers, self._settings = pool, makers, settings
         self.failures: dict[str, CaseFailure] = {}
 
-    def hold(self) -> dict[str, BenchmarkResult | CaseFailure]:
+    def run(self) -> dict[str, BenchmarkResult | CaseFailure]:
         makers, settings = self._makers, self._settings
         if len(self.failures) == len(makers):
             return {}
-        self._crew.ask("clear")
-        entries: dict[str, list[Entry]] = {}
+        self._pool.ask("clear")
+        warmed_up: dict[str, list[WarmUpResult]] = {}
         for name, make in makers.items():
-            self._ask("enter", name, make, settings)
+            self._ask("add", name, make, settings)
             if by_rank := self._ask("warm_up", name):
-                entries[name] = by_rank
-        step_ms = {name: max(entry.step_ms for entry in by_rank) for name, by_rank in entries.items()}
+                warmed_up[name] = by_rank
+        step_ms = {name: max(result.step_ms for result in by_rank) for name, by_rank in warmed_up.items()}
         repeats = {name: settings.repeats or repeats_to_fill(RUN_MS, ms) for name, ms in step_ms.items()}
-        has_rivals = len(entries) > 1
+        is_comparison = len(warmed_up) > 1
         runs, readings = defaultdict(list), defaultdict(list)
-        for number, order in zip(range(settings.runs), orders(list(entries), settings.seed), strict=False):
+        for number, order in zip(range(settings.runs), orders(list(warmed_up), settings.seed), strict=False):
             for name in order:
-                settle = has_rivals and step_ms[name] < _FEELS_CACHES_BELOW_MS
+                settle = is_comparison and step_ms[name] < _CACHE_SENSITIVE_MS
                 if by_rank := self._ask("run", name, number, repeats[name], settle):
                     runs[name].append(max(by_rank))  # A step takes as long as its slowest rank.
-        for name in list(entries) * (_MEMORY_READINGS if has_rivals else 1):
+        for name in list(warmed_up) * (_MEMORY_READINGS if is_comparison else 1):
             if (by_rank := self._ask("memory", name)) and all(by_rank):
                 readings[name].append(max(by_rank))
         return {
-            name: self._result(entries[name], repeats[name], runs[name], readings[name])
-            for name in entries
+            name: self._result(warmed_up[name], repeats[name], runs[name], readings[name])
+            for name in warmed_up
             if name not in self.failures
         }
 
@@ -83,24 +83,24 @@ class _Contest:
         if name in self.failures:
             return []
         try:
-            return self._crew.ask(method, name, *arguments)
+            return self._pool.ask(method, name, *arguments)
         except CaseFailure as failure:
             self.failures[name] = failure
-            if failure.ended_crew:
-                raise _CrewEnded from None
+            if failure.ended_pool:
+                raise _PoolEnded from None
         if len(self.failures) < len(self._makers):
-            self._crew.ask("drop", name)
+            self._pool.ask("drop", name)
         return []
 
     def _result(
-        self, entries: list[Entry], repeats: int, runs: list[Any], readings: list[Any]
+        self, warmed_up: list[WarmUpResult], repeats: int, runs: list[Any], readings: list[Any]
     ) -> BenchmarkResult:
         wall, forward, backward = (Times(runs_ms=list(column)) for column in zip(*runs, strict=True))
         return BenchmarkResult(
-            module=entries[0].module,
-            input_shapes=[entry.input_shapes for entry in entries],
-            device=entries[0].device,
-            threads=entries[0].threads,
+            module=warmed_up[0].module,
+            input_shapes=[result.input_shapes for result in warmed_up],
+            device=warmed_up[0].device,
+            threads=warmed_up[0].threads,
             seed=self._settings.seed,
             warmup=self._settings.warmup,
             repeats=repeats,

@@ -24,7 +24,7 @@ from perfkit.errors import PerfkitError
 _BOOTSTRAP = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-from perfkit.measure.benchmark.crews import serve
+from perfkit.bench.worker_pool import serve
 serve(*sys.argv[1:])
 """
 _GRACE_S = 0.5
@@ -35,18 +35,18 @@ class WorkerPool:
 
     def __init__(self, ranks: int = 1) -> None:
         self.ranks = ranks
-        self._station = RankRunner(dist.get_rank() if ranks > 1 else 0)
+        self._runner = RankRunner(dist.get_rank() if ranks > 1 else 0)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._station.clear()
+        self._runner.clear()
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
-        """Each rank's answer. What goes wrong in a station comes back as a `CaseFailure`."""
+        """Each rank's answer. What goes wrong in a runner comes back as a `CaseFailure`."""
         try:
-            answers = [self._station.answer(method, *arguments)] * self.ranks
+            answers = [self._runner.answer(method, *arguments)] * self.ranks
         except Exception as error:
             raise CaseFailure.of(error) from error
         if self.ranks > 1:
@@ -54,7 +54,7 @@ class WorkerPool:
         return answers
 
 
-class Workers(WorkerPool):
+class ProcessPool(WorkerPool):
     """A process for each rank, started on demand and again after one has died."""
 
     def __init__(self, ranks: int, device: torch.device, threads: int) -> None:
@@ -90,7 +90,7 @@ class Workers(WorkerPool):
         while waiting := [connection for connection in self._processes if connection not in answers]:
             ready = wait(waiting, _GRACE_S if failures else None)
             if not ready:  # The others are waiting for the rank that failed.
-                failures[0].ended_crew = True
+                failures[0].ended_pool = True
                 break
             for connection in ready:
                 assert isinstance(connection, Connection)
@@ -98,7 +98,7 @@ class Workers(WorkerPool):
                     answers[connection] = pickle.loads(connection.recv_bytes())
                 except (EOFError, OSError):
                     answers[connection] = None
-                    failures.insert(0, _death(self._processes[connection].wait()))
+                    failures.insert(0, _failure_from_exit(self._processes[connection].wait()))
                 if isinstance(answers[connection], CaseFailure):
                     failures.append(answers[connection])
         if not failures:
@@ -106,18 +106,18 @@ class Workers(WorkerPool):
         failure = failures[0]
         # A failure can leave collectives out of step, or a device unusable.
         spoils = self.ranks > 1 or (self._device.type != "cpu" and failure.status == "failed")
-        if failure.ended_crew or (spoils and failure.status != "not applicable"):
-            failure.ended_crew = True
+        if failure.ended_pool or (spoils and failure.status != "not applicable"):
+            failure.ended_pool = True
             self._stop()
         raise failure
 
     def _start(self) -> None:
-        meeting = os.path.join(self._while_running.enter_context(tempfile.TemporaryDirectory()), "ranks")
+        store_path = os.path.join(self._while_running.enter_context(tempfile.TemporaryDirectory()), "ranks")
         environment = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         environment |= {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         for rank in range(self.ranks):
             ours, theirs = Pipe()
-            arguments = [theirs.fileno(), rank, self.ranks, self._device, self._threads, meeting]
+            arguments = [theirs.fileno(), rank, self.ranks, self._device, self._threads, store_path]
             with theirs:
                 self._processes[ours] = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, *map(str, arguments)],
@@ -140,14 +140,14 @@ class Workers(WorkerPool):
         self._while_running.close()
 
 
-def _death(status: int) -> CaseFailure:
+def _failure_from_exit(status: int) -> CaseFailure:
     if status == -signal.SIGKILL:
         return CaseFailure("its process was killed, as happens when memory runs out", "out of memory", True)
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-    return CaseFailure(f"its process ended ({cause})", ended_crew=True)
+    return CaseFailure(f"its process ended ({cause})", ended_pool=True)
 
 
-def serve(pipe: str, number: str, ranks: str, first_device: str, threads: str, meeting: str) -> None:
+def serve(pipe: str, number: str, ranks: str, first_device: str, threads: str, store_path: str) -> None:
     """A worker's life."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     connection, rank, device = Connection(int(pipe)), int(number), torch.device(first_device)
@@ -158,14 +158,14 @@ def serve(pipe: str, number: str, ranks: str, first_device: str, threads: str, m
         torch.accelerator.set_device_index(device)
     if int(ranks) > 1:
         backend = dist.get_default_backend_for_device(device)
-        dist.init_process_group(backend, store=dist.FileStore(meeting), rank=rank, world_size=int(ranks))
-    station, answer = RankRunner(rank, device), None
+        dist.init_process_group(backend, store=dist.FileStore(store_path), rank=rank, world_size=int(ranks))
+    runner, answer = RankRunner(rank, device), None
     with suppress(EOFError, ConnectionError):
         while True:
             connection.send_bytes(pickle.dumps(answer))
             order = connection.recv_bytes()
             try:
-                answer = station.answer(*pickle.loads(order))
+                answer = runner.answer(*pickle.loads(order))
             except Exception as error:
                 answer = CaseFailure.of(error)
 

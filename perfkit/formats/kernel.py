@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
+from pydantic import PositiveFloat
+
+from perfkit.formats.files import Document, Record
+
 Pair = tuple[int, int]
 WINDOWED = ("conv", "max_pool", "avg_pool")
 _ITEMSIZES = {"float16": 2, "bfloat16": 2, "float64": 8}
@@ -62,3 +66,16 @@ class Kernel:
             of_input * prod(self.shape) + of_output * prod(self.output_shape) + 3 * prod(self.weight_shape)
         )
         return count * _ITEMSIZES.get(self.dtype, 4)
+
+
+class KernelTime(Record):
+    kernel: Kernel
+    ms: PositiveFloat
+
+
+class KernelTimes(Document):
+    format: str = "perfkit.kernel-times"
+    version: int = 1
+    hardware: str
+    torch_version: str
+    times: list[KernelTime]

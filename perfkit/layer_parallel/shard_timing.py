@@ -16,8 +16,8 @@ from torch.nn import functional as F
 
 from perfkit.core.rng import RandomState
 from perfkit.formats.kernel import Kernel
-from perfkit.formats.time_cache import TimeCache
 from perfkit.layer_parallel.planning.layers import TracedOp
+from perfkit.layer_parallel.planning.time_cache import TimeCache
 from perfkit.layer_parallel.planning.times import Shard, Time
 from perfkit.measure.timing import median_ms, time_calls
 

@@ -162,7 +162,7 @@ def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
 def _probe(
     optimizer: Optimizer, group: dict, device: torch.device, dtype: torch.dtype
 ) -> tuple[float, float]:
-    """Steps a twin of the optimizer on small weights: its state a byte, and its temporaries in weights.
+    """Steps a stand_in of the optimizer on small weights: its state a byte, and its temporaries in weights.
 
     One that cannot be probed is taken for Adam.
     """
@@ -177,20 +177,20 @@ def _probe(
     settings = copy.deepcopy(
         {name: item for name, item in group.items() if name not in ("params", "param_names")}
     )
-    twin = copy.copy(optimizer)
-    twin.param_groups, twin.state = [{**settings, "params": list(weights)}], defaultdict(dict)
+    stand_in = copy.copy(optimizer)
+    stand_in.param_groups, stand_in.state = [{**settings, "params": list(weights)}], defaultdict(dict)
     step: Any = kind.step.__wrapped__  # type: ignore[attr-defined]  # below the user's hooks
-    meter = MemoryMeter(weights, [twin])
+    meter = MemoryMeter(weights, [stand_in])
     with uninterrupted():
         try:
-            step(twin)
+            step(stand_in)
             meter.start()
-            step(twin)
+            step(stand_in)
         except (RuntimeError, TypeError, AttributeError):  # It needs a closure, or sparse gradients.
             return _ADAMS_STATE, _ADAMS_TEMPORARIES
         finally:
-            ledger = meter.stop_for_ledger()
-    state = sum(storage.nbytes() for storage in distinct_storages(tensors_in(twin.state)))
-    temporary = ledger.reading().activation_bytes.get(str(device), 0)
-    temporaries = temporary / weights[0].nbytes if ledger.is_complete else _ADAMS_TEMPORARIES
+            trace = meter.stop_for_trace()
+    state = sum(storage.nbytes() for storage in distinct_storages(tensors_in(stand_in.state)))
+    temporary = trace.reading().activation_bytes.get(str(device), 0)
+    temporaries = temporary / weights[0].nbytes if trace.is_complete else _ADAMS_TEMPORARIES
     return state / (_PROBE_COUNT * weights[0].nbytes), temporaries

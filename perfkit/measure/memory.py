@@ -40,7 +40,7 @@ class AllocationTrace:
     activations: dict[Allocation, int | None] = field(default_factory=dict)  # block -> until when it is one
     released: list[tuple[str, Span]] = field(default_factory=list)  # resident bytes that went away
     optimizer_spans: list[tuple[int, int | None]] = field(default_factory=list)
-    standing_bytes: Counter[str] = field(default_factory=Counter)  # allocated once, such as a workspace
+    static_bytes: Counter[str] = field(default_factory=Counter)  # allocated once, such as a workspace
     unreported: set[str] = field(default_factory=set)  # devices whose allocator gives no events
 
     @property
@@ -51,10 +51,10 @@ class AllocationTrace:
         """The activations that outlive the stretch."""
         return [block for block, end in self.activations.items() if end is None]
 
-    def book_as_standing(self, blocks: Iterable[Allocation]) -> None:
+    def mark_as_static(self, blocks: Iterable[Allocation]) -> None:
         for block in blocks:
             del self.activations[block]
-            self.standing_bytes[block.device] += block.nbytes
+            self.static_bytes[block.device] += block.nbytes
 
     @property
     def devices(self) -> list[str]:
@@ -157,52 +157,52 @@ class MemoryMeter:
             self._optimizer_marks.append(self.log.mark())
 
     def stop(self) -> MemoryReading:
-        ledger = self.stop_for_whole_ledger()
-        if ledger.unreported:
+        trace = self.stop_for_complete_trace()
+        if trace.unreported:
             raise PerfkitError(
-                f"The allocator of {min(ledger.unreported)} does not report to torch's profiler, so a limit "
+                f"The allocator of {min(trace.unreported)} does not report to torch's profiler, so a limit "
                 "on its memory cannot be checked. Leave the limit out."
             )
-        return ledger.reading()
+        return trace.reading()
 
-    def stop_for_whole_ledger(self) -> AllocationTrace:
-        ledger = self.stop_for_ledger()
-        if ledger.timeline.has_gaps:
+    def stop_for_complete_trace(self) -> AllocationTrace:
+        trace = self.stop_for_trace()
+        if trace.timeline.has_gaps:
             raise PerfkitError("Another torch profiler ran during the step, so its memory is unknown.")
-        return ledger
+        return trace
 
-    def stop_for_ledger(self) -> AllocationTrace:
+    def stop_for_trace(self) -> AllocationTrace:
         while self._undo:
             self._undo.pop()()
         timeline = self.log.stop()
         unreported = self._probed - {block.device for block in timeline.blocks}
         begun = timeline.marks.get(self._after_probes, 0)
         timeline.blocks = [block for block in timeline.blocks if block.born >= begun]
-        ledger = AllocationTrace(
+        trace = AllocationTrace(
             timeline, self._resident_bytes, {block: block.freed for block in timeline.blocks}
         )
-        ledger.unreported = set() if timeline.has_gaps else unreported
+        trace.unreported = set() if timeline.has_gaps else unreported
         edges = [timeline.marks[mark] for mark in self._optimizer_marks if mark in timeline.marks]
-        ledger.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
-        self._book_gradients(ledger)
+        trace.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
+        self._classify_gradients(trace)
         for storage in distinct_storages(state_tensors(self._model, self._optimizers)):
             if block := timeline.block_at(const_address_of(flat_view(storage)), timeline.length):
-                ledger.activations.pop(block, None)
-        return ledger
+                trace.activations.pop(block, None)
+        return trace
 
-    def _book_gradients(self, ledger: AllocationTrace) -> None:
-        timeline = ledger.timeline
+    def _classify_gradients(self, trace: AllocationTrace) -> None:
+        timeline = trace.timeline
         for index, (device, nbytes) in self._old_gradients.items():
             released = timeline.marks.get(self._release_marks.get(index, -1))
             if released is not None:
-                ledger.released.append((device, (released, None, nbytes)))
+                trace.released.append((device, (released, None, nbytes)))
         taken = [(timeline.marks[mark], at) for mark, at in self._accumulations if mark in timeline.marks]
         # Sharded gradients reach their weights without the hook.
         gradients = distinct_storages(p.grad for p in self._model.parameters() if p.grad is not None)
         unhooked = [(timeline.length, address_of(storage)) for storage in gradients]
-        booked: set[Allocation] = set()
+        classified: set[Allocation] = set()
         for position, address in taken + unhooked:
             block = timeline.block_at(address, position)
-            if block and block not in booked:
-                booked.add(block)
-                ledger.activations[block] = position if position < timeline.length else block.born
+            if block and block not in classified:
+                classified.add(block)
+                trace.activations[block] = position if position < timeline.length else block.born

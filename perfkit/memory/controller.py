@@ -247,7 +247,7 @@ class Controller:
 
     def _activation_peaks(self, allocations: AllocationTrace) -> dict[str, int]:
         if self._steps == 1:  # Under a stored plan, this is where libraries allocate their workspaces.
-            allocations.book_as_standing(allocations.survivors())
+            allocations.mark_as_static(allocations.survivors())
         return allocations.reading().activation_bytes
 
     def planner_for(self, step: RecordedStep) -> Planner:
@@ -267,7 +267,7 @@ class Controller:
             )
         graph = build_graph(step.tape.log, step.allocations, self.cache.checks, self.cache.shortcut_costs)
         if step.allocations is not None:
-            lasting = step.allocations.standing_bytes
+            lasting = step.allocations.static_bytes
             if self.context.has_buckets and self._steps == 2:  # The new ones only replace the old.
                 trained = (parameter for parameter in self._parameters if parameter.requires_grad)
                 lasting = lasting - bytes_by_device(distinct_storages(trained))

@@ -120,8 +120,8 @@ def measured_problem(
     held: Mapping[torch.device, int],
 ) -> PlacementProblem:
     """The traced step on the devices as they are now. `held` is what the model already takes of each."""
-    survey = probe_devices(devices, dtype)
-    speeds = dict(zip(devices, survey.hardware.devices, strict=True))
+    probe = probe_devices(devices, dtype)
+    speeds = dict(zip(devices, probe.hardware.devices, strict=True))
     speeds |= {
         device: probe_device(device, dtype)[0] for device in traced_under.devices if device not in speeds
     }
@@ -130,10 +130,10 @@ def measured_problem(
         return speeds[next(traced_under.by_name[at] for at in lineage(owner) if at in traced_under.by_name)]
 
     max_bytes = policy.limits.max_bytes if (policy := memory_policy(trainer)) else None
-    hardware = _with_true_room(survey.hardware, [held.get(device, 0) for device in devices], max_bytes)
+    hardware = _with_true_room(probe.hardware, [held.get(device, 0) for device in devices], max_bytes)
     update_share = max(update_workspace_share(trainer.optimizers, device) for device in devices)
     graph = graph_of_step(step, hardware, SimulatorOptions(), timed_on=timed_on, update_share=update_share)
-    schedule = None if survey.runs_behind_host else one_job_at_a_time(len(graph.layers))
+    schedule = None if probe.runs_behind_host else one_job_at_a_time(len(graph.layers))
     return PlacementProblem(graph, hardware, schedule=schedule)
 
 

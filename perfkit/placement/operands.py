@@ -88,7 +88,7 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple) and (len(value) <= _SHORT or isinstance(value[0], Tensor))
 
 
-def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
+def _direct_operands(values: Sequence[Any]) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -133,7 +133,7 @@ class OperandMover(TorchFunctionMode):
         self._rank: dict[torch.device, int] = {}
         self._tied: Collection[int] = ()
         self._host_holds_data = False
-        self._twins: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = []
+        self._copies: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = []
 
     def configure(
         self, devices: Sequence[torch.device], tied: Collection[int], others: Collection[torch.device] = ()
@@ -145,7 +145,7 @@ class OperandMover(TorchFunctionMode):
         self._host_holds_data = CPU in devices or CPU in others
         self._rank = {device: rank for rank, device in enumerate(devices)}
         self._tied = tied
-        self._twins = []
+        self._copies = []
 
     def leave(self) -> None:
         """Ends the mode, also from under modes that were entered after it."""
@@ -162,8 +162,8 @@ class OperandMover(TorchFunctionMode):
             return tensor
         copy = tensor.to(device)
         if not torch.compiler.is_compiling():
-            alive = [(one, other) for one, other in self._twins if one() is not None and other() is not None]
-            self._twins = [*alive, (weak_ref(tensor), weak_ref(copy))]
+            alive = [(one, other) for one, other in self._copies if one() is not None and other() is not None]
+            self._copies = [*alive, (weak_ref(tensor), weak_ref(copy))]
         return copy
 
     def __torch_function__(
@@ -176,17 +176,17 @@ class OperandMover(TorchFunctionMode):
             # A plain call would switch the mode off for the user's code that backward runs.
             with self:
                 return redispatch_backward(func, types, args, _seeds_at_roots(args, kwargs))
-        operands = _tensors_among((*args, *kwargs.values()))
+        operands = _direct_operands((*args, *kwargs.values()))
         mixed = len(operands) > 1 and len({operand.device for operand in operands}) > 1
         mixed = mixed or func is pack_padded_sequence  # A hook may have taken its lengths off the host.
         if len(operands) == 2 and not mixed and func == _SET_DATA:
             _share_wrapped(*operands)
-        if not mixed and not self._twins:
+        if not mixed and not self._copies:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
-        written = _tensors_among([kwargs.get("out")])
+        written = _direct_operands([kwargs.get("out")])
         if not written and (_names_a_write(name) or kwargs.get("inplace")):
-            written = _tensors_among(args[:1]) or operands[:1]
+            written = _direct_operands(args[:1]) or operands[:1]
         if not mixed or name in _ANY_DEVICE:
             result = func(*args, **kwargs)
         elif name.startswith("_foreach_") and len({tensor.device for tensor in args[0]}) > 1:
@@ -194,9 +194,11 @@ class OperandMover(TorchFunctionMode):
         else:
             device = self._choose(name, args, kwargs, operands, written)
             result = self._run_on(device, func, name, args, kwargs)
-        for tensor in written if self._twins else ():
-            reshape = (lambda twin: func(twin, *args[1:], **kwargs)) if name in _RESHAPES_IN_PLACE else None
-            self._pass_on_write(tensor, self._twins, reshape)
+        for tensor in written if self._copies else ():
+            reshape = (
+                (lambda partner: func(partner, *args[1:], **kwargs)) if name in _RESHAPES_IN_PLACE else None
+            )
+            self._pass_on_write(tensor, self._copies, reshape)
         return result
 
     def _choose(
@@ -261,15 +263,15 @@ class OperandMover(TorchFunctionMode):
     def _pass_on_write(
         self,
         written: Tensor,
-        twins: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]],
+        pairs: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]],
         reshape: Callable[[Tensor], Any] | None,
     ) -> None:
-        for pair in twins:
+        for pair in pairs:
             one, other = pair[0](), pair[1]()
             if one is None or other is None:
                 continue
-            for source, twin in ((one, other), (other, one)):
+            for source, partner in ((one, other), (other, one)):
                 if source is written if reshape else _share_memory(source, written):
-                    reshape(twin) if reshape else twin.copy_(source)
-                    self._pass_on_write(twin, [rest for rest in twins if rest is not pair], reshape)
+                    reshape(partner) if reshape else partner.copy_(source)
+                    self._pass_on_write(partner, [rest for rest in pairs if rest is not pair], reshape)
                     break

@@ -17,10 +17,10 @@ from perfkit.formats.tuning_state import Trial
 from perfkit.measure.memory import state_tensors
 from perfkit.placement.auto import measured_problem
 from perfkit.placement.live_placement import LivePlacement
-from perfkit.placement.planning.candidates import Candidates
-from perfkit.placement.planning.correction import Corrected, with_measured_times, with_proven_room
+from perfkit.placement.planning.correction import CorrectedProblem, with_measured_times, with_proven_room
 from perfkit.placement.planning.fitting import under_budget
 from perfkit.placement.planning.problem import PlacementProblem
+from perfkit.placement.planning.trial_candidates import TrialCandidates
 from perfkit.recompute.step_tracing import trace_training_step
 from perfkit.trainer.protocols import MemoryPolicy, TunableStrategy, memory_policy
 
@@ -103,8 +103,8 @@ class PlacementProposer:
 
     def __init__(self, problem: PlacementProblem, memory: MemoryPolicy | None) -> None:
         self._problem, self._memory = problem, memory
-        self._corrected = Corrected(problem)
-        self._candidates = Candidates()
+        self._corrected = CorrectedProblem(problem)
+        self._candidates = TrialCandidates()
 
     def learn(self, trials: Sequence[Trial]) -> None:
         problem = self._problem

@@ -117,12 +117,12 @@ class StepMemory:
     def _stop(self, meter: MemoryMeter) -> MemoryReading:
         estimate, self._estimate, self.meter = self._estimate, None, None
         try:
-            ledger = meter.stop_for_whole_ledger()
+            ledger = meter.stop_for_complete_trace()
         finally:
             estimated = estimate.stop() if estimate else MemoryReading({}, {})
         self.unreported |= ledger.unreported
         if self._batches == 1:  # Libraries allocate their workspaces in it.
-            ledger.book_as_standing(ledger.survivors())
+            ledger.mark_as_static(ledger.survivors())
         measured = ledger.reading()
         return MemoryReading(
             estimated.peak_bytes | measured.peak_bytes, estimated.activation_bytes | measured.activation_bytes
@@ -162,7 +162,7 @@ class ValidationMemory:
         if self._meter is not None:
             with uninterrupted():
                 meter, self._meter = self._meter, None
-                ledger = meter.stop_for_whole_ledger()
+                ledger = meter.stop_for_complete_trace()
             if not ledger.unreported:
                 self._peak = max([self._peak, *ledger.reading().peak_bytes.values()])
             now = time.perf_counter()

@@ -59,7 +59,7 @@ class RecordedStep:
             self._open.close()
 
     def _read_meter(self, meter: MemoryMeter) -> None:
-        allocations = meter.stop_for_ledger()
+        allocations = meter.stop_for_trace()
         self.allocations = allocations if allocations.is_complete else None
         self.unreported = allocations.unreported
 

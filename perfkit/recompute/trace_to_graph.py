@@ -178,7 +178,7 @@ class _MeasuredMemory:
         constants, sizes = log.constants(), {value.nbytes for value in log.values}
         results = {block for index, block in blocks.items() if index not in constants}
         results.update(block for block in own if block.nbytes in sizes)  # replays, in a retained graph
-        allocations.book_as_standing(block for block in allocations.survivors() if block not in results)
+        allocations.mark_as_static(block for block in allocations.survivors() if block not in results)
         for index, entry in enumerate(log.values):
             if entry.op is None:
                 continue

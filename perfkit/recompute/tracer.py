@@ -55,7 +55,7 @@ def _trace_once(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> Ste
             step().backward()
         finally:
             recording.stop()
-            allocations = meter.stop_for_ledger()
+            allocations = meter.stop_for_trace()
     return build_graph(tape.log, allocations if allocations.is_complete else None, tape.checks, {})
 
 

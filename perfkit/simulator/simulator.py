@@ -17,6 +17,7 @@ from perfkit.formats.device_graph import GB, DeviceGraph
 from perfkit.formats.run_config import SimulatorOptions
 from perfkit.simulator import event_loop as loop
 from perfkit.simulator.layer_graph import BACKWARD, FORWARD, LayerGraph
+from perfkit.simulator.recompute_estimates import FlatEstimate
 from perfkit.simulator.schedule import Job, Schedule
 
 MISSING_LINK_MS = 1e18  # For each one, so that a search can find its way to none.
@@ -154,9 +155,9 @@ class Simulator:
         """ActivationCheckpointing holds every device's activations to a share of the largest plain peak."""
         if self._checkpoint_budget == 1:
             return peaks[:, loop.OVERALL]
-        activations = peaks[:, loop.OVERALL] - peaks[:, loop.RESIDENT]
-        limit = (activations.max(axis=1, keepdims=True) * self._checkpoint_budget).astype(np.int64)
-        return np.maximum(peaks[:, loop.UPDATING], peaks[:, loop.RESIDENT] + np.minimum(activations, limit))
+        plain = FlatEstimate(peaks[:, loop.OVERALL] - peaks[:, loop.RESIDENT])
+        kept, _ = plain.at_share(self._checkpoint_budget)
+        return np.maximum(peaks[:, loop.UPDATING], peaks[:, loop.RESIDENT] + kept)
 
     def trace(self, placement: np.ndarray) -> Simulation:
         """One placement with all its jobs. A missing link is refused by name."""

@@ -47,6 +47,8 @@ class TrackedRun:
     after `close`, and a copy that is made once it has begun logs to the same run.
     """
 
+    keeps_artifacts = True
+
     def __init__(
         self,
         experiment: str,

@@ -40,7 +40,7 @@ def describe_run(trainer: Trainer) -> dict[str, object]:
         "devices": ", ".join(map(str, devices)),
         "hardware": ", ".join(
             name if count == 1 else f"{count} x {name}"
-            for name, count in Counter(map(_name, devices)).items()
+            for name, count in Counter(map(hardware_name, devices)).items()
         ),
         "cpu_threads": torch.get_num_threads(),
         "python_version": platform.python_version(),
@@ -54,7 +54,7 @@ def describe_run(trainer: Trainer) -> dict[str, object]:
     return params
 
 
-def _name(device: torch.device) -> str:
+def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":

@@ -19,7 +19,7 @@ from perfkit.tracking.trouble import short_error
 from perfkit.trainer.batches import ends_optimizer_step
 from perfkit.trainer.dry_run import StepSnapshot
 from perfkit.trainer.plan_log import log_placement
-from perfkit.trainer.protocols import TunableStrategy, memory_policy
+from perfkit.trainer.protocols import CandidateProposer, TunableStrategy, memory_policy
 from perfkit.trainer.run_log import RunLog
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 from perfkit.tuning import rounds, trial_policy
@@ -43,7 +43,7 @@ class TuningSession:
             StepTimer(strategy.devices),
             rounds.DriftDetector(),
         )
-        self._proposer: trial_policy.CandidateProposer | None = None
+        self._proposer: CandidateProposer | None = None
         self._current: PlacementPlan | None = None  # None until the first move
         self._proven: PlacementPlan | None = None  # where a failed batch runs again
         self._announced: PlacementPlan | None = None
@@ -72,7 +72,7 @@ class TuningSession:
         """If training ended in a round, the best so far is put in force. A resumed run goes on trying."""
         if self._is_stopped or not self._is_checked:
             return
-        with self._guarded():
+        with self._stop_on_error():
             if (state := self._state).running is None:
                 self._follow_state()
             else:
@@ -82,7 +82,7 @@ class TuningSession:
                 log_table(self._log, rounds.rows_with_winner(state, plan))
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _stop_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -104,12 +104,12 @@ class TuningSession:
     def _batch_to_device(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Moving now lets the user's transfer hooks bring the batch to the right device."""
         if self._trainer.training and not self._is_mid_step:
-            with self._guarded():
+            with self._stop_on_error():
                 self._follow_state()
         return original(*args, **kwargs)
 
     def _follow_state(self) -> None:
-        if not self._is_checked and not self._take_up_state():
+        if not self._is_checked and not self._adopt_state():
             return
         plan = rounds.wanted(self._state)
         if not trial_policy.same(plan, self._current) and (failure := self._try_move(plan)):
@@ -127,7 +127,7 @@ class TuningSession:
             return _failure_of(error)
         return None
 
-    def _take_up_state(self) -> bool:
+    def _adopt_state(self) -> bool:
         """A checkpoint's, or an earlier fit's, where it suits these devices."""
         state, self._proven = self.state, self._strategy.current_plan()
         if self._proven is None:
@@ -162,7 +162,7 @@ class TuningSession:
         """Forward, backward and the optimizer. The last argument holds those of `training_step`."""
         batch, before = next(iter(args[-1].values())), None
         ends_step = ends_optimizer_step(self._trainer)
-        with self._guarded():
+        with self._stop_on_error():
             if not self._is_mid_step:
                 self._follow_state()
             if self._is_checked and self.is_trying and self._proposer is None:
@@ -185,13 +185,13 @@ class TuningSession:
                 raise
         if failure is not None and before is not None:  # Out here, the failed step's tensors are let go.
             before.restore()
-            with self._guarded():
+            with self._stop_on_error():
                 self._fall_back(failure)
             before.restore_gradients()
             self._timer.begin()
             output = original(*args)
         if not self._is_stopped:
-            with self._guarded():
+            with self._stop_on_error():
                 self._after_batch(size, ends_step, is_usual=failure is None)
         return output
 

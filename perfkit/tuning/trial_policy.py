@@ -93,12 +93,12 @@ def _plans(trials: Sequence[Trial]) -> list[PlacementPlan]:
     return plans
 
 
-def _working_rivals(trials: Sequence[Trial]) -> list[PlacementPlan]:
+def _working_candidates(trials: Sequence[Trial]) -> list[PlacementPlan]:
     return [plan for plan in _plans(trials)[1:] if best_ms(trials, plan) < math.inf]
 
 
 def _leader(trials: Sequence[Trial]) -> PlacementPlan | None:
-    return min(_working_rivals(trials), key=lambda plan: best_ms(trials, plan), default=None)
+    return min(_working_candidates(trials), key=lambda plan: best_ms(trials, plan), default=None)
 
 
 def _gains(ms: float, trials: Sequence[Trial]) -> bool:
@@ -117,7 +117,7 @@ def _underrated(trials: Sequence[Trial], proposer: CandidateProposer) -> Placeme
     def predicted_ms(plan: PlacementPlan) -> float:
         return proposer.predicted(plan).predicted_ms or 0.0
 
-    once = [plan for plan in _working_rivals(trials) if sum(same(t.plan, plan) for t in trials) == 1]
+    once = [plan for plan in _working_candidates(trials) if sum(same(t.plan, plan) for t in trials) == 1]
     favourite = min(once, key=predicted_ms, default=None)
     fastest = min(_plans(trials), key=lambda plan: best_ms(trials, plan))
     if favourite is not None and predicted_ms(favourite) * (1 + _LEAST_GAIN) < predicted_ms(fastest):

@@ -111,8 +111,8 @@ def sweep_of(**fields):
 
 def report_of(*, workers=False, **fields):
     sweep = sweep_of(**fields)
-    with sweep.workers() if workers else WorkerPool() as crew:
-        cases = [case for group in sweep.groups() for case in sweep.measure(crew, *group)]
+    with sweep.workers() if workers else WorkerPool() as pool:
+        cases = [case for group in sweep.groups() for case in sweep.measure(pool, *group)]
     results = SweepResults(
         started_ms=0, key="0" * 32, finished=True, config=sweep.config, machine={"hardware": "A"}, cases=cases
     )

@@ -9,6 +9,7 @@ from torch import nn
 import perfkit
 from perfkit.bench.workload import rank_shares
 from tests.bench.support import QUICK, Costly
+from tests.core.test_oom import OTHER_ERRORS, OUT_OF_MEMORY
 from tests.ranks import on_ranks
 
 
@@ -193,3 +194,13 @@ def test_cuda_time_and_memory_are_the_layers_own():
     result = quick(layer, torch.ones(8, 1024, device="cuda"), repeats=2)
     assert result.wall.min_ms > 10 and result.forward.min_ms > 10 > result.backward.median_ms
     assert 2 * layer.weight.nbytes <= result.peak_bytes < bystander.nbytes
+
+
+@pytest.mark.parametrize("error", OUT_OF_MEMORY + OTHER_ERRORS, ids=repr)
+def test_a_smaller_batch_is_advised_only_when_memory_ran_out(error):
+    def fail():
+        raise error
+
+    advice = "Try a smaller batch" if error in OUT_OF_MEMORY else "Check the module"
+    with pytest.raises(perfkit.PerfkitError, match=advice):
+        quick(Costly(fail), torch.ones(2))

@@ -84,10 +84,10 @@ def test_a_killed_sweep_resumes_and_is_logged(bench):
 def test_ctrl_c_keeps_what_is_done_and_only_the_same_sweep_goes_on(bench, in_process, monkeypatch):
     measure = Sweep.measure
 
-    def interrupted(sweep, crew, layer, batch_size):
+    def interrupted(sweep, pool, layer, batch_size):
         if batch_size == 4:
             raise KeyboardInterrupt
-        return measure(sweep, crew, layer, batch_size)
+        return measure(sweep, pool, layer, batch_size)
 
     monkeypatch.setattr(Sweep, "measure", interrupted)
     status, said = bench("c.json", "--output", "r.json")

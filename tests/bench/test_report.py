@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import perfkit
-from perfkit.bench.report import BenchmarkReport, paired_ratio
+from perfkit.bench.ratios import paired_ratio
+from perfkit.bench.report import BenchmarkReport
 from perfkit.formats.bench_config import SweepConfig
 from tests.bench.support import HERE, NASTY, report_of
 

@@ -7,11 +7,11 @@ from perfkit import BenchmarkReport, BenchmarkResult, load_plan
 from perfkit.formats.bench_config import SweepConfig
 from perfkit.formats.files import read_json
 from perfkit.formats.graph import StepGraph
-from perfkit.formats.placement_files import read_placement
+from perfkit.formats.kernel import KernelTimes
 from perfkit.formats.step_profile import StepProfile
-from perfkit.formats.time_cache import KernelTimes
 from perfkit.formats.tuning_state import TuningState
 from perfkit.layer_parallel.planning.deeppool import read_profile
+from perfkit.placement.commands.placement_files import read_placement
 from perfkit.placement.commands.sources import load_source
 from perfkit.placement.planning.optimizers import make_optimizer
 from perfkit.profiler.report.profile_tables import profile_text

@@ -84,10 +84,10 @@ class Run(pl.Callback):
             self.meter.begin_optimizer()
 
     def on_exception(self, trainer, module, exception):
-        self.meter.stop_for_ledger()
+        self.meter.stop_for_trace()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        reading = self.meter.stop_for_ledger().reading()
+        reading = self.meter.stop_for_trace().reading()
         self.activations.append(max(reading.activation_bytes.values(), default=0))
         self.peaks.append(max(reading.peak_bytes.values(), default=0))
         state = {**module.state_dict(), "random state": torch.get_rng_state()}

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from perfkit.formats.device_graph import DeviceGraph
-from perfkit.formats.net import Net
 from perfkit.formats.run_config import SharedOptions, SimulatorOptions
+from perfkit.placement.exprimo.net import Net
 from perfkit.placement.planning.problem import PlacementProblem
 
 

@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 from perfkit.errors import PerfkitError, PerfkitWarning
-from perfkit.formats.net import Net
+from perfkit.placement.exprimo.net import Net
 from perfkit.placement.exprimo.net_model import NetModel
 
 

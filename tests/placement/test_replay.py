@@ -37,6 +37,12 @@ def too_large():
     return module, batch
 
 
+def too_large_for_python():
+    module, batch = model()
+    module.net.register_forward_hook(lambda *_: bytearray(2**60))
+    return module, batch
+
+
 @pytest.fixture
 def replay(monkeypatch, capsys):
     def run(*arguments, model=MODEL):
@@ -78,6 +84,7 @@ def test_out_of_memory_is_a_result(replay):
     save("b.json", {"net": 0})
     assert replay("--batches", "2", "--memory-limit", "2 KiB") == [["'=a", "-1", "-1"], ["b", "-1", "-1"]]
     assert replay("--format", "long", model=f"{__name__}:too_large") == [["'=a", "-1"], ["b", "-1"]]
+    assert replay("--batches", "1", model=f"{__name__}:too_large_for_python") == [["'=a", "-1"], ["b", "-1"]]
     assert all(float(row[2]) > 0 for row in replay("--batches", "2", "--memory-limit", "1GiB"))
 
 

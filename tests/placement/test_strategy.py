@@ -1,5 +1,6 @@
 """What needs no second device. The rest is in tests/simulated_devices."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 
 from perfkit import PerfkitError, PlacementPlan, PlacementStrategy, load_plan
+from perfkit.placement.operands import OperandMover
 from perfkit.report.placement_picture import placement_svg
 from tests.placement.models import Task, assert_same_training, fit, make
 
@@ -89,3 +91,12 @@ def test_the_picture_keeps_names_as_text_and_stays_small_for_a_large_model():
     assert not list(picture.iter("{http://www.w3.org/2000/svg}script"))
     assert float(picture.get("height").removesuffix("pt")) < 300
     assert "blocks.250  [cuda:1]" in svg and "cuda:0 (250 of 501)" in svg
+
+
+def test_a_deep_copy_is_not_drawn_to_the_device_of_what_was_copied_before():
+    """`Tensor.__deepcopy__` gets the memo as an argument, and the tensors in it are no operands."""
+    tensors = [torch.ones(100, device="meta"), torch.ones(2)]
+    mover = OperandMover()
+    mover.configure([tensor.device for tensor in tensors], ())
+    with mover:
+        assert [tensor.device.type for tensor in copy.deepcopy(tensors)] == ["meta", "cpu"]

@@ -279,7 +279,7 @@ def test_it_waits_for_lazy_layers_and_works_beside_recompute(devices, alike):
 
 
 def test_a_fault_in_the_search_stops_the_tuning_and_not_the_training(devices, alike, monkeypatch):
-    monkeypatch.setattr("perfkit.placement.planning.candidates.quick_search", None)
+    monkeypatch.setattr("perfkit.placement.planning.trial_candidates.quick_search", None)
     plain, model = make(small_net), make(small_net)
     fit(plain)
     with pytest.warns(PerfkitWarning, match="stopped tuning"):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from perfkit import load_plan
-from perfkit.formats.time_cache import TimeCache
+from perfkit.layer_parallel.planning.time_cache import TimeCache
 from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import Store
 from tests.memory.support import Task, rows, train
@@ -81,7 +81,7 @@ def test_a_kill_in_the_middle_of_saving_leaves_the_earlier_file(save):
 import os, pathlib, signal
 from perfkit import load_plan
 from perfkit.formats.kernel import Kernel
-from perfkit.formats.time_cache import TimeCache
+from perfkit.layer_parallel.planning.time_cache import TimeCache
 
 def write_half(path, content):
     with path.open("wb", buffering=0) as file:

@@ -9,8 +9,8 @@ import pytest
 
 from perfkit import PerfkitError, PlacementPlan, PlacementStrategy, PlacementTuner
 from perfkit.errors import PerfkitWarning
-from perfkit.placement.planning.candidates import Candidates
 from perfkit.placement.planning.correction import with_measured_times, with_proven_room
+from perfkit.placement.planning.trial_candidates import TrialCandidates
 from perfkit.tuning import rounds
 from perfkit.tuning.step_timer import StepTimer, TimedBatch
 from tests.placement import nets
@@ -120,7 +120,7 @@ def test_measured_steps_correct_the_simulator_for_placements_not_yet_tried():
 
 
 def test_candidates_are_varied_and_avoid_what_ran_out_of_memory():
-    problem, candidates = nets.problem(nets.BRANCHY), Candidates()
+    problem, candidates = nets.problem(nets.BRANCHY), TrialCandidates()
     tried = [dict.fromkeys(problem.genes, device) for device in (0, 1)]
     limited = with_proven_room(problem, tried[:1], tried[1:])
     too_much = problem.simulate(tried[1]).peak_bytes[1]

@@ -32,7 +32,7 @@ def bench(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Benchmark layers and their variants. An interrupted sweep goes on when it is run again."""
-    from perfkit.bench.command import Files, run_bench
+    from perfkit.bench.command import BenchPaths, run_bench
 
     changes = {
         "layers": layer or None,
@@ -47,4 +47,4 @@ def bench(
         "device": device,
     }
     given = {name: value for name, value in changes.items() if value is not None}
-    run_bench(Files(config, output, csv, svg), given, restart, tracking_uri)
+    run_bench(BenchPaths(config, output, csv, svg), given, restart, tracking_uri)

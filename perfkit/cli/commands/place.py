@@ -3,8 +3,7 @@ from typing import Annotated
 
 import typer
 
-from perfkit.cli.options import TrackingUri
-from perfkit.cli.placement_options import BatchSize, CheckpointBudget, Config, DeviceGraphFile
+from perfkit.cli.options import BatchSize, CheckpointBudget, Config, DeviceGraphFile, TrackingUri
 
 
 def place(

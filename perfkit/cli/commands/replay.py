@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from perfkit.cli.placement_options import BatchSize
+from perfkit.cli.options import BatchSize
 from perfkit.errors import PerfkitError
 
 OUT_OF_MEMORY = -1  # Exprimo's mark
 
 
-class Layout(StrEnum):
+class CsvLayout(StrEnum):
     WIDE = "wide"
     LONG = "long"
 
@@ -22,9 +22,9 @@ def replay(
     folder: Annotated[Path, typer.Argument(help="Saved placements, or the --log-dir of a search.")],
     csv: Annotated[Path, typer.Option(help="Where to write the milliseconds. -1 marks out of memory.")],
     layout: Annotated[
-        Layout,
+        CsvLayout,
         typer.Option("--format", case_sensitive=False, help="A row for each placement, or each batch."),
-    ] = Layout.WIDE,
+    ] = CsvLayout.WIDE,
     batches: Annotated[int, typer.Option(min=1, max=1_000_000, help="Batches to time on each.")] = 50,
     drop_batches: Annotated[int, typer.Option(min=0, max=1_000_000, help="Batches to run before those.")] = 1,
     every: Annotated[int, typer.Option(min=1, help="Only generations that this divides.")] = 1,
@@ -46,7 +46,7 @@ def replay(
 
     from perfkit.formats.files import write_atomically
     from perfkit.formats.sizes import parse_size
-    from perfkit.placement.commands.saved_files import saved_placements
+    from perfkit.placement.commands.placement_files import saved_placements
     from perfkit.report.tables import as_csv, printable
 
     limit = None if memory_limit is None else parse_size(memory_limit, "--memory-limit")
@@ -54,18 +54,21 @@ def replay(
     if csv.expanduser().is_dir() or csv.expanduser().resolve() in [one.path.resolve() for one in saved]:
         raise PerfkitError(f"--csv {csv} is a folder or one of the placements. Name a file of its own.")
 
-    from perfkit.placement.commands.replay import Subject, read_device_map, time_batches
+    from perfkit.placement.commands.replay import ReplayModel, read_device_map, time_batches
 
-    devices, subject = None if device_map is None else read_device_map(device_map), Subject(model, batch_size)
+    devices, replayed = (
+        None if device_map is None else read_device_map(device_map),
+        ReplayModel(model, batch_size),
+    )
     for one in saved:  # A bad file is refused before anything is timed.
-        subject.plan_of(one, devices)
+        replayed.plan_of(one, devices)
     rows: list[list[str | float]] = []
     for one in saved:
-        times = time_batches(subject, one, devices, drop_batches, batches, limit)
+        times = time_batches(replayed, one, devices, drop_batches, batches, limit)
         shown = "out of memory" if times is None else f"{statistics.median(times):.2f} ms a step"
         typer.echo(printable(f"{one.path.name}: {shown}"))
         cells = [OUT_OF_MEMORY] if times is None else [round(ms, 4) for ms in times]
-        if layout is Layout.WIDE:
+        if layout is CsvLayout.WIDE:
             rows.append([one.label, *(cells * batches)[:batches]])
         else:
             rows += [[one.label, cell] for cell in cells]

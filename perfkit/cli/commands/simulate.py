@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from perfkit.cli.placement_options import BatchSize, CheckpointBudget, Config, DeviceGraphFile
+from perfkit.cli.options import BatchSize, CheckpointBudget, Config, DeviceGraphFile
 from perfkit.errors import PerfkitError
 
 
@@ -23,8 +23,8 @@ def simulate(
     """Predict the time and memory of placements."""
     import json
 
-    from perfkit.formats.placement_files import read_placement
     from perfkit.formats.sizes import format_size
+    from perfkit.placement.commands.placement_files import read_placement
     from perfkit.placement.commands.sources import load_source
     from perfkit.report.tables import Table, print_tables
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from perfkit.formats.kernel import WINDOWED, Kernel
-from perfkit.formats.time_cache import TimeCache
 from perfkit.layer_parallel.planning.deeppool import A100, Roofline, read_profile
 from perfkit.layer_parallel.planning.layers import TracedOp
+from perfkit.layer_parallel.planning.time_cache import TimeCache
 from perfkit.layer_parallel.planning.times import Shard, Time
 
 DEEPPOOL_BANDWIDTH, DEEPPOOL_LATENCY_MS = 266_000_000.0, 0.04

@@ -18,6 +18,7 @@ from perfkit.pipeline.planning.call_sequence import CallSequence, Split
 from perfkit.pipeline.planning.schedules import BACKWARD, FORWARD, INPUTS, WEIGHTS, Action
 from perfkit.simulator import layer_graph
 from perfkit.simulator.layer_graph import Layer, LayerGraph
+from perfkit.simulator.recompute_estimates import GreedyEstimate
 from perfkit.simulator.schedule import Job, Schedule
 from perfkit.simulator.simulator import Simulator
 
@@ -163,8 +164,7 @@ class PipelineCosts:
                 share = max(0.0, min(self.activation_share, room / max(_most_held(order, saved), 1)))
                 for stage in mine:
                     drops = [drop for position in positions[stage] for drop in position.drops]
-                    freed, recompute_ms[stage] = _cheapest(drops, saved[stage] * (1 - share))
-                    kept[stage] = max(0, saved[stage] - freed)
+                    kept[stage], recompute_ms[stage] = GreedyEstimate(saved[stage], drops).at_share(share)
             working = max(_most_held(order, kept) + workspace, updating)
             peaks.append(round(standing + working))
             tied = sum(w.nbytes for name, w in held.items() if w.trainable and len(holders[name]) > 1)
@@ -232,13 +232,3 @@ def _most_held(order: list[Action], stage_bytes: Sequence[float]) -> float:
         held += stage_bytes[action.stage] * ((action.kind == FORWARD) - (action.kind in (BACKWARD, WEIGHTS)))
         most = max(most, held)
     return most
-
-
-def _cheapest(drops: list[tuple[int, float]], wanted_bytes: float) -> tuple[int, float]:
-    """The bytes freed, and the time, when values are dropped in the order of their time for a byte."""
-    freed, ms = 0, 0.0
-    for nbytes, replay_ms in sorted(drops, key=lambda drop: drop[1] / drop[0]):
-        if freed >= wanted_bytes:
-            break
-        freed, ms = freed + nbytes, ms + replay_ms
-    return freed, ms

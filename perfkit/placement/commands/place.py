@@ -26,6 +26,7 @@ from perfkit.simulator.simulator import Simulation
 from perfkit.tracking.run import TrackedRun, as_bytes
 from perfkit.tracking.spool import now_ms
 from perfkit.tracking.store import Store
+from perfkit.trainer.plan_log import log_placement
 
 if TYPE_CHECKING:
     from perfkit.placement.exprimo.net_benchmark import NetBenchmark
@@ -54,7 +55,7 @@ def run_search(source: ProblemSource, replacement: str | None, seed: int | None,
     if to.net and problem.net is None:
         raise PerfkitError(f"--output-net needs a net, and {config.source} is a real model. Use --output.")
     benchmark = _benchmark(source) if optimizer.needs_real_evaluator or config.benchmark_solution else None
-    _note_what_is_passed_over(source)
+    _note_what_is_ignored(source)
 
     with TrackedRun(EXPERIMENT, run_name=f"{Path(config.source).stem} {name}", store=to.store) as run:
         described = {"model": problem.graph.model, "source": config.source, "optimizer": name, "seed": seed}
@@ -119,11 +120,13 @@ def _save(
     run: TrackedRun,
     to: Destinations,
 ) -> None:
-    """The run gets the plan first, so that a path that cannot be written loses nothing."""
-    run.log_artifact("plans/placement.json", plan.to_json())
-    if to.plan:
-        plan.save(to.plan)
-        typer.echo(printable(f"Saved as {to.plan}"))
+    """Writes the plan and the search's files to the MLflow run, and to each path that was asked for."""
+    try:
+        if to.plan:
+            plan.save(to.plan)
+            typer.echo(printable(f"Saved as {to.plan}"))
+    finally:  # A path that cannot be written must not cost the search.
+        log_placement(run, plan)
 
     from perfkit.placement.pictures.search_files import history_rows, placed_json, search_files
     from perfkit.report.placement_picture import placement_svg  # matplotlib is slow to import
@@ -133,17 +136,17 @@ def _save(
     files = dict(search_files(problem, search, outcome, optimizer))
     if problem.net is not None:
         files["net.json"] = placed_json(problem, search.best)
-    beside_plan = {"placement.svg": placement_svg(plan)}
-    if source.step is not None:
-        beside_plan["graph.json"] = source.step.model_dump_json()
-    for path, text in beside_plan.items():
-        run.log_artifact(f"plans/{path}", text)
     for path, content in files.items():
         run.log_artifact(f"search/{path}", content)
+    if source.step is not None:
+        files["graph.json"] = source.step.model_dump_json()
+        run.log_artifact("plans/graph.json", files["graph.json"])
+
     if to.net:
         write_atomically(to.net, as_bytes(files["net.json"]))
     if to.folder:
-        for path, content in {**files, **beside_plan, "placement.json": plan.to_json()}.items():
+        files |= {"placement.json": plan.to_json(), "placement.svg": placement_svg(plan)}
+        for path, content in files.items():
             write_atomically(to.folder / path, as_bytes(content))
         typer.echo(printable(f"The history and pictures are in {to.folder}"))
 
@@ -164,7 +167,7 @@ def _benchmark(source: ProblemSource) -> NetBenchmark:
     return benchmark
 
 
-def _note_what_is_passed_over(source: ProblemSource) -> None:
+def _note_what_is_ignored(source: ProblemSource) -> None:
     if shown := source.config.display_options:
         _note(f"Display options are passed over, and the pictures are always drawn: {', '.join(shown)}.")
     allowed = source.problem.space.allowed

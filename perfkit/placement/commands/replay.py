@@ -14,14 +14,13 @@ from torch import Tensor
 from perfkit.core.devices import CPU, parse_device, synchronize
 from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.errors import PerfkitError
-from perfkit.formats.net import Net
-from perfkit.formats.placement_files import read_placement
 from perfkit.formats.placement_plan import ROOT, PlacementPlan
 from perfkit.formats.run_config import BenchmarkOptions, SimulatorOptions
 from perfkit.measure.memory import MemoryMeter
 from perfkit.measure.step_clock import StepClock
 from perfkit.placement.assignment import assign
-from perfkit.placement.commands.saved_files import Saved
+from perfkit.placement.commands.placement_files import SavedPlacement, read_placement
+from perfkit.placement.exprimo.net import Net
 from perfkit.placement.exprimo.net_graph import placed_net
 from perfkit.placement.exprimo.net_model import NetModel
 from perfkit.trainer.model_argument import Classifier, load_model, without_lightnings_advice
@@ -56,7 +55,7 @@ class _NetTask(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=BenchmarkOptions().lr)
 
 
-class Subject:
+class ReplayModel:
     """MODEL. Each placement gets a fresh one, so that all train the same weights on the same batch."""
 
     def __init__(self, name: str, batch_size: int | None) -> None:
@@ -71,7 +70,7 @@ class Subject:
         torch.manual_seed(0)
         return load_model(self._name, self._batch_size)
 
-    def build(self, saved: Saved) -> tuple[LightningModule, Any]:
+    def build(self, saved: SavedPlacement) -> tuple[LightningModule, Any]:
         if self._net is None:
             made, self._unused = self._unused or self._load(), None
             return made
@@ -79,13 +78,13 @@ class Subject:
         model = NetModel(self._placed_net(saved), self._batch_size or SimulatorOptions().batch_size)
         return _NetTask(model), model.random_batch()
 
-    def _placed_net(self, saved: Saved) -> Net:
+    def _placed_net(self, saved: SavedPlacement) -> Net:
         assert self._net is not None
         return placed_net(
             self._net, read_placement(saved.path, list(self._net.layers), _ANY_COUNT, of_net=True)
         )
 
-    def plan_of(self, saved: Saved, device_map: DeviceMap | None) -> PlacementPlan:
+    def plan_of(self, saved: SavedPlacement, device_map: DeviceMap | None) -> PlacementPlan:
         """In the model's own names, on this machine's devices."""
         if self._net is None:
             indices = self._by_module(saved)
@@ -103,7 +102,7 @@ class Subject:
         placement = {name: names.index(str(devices[index])) for name, index in indices.items()}
         return PlacementPlan(model=self._name, devices=names, placement=placement)
 
-    def _by_module(self, saved: Saved) -> dict[str, int]:
+    def _by_module(self, saved: SavedPlacement) -> dict[str, int]:
         self._unused = self._unused or self._load()
         module, indices = self._unused[0], {}
         for name, index in saved.placement.items():
@@ -114,7 +113,7 @@ class Subject:
         return indices
 
 
-def _device(index: int, saved: Saved, device_map: DeviceMap | None) -> torch.device:
+def _device(index: int, saved: SavedPlacement, device_map: DeviceMap | None) -> torch.device:
     if device_map is None:
         name = saved.device_names[index] if saved.device_names else f"cuda:{index - 1}" if index else "cpu"
         return parse_device(name, f"{saved.path}: device {index} (choose another with --device-map)")
@@ -154,23 +153,27 @@ class _Stopwatch(Callback):
         if meter is not None and self._limit is not None:
             peaks = meter.stop().peak_bytes
             own = [peaks[str(device)] for device in self._devices if str(device) in peaks]
-            if (
-                max(own or peaks.values()) > self._limit
-            ):  # A device may keep its tensors in another's allocator.
+            # A device may keep its tensors in another's allocator.
+            if max(own or peaks.values()) > self._limit:
                 raise torch.OutOfMemoryError("out of memory under --memory-limit")
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._meter is not None:
-            self._meter.stop_for_ledger()
+            self._meter.stop_for_trace()
 
 
 def time_batches(
-    subject: Subject, saved: Saved, device_map: DeviceMap | None, dropped: int, timed: int, limit: int | None
+    replayed: ReplayModel,
+    saved: SavedPlacement,
+    device_map: DeviceMap | None,
+    dropped: int,
+    timed: int,
+    limit: int | None,
 ) -> list[float] | None:
     """Each timed batch's milliseconds; None if it ran out of memory."""
     gc.collect()  # The last trainer holds cycles, and through them device memory.
-    plan = subject.plan_of(saved, device_map)
-    module, batch = subject.build(saved)
+    plan = replayed.plan_of(saved, device_map)
+    module, batch = replayed.build(saved)
     package = next(name for name in PACKAGES if isinstance(module, import_module(name).LightningModule))
     strategies = import_module("perfkit" if package == "pytorch_lightning" else "perfkit.lightning")
     # Only from the second batch on does the peak hold the optimizer's state.

@@ -11,9 +11,9 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.formats.files import format_of, parse_json, read_json
 from perfkit.formats.graph import StepGraph
-from perfkit.formats.net import Net
-from perfkit.formats.run_config import RunConfig
 from perfkit.formats.sizes import parse_share
+from perfkit.placement.exprimo.net import Net
+from perfkit.placement.exprimo.run_config import RunConfig
 from perfkit.placement.planning.problem import PlacementProblem
 from perfkit.placement.planning.step_graph import graph_of_step
 

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from perfkit.core.devices import parse_device
+from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import GB
-from perfkit.formats.net import Devices, Net
 from perfkit.formats.placement_plan import ROOT
 from perfkit.formats.run_config import BenchmarkOptions
 from perfkit.measure.memory import MemoryMeter
 from perfkit.measure.timing import time_calls
 from perfkit.placement.assignment import assign
+from perfkit.placement.exprimo.net import Devices, Net
 from perfkit.placement.exprimo.net_graph import placed_net
 from perfkit.placement.exprimo.net_model import NetModel
 from perfkit.placement.placed_model import PlacedModel
@@ -52,7 +53,9 @@ class NetBenchmark:
         """The mean milliseconds of a step, and the bytes over the memory limit."""
         try:
             times, overflow = self.time_steps(placement)
-        except torch.OutOfMemoryError:
+        except OOM_TYPES as error:
+            if not is_out_of_memory(error):
+                raise
             return 0.0, OUT_OF_MEMORY_BYTES
         return statistics.fmean(times), overflow
 

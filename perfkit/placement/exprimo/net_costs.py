@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import prod
 
 from perfkit.errors import PerfkitError
-from perfkit.formats.net import LayerSpec, Net, NetLayer
+from perfkit.placement.exprimo.net import LayerSpec, Net, NetLayer
 
 FLOAT_BYTES = 4
 _MOST_ELEMENTS = 2**44  # Sums of such sizes still fit in 64 bits.

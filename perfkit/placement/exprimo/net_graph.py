@@ -10,8 +10,8 @@ import numpy as np
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import DeviceGraph
-from perfkit.formats.net import Devices, LayerSpec, Net, NetLayer
 from perfkit.formats.run_config import SimulatorOptions
+from perfkit.placement.exprimo.net import Devices, LayerSpec, Net, NetLayer
 from perfkit.placement.exprimo.net_costs import FLOAT_BYTES, costs_of
 from perfkit.simulator.layer_graph import Layer, LayerGraph, roofline_ms
 

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from perfkit.formats.net import Activation, LayerSpec, Net
+from perfkit.placement.exprimo.net import Activation, LayerSpec, Net
 from perfkit.placement.exprimo.net_costs import Shape, costs_of, padding, stride, window
 
 _CHANNELS_FIRST = (0, 3, 1, 2)  # for each of torch's dimensions, the net's

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 
 from perfkit.placement.pictures import search_pictures
 from perfkit.placement.pictures.timeline import chrome_trace, timeline_svg
@@ -11,9 +10,9 @@ from perfkit.placement.planning.map_elites import MapElites
 from perfkit.placement.planning.problem import PlacementProblem
 from perfkit.placement.planning.search import Archive, Elite, Optimizer, Search
 from perfkit.simulator.simulator import Simulation
+from perfkit.trainer.plan_log import Files
 
 _HISTORY_ROWS = 1000  # at most, where no period is asked for
-Files = Iterator[tuple[str, str | bytes]]
 
 
 def history_rows(search: Search, period: int | None = None) -> list[tuple[int, float]]:

@@ -1,9 +1,9 @@
 """perfkit's own optimizer, which knows that good placements are made of runs of neighbouring layers.
 
 1. It scores many balanced splits, cut where little data crosses.
-2. It surveys all placements of up to four runs. With batches in flight a score can hang on one
+2. It scores all placements of up to four runs. With batches in flight a score can hang on one
    layer's timing, and no walk would find such a placement.
-3. It anneals a population of the splits, with moves that shift, split and repaint runs, draw a
+3. It anneals a population of the splits, with moves that shift, split and reassign runs, draw a
    border across parallel branches, and graft one member's border onto another. Overflow has a
    mild price, since the way to a good placement may lead through ones that do not fit.
 4. It tries each layer and each branch of the best on each other device.
@@ -14,13 +14,13 @@ from __future__ import annotations
 import numpy as np
 from pydantic import PositiveInt
 
-from perfkit.placement.planning.auto_terrain import Terrain
+from perfkit.placement.planning.auto_candidates import CandidateGenerator
 from perfkit.placement.planning.search import Optimizer, Search, Space
 from perfkit.simulator.simulator import Scores
 
 # The budget counts simulated work, never seconds, so that a seed fixes the result.
 _JOBS = 1.4e8
-_SURVEY_SHARE, _SURVEY_SHARE_OF_ONE_BATCH = 0.9, 0.03  # beside the walk's steps
+_SIMPLE_SHARE, _SIMPLE_SHARE_OF_ONE_BATCH = 0.9, 0.03  # beside the walk's steps
 _FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_CHOICE = 2_000, 400_000, 2_000
 _MOST_SPLITS, _TOUCH_UP_ROUNDS, _TOUCH_UP_BATCH = 2_000, 3, 64
 _ROUNDS, _SMALLEST_POPULATION, _LARGEST_POPULATION = 1_500, 8, 320
@@ -33,11 +33,11 @@ class Auto(Optimizer):
     steps: PositiveInt | None = None  # by default, a few seconds' worth
 
     def planned_steps(self, space: Space) -> int:
-        survey, walk = self._budgets(space)
-        return self.steps or Terrain(space).survey_size(survey) + walk
+        simple, walk = self._budgets(space)
+        return self.steps or CandidateGenerator(space).count_simple_placements(simple) + walk
 
     def _budgets(self, space: Space) -> tuple[int, int]:
-        share = _SURVEY_SHARE if space.batches > 1 else _SURVEY_SHARE_OF_ONE_BATCH
+        share = _SIMPLE_SHARE if space.batches > 1 else _SIMPLE_SHARE_OF_ONE_BATCH
         if self.steps:
             return int(self.steps * share / (1 + share)), self.steps
         affordable = min(max(_JOBS / space.jobs_per_placement, _FEWEST_STEPS), _MOST_STEPS)
@@ -45,26 +45,30 @@ class Auto(Optimizer):
         return int(walk * share), walk
 
     def run(self, search: Search) -> None:
-        space, terrain = search.space, Terrain(search.space)
-        (survey, walk), steps = self._budgets(space), self.planned_steps(space)
-        splits = [terrain.balanced_split(search.rng) for _ in range(min(walk // 10, _MOST_SPLITS))]
-        rows = np.array([*space.trivial(), *splits], dtype=np.int32)[: steps - terrain.survey_size(survey)]
+        space, generator = search.space, CandidateGenerator(search.space)
+        (simple, walk), steps = self._budgets(space), self.planned_steps(space)
+        splits = [generator.balanced_split(search.rng) for _ in range(min(walk // 10, _MOST_SPLITS))]
+        rows = np.array([*space.trivial(), *splits], dtype=np.int32)[
+            : steps - generator.count_simple_placements(simple)
+        ]
         scores = search.score_in_parts(rows)
-        for batch in terrain.survey(survey):
+        for batch in generator.simple_placements(simple):
             search.score_in_parts(batch, cutoffs_ms=np.zeros(len(batch)))
         touch_ups = min(steps // 30, _TOUCH_UP_ROUNDS * 2 * space.genes * len(space.allowed))
         if search.step < steps - touch_ups:
             best = search.best.genes[None]
             scores = Scores(*map(np.concatenate, zip(scores, search.score_in_parts(best), strict=True)))
-            _anneal(np.concatenate([rows, best]), scores, steps - touch_ups, terrain, search)
+            _anneal(np.concatenate([rows, best]), scores, steps - touch_ups, generator, search)
         while search.step < steps:
             numbers = np.arange(search.step, min(search.step + _TOUCH_UP_BATCH, steps))
             search.score_in_parts(
-                terrain.touch_ups(search.best.genes, numbers), cutoffs_ms=np.zeros(len(numbers))
+                generator.touch_ups(search.best.genes, numbers), cutoffs_ms=np.zeros(len(numbers))
             )
 
 
-def _anneal(rows: np.ndarray, scores: Scores, last_step: int, terrain: Terrain, search: Search) -> None:
+def _anneal(
+    rows: np.ndarray, scores: Scores, last_step: int, generator: CandidateGenerator, search: Search
+) -> None:
     space, first_step = search.space, search.step
     scale = float(scores.ms[scores.total.argmin()]) or 1.0
     room = max(float(np.minimum(space.capacity[space.allowed], space.gene_bytes.sum()).min()), 1.0)
@@ -82,7 +86,7 @@ def _anneal(rows: np.ndarray, scores: Scores, last_step: int, terrain: Terrain, 
     while search.step < last_step:
         progress = (search.step - first_step) / (last_step - first_step)
         count = min(size, last_step - search.step)
-        candidates = terrain.moved(rows[:count], search.rng)
+        candidates = generator.moved(rows[:count], search.rng)
         allowance = _HOT * (_COLD / _HOT) ** progress * search.rng.exponential(size=count)
         limits = energy(scores, progress)[:count] + allowance
         found = search.score_in_parts(candidates, cutoffs_ms=limits * scale)

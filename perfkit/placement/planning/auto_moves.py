@@ -1,4 +1,4 @@
-"""The compiled moves of `auto`. Each repaints some runs of neighbouring genes."""
+"""The compiled moves of `auto`. Each reassigns some runs of neighbouring genes."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from typing import Any
 
 from perfkit.core.jit import compiled
 
-NUDGE, SHIFT, SPLIT, REPAINT, SWAP, BRANCH, ZONE, RECUT, GRAFT = range(9)
+NUDGE, SHIFT, SPLIT, REASSIGN, SWAP, BRANCH, ZONE, RECUT, GRAFT = range(9)
 DRAWS = 8  # the random numbers that one move takes
 _NEAR = 12  # genes; about a block of parallel branches
 
 
 @compiled
-def move(rows: Any, kinds: Any, draws: Any, donors: Any, terrain: Any, starts: Any) -> None:
+def move(rows: Any, kinds: Any, draws: Any, donors: Any, tables: Any, starts: Any) -> None:
     """Changes each row in place, by the move of its kind. `starts` is room for one row's runs."""
-    allowed, cut_weights, branches, neighbours, own_genes = terrain
+    allowed, cut_weights, branches, neighbours, own_genes = tables
     genes = rows.shape[1]
     for at in range(len(rows)):
         row, kind = rows[at], kinds[at]
@@ -23,7 +23,7 @@ def move(rows: Any, kinds: Any, draws: Any, donors: Any, terrain: Any, starts: A
         device = allowed[int(pick * len(allowed))]
 
         # Short runs are the frayed edges of long ones, and some moves look past them.
-        shortest = 1 + int(draws[at, 7] * 5) if kind in (RECUT, REPAINT) else 1
+        shortest = 1 + int(draws[at, 7] * 5) if kind in (RECUT, REASSIGN) else 1
         runs, begin = 0, 0
         for gene in range(1, genes + 1):
             if gene == genes or row[gene] != row[begin]:

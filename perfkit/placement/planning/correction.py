@@ -19,7 +19,7 @@ Placement = Mapping[str, int]
 
 
 @dataclass(frozen=True)
-class Corrected:
+class CorrectedProblem:
     problem: PlacementProblem
     overhead_ms: float = 0.0  # in every step, wherever the layers are
 
@@ -27,10 +27,12 @@ class Corrected:
         return self.problem.simulate(placement).makespan_ms + self.overhead_ms
 
 
-def with_measured_times(problem: PlacementProblem, timed: Sequence[tuple[Placement, float]]) -> Corrected:
+def with_measured_times(
+    problem: PlacementProblem, timed: Sequence[tuple[Placement, float]]
+) -> CorrectedProblem:
     """Fits a factor for each device, one for the links, and an overhead. What no step used stays put."""
     if not timed:
-        return Corrected(problem)
+        return CorrectedProblem(problem)
     shares = np.array([_time_by_resource(problem, placement) for placement, _ in timed])
     measured = np.array([ms for _, ms in timed])
     deviations = np.array([_ALL, _OVERHEAD, *[_DEVICE] * (shares.shape[1] - 1), _LINKS])
@@ -55,7 +57,7 @@ def with_measured_times(problem: PlacementProblem, timed: Sequence[tuple[Placeme
     ]
     graph = replace(problem.graph, times_ms=problem.graph.times_ms * factors[:-1])
     hardware = problem.hardware.model_copy(update={"comm_channels": channels})
-    return Corrected(replace(problem, graph=graph, hardware=hardware), overhead)
+    return CorrectedProblem(replace(problem, graph=graph, hardware=hardware), overhead)
 
 
 def _time_by_resource(problem: PlacementProblem, placement: Placement) -> np.ndarray:

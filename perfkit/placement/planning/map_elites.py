@@ -13,7 +13,7 @@ from perfkit.placement.planning.search import Archive, Elite, Niche, Optimizer, 
 from perfkit.placement.planning.variation import Rate, ZoneEnd, chosen
 
 FULL_RANGE = -1
-_BROOD = 16  # Candidates bred at once. It is fixed, so that the count of cores changes no result.
+_CHILDREN_AT_ONCE = 16  # Candidates bred at once. It is fixed, so that the count of cores changes no result.
 
 
 def _check_size(size: int) -> int:
@@ -94,7 +94,7 @@ class MapElites(Optimizer):
         starts = space.trivial() if self.include_trivial_solutions else space.random(1, search.rng)
         starts = np.concatenate([known, starts])
         starts = np.concatenate([starts, space.random(max(0, self.initial_size - len(starts)), search.rng)])
-        self._breed(archive, starts, self.steps, _BROOD, search)
+        self._breed(archive, starts, self.steps, _CHILDREN_AT_ONCE, search)
         self._log("1_simulation_finished", archive, search)
         if not self.needs_real_evaluator:
             return
@@ -110,13 +110,13 @@ class MapElites(Optimizer):
             self._breed(archive, rows[:0], self.benchmarking_steps, 1, search)
             self._log("3_benchmarking_finished", archive, search)
 
-    def _breed(self, archive: Archive, starts: np.ndarray, steps: int, brood: int, search: Search) -> None:
+    def _breed(self, archive: Archive, starts: np.ndarray, steps: int, at_once: int, search: Search) -> None:
         end = search.step + steps
         period = self.archive_log_period or 0
         if not self.logs_archives:  # An animation needs frames all the same.
             period = max(1, self.steps // 20) if self.plot_animation else end + 1
         while search.step < end:
-            count = min(brood, end - search.step, period - search.step % period)
+            count = min(at_once, end - search.step, period - search.step % period)
             rows, starts = starts[:count], starts[count:]
             if not len(rows):
                 rows = self._children(archive, count, search)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from perfkit.errors import PerfkitError
-from perfkit.formats.run_config import SharedOptions, SimulatorOptions, read_options
+from perfkit.formats.run_config import SharedOptions, SimulatorOptions
 from perfkit.placement.exprimo.annealing import DualAnnealing, SimulatedAnnealing
 from perfkit.placement.exprimo.climbing import Exhaustive, HillClimber, RandomHillClimber
 from perfkit.placement.exprimo.genetic import GeneticAlgorithm
+from perfkit.placement.exprimo.run_config import read_options
 from perfkit.placement.exprimo.swarm import ParticleSwarm
 from perfkit.placement.planning.auto import Auto
 from perfkit.placement.planning.map_elites import MapElites

@@ -11,9 +11,9 @@ import numpy as np
 from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.formats.names import nearest_names
-from perfkit.formats.net import Devices, Net
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.run_config import SharedOptions, SimulatorOptions
+from perfkit.placement.exprimo.net import Devices, Net
 from perfkit.placement.exprimo.net_graph import graph_of_net, most_shards, placed_net
 from perfkit.placement.planning.search import Space
 from perfkit.simulator.layer_graph import LayerGraph

@@ -11,13 +11,13 @@ import torchvision
 
 from perfkit import PerfkitError
 from perfkit.errors import PerfkitWarning
-from perfkit.formats.kernel import Kernel
-from perfkit.formats.time_cache import KernelTimes, TimeCache
+from perfkit.formats.kernel import Kernel, KernelTimes
 from perfkit.layer_parallel import shard_timing
 from perfkit.layer_parallel.planning.aten import ACTIVATIONS
 from perfkit.layer_parallel.planning.deeppool import read_profile
 from perfkit.layer_parallel.planning.planner import shards_to_time
 from perfkit.layer_parallel.planning.profile import Profile
+from perfkit.layer_parallel.planning.time_cache import TimeCache
 from perfkit.layer_parallel.planning.times import Shard
 from perfkit.layer_parallel.shard_timing import ShardTimer, update_bandwidth
 from perfkit.measure.local_link import measure_local_link
@@ -77,7 +77,7 @@ def test_a_shard_that_does_not_fit_is_never_chosen_nor_cached(monkeypatch):
 ADDER = """
 import sys
 from perfkit.formats.kernel import Kernel
-from perfkit.formats.time_cache import TimeCache
+from perfkit.layer_parallel.planning.time_cache import TimeCache
 for index in range(1, 26):
     TimeCache("a", "b").add({Kernel("relu", (int(sys.argv[1]), index)): float(index)})
 """

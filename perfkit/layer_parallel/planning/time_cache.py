@@ -4,31 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import os
-import warnings
 from collections.abc import Mapping
 
 from filelock import FileLock
-from pydantic import PositiveFloat
 
 from perfkit.cache import cache_folder
-from perfkit.errors import PerfkitError, PerfkitWarning
-from perfkit.formats.files import Document, Record, write_atomically
-from perfkit.formats.kernel import Kernel
+from perfkit.core.warn import WarnOnce
+from perfkit.errors import PerfkitError
+from perfkit.formats.files import write_atomically
+from perfkit.formats.kernel import Kernel, KernelTime, KernelTimes
 
 _LOCK_WAIT_S = 30
-
-
-class KernelTime(Record):
-    kernel: Kernel
-    ms: PositiveFloat
-
-
-class KernelTimes(Document):
-    format: str = "perfkit.kernel-times"
-    version: int = 1
-    hardware: str
-    torch_version: str
-    times: list[KernelTime]
 
 
 class TimeCache:
@@ -40,7 +26,7 @@ class TimeCache:
         # The version is in the name, so that two releases of perfkit can share the folder.
         self.path = cache_folder() / f"kernel-times-v1-{digest}.json"
         self._known: dict[Kernel, float] = {}
-        self._warned: set[str] = set()
+        self._warn = WarnOnce()
 
     def read(self) -> dict[Kernel, float]:
         """What is on disk, and what this object was given. The file is replaced whole, so needs no lock."""
@@ -64,8 +50,3 @@ class TimeCache:
                 "Set PERFKIT_CACHE to a folder that can be written."
             )
         self._known |= times
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, PerfkitWarning, stacklevel=3)

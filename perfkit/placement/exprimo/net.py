@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -12,7 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.core.warn import warn
+from perfkit.errors import PerfkitError
 from perfkit.formats.files import read_json, validate
 from perfkit.formats.limits import MAX_LAYERS
 from perfkit.formats.names import nearest_names
@@ -188,7 +188,7 @@ def _read_spec(entry: Any, where: str) -> LayerSpec:
         if meant := get_close_matches(field.strip().lower(), LayerSpec.model_fields, n=1, cutoff=0.8):
             raise PerfkitError(f"{where}: unknown field {field!r}. Write {meant[0]!r}.")
         if (neutral := _NEUTRAL.get(field.strip().lower())) is None:
-            warnings.warn(f"A net's field {field!r} is ignored.", PerfkitWarning, stacklevel=1)
+            warn(f"A net's field {field!r} is ignored.")
         elif entry[field] not in neutral:
             raise PerfkitError(
                 f"{where}: {field}={entry[field]!r} is not supported, and the layer would be another without "
@@ -196,9 +196,7 @@ def _read_spec(entry: Any, where: str) -> LayerSpec:
             )
     for field in ("activation_fn", "normalizer_fn"):
         if kind != "Convolution" and field in entry and getattr(spec, field):
-            warnings.warn(
-                f"A net's {field!r} is ignored, except in a Convolution.", PerfkitWarning, stacklevel=1
-            )
+            warn(f"A net's {field!r} is ignored, except in a Convolution.")
     for field in _NEEDS[kind]:
         if getattr(spec, field) is None:
             raise PerfkitError(f"{where}: a {kind} needs {field!r}. Add it.")

@@ -14,12 +14,12 @@ from perfkit.placement.planning import auto_moves as moves
 from perfkit.placement.planning.search import Space
 
 _WINDOW = 6  # A cut is compared with those this many genes either way.
-_MOST_RUNS, _SURVEY_BATCH_GENES = 4, 500_000
+_MOST_RUNS, _GENES_PER_BATCH = 4, 500_000
 _MOVE_WEIGHTS = {
     moves.NUDGE: 1.0,
     moves.SHIFT: 1.5,
     moves.SPLIT: 1.0,
-    moves.REPAINT: 0.7,
+    moves.REASSIGN: 0.7,
     moves.SWAP: 0.5,
     moves.BRANCH: 3.0,
     moves.ZONE: 1.0,
@@ -30,7 +30,7 @@ _MOVE_KINDS = np.repeat(list(_MOVE_WEIGHTS), [round(10 * weight) for weight in _
 _ANOTHER_MOVE, _MOST_MOVES = 0.25, 4
 
 
-class Terrain:
+class CandidateGenerator:
     """Cut p lies before gene p."""
 
     def __init__(self, space: Space) -> None:
@@ -68,20 +68,22 @@ class Terrain:
         self._filled = np.cumsum(np.concatenate([[0], space.gene_bytes + 1.0]))
         self._spent = np.cumsum(np.concatenate([[0], space.gene_ms.min(axis=1) + 1e-12]))
 
-    def survey(self, most: int) -> Iterator[np.ndarray]:
+    def simple_placements(self, most: int) -> Iterator[np.ndarray]:
         """Every placement of a few runs on the fastest devices, over the cheapest cuts, up to `most`."""
-        for patterns, count in self._survey_plan(most):
+        for patterns, count in self._simple_patterns(most):
             cuts = np.array(list(combinations(np.sort(self._cheapest_cuts[:count]), patterns.shape[1] - 1)))
             lengths = np.diff(cuts, prepend=0, append=self._space.genes)
-            batch = max(1, _SURVEY_BATCH_GENES // self._space.genes)
+            batch = max(1, _GENES_PER_BATCH // self._space.genes)
             for pattern, start in product(patterns, range(0, len(lengths), batch)):
                 part = lengths[start : start + batch]
                 yield np.repeat(np.tile(pattern, len(part)), part.ravel()).reshape(len(part), -1)
 
-    def survey_size(self, most: int) -> int:
-        return sum(len(rows) * math.comb(count, rows.shape[1] - 1) for rows, count in self._survey_plan(most))
+    def count_simple_placements(self, most: int) -> int:
+        return sum(
+            len(rows) * math.comb(count, rows.shape[1] - 1) for rows, count in self._simple_patterns(most)
+        )
 
-    def _survey_plan(self, most: int) -> Iterator[tuple[np.ndarray, int]]:
+    def _simple_patterns(self, most: int) -> Iterator[tuple[np.ndarray, int]]:
         """For each count of runs, the orders of devices and how many cuts there is room for."""
         space = self._space
         fastest = sorted(space.allowed.tolist(), key=lambda at: (-self._speed[at], -space.capacity[at]))[

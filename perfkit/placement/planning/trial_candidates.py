@@ -18,7 +18,7 @@ _LEAST_WORK_MOVED = 0.1
 _WORTH_A_SECOND_LOOK = 0.95
 
 
-class Candidates:
+class TrialCandidates:
     """Each search goes on from the last one's archive."""
 
     def __init__(self) -> None:
