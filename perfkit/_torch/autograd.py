@@ -36,7 +36,7 @@ def in_backward() -> bool:
 
 
 def gradient_device(node: Any, slot: int) -> torch.device:
-    """Where the node expects that gradient."""
+    """Returns the device on which a node expects the gradient in `slot`."""
     return node._input_metadata[slot].device
 
 
@@ -58,7 +58,7 @@ redispatch_backward = private("torch.overrides:redispatch_function") if RELEASE 
 
 
 def saved_by(node: Any) -> list[Any]:
-    """What a node holds for backward: tensors, or what hooks packed them into. Nothing is unpacked."""
+    """Returns what a node holds for backward, without unpacking what hooks have packed."""
     held: list[Any] = []
     for name in _saved_attributes(node.__class__):
         with suppress(RuntimeError):  # An earlier backward pass has freed it.
@@ -90,7 +90,10 @@ class _Unpacking(Exception):
 
 
 def _contents_by_interrupting(node: Any, name: str) -> list[Any]:
-    """torch 2.9 shows a saved tensor only by unpacking it, so a hook is stopped before its first line."""
+    """Returns what a node has saved under `name`, on torch 2.9.
+
+    torch 2.9 shows a saved tensor only by unpacking it, so a hook is stopped before its first line.
+    """
 
     def interrupt(frame: FrameType, event: str, _: Any) -> None:
         if event == "call":
@@ -109,7 +112,7 @@ def _contents_by_interrupting(node: Any, name: str) -> list[Any]:
 
 
 def _checkpoint_inputs(variables: list[Any]) -> list[Any]:
-    """The inputs of a checkpointed block, found among the variables of its unpack hook."""
+    """Returns the inputs of a checkpointed block, found among the variables of its unpack hook."""
     held = []
     for frame in variables:
         if hasattr(frame, "saved_args"):

@@ -17,7 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_loaded() -> bool:
-    """False means that nothing has been compiled."""
+    """Whether Dynamo has been imported. If not, nothing has been compiled."""
     return MODULE in sys.modules
 
 
@@ -31,7 +31,7 @@ def is_compiled_function(function: Any) -> bool:
 
 
 def never_compiled(function: Function) -> Function:
-    """Dynamo leaves it and its callees alone. `torch.compiler.disable` would add a wrapper to each call."""
+    """Makes Dynamo skip a function and its callees, without the wrapper of `torch.compiler.disable`."""
     with suppress(AttributeError, TypeError):  # This runs at import. The contract check refuses later.
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
@@ -50,7 +50,7 @@ def compile_apart(module: torch.nn.Module) -> Any:
 
 
 def forget_compiled_code() -> None:
-    """Compiled code keeps the budget it was compiled under."""
+    """Clears Dynamo's caches, because compiled code keeps the budget that it was compiled under."""
     torch._dynamo.reset_code_caches()
 
 

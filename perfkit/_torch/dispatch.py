@@ -88,18 +88,18 @@ def callers_autocast(op: Any) -> Iterator[None]:
 
 
 def aten_op(name: str) -> Any:
-    """The op "add.Tensor", or the default overload of "relu"."""
+    """Returns the op "add.Tensor", or the default overload of "relu"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 def binding_of(name: str) -> Callable[..., Any]:
-    """The op's own Python binding, which parses arguments several times faster than `torch.ops` does."""
+    """Returns the op's own Python binding, which parses arguments much faster than `torch.ops`."""
     return getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C.TensorBase, name)
 
 
 def unwrapped(op: Any) -> Callable[..., Any]:
-    """The op, without the Python call around it."""
+    """Returns the op, without the Python call around it."""
     return op._op if type(op) is OpOverload else op
 
 
@@ -108,7 +108,7 @@ def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def aten_overrides() -> AbstractContextManager[torch.library.Library]:
-    """A library whose kernels are removed at the end."""
+    """Returns a library whose kernels are removed at the end."""
     return torch.library._scoped_library("aten", "IMPL")
 
 

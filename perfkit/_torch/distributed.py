@@ -35,7 +35,7 @@ def collective_methods() -> list[str]:
 
 
 def registered_groups() -> list[Any]:
-    """Every process group that this rank is a member of."""
+    """Returns every process group that this rank is a member of."""
     return list(dist.distributed_c10d._world.pg_map)
 
 
@@ -45,7 +45,7 @@ def world_timeout() -> timedelta:
 
 
 def begin_all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[int], group: Any) -> Tensor:
-    """The functional collective, without the lazy wrapper that would cost more than a small message."""
+    """Starts an all-to-all, without torch's lazy wrapper, which costs more than a small message does."""
     return torch.ops._c10d_functional.all_to_all_single(outgoing, received, sent, group.group_name)
 
 

@@ -22,6 +22,8 @@ _TIMEOUT_S = 600
 
 
 class Needs(NamedTuple):
+    """What a feature needs from torch: the oldest version, and the contract checks that must pass."""
+
     oldest: tuple[int, int]
     contracts: tuple[str, ...]  # modules of `contracts/`
 
@@ -47,13 +49,13 @@ def why_too_old(feature: str) -> str | None:
     oldest = FEATURES[feature].oldest
     if oldest <= release.RELEASE:
         return None
-    return f"{feature} needs torch {_dotted(oldest)} or later, and this is {torch.__version__}."
+    return f"{feature} needs torch {_dotted(oldest)} or later, but {torch.__version__} is installed."
 
 
 def require(feature: str) -> None:
-    """Raises unless the feature works on this torch. On one newer than any tested, it checks that."""
+    """Raises unless the feature works on this torch. On an untested newer torch, it runs the checks first."""
     if reason := why_too_old(feature):
-        raise PerfkitError(f"{reason} Upgrade torch, or train without it.")
+        raise PerfkitError(f"{reason} Upgrade torch, or train without this feature.")
     if release.RELEASE <= NEWEST_TESTED:
         return
     due = [name for name in FEATURES[feature].contracts if name not in _passed]
@@ -74,7 +76,10 @@ def require(feature: str) -> None:
 
 
 def _run_contracts(names: list[str]) -> str | None:
-    """What failed. They run in another process, since they start a profiler and a process group."""
+    """Runs the contract checks, and returns a description of the failure, or None.
+
+    They run in another process, because they start a profiler and a process group.
+    """
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONOPTIMIZE": ""}
     command = [sys.executable, "-P", "-m", "perfkit._torch.contracts", *names]
     try:

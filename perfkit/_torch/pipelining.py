@@ -30,7 +30,7 @@ class BareStage(_StageBase):
         self.args_recv_info = {0: ()}
 
     def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
-        """NCCL makes its connections in the first exchange, in which all must take part."""
+        """Returns a first exchange only on NCCL, which connects then, and needs every rank to take part."""
         needs_none = self.device.type == "cpu" or dist.get_backend(self.group) == "gloo"
         return [] if needs_none or self.group_size == 1 else super()._get_init_p2p_neighbors_ops()
 
@@ -53,7 +53,7 @@ def run_schedule(schedule: Any, microbatches: int) -> None:
 
 
 def actions_of(schedule: Any, rank: int) -> list[tuple[int, str, int]]:
-    """A rank's stage, kind ("F", "B", "I" or "W") and micro-batch, in the order that it computes them."""
+    """Returns a rank's actions in order, each as its stage, kind ("F", "B", "I" or "W") and micro-batch."""
     actions: list[tuple[int, str, int]] = []
     done = dict.fromkeys("FBIW", 0)
     for action in filter(None, schedule.pipeline_order[rank]):

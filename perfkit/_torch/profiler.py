@@ -38,7 +38,10 @@ _profiles = _Profiles()
 
 
 def is_running() -> bool:
-    """Also in a schedule's warm-up, which no flag shows. Starting another then can crash the first."""
+    """Whether a torch profiler is running, or is in its schedule's warm-up, which no flag shows.
+
+    Starting a second profiler during that warm-up can crash the first.
+    """
     if torch._C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
         return True
     return any(
@@ -68,7 +71,7 @@ def start_logging_allocations() -> None:
 
 
 def stop_logging_allocations() -> list[tuple[int, int, str]]:
-    """The address, bytes and device of each event, in order. A release has negative bytes."""
+    """Stops logging, and returns each event's address, bytes and device. A release has negative bytes."""
     with _while_enabled:
         if not torch._C._autograd._profiler_enabled():  # Another profiler has stopped it.
             return []
@@ -80,12 +83,12 @@ def stop_logging_allocations() -> list[tuple[int, int, str]]:
 
 
 def events_of(profile: torch.autograd.profiler.profile) -> list[Any]:
-    """A finished profile's raw events, which cost far less than `function_events`."""
+    """Returns a finished profile's raw events, which cost far less than `function_events`."""
     return profile.kineto_results.events()  # type: ignore[union-attr]
 
 
 def _mute_native_warnings() -> None:
-    """The allocator logs a line each second in which a block older than the profile is freed."""
+    """Silences the line that the allocator logs when a block older than the profile is freed."""
     with suppress(OSError, ValueError):  # Where the flag cannot be reached, the line is only noise.
         level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
         _while_enabled.callback(setattr, level, "value", level.value)

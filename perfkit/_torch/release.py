@@ -23,6 +23,8 @@ def private(path: str) -> Any:
     except (ImportError, AttributeError):
 
         class Missing:
+            """Stands in for a private name that this torch lacks."""
+
             def __new__(cls, *args: Any, **kwargs: Any) -> Missing:
                 raise PerfkitError(f"torch {torch.__version__} has no {path}, which perfkit needs.")
 

@@ -29,7 +29,10 @@ _NAMES = (
 
 
 def may_be_transformed() -> bool:
-    """Cheap. Tracing and forward-mode differentiation count, as `linearize` is nothing more."""
+    """Whether a `torch.func` transform may be running. It is a cheap test.
+
+    Tracing and forward-mode differentiation count too, because `linearize` consists of nothing else.
+    """
     return in_func_transform() or forward_ad._current_level >= 0 or _tracing_mode() is not None
 
 
@@ -39,7 +42,7 @@ def _tracing_mode() -> Any:
 
 
 def running_transforms() -> list[str]:
-    """The names of those on Python's stack, the outermost first."""
+    """Returns the names of the transforms on Python's stack, outermost first."""
     frame: Any = sys._getframe(1)
     names = []
     while frame is not None:
@@ -54,5 +57,5 @@ def running_transforms() -> list[str]:
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
-    """For work on tensors that no transform has wrapped."""
+    """Suspends the running transforms, for work on tensors that none of them has wrapped."""
     return _clear_transforms() if in_func_transform() else nullcontext()

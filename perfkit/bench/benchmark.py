@@ -1,4 +1,4 @@
-"""The time and memory of one layer or model."""
+"""`perfkit.benchmark`: measures the time and memory of one layer or model."""
 
 from __future__ import annotations
 
@@ -35,12 +35,14 @@ def benchmark(
     ranks: int = 1,
     batch_dim: int = 0,
 ) -> BenchmarkResult:
-    """Measures `module.zero_grad(); loss_fn(module(*inputs, **kwargs)).backward()`.
+    """Measures the time and memory of `module.zero_grad(); loss_fn(module(*inputs, **kwargs)).backward()`.
 
-    After `warmup` steps come `runs` runs of `repeats` steps; by default as many as fill 10 ms. The
-    loss is by default the outputs' sum. `forward_only` measures the call alone, without autograd.
-    With several `ranks` the module runs under DDP, and the inputs are split along `batch_dim`, with
-    the remainder on rank 0. The module, its gradients, the inputs and the random state stay as they were.
+    It runs `warmup` steps, and then times `runs` runs of `repeats` steps each. By default a run has as many
+    steps as fill 10 ms, and the loss is the sum of the outputs. `forward_only` measures the call alone,
+    without autograd.
+
+    With several `ranks`, the module runs under DDP and the inputs are split along `batch_dim`, with the
+    remainder on rank 0. The module, its gradients, the inputs and the random state are left unchanged.
     """
     given = {"runs": runs, "repeats": repeats, "warmup": warmup, "seed": seed, "ranks": ranks}
     settings = validate(Settings, given | {"forward_only": forward_only}, "perfkit.benchmark")
@@ -72,11 +74,11 @@ def benchmark(
 
 
 def _pool_for(workload: Workload, ranks: int) -> WorkerPool:
-    """Under `torchrun` the ranks are there already. Otherwise they are started."""
+    """Returns the ranks to run on: the existing ones under `torchrun`, and otherwise new processes."""
     if ranks == 1:
         return WorkerPool()
     if not torch.distributed.is_initialized():
         return ProcessPool(ranks, workload.devices()[0], max(1, torch.get_num_threads() // ranks))
     if ranks != (size := torch.distributed.get_world_size()):
-        raise PerfkitError(f"ranks={ranks}, but the process group has {size}. Give ranks={size}, or 1.")
+        raise PerfkitError(f"ranks={ranks}, but the process group has {size}. Use ranks={size} or ranks=1.")
     return WorkerPool(ranks)

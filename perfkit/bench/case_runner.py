@@ -1,4 +1,4 @@
-"""One workload on one rank: its step, timed and metered."""
+"""Times one benchmark case on one rank, and measures its memory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from perfkit.measure.timing import Action, time_calls, time_stages
 
 @dataclass(frozen=True)
 class WarmUpResult:
-    """What is known of a contestant after its warm-up."""
+    """What is known about a case after its warm-up."""
 
     module: str
     input_shapes: list[list[int]]
@@ -34,7 +34,10 @@ class WarmUpResult:
 
 
 def seed_all(seed: int, devices: list[torch.device]) -> None:
-    """Unlike `torch.manual_seed`, it leaves other devices' generators alone."""
+    """Seeds Python, NumPy, the CPU and `devices`.
+
+    Unlike `torch.manual_seed`, it leaves other devices' generators alone.
+    """
     random.seed(seed)
     np.random.seed(seed)
     for device in {CPU, *devices}:
@@ -42,6 +45,8 @@ def seed_all(seed: int, devices: list[torch.device]) -> None:
 
 
 class CaseRunner:
+    """Runs the step of one workload on one rank."""
+
     def __init__(self, workload: Workload, settings: Settings) -> None:
         self.workload, self._settings = workload, settings
         self._devices = workload.devices()
@@ -71,7 +76,10 @@ class CaseRunner:
         )
 
     def run(self, number: int, repeats: int, settle: bool) -> tuple[float, float, float]:
-        """A step's wall, forward and backward milliseconds. `settle`: another has just had the caches."""
+        """Returns the wall, forward and backward milliseconds of a step, as means over `repeats` steps.
+
+        `settle` runs an untimed step first, to refill the caches after another case has run.
+        """
         seed_all(self._settings.seed + number, self._devices)
         if settle:
             self._step()
@@ -82,24 +90,24 @@ class CaseRunner:
         rows = time_stages(self._stages, self._devices, repeats)
         clearing, forward, backward = map(statistics.fmean, zip(*rows, strict=True))
         wall = clearing + forward + backward
-        if repeats > 1:  # A step this short would feel the clock, so it is timed again without it.
+        if repeats > 1:  # Timing the parts slows a step this short, so it is timed again as a whole.
             self._barrier()
             wall = time_calls(self._step, self._devices, repeats).ms
         self._release()
         return wall, forward, backward
 
     def memory(self) -> tuple[int, int] | None:
-        """A step's whole peak and activation peak, on the fullest device."""
+        """Returns a step's whole peak and activation peak, on the fullest device."""
         meter = MemoryMeter(self.workload.module)
         started = meter.start()
         try:
-            self._step()  # Even unmeasured, since other ranks may be waiting for it.
+            self._step()  # Run it even if it is not measured, since other ranks may be waiting for it.
         finally:
             trace = meter.stop_for_trace() if started else None
         self._release()
         if trace is None or not trace.is_complete:
             return None
-        # Only its own: CUDA's allocator also counts the other contestants, and whatever the user holds.
+        # Count only this case's tensors. CUDA's allocator also counts other cases, and the user's.
         trace.resident_bytes = bytes_by_device(distinct_storages(self.workload.tensors()))
         if self._settings.ranks > 1:  # DDP's buckets
             trained = (weight for weight in self.workload.module.parameters() if weight.requires_grad)
@@ -139,7 +147,7 @@ def _gradient_release(workload: Workload) -> Action:
 def _step_of(
     workload: Workload, called: nn.Module, release: Action, forward_only: bool
 ) -> tuple[Action, list[Action]]:
-    """The step in one piece, and in three."""
+    """Returns the whole step, and the same step in three parts: clearing gradients, forward and backward."""
     inputs, kwargs, loss_fn = workload.inputs, workload.kwargs, workload.loss_fn
     outputs: list[Any] = []
 

@@ -1,4 +1,4 @@
-"""`perfkit bench`: runs or resumes a sweep, and delivers its results."""
+"""`perfkit bench`: runs or resumes a sweep, then prints, saves and logs its results."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ INTERRUPTED = 130
 
 
 class BenchPaths(NamedTuple):
+    """The files named on the command line."""
+
     config: Path | None
     output: Path | None
     csv: Path | None
@@ -41,7 +43,7 @@ def run_bench(files: BenchPaths, changes: dict[str, Any], restart: bool, trackin
     data = read_json(files.config) if files.config else {}
     if format_of(data) == SweepResults.format_name():
         if changes or restart or files.output:
-            raise PerfkitError(f"{source} holds results, so nothing is measured. Give only --csv and --svg.")
+            raise PerfkitError(f"{source} holds results, not a config, so only --csv and --svg apply.")
         _deliver(BenchmarkReport(SweepResults.from_data(data, source)), files)
         return
     if not isinstance(data, dict):
@@ -65,9 +67,9 @@ def run_bench(files: BenchPaths, changes: dict[str, Any], restart: bool, trackin
         _deliver(report, files)
         log_sweep(report, store)
     except KeyboardInterrupt:
-        _note(f"Interrupted. What is measured is in {output}, and the same command goes on from there.")
+        _note(f"Interrupted. The results so far are in {output}. Run the same command again to resume.")
         raise typer.Exit(INTERRUPTED) from None
-    report.results.save(output)  # Only now finished, so that a fault above costs no measuring.
+    report.results.save(output)  # Marked as finished last, so that an error above can be resumed.
     typer.echo(one_line(f"The raw results are in {output}, and in the MLflow experiment {EXPERIMENT}."))
 
 
@@ -77,13 +79,13 @@ def _check_paths(files: BenchPaths) -> None:
         if path is None:
             continue
         if (other := seen.setdefault(os.path.realpath(path.expanduser()), option)) != option:
-            raise PerfkitError(f"{other} and {option} both name {path}. Give each a file of its own.")
+            raise PerfkitError(f"{other} and {option} both name {path}. Use two different files.")
         if os.path.isdir(path.expanduser()):
             raise PerfkitError(f"{option}: {path} is a folder. Give a file.")
 
 
 def _changed(config: SweepConfig, changes: dict[str, Any], source: str) -> SweepConfig:
-    """A name on the command line picks the config's entry, where it has one."""
+    """Applies the command line's options. A layer or variant name selects the config's entry, if any."""
     fields = config.model_dump()
     for field in {"layers", "variants"} & changes.keys():
         entries = fields[field] or {}
@@ -95,6 +97,7 @@ def _changed(config: SweepConfig, changes: dict[str, Any], source: str) -> Sweep
 
 
 def _results_so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
+    """Returns the unfinished sweep in `output` if it can be resumed, and otherwise empty results."""
     fresh = SweepResults(
         started_ms=now_ms(), key=uuid.uuid4().hex, config=sweep.config, machine=_machine(sweep)
     )
@@ -104,7 +107,7 @@ def _results_so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
         saved = SweepResults.load(output)
     except PerfkitError as error:
         raise PerfkitError(
-            f"{output} holds no results that can be read, and is left as it is. "
+            f"{output} exists but is not a readable results file, so it was left as it is. "
             f"Remove it, or give another --output. ({error})"
         ) from None
     if saved.finished or restart:
@@ -115,7 +118,7 @@ def _results_so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
             f"{output} holds an unfinished sweep that differs in {', '.join(different)}. "
             "Give another --output, or discard it with --restart."
         )
-    _note(f"Going on with the sweep in {output}, where {len(saved.cases)} cases are done.")
+    _note(f"Resuming the sweep in {output}, where {len(saved.cases)} cases are done.")
     return saved
 
 
@@ -130,7 +133,10 @@ def _machine(sweep: Sweep) -> dict[str, str]:
 
 
 def _measure(sweep: Sweep, results: SweepResults, output: Path) -> SweepResults:
-    """Saves after each layer and batch size, whose variants can be compared only if measured together."""
+    """Measures the cases that are left, and saves the results after each layer and batch size.
+
+    The variants of one layer can be compared only if they were measured together.
+    """
     done = {(case.layer, case.batch_size) for case in results.cases}
     groups = sweep.groups()
     with sweep.workers() as pool:

@@ -37,6 +37,8 @@ class _Options(Record):
 
 
 class Linear(_Options):
+    """The options of the built-in layer `linear`."""
+
     in_features: PositiveInt = 512
     out_features: PositiveInt = 512
     bias: bool = True
@@ -47,6 +49,8 @@ class Linear(_Options):
 
 
 class Conv(_Options):
+    """The options of `conv`. The length of `input_shape` chooses 1d, 2d or 3d."""
+
     input_shape: Image = (16, 16)
     in_channels: PositiveInt = 16
     out_channels: PositiveInt = 16
@@ -64,6 +68,8 @@ class Conv(_Options):
 
 
 class LayerNorm(_Options):
+    """The options of `layer_norm`."""
+
     input_shape: Annotated[Shape, Field(min_length=1)] = (32, 256)
     D: PositiveInt = 1  # how many of the last dimensions are normalised
     eps: float = 1e-5
@@ -75,6 +81,8 @@ class LayerNorm(_Options):
 
 
 class InstanceNorm(_Options):
+    """The options of `instance_norm`."""
+
     input_shape: Image = (64,)
     num_features: PositiveInt = 256
     eps: float = 1e-5
@@ -87,6 +95,8 @@ class InstanceNorm(_Options):
 
 
 class GroupNorm(_Options):
+    """The options of `group_norm`."""
+
     input_shape: Shape = (64,)
     num_groups: PositiveInt = 16
     num_channels: PositiveInt = 256
@@ -99,6 +109,8 @@ class GroupNorm(_Options):
 
 
 class Embedding(_Options):
+    """The options of `embedding`."""
+
     input_shape: Shape = (32,)
     num_embeddings: PositiveInt = 2000
     embedding_dim: PositiveInt = 100
@@ -127,6 +139,8 @@ class _Sequences(Record):
 
 
 class Attention(_Sequences):
+    """The options of `mha`, multi-head attention."""
+
     source_seq_len: PositiveInt = 32
     targ_seq_len: PositiveInt = 16
     embed_dim: PositiveInt = 64
@@ -143,6 +157,8 @@ class Attention(_Sequences):
 
 
 class Gru(_Sequences):
+    """The options of `gru`, which the other recurrent layers share."""
+
     kind: ClassVar[type[nn.RNNBase]] = nn.GRU
     seq_len: PositiveInt = 16
     input_size: PositiveInt = 64
@@ -156,11 +172,15 @@ class Gru(_Sequences):
 
 
 class Rnn(Gru):
+    """The options of `rnn`."""
+
     kind = nn.RNN
     nonlinearity: Literal["tanh", "relu"] = "tanh"
 
 
 class Lstm(Gru):
+    """The options of `lstm`."""
+
     kind = nn.LSTM
     proj_size: NonNegativeInt = 0
 
@@ -187,7 +207,7 @@ class _Imported(Record):
 
 
 def builder_of(name: str, given: Mapping[str, Any], where: str) -> Builder:
-    """`where` names the config's entry in a refusal."""
+    """Returns a function that builds the layer for a batch size. Errors name the entry as `where`."""
     options = dict(given)
     kind = str(options.pop("layer", name))
     if known := built_in(kind, [*LAYERS, "multi_head_attention"]):
@@ -197,7 +217,7 @@ def builder_of(name: str, given: Mapping[str, Any], where: str) -> Builder:
         _Imported, {key: options.pop(key) for key in _Imported.model_fields & options.keys()}, where
     )
     if ours.input_shape is None and isinstance(function, type) and issubclass(function, nn.Module):
-        raise PerfkitError(f'{where}: {kind} has no inputs. Give "input_shape", the shape of one sample.')
+        raise PerfkitError(f'{where}: {kind} needs an input. Add "input_shape", the shape of one sample.')
     return partial(_build_imported, function, options, ours)
 
 
@@ -221,7 +241,7 @@ def _build_imported(
 
 
 def built_in(typed: str, names: Iterable[str]) -> str | None:
-    """The name that was meant, whatever its letter case and separators."""
+    """Returns the name that matches `typed`, ignoring letter case and separators, or None."""
 
     def bare(name: str) -> str:
         return re.sub(r"[\s_-]", "", name).lower()

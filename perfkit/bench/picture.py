@@ -1,4 +1,4 @@
-"""A sweep's ratios: a band for each layer and batch size, and in it a marker for each variant."""
+"""Draws a sweep's ratios, with a band for each layer and batch size, and a marker for each variant."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The contestants on one rank. A pool calls the same method of every rank's runner."""
+"""Holds the benchmark cases of one rank. A `WorkerPool` calls the same method on every rank's runner."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _REASON_LENGTH = 500
 
 
 class CaseFailure(PerfkitError):
-    """A contestant is out. `ended_pool`: the others went with it, and must be entered again."""
+    """A case could not be measured.
+
+    `ended_pool` means that the workers ended too, so the other cases must be added again.
+    """
 
     def __init__(self, reason: str, status: Status = "failed", ended_pool: bool = False) -> None:
         super().__init__(reason)
@@ -39,8 +42,10 @@ class CaseFailure(PerfkitError):
 
 
 class RankRunner:
+    """Builds, runs and drops the cases on one rank, by name."""
+
     def __init__(self, rank: int = 0, own_device: torch.device | None = None) -> None:
-        """`own_device` is given in a worker, where nothing is the user's."""
+        """`own_device` is given only in a worker process, where caches may be reset without harm."""
         self._rank, self._own_device = rank, own_device
         self._cases: dict[str, CaseRunner] = {}
         self._with_autograd = True
@@ -85,7 +90,7 @@ class RankRunner:
 
 
 def _share_memory(workload: Workload, first: Workload) -> None:
-    """Equal weights and inputs become one, because where a tensor happens to lie changes its speed."""
+    """Makes equal weights and inputs share storage, because a tensor's address affects its speed."""
     pairs = (
         *zip(workload.module.parameters(), first.module.parameters(), strict=False),
         *zip(workload.input_tensors(), first.input_tensors(), strict=False),

@@ -20,6 +20,8 @@ LEAST_PAIRS = 3
 
 
 class Ratio(NamedTuple):
+    """A variant's figure divided by the control's, with its confidence interval if there is one."""
+
     value: float
     low: float | None = None
     high: float | None = None
@@ -30,7 +32,7 @@ class Ratio(NamedTuple):
 
 
 def paired_ratio(values: Sequence[float], controls: Sequence[float]) -> Ratio | None:
-    """The trimmed geometric mean of each round's ratio, with Tukey and McLaughlin's interval."""
+    """Returns the trimmed geometric mean of the rounds' ratios, with Tukey and McLaughlin's interval."""
     from scipy.special import stdtrit
 
     pairs = [(value, control) for value, control in zip(values, controls, strict=False) if value and control]
@@ -50,6 +52,8 @@ def paired_ratio(values: Sequence[float], controls: Sequence[float]) -> Ratio | 
 
 @dataclass(frozen=True)
 class CaseRatios:
+    """One case of a sweep, with its time and memory as ratios to the control."""
+
     case: Case
     time: Ratio | None = None
     memory: Ratio | None = None
@@ -65,7 +69,7 @@ class CaseRatios:
         )
 
     def figures(self) -> dict[str, float]:
-        """Those that are known."""
+        """Returns the figures that are known, by their column names."""
         found: dict[str, Any] = {}
         for what, ratio in (("time", self.time), ("memory", self.memory)):
             found |= zip((f"{what}_ratio{end}" for end in ("", "_low", "_high")), ratio or (), strict=False)

@@ -1,4 +1,4 @@
-"""A sweep of layer benchmarks, as ratios to each layer's control."""
+"""The report of a sweep: tables, a CSV file and a picture of each variant against the plain layer."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class BenchmarkReport:
         return cls(SweepResults.load(path))
 
     def to_dataframe(self) -> DataFrame:
-        """A row for each case, with the columns of the CSV."""
+        """Returns a row for each case, with the columns of the CSV."""
         from pandas import DataFrame
 
         frame = DataFrame(self._records(), columns=[*_TEXT_COLUMNS, *_FIGURE_COLUMNS])
@@ -90,7 +90,7 @@ class BenchmarkReport:
             if case.status in ("failed", "out of memory")
         ]
         if not self.results.finished:
-            notes.append("This sweep is unfinished. Its command, run again, goes on from here.")
+            notes.append("This sweep is unfinished. Run the same command again to resume it.")
         return [one_line(note) for note in notes]
 
 

@@ -29,7 +29,10 @@ _METRICS = {
 
 
 def log_sweep(report: BenchmarkReport, store: Store) -> None:
-    """For a sweep that is over: a writer would disturb timings. Logging it again changes nothing."""
+    """Logs a finished sweep. Logging the same sweep again changes nothing.
+
+    It waits until the end because MLflow's writer process would disturb the timings.
+    """
     artifacts = {
         "bench/results.json": report.results.to_json(),
         "bench/report.csv": report.to_csv(),

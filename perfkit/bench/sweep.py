@@ -1,4 +1,4 @@
-"""Layers × batch sizes × variants."""
+"""A sweep measures each layer at each batch size, in each variant."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ from perfkit.formats.files import validate
 
 
 class Sweep:
+    """Builds and measures the cases of one config."""
+
     def __init__(self, config: SweepConfig, source: str) -> None:
-        """Refuses a bad config before anything runs. `self.config` has what it left open filled in."""
+        """Checks the config before anything runs, and fills in its defaults as `self.config`."""
         usual_device = "cuda" if torch.cuda.is_available() else "cpu"
         self.device = parse_device(config.device or usual_device, f"{source}: device")
         self._threads = config.threads or max(1, torch.get_num_threads() // config.ranks)
@@ -41,7 +43,7 @@ class Sweep:
         }
 
     def groups(self) -> list[tuple[str, int]]:
-        """Each layer at each batch size. A group's variants are measured together."""
+        """Returns each layer at each batch size. A group's variants are measured together."""
         return [(layer, size) for layer in self._builders for size in self.config.batch_sizes]
 
     def workers(self) -> ProcessPool:

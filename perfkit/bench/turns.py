@@ -1,4 +1,4 @@
-"""Contestants take turns, so that whatever drifts on the machine hits them all alike."""
+"""Times several cases in turns, so that a drift in the machine's speed affects them all equally."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ _MEMORY_READINGS = 3  # where there is a ratio to give an interval for
 
 
 class _PoolEnded(Exception):
+    """A case took the workers down with it, so the remaining cases must start again."""
+
     pass
 
 
 def take_turns(
     pool: WorkerPool, makers: Mapping[str, Maker], settings: Settings
 ) -> dict[str, BenchmarkResult | CaseFailure]:
-    """The results' runs are paired: run `n` of each was made in round `n`."""
+    """Returns each case's result or failure. Run `n` of every result was timed in round `n`."""
     rounds = _Rounds(pool, makers, settings)
     while True:
         try:
@@ -37,7 +39,7 @@ def take_turns(
 
 
 def orders(names: list[str], seed: int) -> Iterator[list[str]]:
-    """A shuffled round and then its mirror image, in which a steady drift cancels."""
+    """Yields a shuffled order, then its reverse, and so on. A steady drift cancels out over each pair."""
     shuffler = random.Random(seed)
     while True:
         order = shuffler.sample(names, len(names))
@@ -46,6 +48,8 @@ def orders(names: list[str], seed: int) -> Iterator[list[str]]:
 
 
 class _Rounds:
+    """Warms up, times and measures the cases, and remembers which have failed."""
+
     def __init__(self, pool: WorkerPool, makers: Mapping[str, Maker], settings: Settings) -> None:
         self._pool, self._makers, self._settings = pool, makers, settings
         self.failures: dict[str, CaseFailure] = {}
@@ -79,7 +83,7 @@ class _Rounds:
         }
 
     def _ask(self, method: str, name: str, *arguments: Any) -> list[Any]:
-        """No answers for a contestant that is out."""
+        """Returns each rank's answer for one case, or an empty list if that case has failed."""
         if name in self.failures:
             return []
         try:

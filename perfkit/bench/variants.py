@@ -1,4 +1,4 @@
-"""What a sweep can do to a layer. Each variant gets a layer of its own, already on its device."""
+"""The variants that a sweep can apply to a layer. Each gets its own copy, already on its device."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def compiled(workload: Workload) -> Workload:
 
 
 def fake_quant(workload: Workload) -> Workload:
-    """As in 8-bit quantisation-aware training: weights by output channel, and inputs by tensor."""
+    """Adds 8-bit fake quantisation: of weights by output channel, and of inputs by tensor."""
     from torch.ao.quantization import FusedMovingAvgObsFakeQuantize, MovingAveragePerChannelMinMaxObserver
 
     root, device = workload.module, workload.devices()[0]
@@ -108,7 +108,10 @@ def _needs_dp_layer(module: nn.Module) -> bool:
 
 
 def _with_dp_layers(module: Any) -> nn.Module:
-    """Opacus's own `fix` would also turn batch norms into group norms, and leave `nn.RNN` as it is."""
+    """Replaces attention and recurrent layers with Opacus's versions.
+
+    Opacus's own `fix` would also turn batch norms into group norms, and leave `nn.RNN` as it is.
+    """
     from opacus.layers import DPRNN
     from opacus.validators import ModuleValidator
 
@@ -118,12 +121,14 @@ def _with_dp_layers(module: Any) -> nn.Module:
         return module
     if type(module) is nn.RNN:
         same = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
-        twin = DPRNN(**{name: getattr(module, name) for name in same}, nonlinearity=module.nonlinearity)
-        twin.load_state_dict(module.state_dict())
+        replacement = DPRNN(
+            **{name: getattr(module, name) for name in same}, nonlinearity=module.nonlinearity
+        )
+        replacement.load_state_dict(module.state_dict())
     else:
-        twin = ModuleValidator.FIXERS[type(module)](module)
+        replacement = ModuleValidator.FIXERS[type(module)](module)
     weight = next(module.parameters())
-    return twin.to(weight.device, weight.dtype).train(module.training)
+    return replacement.to(weight.device, weight.dtype).train(module.training)
 
 
 def _users_own(function: Callable[[nn.Module], Any], workload: Workload) -> Workload:
@@ -154,7 +159,7 @@ def quick_variants() -> list[str]:
 
 
 def variant_named(typed: str, where: str) -> Variant:
-    """`where` names the config's entry in a refusal."""
+    """Returns a built-in or imported variant. Errors name the config's entry as `where`."""
     name = built_in(typed, VARIANTS)
     if name in _OPACUS and not find_spec("opacus"):
         raise PerfkitError(f"{where}: {typed!r} needs Opacus. Install it: pip install opacus")

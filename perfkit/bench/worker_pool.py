@@ -1,4 +1,4 @@
-"""The ranks that a benchmark runs on: this process, or workers whose death ends only one case."""
+"""The ranks that a benchmark runs on: this process, or workers, where a crash costs only one case."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ import torch.distributed as dist
 from perfkit.bench.rank_runner import CaseFailure, RankRunner
 from perfkit.errors import PerfkitError
 
-# Not multiprocessing, which would run the user's script again, and knows no class from a notebook.
+# Not multiprocessing, which would run the user's script again, and cannot send a notebook's classes.
 _BOOTSTRAP = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -31,7 +31,7 @@ _GRACE_S = 0.5
 
 
 class WorkerPool:
-    """This process, alone or as one rank of a group in which every rank makes the same calls."""
+    """Runs cases in this process, alone or as one rank of a group whose ranks all make the same calls."""
 
     def __init__(self, ranks: int = 1) -> None:
         self.ranks = ranks
@@ -44,7 +44,7 @@ class WorkerPool:
         self._runner.clear()
 
     def ask(self, method: str, *arguments: Any) -> list[Any]:
-        """Each rank's answer. What goes wrong in a runner comes back as a `CaseFailure`."""
+        """Calls a method of every rank's `RankRunner`, and returns the answers or raises `CaseFailure`."""
         try:
             answers = [self._runner.answer(method, *arguments)] * self.ranks
         except Exception as error:
@@ -55,15 +55,15 @@ class WorkerPool:
 
 
 class ProcessPool(WorkerPool):
-    """A process for each rank, started on demand and again after one has died."""
+    """Runs cases in a new process for each rank. They start on demand, and again after one has died."""
 
     def __init__(self, ranks: int, device: torch.device, threads: int) -> None:
         if ranks > 1 and device.type != "cpu":
             present = torch.get_device_module(device).device_count()
             if (device.index or 0) + ranks > present:
                 raise PerfkitError(
-                    f"{ranks} ranks need as many devices from {device} on, and this machine has {present}. "
-                    "Give fewer ranks."
+                    f"{ranks} ranks need {ranks} devices starting at {device}, but this machine has "
+                    f"{present} in all. Use fewer ranks."
                 )
         self.ranks, self._device, self._threads = ranks, device, threads
         self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
@@ -80,7 +80,7 @@ class ProcessPool(WorkerPool):
         if not self._processes:
             self._start()
         for connection in self._processes:
-            with suppress(OSError):  # Its death is heard below.
+            with suppress(OSError):  # `_answers` notices that it has died.
                 connection.send_bytes(order)
         return self._answers()
 
@@ -128,7 +128,9 @@ class ProcessPool(WorkerPool):
         try:
             self._answers()
         except CaseFailure as failure:
-            raise PerfkitError(f"The benchmark's ranks did not start ({failure}). See above.") from None
+            raise PerfkitError(
+                f"The benchmark's workers did not start ({failure}). See their output above."
+            ) from None
 
     def _stop(self) -> None:
         for process in self._processes.values():
@@ -148,10 +150,10 @@ def _failure_from_exit(status: int) -> CaseFailure:
 
 
 def serve(pipe: str, number: str, ranks: str, first_device: str, threads: str, store_path: str) -> None:
-    """A worker's life."""
+    """Runs a worker process, which answers its parent's calls until the pipe closes."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     connection, rank, device = Connection(int(pipe)), int(number), torch.device(first_device)
-    os.set_inheritable(connection.fileno(), False)  # Held by a compiler's helper, it would hide a death.
+    os.set_inheritable(connection.fileno(), False)  # A subprocess that kept it open would hide a crash.
     torch.set_num_threads(int(threads))
     if device.type != "cpu":
         device = torch.device(device.type, (device.index or 0) + rank)

@@ -16,7 +16,7 @@ from perfkit.errors import PerfkitError
 
 
 def sum_of_outputs(output: Any) -> Tensor:
-    """A model that returns its own loss, as Hugging Face's do, is taken at its word."""
+    """Returns the default loss: the model's own `"loss"` if it has one, or else the sum of its outputs."""
     if isinstance(output, Tensor) and output.requires_grad and not output.is_complex():
         return output.sum()
     if isinstance(output, Mapping) and output.get("loss") is not None:
@@ -34,6 +34,8 @@ def rank_shares(batch_size: int, ranks: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Workload:
+    """A module with the inputs and the loss function that it is measured with."""
+
     module: nn.Module
     inputs: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -47,11 +49,14 @@ class Workload:
         return [*self.module.parameters(), *self.module.buffers(), *self.input_tensors()]
 
     def devices(self) -> list[torch.device]:
-        """The CPU counts only if nothing is elsewhere."""
+        """Returns the devices that hold its tensors. The CPU is listed only if there is no other."""
         return sorted({tensor.device for tensor in self.tensors()} - {CPU}, key=str) or [CPU]
 
     def with_inputs(self, change: Callable[[Tensor], Tensor]) -> Workload:
-        """A tensor that is given twice stays one, which self-attention takes a faster path for."""
+        """Returns a copy with `change` applied to each input tensor.
+
+        A tensor that is passed twice stays one tensor, because self-attention has a faster path for that.
+        """
         changed: dict[int, Tensor] = {}
 
         def once(tensor: Tensor) -> Tensor:
@@ -79,7 +84,7 @@ class Workload:
         return size
 
     def share_of(self, rank: int, ranks: int) -> Workload:
-        """With copies of the inputs, since a view would count as much memory as its whole base."""
+        """Returns one rank's part of the batch, copied, since a view would count its whole base's memory."""
         if ranks == 1:
             return self.with_inputs(Tensor.clone)
         size = self.batch_size(ranks)

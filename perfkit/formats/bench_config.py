@@ -14,6 +14,8 @@ Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max
 
 
 class Settings(Record):
+    """How each case is timed. `perfkit.benchmark` and a sweep share these."""
+
     runs: int = Field(20, ge=1, le=10_000)
     repeats: int | None = Field(None, ge=1, le=100_000)  # None: as many as fill a short run
     warmup: int = Field(5, ge=0, le=100_000)
@@ -23,6 +25,8 @@ class Settings(Record):
 
 
 class SweepConfig(Settings, Document):
+    """The config of `perfkit bench`: its layers, batch sizes and variants."""
+
     format: str = "perfkit.bench-config"
     version: int = 1
     # By name: its options, where "layer" says what it is if the name does not. None: the built-in ones.
@@ -36,7 +40,7 @@ class SweepConfig(Settings, Document):
 
     @classmethod
     def from_data(cls, data: Any, source: str) -> Self:
-        """A config that is typed by hand needs neither `format` nor `version`."""
+        """Reads a config. One that was written by hand needs neither `format` nor `version`."""
         if isinstance(data, dict) and format_of(data) in (None, cls.format_name()):
             data = {"format": cls.format_name(), "version": 1} | _from_opacus(data)
         return super().from_data(data, source)
@@ -71,7 +75,7 @@ class SweepConfig(Settings, Document):
 
 
 def _by_name(given: Any) -> dict[str, Any] | None:
-    """In a list, each entry is its own name."""
+    """Returns the entries by name. In a list, each entry is its own name."""
     if isinstance(given, list):
         if not all(isinstance(item, str) for item in given):
             raise ValueError("a list holds only names; to give more, map each name to its settings")
@@ -85,7 +89,7 @@ def _by_name(given: Any) -> dict[str, Any] | None:
 
 
 def _from_opacus(data: dict[str, Any]) -> dict[str, Any]:
-    """The config of Opacus's benchmarks holds only layers, and one entry for the three recurrent ones."""
+    """Converts a config of Opacus's benchmarks: only layers, with one entry for the recurrent ones."""
     only_layers = all(isinstance(item, dict) for item in data.values())
     if not data or not only_layers or {key.strip().lower() for key in data} & set(SweepConfig.model_fields):
         return data

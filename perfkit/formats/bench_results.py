@@ -1,4 +1,4 @@
-"""What benchmarks measured, raw: one module's result, and a sweep's."""
+"""The raw measurements of one benchmark, and of a sweep."""
 
 from __future__ import annotations
 
@@ -94,6 +94,8 @@ class BenchmarkResult(Document):
 
 
 class Case(Record):
+    """The result of one variant of one layer at one batch size, or why there is none."""
+
     layer: str
     batch_size: int = Field(ge=1)
     variant: str
@@ -109,6 +111,8 @@ class Case(Record):
 
 
 class SweepResults(Document):
+    """Everything that a sweep has measured so far, with its config and machine."""
+
     format: str = "perfkit.bench-results"
     version: int = 1
     started_ms: int

@@ -41,6 +41,8 @@ class TradeOff(Record):
 
 
 class CheckpointPlan(Document):
+    """The values that a step recomputes instead of keeping, with the predicted memory and time."""
+
     format: str = "perfkit.checkpoint-plan"
     version: int = 1
     model: str

@@ -24,7 +24,7 @@ Rate = Annotated[float, Field(gt=0), AfterValidator(_not_tiny)]
 
 
 class Channel(Record):
-    """Carries one transfer at a time, however many links share it."""
+    """A bus or cable that carries one transfer at a time, however many links share it."""
 
     type: str = ""
     id: int | str | None = None
@@ -33,11 +33,15 @@ class Channel(Record):
 
 
 class Link(Record):
+    """A one-way connection to another device, over a channel."""
+
     device: NonNegativeInt
     comm_channel: NonNegativeInt
 
 
 class Device(Record):
+    """One device's speed, memory and outgoing links."""
+
     model: str = ""
     type: str = "gpu"
     id: int | str | None = None
@@ -54,6 +58,8 @@ class Device(Record):
 
 
 class DeviceGraph(Document):
+    """The hardware that the simulator models: devices, and the channels between them."""
+
     format: str = "perfkit.device-graph"
     version: int = 1
     devices: list[Device] = Field(min_length=1, max_length=MAX_DEVICES)
@@ -61,7 +67,7 @@ class DeviceGraph(Document):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Exprimo's own files have no `format` or `version`."""
+        """Reads a file. Exprimo's own files have no `format` or `version`."""
         data = read_json(path)
         header = {"format": cls.format_name(), "version": 1}
         return cls.from_data(header | data if isinstance(data, dict) else data, str(path))
@@ -77,14 +83,14 @@ class DeviceGraph(Document):
                 if link.comm_channel >= len(self.comm_channels):
                     raise ValueError(
                         f"{said} uses comm_channel {link.comm_channel}, "
-                        f"and there are only {len(self.comm_channels)}"
+                        f"but there are only {len(self.comm_channels)}"
                     )
                 if channels.setdefault(link.device, link.comm_channel) != link.comm_channel:
                     raise ValueError(f"{said} is given twice, with different channels")
         return self
 
     def names(self) -> list[str]:
-        """Without a `name`, a CPU is "cpu" and the other devices are "cuda:0", "cuda:1" and so on."""
+        """Returns each device's name. The defaults are "cpu", and "cuda:0", "cuda:1" and so on."""
         seen: Counter[str] = Counter()
         names = []
         for device in self.devices:

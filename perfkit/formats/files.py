@@ -44,7 +44,7 @@ class Document(Record):
 
     @classmethod
     def from_data(cls, data: Any, source: str) -> Self:
-        """The document in parsed JSON; `source` names it in messages."""
+        """Validates parsed JSON, and returns the document. Errors name the file as `source`."""
         found = format_of(data)
         if found != cls.format_name():
             raise PerfkitError(
@@ -58,7 +58,7 @@ class Document(Record):
                 f"(up to {newest}). Upgrade perfkit."
             )
         if version < 1:
-            raise PerfkitError(f'{source}: "version" is {version}, and versions begin at 1. Correct it.')
+            raise PerfkitError(f'{source}: "version" is {version}, but versions begin at 1. Correct it.')
         return validate(cls, {**data, "format": found}, source)
 
     @classmethod
@@ -71,7 +71,7 @@ class _Versioned(BaseModel):
 
 
 def format_of(data: Any) -> str | None:
-    """The `format` field of parsed JSON, where it has one."""
+    """Returns the `format` field of parsed JSON, where it has one."""
     found = data.get("format") if isinstance(data, dict) else None
     return found.strip().lower() if isinstance(found, str) else None
 
@@ -91,7 +91,7 @@ def validate(model: type[Model], data: Any, source: str) -> Model:
 
 
 def _check_spelling(given: Iterable[str], known: Container[str], source: str) -> None:
-    """A reader that passes over other tools' fields would otherwise pass over `Stride` too."""
+    """Refuses a known field in the wrong case, such as `Stride`, which a reader might otherwise ignore."""
     for field in given:
         if field not in known and (meant := str(field).strip().lower()) in known:
             raise PerfkitError(f"{source}: unknown field {field!r}. Write {meant!r}.")
@@ -114,7 +114,7 @@ def _cause_of(fault: Any) -> str:
 
 
 def _check_numbers(given: Any, read: Any, source: str, place: tuple[object, ...]) -> None:
-    """pydantic takes `true` for 1, and whole numbers of any length."""
+    """Refuses `true` as a number, and integers beyond 64 bits. pydantic accepts both."""
     if isinstance(read, BaseModel):
         read = read.root if isinstance(read, RootModel) else vars(read)
     if isinstance(given, dict) and isinstance(read, dict):
@@ -182,21 +182,23 @@ def parse_json(content: bytes, source: str) -> Any:
 
 
 def _check_text(text: str, source: str) -> None:
-    """JSON can spell half a character, which could be neither printed nor saved again."""
+    """Refuses a lone surrogate, which JSON allows, but which can be neither printed nor saved again."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise PerfkitError(f"{source}: {text[error.start]!r} is no Unicode character. Remove it.") from None
+        raise PerfkitError(
+            f"{source}: {text[error.start]!r} is not a Unicode character. Remove it."
+        ) from None
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """A reader, or a kill, sees the old file or the whole new one."""
+    """Writes a file so that a reader, or a process that is killed, sees the old one or the whole new one."""
     target = Path(os.path.expanduser(path))
     try:
         if target.exists() and not target.is_file():  # Replacing would destroy a pipe or a device.
             target.write_bytes(content)
             return
-        target = Path(os.path.realpath(target))  # A link stays one.
+        target = Path(os.path.realpath(target))  # Write through a symbolic link, and keep it.
         partial = target.parent / f".{uuid.uuid4().hex}.partial"
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,7 +1,7 @@
 """The traced step: ATen ops with their time, the values they read and write, and the modules that ran them.
 
-A value is one version of one storage. Moments are the step's timeline, and hold the memory that no
-plan changes, so that the peak under any plan can be computed without running it.
+A value is one version of one storage. `moments` lists the step's memory events, with the memory that
+no plan changes, so that the peak under any plan can be computed without running it.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Op(Record):
 
 
 class Replay(Record):
-    """How a value can be made again."""
+    """How to recompute a value, and what that costs."""
 
     inputs: list[NonNegativeInt]  # values; a shortcut's differ from its op's
     ms: Ms
@@ -66,6 +66,8 @@ class Replay(Record):
 
 
 class Value(Record):
+    """One version of one storage: a tensor of the batch, or an op's result."""
+
     key: str  # module path, op and occurrence: what plans go by
     op: NonNegativeInt | None  # None for a tensor of the batch
     nbytes: Bytes
@@ -77,7 +79,7 @@ class Value(Record):
 
 
 class MemoryEvent(Record):
-    """A stretch of the step that begins with an event.
+    """An event in the step, with the memory in use from then until the next one.
 
     op: forward op `subject` runs. save, read, release: autograd takes, reads or lets go of value
     `subject`. forget: the user's code lets go of it. other: anything else, such as a backward kernel.
@@ -85,13 +87,15 @@ class MemoryEvent(Record):
 
     event: Literal["op", "save", "read", "release", "forget", "other"]
     subject: NonNegativeInt = 0
-    # For each device: activation bytes that are not values, at the start and at the most.
+    # For each device: activation bytes that are not values, at the start and at the peak.
     start_bytes: list[SignedBytes]
     peak_bytes: list[SignedBytes]
-    fixed_bytes: list[SignedBytes]  # the part of the most that is sized like weights, and not by the batch
+    fixed_bytes: list[SignedBytes]  # the part of the peak that is sized like weights, and not by the batch
 
 
 class StepGraph(Document):
+    """One traced training step: its ops, values, weights and memory events."""
+
     format: str = "perfkit.step-graph"
     version: int = 1
     model: str  # the LightningModule's class
@@ -124,5 +128,5 @@ class StepGraph(Document):
                 check(kind, [moment.subject], count)
             figures = (moment.start_bytes, moment.peak_bytes, moment.fixed_bytes)
             if any(len(figure) != len(self.devices) for figure in figures):
-                raise ValueError("a moment needs one figure for each device")
+                raise ValueError("each entry of moments needs one figure for each device")
         return self

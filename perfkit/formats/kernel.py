@@ -19,6 +19,8 @@ _PASSES |= {"avg_pool": (2, 2), "adaptive_pool": (2, 2), "cat": (0, 2), "dropout
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
+    """One op with its input shape and settings."""
+
     op: str  # conv, linear, max_pool, avg_pool, adaptive_pool, batch_norm, dropout, add, cat, relu_, gelu...
     shape: tuple[int, ...]  # of its input; for cat, of its output
     dtype: str = "float32"
@@ -34,7 +36,7 @@ class Kernel:
     batch_statistics: bool = True  # False for a batch norm in evaluation mode
 
     def reach(self, axis: int) -> int:
-        """The input rows (axis 2) or columns (axis 3) under one window."""
+        """Returns the input rows (axis 2) or columns (axis 3) under one window."""
         return (self.window[axis - 2] - 1) * self.dilation[axis - 2] + 1
 
     @property
@@ -50,12 +52,12 @@ class Kernel:
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
-        """Of a conv or a linear."""
+        """The shape of a conv's or a linear's weight."""
         return self.filters, self.shape[1] // self.groups, *(self.window if self.op == "conv" else ())
 
     @property
     def flops(self) -> int:
-        """Of its three products, forward and backward."""
+        """The FLOPs of its three matrix products: one in forward, and two in backward."""
         return 6 * prod(self.output_shape) * prod(self.weight_shape[1:]) if self.filters else 0
 
     @property
@@ -69,11 +71,15 @@ class Kernel:
 
 
 class KernelTime(Record):
+    """The measured time of one kernel, forward and backward together."""
+
     kernel: Kernel
     ms: PositiveFloat
 
 
 class KernelTimes(Document):
+    """The cache file of kernel times for one kind of hardware and one torch version."""
+
     format: str = "perfkit.kernel-times"
     version: int = 1
     hardware: str

@@ -9,7 +9,7 @@ _SHOWN = 5
 
 
 def lineage(name: str, separator: str = ".") -> list[str]:
-    """The name, its parent's and so on, up to the root's, which is empty."""
+    """Returns the name, then its parent's, and so on up to the root's, which is empty."""
     names = [name]
     while names[-1]:
         names.append(names[-1].rpartition(separator)[0])
@@ -17,7 +17,7 @@ def lineage(name: str, separator: str = ".") -> list[str]:
 
 
 def nearest_names(name: object, valid: Iterable[str]) -> str:
-    """A few of `valid`, quoted and nearest first. A name that lacks only its prefix comes before all."""
+    """Returns a few valid names for an error message, nearest first. One that ends in `name` leads."""
     choices, typed = list(dict.fromkeys(valid)), str(name)
     longer = [choice for choice in choices if choice.endswith((f".{typed}", f"/{typed}"))]
     close = get_close_matches(typed, choices, n=_SHOWN, cutoff=0.0)

@@ -20,7 +20,7 @@ def _tidy(word: Any) -> Any:
 
 
 def shard_range(size: int, count: int, index: int) -> tuple[int, int]:
-    """Start and stop of one of `count` shards, as DTensor cuts them: the last may be short, or empty."""
+    """Returns the start and stop of a shard, as DTensor cuts them: the last may be short, or empty."""
     longest = -(-size // count)
     return min(size, index * longest), min(size, (index + 1) * longest)
 
@@ -32,7 +32,7 @@ def layer_name(module: str, op: str, call: int) -> str:
 
 
 class Split(Record):
-    """A configuration: what is divided, over the `devices` neighbouring ranks that begin at `first`."""
+    """How one layer is divided: along which dimension, over `devices` consecutive ranks from `first`."""
 
     by: Annotated[By, BeforeValidator(_tidy)]
     devices: PositiveInt = 1
@@ -90,7 +90,7 @@ class PlannedLayer(Record):
 
 
 class ParallelPlan(Document):
-    """A split for each layer, in the order that the layers run. What it leaves out follows its input."""
+    """A split for each layer, in running order. An op that is not listed keeps its input's split."""
 
     format: str = "perfkit.parallel-plan"
     version: int = 1
@@ -121,7 +121,7 @@ class ParallelPlan(Document):
 
     @property
     def devices_used(self) -> int:
-        """By the layers that can be split. Each device loads samples and computes their loss in any plan."""
+        """How many devices the splittable layers use. All devices load samples and compute the loss."""
         chosen = [layer for layer in self.layers if layer.op != "other"] or self.layers
         return len({rank for layer in chosen for rank in layer.split.ranks})
 

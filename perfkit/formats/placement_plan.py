@@ -47,7 +47,7 @@ class PlacementPlan(Document):
         return self
 
     def runs(self) -> list[tuple[int, list[str]]]:
-        """Each stretch of neighbouring layers on one device, as the device's index and the layers."""
+        """Returns `(device_index, layers)` for each run of neighbouring layers on one device."""
         return [(index, list(run)) for index, run in groupby(self.placement, self.placement.__getitem__)]
 
     def __str__(self) -> str:

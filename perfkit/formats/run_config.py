@@ -1,4 +1,4 @@
-"""Exprimo's run configs: what to place, on what, and how to search."""
+"""The options of the simulator and the placement search, under the names that Exprimo gives them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ Period = Annotated[int, Field(ge=-1)] | None  # 0, -1 and null all mean never
 
 
 class SimulatorOptions(Record):
+    """What the simulator runs, and how efficiently it assumes that the hardware works."""
+
     batches: PositiveInt = 1
     pipeline_batches: PositiveInt = 1  # how many may be in flight
     batch_size: PositiveInt = 128  # for a net; a traced step has its own
@@ -23,7 +25,7 @@ class SimulatorOptions(Record):
 
 
 class Colocation(Record):
-    """Layers stay together whose names agree in their first letters, or up to a delimiter."""
+    """A rule that keeps layers together if their names match in a prefix, or up to a delimiter."""
 
     prefix_length: PositiveInt | None = None
     delimiter: Annotated[str, Field(min_length=1)] | None = None
@@ -39,6 +41,8 @@ class Colocation(Record):
 
 
 class BenchmarkOptions(Record):
+    """How a search times real training steps."""
+
     model_type: str | None = None  # Exprimo picks a hand-written model by it; perfkit builds the net itself.
     batches: PositiveInt = 50
     drop_batches: NonNegativeInt = 1
@@ -49,7 +53,7 @@ class BenchmarkOptions(Record):
 
 
 class SharedOptions(Record):
-    """What holds whichever optimizer runs."""
+    """The search options that apply to every optimizer."""
 
     allow_cpu: bool = True
     colocation_groups: list[list[str]] = Field(default_factory=list)

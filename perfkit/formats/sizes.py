@@ -1,4 +1,4 @@
-"""Sizes and shares, as people type them."""
+"""Parses sizes such as "6GiB" and fractions such as "40%"."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NUMBER = r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
 
 
 def parse_size(value: object, name: str) -> int:
-    """Bytes, from text with a unit ("6GiB", "6 gb") or from a whole number of bytes."""
+    """Returns bytes, from text with a unit ("6GiB", "6 gb") or from a whole number of bytes."""
     remedy = f'Give a size with its unit, such as {name}="6GiB" or "500 MB".'
     if isinstance(value, Real) and not isinstance(value, bool):
         size = _as_float(value)
@@ -40,8 +40,8 @@ def parse_size(value: object, name: str) -> int:
 
 
 def parse_share(value: object, name: str) -> float:
-    """A share above 0 and up to 1, from 0.4, "0.4" or "40%"."""
-    remedy = f'Give a share above 0 and up to 1, such as {name}=0.4 or "40%".'
+    """Returns a share above 0 and up to 1, from 0.4, "0.4" or "40%"."""
+    remedy = f'Give a fraction above 0 and up to 1, such as {name}=0.4 or "40%".'
     if isinstance(value, Real) and not isinstance(value, bool):
         share, percent = _as_float(value), False
     elif match := re.fullmatch(rf"{_NUMBER}\s*(%?)", str(value).strip()):

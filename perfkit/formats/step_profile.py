@@ -24,6 +24,8 @@ class ModuleCost(Record):
 
 
 class Finding(Record):
+    """Something that the profiler noticed, with advice on what to try."""
+
     topic: str
     text: str  # carries the figure
     advice: str
@@ -33,11 +35,15 @@ class Finding(Record):
 
 
 class Holder(Record):
+    """Something that holds memory, and how much."""
+
     what: str
     nbytes: NonNegativeInt
 
 
 class OutOfMemory(Record):
+    """What was in memory when a step ran out of it."""
+
     error: str
     module: str | None = None  # the one that was running
     held: dict[str, list[Holder]]  # by device, largest first; they add up
@@ -45,11 +51,13 @@ class OutOfMemory(Record):
 
 
 class StepProfile(Document):
+    """The stored report of `StepProfiler` for one fit."""
+
     format: str = "perfkit.step-profile"
     version: int = 1
     model: str
     summary: dict[str, float] = Field(default_factory=dict)  # the `summary/*` metrics
     sampled_steps: NonNegativeInt = 0  # how many the modules' medians rest on
     modules: list[ModuleCost] = Field(default_factory=list)  # those that ran, in the model's order
-    findings: list[Finding] = Field(default_factory=list)  # the weightiest first
+    findings: list[Finding] = Field(default_factory=list)  # the most important first
     out_of_memory: OutOfMemory | None = None

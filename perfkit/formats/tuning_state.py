@@ -41,6 +41,8 @@ class TrialRow(Record):
 
 
 class TuningState(Document):
+    """The tuner's progress: the winner so far, this round's trials, and the usual step time."""
+
     format: str = "perfkit.tuning-state"
     version: int = 1
     plan: PlacementPlan  # the last round's winner, or what the first round began with

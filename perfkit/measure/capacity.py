@@ -33,7 +33,7 @@ _ADAMS_STATE, _ADAMS_TEMPORARIES = 2.0, 3.0
 
 
 def free_bytes(device: str, processes: int = 1) -> float:
-    """What this process could still allocate. `processes` share the host's memory."""
+    """Returns how much this process could still allocate. `processes` share the host's memory."""
     if device.startswith("cuda"):
         unreserved, total = torch.cuda.mem_get_info(device)
         allowed = torch.cuda.get_per_process_memory_fraction(device) * total
@@ -49,7 +49,7 @@ def free_bytes(device: str, processes: int = 1) -> float:
 
 
 def usable_bytes(device: str, free: float) -> float:
-    """The reserve is for what is not a tensor, and for holes in the heap too small to hold one."""
+    """Returns how much of the free memory tensors can use, allowing for other data and fragmentation."""
     return max(0.0, free - min(_RESERVE_BYTES, free / 3)) * _USABLE.get(device.partition(":")[0], 1.0)
 
 
@@ -76,7 +76,7 @@ def unfragmented_heap() -> AbstractContextManager[None]:
 
 
 def _cgroup_room() -> float:
-    """Containers and SLURM jobs see the whole host's memory, and are killed at their group's limit."""
+    """Returns the free memory under the cgroup's limit, at which a container or SLURM job is killed."""
     try:
         own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
         rooms = [math.inf]
@@ -93,7 +93,7 @@ def _cgroup_room() -> float:
 
 @dataclass(frozen=True)
 class StaticMemory:
-    """Bytes on each device, counting what has not been allocated yet."""
+    """The bytes of weights, gradients and optimizer state on each device, allocated yet or not."""
 
     weights: Counter[str]
     gradients: Counter[str]  # with DDP's buckets
@@ -129,7 +129,7 @@ def static_memory(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets
 
 
 def update_workspace_share(optimizers: Sequence[Optimizer], device: torch.device) -> float:
-    """Returns what a step on `device` borrows for each trainable byte, or 0 if it goes weight by weight."""
+    """Returns the optimizer step's temporary bytes per trainable byte, or 0 if it goes weight by weight."""
     temporaries = [
         _probe(optimizer, group, device, group["params"][0].dtype)[1]
         for optimizer in optimizers
@@ -162,9 +162,9 @@ def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
 def _probe(
     optimizer: Optimizer, group: dict, device: torch.device, dtype: torch.dtype
 ) -> tuple[float, float]:
-    """Steps a stand_in of the optimizer on small weights: its state a byte, and its temporaries in weights.
+    """Measures a copy of the optimizer on small weights. One that cannot be measured is assumed to be Adam.
 
-    One that cannot be probed is taken for Adam.
+    Returns its state per byte of weight, and its temporary memory as a multiple of one weight.
     """
     kind = type(optimizer)
     if not kind.__module__.startswith("torch.optim."):  # Its step might communicate, or count its calls.

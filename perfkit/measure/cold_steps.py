@@ -1,4 +1,4 @@
-"""Which steps do work that later ones will not, so that nothing may be planned from them."""
+"""Recognises steps that do one-off work, such as loading kernels, so that no plan is based on them."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ def starts_cold(model: nn.Module) -> bool:
 
 
 def cudnn_searches(model: nn.Module) -> bool:
-    """Whether a step with new shapes tries out kernels, whose workspaces would pass for the step's own."""
+    """Whether cuDNN tries out kernels for new shapes. Their workspaces would inflate the step's memory."""
     return torch.backends.cudnn.benchmark and any(parameter.is_cuda for parameter in model.parameters())
 
 
 class CudnnSearches:
-    """Tells which measured steps were cuDNN's searches. New shapes, or a thawed layer, start one."""
+    """Detects the steps in which cuDNN tried out kernels, as it does for new shapes or unfrozen layers."""
 
     _MOST_IN_A_ROW = 3  # After that, searching is part of every step.
 
@@ -28,7 +28,7 @@ class CudnnSearches:
         self._seen: set[int] = set()
 
     def count_step(self, shapes: Hashable) -> bool:
-        """Call it once for each measured step. True if that step was a search."""
+        """Records one measured step, and returns whether cuDNN searched in it."""
         if not cudnn_searches(self._model):
             return False
         self._in_a_row = 0 if hash(shapes) in self._seen else self._in_a_row + 1

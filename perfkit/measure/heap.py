@@ -18,6 +18,8 @@ _LOWEST, _HIGHEST = 128 * 2**10, 32 * MIB  # where glibc's own adjustment of the
 
 
 class Mallinfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`, the statistics of its heap."""
+
     _fields_ = [
         (name, ctypes.c_size_t)
         for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
@@ -35,13 +37,16 @@ def _glibc() -> Any:
 
 
 def free_heap_bytes() -> int:
-    """glibc keeps freed memory, which counts against a `ulimit` and yet is there to be used."""
+    """Returns the freed memory that glibc keeps. It counts against a `ulimit`, but can still be used."""
     return int(_glibc().mallinfo2().fordblks) if _glibc() else 0
 
 
 @contextmanager
 def tensors_mapped_apart(room: float) -> Iterator[None]:
-    """Lowers the threshold meanwhile. glibc cannot be asked for it, so the one to put back is measured."""
+    """Lowers glibc's mmap threshold within the block, so that freed tensors leave no holes in the heap.
+
+    glibc has no call that reads the threshold, so the value to restore is measured.
+    """
     if not _glibc():
         yield
         return
@@ -60,7 +65,7 @@ def tensors_mapped_apart(room: float) -> Iterator[None]:
 
 
 def _is_mapped(size: int) -> bool:
-    """Allocates until the heap's holes are used up, and sees where the next block comes from."""
+    """Whether glibc maps a block of this size on its own, once the heap's holes are used up."""
     glibc, blocks = _glibc(), []
     before = now = glibc.mallinfo2()
     while now.hblks <= before.hblks and now.arena <= before.arena and (block := glibc.malloc(size)):

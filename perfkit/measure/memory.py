@@ -25,7 +25,7 @@ Span = tuple[int, int | None, int]
 
 @dataclass(frozen=True)
 class MemoryReading:
-    """Bytes, by the name of the device whose allocator holds them. One that reports none is left out."""
+    """The total peak and the activation peak, by device. A device that reports nothing is left out."""
 
     peak_bytes: dict[str, int]
     activation_bytes: dict[str, int]
@@ -33,7 +33,7 @@ class MemoryReading:
 
 @dataclass
 class AllocationTrace:
-    """A measured stretch, with each allocation's part in it."""
+    """The allocations of one measurement, classified as activations, gradients or static memory."""
 
     timeline: Timeline
     resident_bytes: Counter[str]  # at the start, gradients included
@@ -48,7 +48,7 @@ class AllocationTrace:
         return self.timeline.length > 0 and not self.timeline.has_gaps and not self.unreported
 
     def survivors(self) -> list[Allocation]:
-        """The activations that outlive the stretch."""
+        """Returns the activations that were still allocated when the measurement ended."""
         return [block for block, end in self.activations.items() if end is None]
 
     def mark_as_static(self, blocks: Iterable[Allocation]) -> None:
@@ -89,12 +89,15 @@ def bytes_by_device(storages: Iterable[UntypedStorage]) -> Counter[str]:
 
 
 def state_tensors(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    """Weights, buffers and optimizer state."""
+    """Returns weights, buffers and optimizer state."""
     return [*model.parameters(), *model.buffers(), *tensors_in([optimizer.state for optimizer in optimizers])]
 
 
 class MemoryMeter:
-    """Measures from `start` to `stop`. A new gradient counts as an activation until its weight takes it."""
+    """Measures the memory that a model uses between `start` and `stop`.
+
+    A new gradient counts as an activation until it is accumulated into its weight's `.grad`.
+    """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = (), batch: Any = None) -> None:
         self.log = AllocationLog()
@@ -110,7 +113,7 @@ class MemoryMeter:
         self._after_probes = -1
 
     def start(self) -> bool:
-        """False, and nothing is measured, while another torch profiler runs."""
+        """Starts measuring. Returns False, and measures nothing, if another torch profiler is running."""
         if not self.log.start():
             return False
         parameters = [p for p in self._model.parameters() if not nn.parameter.is_lazy(p)]
@@ -166,12 +169,14 @@ class MemoryMeter:
         return trace.reading()
 
     def stop_for_complete_trace(self) -> AllocationTrace:
+        """Stops measuring, and returns the allocations. Raises if another profiler hid some of them."""
         trace = self.stop_for_trace()
         if trace.timeline.has_gaps:
             raise PerfkitError("Another torch profiler ran during the step, so its memory is unknown.")
         return trace
 
     def stop_for_trace(self) -> AllocationTrace:
+        """Stops measuring, and returns the allocations, which may be incomplete."""
         while self._undo:
             self._undo.pop()()
         timeline = self.log.stop()

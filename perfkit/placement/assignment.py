@@ -15,7 +15,7 @@ from perfkit.formats.placement_plan import ROOT
 
 @dataclass(frozen=True)
 class Assignment:
-    """Where everything in one model goes."""
+    """The device of every module in one model."""
 
     model: nn.Module
     by_name: dict[str, torch.device]  # every module, under its first name, parents first
@@ -42,7 +42,7 @@ class Assignment:
             yield module, self.by_name[name]
 
     def undivided_modules(self) -> Iterator[tuple[nn.Module, torch.device]]:
-        """The modules whose layers are all on one device."""
+        """Yields each module whose layers are all on one device, with that device."""
         homes = {self.model.get_submodule(name): device for name, device in self.layers().items()}
         for module in self.model.modules():
             devices = {homes[inner] for inner in module.modules() if inner in homes}
@@ -55,7 +55,7 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def layer_names(model: nn.Module) -> list[str]:
-    """The modules whose device matters: those with weights of their own, or with no children."""
+    """Returns the modules whose device matters: those with weights of their own, or with no children."""
     return [name for name, module in model.named_modules() if _is_layer(module)]
 
 
@@ -64,7 +64,7 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
 
 
 def assign(model: nn.Module, mapping: Mapping[str, torch.device], default: torch.device) -> Assignment:
-    """Children inherit their parent's device, and a root that `mapping` omits goes on `default`."""
+    """Gives every module a device. Children inherit their parent's, and the root's is `default` if unset."""
     named = dict(model.named_modules(remove_duplicate=False))
     given: dict[nn.Module, str] = {}
     for name, device in mapping.items():
@@ -76,7 +76,7 @@ def assign(model: nn.Module, mapping: Mapping[str, torch.device], default: torch
         first = given.setdefault(named[name], name)
         if mapping[first] != device:
             raise PerfkitError(
-                f"placement: {first!r} and {name!r} are one module, so they cannot be on both "
+                f"placement: {first!r} and {name!r} are the same module, so they cannot be on both "
                 f"{mapping[first]} and {device}. Keep one of them."
             )
     by_name: dict[str, torch.device] = {}
@@ -92,10 +92,10 @@ def assign(model: nn.Module, mapping: Mapping[str, torch.device], default: torch
 
 
 def assign_plan(model: nn.Module, mapping: Mapping[str, torch.device]) -> Assignment:
-    """As `assign`, for a mapping that a search made, which names no module that computed nothing.
+    """Like `assign`, for a mapping from a search, which leaves out modules that computed nothing.
 
-    Such a module, a Flatten for one, follows its input. Inheriting the root's device would pull the
-    data back there.
+    Such a module, for example a Flatten, runs where its input is. If it inherited the root's device, it would
+    pull the data back there.
     """
     assignment = assign(model, mapping, mapping[ROOT])
     divided = {ancestor for name in mapping for ancestor in lineage(name)[1:]}

@@ -42,7 +42,7 @@ _WORTH_SPLITTING = 0.9  # The simulator is too rough to leave one device for a s
 
 @dataclass(frozen=True)
 class SearchResult:
-    """A placement search's plan, with what it was found from."""
+    """The plan that a placement search found, with the trace and the simulation behind it."""
 
     step: StepGraph
     problem: PlacementProblem
@@ -52,7 +52,7 @@ class SearchResult:
 
 
 def first_assignment(model: nn.Module, devices: list[torch.device], for_training: bool) -> Assignment:
-    """Where the model waits for its trace, or where it stays if there is no training step to trace."""
+    """Returns a placement by weight size, used until the step is traced, or for good outside `fit`."""
     everywhere = {device: room_on(device) for device in devices}
     room = {device: size for device, size in everywhere.items() if device != CPU} or everywhere
     if for_training:
@@ -119,7 +119,10 @@ def measured_problem(
     dtype: torch.dtype,
     held: Mapping[torch.device, int],
 ) -> PlacementProblem:
-    """The traced step on the devices as they are now. `held` is what the model already takes of each."""
+    """Measures the devices, and returns the search problem for the traced step on them.
+
+    `held` is the memory that the model already occupies on each device.
+    """
     probe = probe_devices(devices, dtype)
     speeds = dict(zip(devices, probe.hardware.devices, strict=True))
     speeds |= {
@@ -140,7 +143,7 @@ def measured_problem(
 def find_placement(
     trainer: Any, step: StepGraph, traced_under: Assignment, devices: list[torch.device], dtype: torch.dtype
 ) -> SearchResult:
-    """Call it with the model on the host, so that the devices show all their room."""
+    """Returns the fastest placement that fits. Move the model to the host first, to free the devices."""
     limits = policy.limits if (policy := memory_policy(trainer)) else None
     weights = sum(weight.nbytes for weight in step.weights)
     problem = measured_problem(trainer, step, traced_under, devices, dtype, {CPU: weights})
@@ -166,7 +169,7 @@ def find_placement(
 
 
 def _with_true_room(hardware: DeviceGraph, held: list[int], max_bytes: int | None) -> DeviceGraph:
-    """What the model holds is room too, and `max_memory` caps every device."""
+    """Adds what the model already holds to each device's free memory, and caps that at `max_memory`."""
     limit = max_bytes / GB if max_bytes else float("inf")
     devices = [
         device.model_copy(update={"memory": min(limit, device.memory + nbytes / GB)})

@@ -1,4 +1,4 @@
-"""Where a model's layers are during one fit, validate, test or predict, and how they move."""
+"""Tracks and changes where a model's layers are during one fit, validate, test or predict."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class LivePlacement:
     def place(
         self, assignment: Assignment, plan: PlacementPlan | None = None, others: Sequence[torch.device] = ()
     ) -> None:
-        """`others` are devices on which the user's own tensors may still lie."""
+        """Moves the model. `others` are devices that may still hold tensors of the user's own."""
         self.check_precision(assignment.devices)
         self._placed = self._placed or PlacedModel(self._module)
         self._placed.other_devices = list(others) or self._placed.other_devices

@@ -25,7 +25,7 @@ from perfkit._torch.tensors import CAN_ASSIGN_DATA, base_of, is_alias_of, pack_p
 from perfkit.core.devices import CPU
 
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
-# These mean something across devices as they are.
+# These already accept operands on different devices.
 _ANY_DEVICE = frozenset(
     [
         "to",
@@ -89,6 +89,11 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _direct_operands(values: Sequence[Any]) -> list[Tensor]:
+    """Returns the tensors that `_run_on` can move: the arguments, and the items of a list argument.
+
+    `core.trees.tensors_among` would also open dicts. `Tensor.__deepcopy__` takes its memo as an argument, so
+    each copy would be drawn to the device of the largest tensor copied before it.
+    """
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -104,14 +109,14 @@ def _share_memory(one: Tensor, other: Tensor) -> bool:
 
 
 def _share_wrapped(target: Tensor, source: Tensor) -> None:
-    """Where a device's tensors wrap others, `target.data = source` by itself assigns no values."""
+    """Completes `target.data = source` for a wrapper subclass, whose inner tensors it leaves unchanged."""
     if type(target) is type(source) and hasattr(source, "__tensor_flatten__"):
         for name in source.__tensor_flatten__()[0]:
             setattr(target, name, getattr(source, name))
 
 
 def _seeds_at_roots(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The gradients that start a backward pass, such as `vjp`'s cotangents, each on its output's device."""
+    """Moves each gradient that starts a backward pass, such as a `vjp` cotangent, to its output's device."""
     for name in ("grad_outputs", "grad_tensors", "gradient"):
         if (seeds := kwargs.get(name)) is not None and args:
             pairs = zip(
@@ -126,7 +131,7 @@ def _seeds_at_roots(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class OperandMover(TorchFunctionMode):
-    """While it is active, torch functions accept operands from any of `devices`."""
+    """A torch function mode under which ops accept operands from different devices."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -138,9 +143,9 @@ class OperandMover(TorchFunctionMode):
     def configure(
         self, devices: Sequence[torch.device], tied: Collection[int], others: Collection[torch.device] = ()
     ) -> None:
-        """`devices` are in the order that the model reaches them, and `tied` holds ids of weights.
+        """Sets the devices in use, in the order that the model reaches them.
 
-        `others` are devices that the model has left.
+        `tied` holds the ids of tied weights, and `others` the devices that the model has left.
         """
         self._host_holds_data = CPU in devices or CPU in others
         self._rank = {device: rank for rank, device in enumerate(devices)}
@@ -156,7 +161,7 @@ class OperandMover(TorchFunctionMode):
                 push_function_mode(mode)
 
     def bring_input(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """A module's input, on its device. A write to the copy reaches the original, and the reverse."""
+        """Copies a module's input to its device. A later write to either tensor reaches the other."""
         # A tensor on none of the devices is on the host on purpose, and moves only if an op needs it to.
         if tensor.device == device or tensor.device not in self._rank:
             return tensor
@@ -247,7 +252,7 @@ class OperandMover(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _one_by_one(self, func: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A `_foreach_` op over several devices, as in a moving average of all weights."""
+        """Runs a `_foreach_` op over several devices one tensor at a time, as for an average of weights."""
 
         def at(index: int, value: Any) -> Any:
             return [value[index]] if isinstance(value, list | tuple) else value

@@ -1,4 +1,4 @@
-"""A model under a placement: its weights moved, and its inputs and operands following them."""
+"""Applies a placement to a model: moves its weights, and makes inputs and operands follow them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from perfkit.placement.weights import move_weights
 
 
 class PlacedModel:
-    """Call `apply` between steps, as often as needed, and `release` at the end."""
+    """A model spread over devices. Call `apply` between steps as often as needed, and `release` last."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -35,7 +35,7 @@ class PlacedModel:
         self._patches = Patches()
 
     def apply(self, assignment: Assignment, optimizers: Iterable[Optimizer] = ()) -> None:
-        """Moves the weights, their gradients and their optimizer state. One device needs nothing more."""
+        """Moves the weights, gradients and optimizer state. With several devices, it also adds hooks."""
         while self._hooks:
             self._hooks.pop().remove()
         others = [device for device in self.other_devices if device not in assignment.devices]
@@ -77,7 +77,10 @@ def _in_running_order(assignment: Assignment) -> list[torch.device]:
 
 
 class _InputMover:
-    """Lists, dicts and other objects pass as they are, because the module may write to them."""
+    """A forward pre-hook that moves a module's tensor arguments to its device.
+
+    Lists, dicts and other objects pass unchanged, because the module may write to them.
+    """
 
     def __init__(self, mover: OperandMover | None = None, device: torch.device = CPU) -> None:
         self._mover, self._device = mover, device
@@ -107,7 +110,7 @@ class _InputMover:
 
 
 def _joined_on_host(join: Callable[..., Tensor], parameters: Iterable[Tensor]) -> Tensor:
-    """torch refuses weights of several devices, which global pruning joins, and none may have the room."""
+    """Runs `parameters_to_vector` on the CPU for weights of several devices, as global pruning needs."""
     weights = list(parameters)
     is_spread = len({weight.device for weight in weights}) > 1
     return join([weight.cpu() for weight in weights] if is_spread else weights)
@@ -118,7 +121,7 @@ def _mask_beside_weight(apply: Callable[..., Any], module: nn.Module, name: str,
 
 
 def _return_gradients_home(backward: Callable[..., Any], node: Any, *gradients: Any) -> Any:
-    """A custom `Function` may get inputs from several devices, and owes each a gradient on its own."""
+    """Runs a custom `Function`'s backward, and moves each gradient to the device of its input."""
     results = backward(node, *gradients)
     if isinstance(results, Tensor):
         results = (results,)

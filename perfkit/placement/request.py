@@ -1,4 +1,4 @@
-"""What the user asked of `PlacementStrategy`, checked as far as it can be without the model."""
+"""Checks the arguments of `PlacementStrategy`, as far as that is possible without the model."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ PlacementSource = str | Mapping[str, DeviceName] | PlacementPlan | os.PathLike[s
 
 @dataclass(frozen=True)
 class PlacementRequest:
+    """The checked arguments of `PlacementStrategy`."""
+
     mapping: dict[str, torch.device] | None  # None asks for a search
     devices: list[torch.device] | None
     plan: PlacementPlan | None = None
@@ -51,10 +53,10 @@ def read_request(placement: PlacementSource, devices: Sequence[DeviceName] | int
 
 
 def _from_plan(plan: PlacementPlan, listed: list[torch.device] | None) -> PlacementRequest:
-    """`devices=` stands in for the plan's own devices, position by position."""
+    """Returns the request for a saved plan. `devices=` replaces the plan's devices, position by position."""
     if plan.shards:
         raise PerfkitError(
-            f"placement: the plan shards {next(iter(plan.shards))!r}, and a module runs on one device. "
+            f"placement: the plan shards {next(iter(plan.shards))!r}, but a module needs one device. "
             "Search again with mutation_sharding_rate 0."
         )
     indices = {ROOT: next(iter(plan.placement.values()), 0)} | plan.placement
@@ -80,7 +82,7 @@ def _read_devices(devices: Any) -> list[torch.device]:
 
 
 def _device(purpose: str, device: Any, listed: list[torch.device] | None) -> torch.device:
-    """A number counts within `devices=`, else within this machine's accelerators."""
+    """Parses a device. A number is an index into `devices=`, or else into this machine's accelerators."""
     if isinstance(device, str) and re.fullmatch(r"[0-9]{1,9}", device.strip()):
         device = int(device)
     if type(device) is not int:
@@ -88,7 +90,7 @@ def _device(purpose: str, device: Any, listed: list[torch.device] | None) -> tor
     among = listed or accelerators() or [CPU]
     if not 0 <= device < len(among):
         raise PerfkitError(
-            f"{purpose}: there is no device {device} among {list(map(str, among))}, which count from 0. "
+            f"{purpose}: there is no device {device} among {list(map(str, among))}, numbered from 0. "
             "Name one of them, or list more in `devices`."
         )
     return among[device]

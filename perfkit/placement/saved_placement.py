@@ -1,4 +1,4 @@
-"""The placement that a search found, in Lightning's checkpoints, so that a resumed fit needs no search."""
+"""Keeps a search's placement in Lightning's checkpoints, so that a resumed fit need not search again."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from perfkit.placement.assignment import layer_names, own_tensors
 
 
 def weight_bytes(model: nn.Module) -> dict[str, int]:
-    """For each layer. A tied weight counts for its first holder."""
+    """Returns the size of each layer's weights. A tied weight counts only for the first layer that has it."""
     seen: set[int] = set()
     sizes = {}
     for name in layer_names(model):
@@ -25,7 +25,10 @@ def weight_bytes(model: nn.Module) -> dict[str, int]:
 
 
 def spread(model: nn.Module, room: Mapping[torch.device, float]) -> tuple[dict[str, torch.device], float]:
-    """The layers in order, each device with its share, and the fullest device's weights over its room."""
+    """Divides the layers, in order, among the devices in proportion to their free memory.
+
+    Returns the mapping, and the fraction of its free memory that the fullest device uses.
+    """
     sizes, devices = weight_bytes(model), list(room)
     scale = sum(sizes.values()) / max(sum(room.values()), 1)
     ends = list(accumulate(room[device] * scale for device in devices))

@@ -1,4 +1,4 @@
-"""`PlacementStrategy`, apart from the Lightning package that it serves."""
+"""`PlacementStrategy`, as a mixin that serves both Lightning packages."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 else:
     _Strategy = object
 
-_OUTGROWN = 1.5  # A first batch this much larger than a resumed plan's was not meant by it.
+_OUTGROWN = 1.5  # A resumed fit searches again if its first batch is this much larger than the plan's.
 
 
 class PlacementMixin(HasPlan, HasSettings, SupportsTuning, _Strategy):
@@ -43,7 +43,7 @@ class PlacementMixin(HasPlan, HasSettings, SupportsTuning, _Strategy):
         placement: "auto" to search for the fastest placement that fits; a mapping from module name
             to device, where children inherit and "" is the whole model; or a plan, its path or its
             `runs:/` URI.
-        devices: The devices that a search may use, or that stand in for a plan's own. By default,
+        devices: The devices that a search may use, or that replace a plan's own. By default,
             the trainer's.
     """
 
@@ -65,7 +65,7 @@ class PlacementMixin(HasPlan, HasSettings, SupportsTuning, _Strategy):
 
     @property
     def plan(self) -> PlacementPlan | None:
-        """The placement in force, or the last one."""
+        """The current placement, or the last one."""
         return (self._live and self._live.plan) or self._plan
 
     @plan.setter
@@ -117,7 +117,7 @@ class PlacementMixin(HasPlan, HasSettings, SupportsTuning, _Strategy):
             yield
 
     def setup(self, trainer: Trainer) -> None:
-        """As Lightning's own, except that optimizer state goes beside its parameter and not to the root."""
+        """Sets up as Lightning does, but puts optimizer state beside its parameter, not on the root."""
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
         self.model = self.precision_plugin.convert_module(self.model)
@@ -223,13 +223,16 @@ class PlacementMixin(HasPlan, HasSettings, SupportsTuning, _Strategy):
         return on_host(super().lightning_module_state_dict())
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """No tensor of a checkpoint is on a device, so it loads on any machine."""
+        """Saves the checkpoint with all its tensors on the CPU, so that it loads on any machine."""
         if self._request.mapping is None and self._searched and self._searched[0] is self._module:
             checkpoint = checkpoint | saved_placement.entry_for(self._searched[1], self._module.trainer)
         super().save_checkpoint(on_host(checkpoint), filepath, storage_options)
 
     def teardown(self) -> None:
-        """Lightning's own would move a model that was refused, and replace parameters as it moves them."""
+        """Moves the model back to the CPU, and removes perfkit's hooks.
+
+        Lightning's own teardown would also move a model that was refused, and would replace its parameters.
+        """
         self._plan, live, self._live, self._resumed = self.plan, self._live, None, None
         stack, self._until_teardown = self._until_teardown, None
         if stack is not None:
@@ -242,7 +245,7 @@ class PlacementMixin(HasPlan, HasSettings, SupportsTuning, _Strategy):
 
 
 def _norm_across_devices(gradients: list[Tensor], order: float, local_norm: LocalNorm) -> Tensor:
-    """Gives the bits that one device would. torch sums device by device, so its rounding would vary."""
+    """Returns the total norm, bit for bit as on one device. torch would sum device by device."""
     if len({gradient.device for gradient in gradients}) < 2:
         return local_norm(gradients)
     norms = [torch.linalg.vector_norm(gradient, order).to(gradients[0].device) for gradient in gradients]

@@ -1,4 +1,4 @@
-"""Tuning under `PlacementStrategy`."""
+"""What `PlacementTuner` needs from `PlacementStrategy`: moving layers, and proposing placements."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ _placed_buffers = WeakIdKeyDictionary()
 
 
 def move_weights(assignment: Assignment) -> None:
-    """A tied weight goes with the first module that holds it."""
+    """Moves parameters, gradients and buffers. A tied weight goes with the first module that holds it."""
     moved: dict[int, Tensor] = {}
     replaced = []  # Kept alive, so that no id comes up twice.
     # Outside inference mode, or the weights could never be trained again.
@@ -32,13 +32,13 @@ def move_weights(assignment: Assignment) -> None:
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
         for module, device in assignment.undivided_modules():
-            # Such a module, a metric for one, holds tensors that only its own `to` knows of.
+            # Such a module, for example a metric, holds tensors that only its own `to` knows of.
             if moves_itself(module) and next(module.parameters(), None) is None:
                 module.to(device)
 
 
 def _moved_buffer(buffer: Tensor, device: torch.device) -> Tensor:
-    """The first move copies it, as `Module.to` does. Later ones are in place, as callbacks may hold it."""
+    """Moves a buffer: by copy at first, as `Module.to` does, then in place, as a callback may hold it."""
     if buffer in _placed_buffers and buffer.is_leaf and not buffer.is_inference():
         _move_parameter(buffer, device)
     else:

@@ -11,7 +11,7 @@ A job is a task, or the transfer that a group's first edge stands for, with its 
 bits. A slot counts the holders of one copy of an output: an edge's slot for a received copy, and
 one more for each layer, for the original.
 
-It is one function, over records with unsigned indices, because that compiles and runs fastest.
+It is one function, working on records with unsigned indices, because that compiles and runs fastest.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ def _record(indices: str = "", sizes: str = "", reals: str = "") -> np.dtype:
     return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
 
 
-# What a graph fixes. The last task only closes the ranges. `held` is a copy's memory, or a gradient's size.
+# Tables that depend only on the graph. The last task is a sentinel. `held` is a copy's or a gradient's bytes.
 TASK = _record("gene first_edge first_release keeps_output", "growth workspace resident update")
 SLOT = _record("target", "held", "sent_gib")
 LINK = _record("channel", "", "gib_per_s tick_ms latency_ms")  # sender x receiver
-# What a placement fixes, and what changes as the simulation runs.
+# Tables that depend on the placement, or change as the simulation runs.
 PLACED = _record("device", "", "ms")
 GROUP = _record("head next holders channel source", "nbytes", "ms")
 RESOURCE = _record("busy first last grouping group_tail", "memory peak", "load_ms")  # load: not yet begun
@@ -48,7 +48,7 @@ def simulate(rows: Any, cutoffs: Any, tables: Any, scratch: Any, results: Any, p
     """Fills `results` (makespan, missing links) and `peaks` (kind x device) for each row of genes.
 
     A row that is sure to take longer than its cutoff stops there, with a lower bound as its makespan.
-    A `trace` with room gets resource, job, start and end of each job, and their count is returned.
+    If `trace` is not empty, it gets each job's resource, number, start and end. Returns how many it got.
     """
     tasks, slots, releases, times, links, inputs, first_waiter, waiters, roots, settings = tables
     placed, groups, resources, jobs, unfinished, ready, events = scratch

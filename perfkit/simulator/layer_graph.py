@@ -14,7 +14,7 @@ FORWARD, BACKWARD = 0, 1
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """One forward job and one backward job. Sizes are bytes."""
+    """A part of the model that runs as one forward job and one backward job. Sizes are in bytes."""
 
     name: str
     owner: str  # the name that a placement gives a device; a module that runs twice owns two layers
@@ -26,11 +26,13 @@ class Layer:
     keeps_output: bool = False  # its own backward needs its output
     saved: int = 0  # anything else that it holds from forward to backward
     workspace: tuple[int, int] = (0, 0)  # on top of everything, while forward or backward runs
-    update: int = 0  # what the optimizer's step borrows, once activations are gone
+    update: int = 0  # temporary memory of the optimizer's step, once activations are gone
 
 
 @dataclass(frozen=True)
 class LayerGraph:
+    """A model as the simulator sees it: its layers, how they connect, and their times on each device."""
+
     model: str
     layers: list[Layer]  # parents first
     children: list[list[int]]  # in the order that they are served
@@ -42,7 +44,7 @@ class LayerGraph:
         return list(dict.fromkeys(layer.owner for layer in self.layers))
 
     def lasting_bytes(self) -> list[int]:
-        """What each layer holds when forward is over, on one device."""
+        """Returns the bytes that each layer holds at the end of forward, with all layers on one device."""
         sizes = []
         for at, layer in enumerate(self.layers):
             kept = layer.keeps_output or any(
@@ -55,7 +57,10 @@ class LayerGraph:
 def roofline_ms(
     flops: np.ndarray, traffic: np.ndarray, devices: Sequence[Device], efficiency: float
 ) -> np.ndarray:
-    """Arithmetic plus memory traffic, on each device. `traffic` has a last axis with each tensor's bytes."""
+    """Returns the time for arithmetic plus memory traffic, on each device.
+
+    The last axis of `traffic` holds each tensor's bytes.
+    """
     tick, gflops, bandwidth = np.array(
         [(device.tick_ms, device.peak_gflops, device.mem_bandwidth) for device in devices]
     ).T

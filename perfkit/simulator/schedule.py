@@ -11,6 +11,8 @@ from perfkit.simulator.layer_graph import BACKWARD, FORWARD
 
 
 class Job(NamedTuple):
+    """One layer's forward or backward pass for one batch."""
+
     batch: int
     direction: int
     layer: int
@@ -18,10 +20,11 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A batch enters when the input's device is idle and fewer than `in_flight` are under way.
+    """The order in which batches enter the simulator, and any extra waits between their jobs.
 
-    That is Exprimo's rule. With `in_flight=None` all enter at once, and `waits` can state a fixed
-    schedule, such as 1F1B: in each pair, the second job is ready only after the first.
+    By default it follows Exprimo's rule: a batch enters when the input's device is idle and fewer than
+    `in_flight` are under way. With `in_flight=None` all enter at once, and `waits` can state a fixed schedule
+    such as 1F1B: in each pair, the second job waits for the first.
     """
 
     batches: int = 1
@@ -30,7 +33,7 @@ class Schedule:
 
 
 def one_job_at_a_time(layers: int) -> Schedule:
-    """One batch in the order of its layers, as on devices that make the host wait."""
+    """Returns a schedule with no overlap between layers, for devices that run synchronously."""
     jobs = [Job(0, FORWARD, layer) for layer in range(layers)]
     jobs += [Job(0, BACKWARD, layer) for layer in reversed(range(layers))]
     return Schedule(waits=list(pairwise(jobs)))

@@ -22,24 +22,24 @@ from perfkit.simulator.schedule import Job, Schedule
 
 MISSING_LINK_MS = 1e18  # For each one, so that a search can find its way to none.
 _MOST_JOBS = 2**25
-_JOBS_PER_THREAD = 10_000  # Fewer are done before another thread has woken.
+_JOBS_PER_THREAD = 10_000  # With fewer, waking another thread costs more than it saves.
 _NO_TRACE = np.zeros((0, 4))
 
 
 class Scores(NamedTuple):
-    """A row for each placement."""
+    """The predicted time and memory overflow of several placements, with an entry for each."""
 
     ms: np.ndarray
     overflow_bytes: np.ndarray
 
     @property
     def total(self) -> np.ndarray:
-        """Exprimo's score, in which a byte too many costs a millisecond."""
+        """Exprimo's score: the milliseconds, plus 1 for each byte of overflow."""
         return self.ms + self.overflow_bytes
 
 
 class Span(NamedTuple):
-    """A job of the trace: a layer on `device`, or its result on the way from `device` to `target`."""
+    """One simulated job: a layer running on `device`, or its result moving from `device` to `target`."""
 
     layer: str
     direction: int
@@ -53,6 +53,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
+    """The result of simulating one placement: its time, each device's peak, and every job."""
+
     makespan_ms: float
     peak_bytes: list[int]
     overflow_bytes: float
@@ -69,12 +71,16 @@ def available_cores() -> int:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a forked child has none of its parent's threads."""
+    """Returns this process's thread pool. A forked child needs its own, as threads do not survive a fork."""
     return ThreadPoolExecutor(thread_name_prefix="perfkit-simulator")
 
 
 class Simulator:
-    """A placement is a row of device indices, one for each gene. By default each owner is a gene."""
+    """Predicts the step time and peak memory of placements.
+
+    A placement is a row of device indices, one for each gene. A gene is a group of layers that move together.
+    `genes` maps each `Layer.owner` to its gene, and by default each owner has its own.
+    """
 
     def __init__(
         self,
@@ -117,13 +123,13 @@ class Simulator:
         self._scratches: list[tuple[np.ndarray, ...]] = []
 
     def __call__(self, placements: np.ndarray, cutoffs_ms: np.ndarray | None = None) -> Scores:
-        """A placement that is sure to be slower than its cutoff gets just a lower bound, above that."""
+        """Scores each row. One that is sure to be slower than its cutoff gets only a lower bound."""
         results, peaks = self._run(placements, cutoffs_ms)
         ms = np.where(results[:, 1] > 0, results[:, 1] * MISSING_LINK_MS, results[:, 0])
         return Scores(ms, np.maximum(peaks - self.capacity, 0).sum(axis=1))
 
     def _run(self, placements: np.ndarray, cutoffs_ms: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """For each placement, its makespan and count of missing links, and each device's peak."""
+        """Returns each placement's makespan and number of missing links, and each device's peak."""
         placements = self._checked(placements)
         results, peaks = self._empty_results(len(placements))
         cutoffs = (
@@ -152,7 +158,7 @@ class Simulator:
         return results, self._within_budget(peaks)
 
     def _within_budget(self, peaks: np.ndarray) -> np.ndarray:
-        """ActivationCheckpointing holds every device's activations to a share of the largest plain peak."""
+        """Returns each device's peak under the `ActivationCheckpointing` budget, if there is one."""
         if self._checkpoint_budget == 1:
             return peaks[:, loop.OVERALL]
         plain = FlatEstimate(peaks[:, loop.OVERALL] - peaks[:, loop.RESIDENT])
@@ -160,7 +166,7 @@ class Simulator:
         return np.maximum(peaks[:, loop.UPDATING], peaks[:, loop.RESIDENT] + kept)
 
     def trace(self, placement: np.ndarray) -> Simulation:
-        """One placement with all its jobs. A missing link is refused by name."""
+        """Simulates one placement and records all its jobs. Raises if it needs a link that is missing."""
         placements = self._checked(np.asarray(placement)[None])
         where = placements[0, self._tasks["gene"][:-1]].tolist()
         self._check_links(where)
@@ -186,7 +192,7 @@ class Simulator:
         return Simulation(float(results[0, 0]), peaks[0].tolist(), overflow, spans)
 
     def _checked(self, placements: np.ndarray) -> np.ndarray:
-        """The compiled loop checks no index."""
+        """Validates placements, because the compiled loop checks no index."""
         placements = np.ascontiguousarray(placements, dtype=np.int32)
         in_range = placements.view(np.uint32).max(initial=0) < len(self.capacity)
         if placements.shape[1:] != (self._gene_count,) or not in_range:
@@ -208,7 +214,7 @@ class Simulator:
         return np.empty((count, 2)), np.empty((count, 3, len(self.capacity)), dtype=np.int64)
 
     def _wait_tables(self) -> tuple[np.ndarray, ...]:
-        """How many things each job waits for, who waits for it besides its edges, and the input layers."""
+        """Returns how many things each job waits for, the schedule's extra waits, and the input layers."""
         layers = len(self.graph.layers)
         roots = np.array([at for at, layer in enumerate(self.graph.layers) if not layer.parents])
         counts = np.bincount(self._slots["target"][: self._edge_count], minlength=self._task_count)

@@ -25,6 +25,8 @@ _FUNCTION_HINT = "package.module:function, where the function returns a Lightnin
 
 
 class Classifier(LightningModule):
+    """Trains a torchvision classifier with cross-entropy and SGD."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -39,7 +41,10 @@ class Classifier(LightningModule):
 
 
 def load_model(name: str, batch_size: int | None = None) -> tuple[LightningModule, Any]:
-    """`name` is a torchvision classifier, which gets random images of its native size, or a function."""
+    """Returns the module and batch for a torchvision name or for `package.module:function`.
+
+    A torchvision classifier gets random images of its native size.
+    """
     name = name.strip()
     if ":" not in name:
         return _from_torchvision(name, DEFAULT_BATCH_SIZE if batch_size is None else batch_size)
@@ -49,7 +54,7 @@ def load_model(name: str, batch_size: int | None = None) -> tuple[LightningModul
 
 
 def run_one_step(module: LightningModule, batch: Any, callback: Any, logger: Any) -> None:
-    """With the trainer of the module's own Lightning package, on a GPU if there is one."""
+    """Trains on one batch, on a GPU if there is one, with the module's own Lightning package."""
     package = next(p for p in map(import_module, PACKAGES) if isinstance(module, p.LightningModule))
     batches: Any = [batch]
     with without_lightnings_advice():
@@ -72,7 +77,7 @@ def run_one_step(module: LightningModule, batch: Any, callback: Any, logger: Any
 
 @contextmanager
 def without_lightnings_advice() -> Iterator[None]:
-    """It is meant for real jobs, and would bury a command's own output."""
+    """Silences Lightning's tips and warnings, which would bury a command's own output."""
     for package in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
         logging.getLogger(package).setLevel(logging.WARNING)
     with warnings.catch_warnings():
@@ -91,7 +96,7 @@ def _from_torchvision(name: str, batch_size: int) -> tuple[LightningModule, Any]
     if name.lower() not in known:
         nearest = ", ".join(difflib.get_close_matches(name.lower(), known)) or "resnet50"
         raise PerfkitError(
-            f"MODEL {name!r} is no torchvision classifier. Try {nearest}, or {_FUNCTION_HINT}."
+            f"MODEL {name!r} is not a torchvision classifier. Try {nearest}, or {_FUNCTION_HINT}."
         )
     if batch_size < 1:
         raise PerfkitError(f"--batch-size is {batch_size}. Give 1 or more.")
@@ -114,7 +119,7 @@ def _from_function(name: str) -> tuple[LightningModule, Any]:
         made = function()
     except Exception as error:
         raise PerfkitError(
-            f"MODEL {name!r} failed when called without arguments: {error!r}. Mend it."
+            f"MODEL {name!r} failed when called without arguments: {error!r}. Fix that function."
         ) from None
     is_pair = isinstance(made, tuple | list) and len(made) == 2
     if not is_pair or not isinstance(made[0], from_each_package("core", "LightningModule")):

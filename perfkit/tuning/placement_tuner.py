@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 
 
 class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
-    """Moves the live model to the simulator's candidates, times training steps, and keeps the fastest.
+    """Tries several placements on real training steps, and keeps the fastest.
 
     It needs `PlacementStrategy` or `PipelineStrategy`, and tunes again when the step time drifts.
 
     Args:
         trials: The most candidates to try in a round, besides the placement that it starts from.
-        steps_per_trial: The optimizer steps to time on each. The first after a move comes on top.
+        steps_per_trial: The optimizer steps to time on each. One more runs first, untimed.
     """
 
     _returned = ("_state",)
@@ -48,7 +48,7 @@ class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
 
     @property
     def plan(self) -> PlacementPlan | None:
-        """The last round's winner; before that, the placement that it started from."""
+        """The winner of the last round. Until the first round ends, the starting placement."""
         return state.plan if (state := self.state) else None
 
     @property
@@ -79,7 +79,7 @@ class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
         if takes_iterator(pl_module):
             raise PerfkitError(
                 "PlacementTuner cannot trace or repeat a training_step that takes dataloader_iter. "
-                "Have it take the batch, or leave the tuner out."
+                "Make it take the batch instead, or remove the tuner."
             )
         if self._model is None or self._model() is not pl_module:
             self._state, self._model = None, weakref.ref(pl_module)

@@ -1,4 +1,4 @@
-"""Takes timed steps, and says which placement is wanted. It knows neither Lightning nor torch."""
+"""Advances the `TuningState` from trial to trial and from round to round. It uses no Lightning or torch."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def next_round(state: TuningState, plan: PlacementPlan) -> TuningState:
 
 
 def wanted(state: TuningState) -> PlacementPlan:
+    """Returns the placement to run now: the current trial's, or else the last winner."""
     return state.running.plan if state.running else state.plan
 
 
@@ -57,13 +58,13 @@ def with_trial_ended(
 
 
 def with_next_trial(state: TuningState, proposer: CandidateProposer, most_candidates: int) -> TuningState:
-    """Or with the round's winner."""
+    """Returns the state with its next trial begun, or with the round's winner if no trial is left."""
     trials = state.trials
     proposer.learn(trials)
     if trial := trial_policy.next_trial(trials, proposer, most_candidates):
         return changed(state, running=trial)
     plan = trial_policy.winner(trials)
-    # Where tuning again changes nothing, the drift had another cause, and the next one must last longer.
+    # If retuning kept the placement, the drift had another cause, so wait longer before the next round.
     in_vain = state.round > 1 and trial_policy.same(plan, state.plan)
     steps = [ms for trial in trials if trial_policy.same(trial.plan, plan) for ms in trial.step_ms]
     return changed(
@@ -78,7 +79,7 @@ def with_next_trial(state: TuningState, proposer: CandidateProposer, most_candid
 
 
 def rows_with_winner(state: TuningState, plan: PlacementPlan) -> list[TrialRow]:
-    """The winner's last trial is marked."""
+    """Returns the table of trials, with the winner's last trial marked as won."""
     rows = list(state.rows)
     for back, trial in enumerate(reversed(state.trials[-len(rows) :]), start=1):
         if trial_policy.same(trial.plan, plan):
@@ -88,7 +89,7 @@ def rows_with_winner(state: TuningState, plan: PlacementPlan) -> list[TrialRow]:
 
 
 class DriftDetector:
-    """Looks at windows of steps between rounds."""
+    """Watches the step time between rounds, and starts a new round when it drifts."""
 
     def __init__(self) -> None:
         self._windows = self._drifting = 0

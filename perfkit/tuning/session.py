@@ -1,4 +1,4 @@
-"""Ties the tuner to one call of `fit`. A fault in here stops the tuning, and training goes on if it can."""
+"""Runs the tuner during one `fit`. An error here stops the tuning, and training continues if it can."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class TuningSession:
         self._hooks.close()
 
     def finish(self) -> None:
-        """If training ended in a round, the best so far is put in force. A resumed run goes on trying."""
+        """Applies the best placement so far, if training ended mid-round. A resumed run continues it."""
         if self._is_stopped or not self._is_checked:
             return
         with self._stop_on_error():
@@ -102,7 +102,7 @@ class TuningSession:
     # Before a batch.
 
     def _batch_to_device(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Moving now lets the user's transfer hooks bring the batch to the right device."""
+        """Moves the model first, so that the user's transfer hooks bring the batch to the right device."""
         if self._trainer.training and not self._is_mid_step:
             with self._stop_on_error():
                 self._follow_state()
@@ -128,7 +128,10 @@ class TuningSession:
         return None
 
     def _adopt_state(self) -> bool:
-        """A checkpoint's, or an earlier fit's, where it suits these devices."""
+        """Keeps the state of a checkpoint or an earlier fit if it suits these devices, or starts anew.
+
+        Returns False while the strategy has not chosen a placement yet.
+        """
         state, self._proven = self.state, self._strategy.current_plan()
         if self._proven is None:
             return False
@@ -159,7 +162,7 @@ class TuningSession:
     # The batch.
 
     def _run_batch(self, original: Callable[..., Any], *args: Any) -> Any:
-        """Forward, backward and the optimizer. The last argument holds those of `training_step`."""
+        """Times one batch, and reruns it if a trial fails. `args[-1]` holds `training_step`'s arguments."""
         batch, before = next(iter(args[-1].values())), None
         ends_step = ends_optimizer_step(self._trainer)
         with self._stop_on_error():
@@ -167,7 +170,7 @@ class TuningSession:
                 self._follow_state()
             if self._is_checked and self.is_trying and self._proposer is None:
                 self._build_proposer(batch, self._trainer.fit_loop.epoch_loop.batch_idx)
-            # The start is copied too, though only so that its steps meet the same cold caches.
+            # The starting placement gets snapshots too, so that all trials have equally cold caches.
             if self._strategy.can_run_again and (self._proposer is not None or self._can_fall_back()):
                 before = StepSnapshot(self._trainer, batch, will_step=ends_step)
             elements = _elements(batch)
@@ -183,7 +186,7 @@ class TuningSession:
             failure = _failure_of(error)
             if failure is None or before is None or not self._can_fall_back():
                 raise
-        if failure is not None and before is not None:  # Out here, the failed step's tensors are let go.
+        if failure is not None and before is not None:  # Outside `except`, its tensors have been freed.
             before.restore()
             with self._stop_on_error():
                 self._fall_back(failure)
@@ -275,5 +278,5 @@ def _failure_of(error: Exception) -> Failure | None:
     """Returns why a trial failed, or None for an error that is not the placement's fault."""
     if is_out_of_memory(error):
         return "out of memory"
-    # Compiled code and custom kernels bring no operands together.
+    # perfkit cannot move operands inside compiled code or custom kernels.
     return "mixed devices" if "same device" in str(error) or "different devices" in str(error) else None

@@ -14,20 +14,24 @@ _SHORT = 0.75  # of the usual size: an epoch's remainder, whose time does not sc
 
 
 class TimedBatch(NamedTuple):
-    size: float  # over the usual one's
+    """What the timer needs to know about a batch, besides its time."""
+
+    size: float  # relative to the usual batch
     stage_ms: list[float] | None  # None if it did one-off work, such as planning
     ends_step: bool
     ends_epoch: bool
 
 
 class TimedStep(NamedTuple):
-    """For one batch of the usual size."""
+    """The time of one optimizer step, scaled to one batch of the usual size."""
 
     ms: float
     stage_ms: list[float]
 
 
 class StepTimer:
+    """Times batches, and combines them into optimizer steps."""
+
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._clock: StepClock[TimedBatch] = StepClock(devices)
         self._without_events = [device for device in devices if device.type not in ("cpu", "cuda")]
@@ -40,7 +44,7 @@ class StepTimer:
         self._clock.end(batch)
 
     def take(self) -> list[TimedStep | None]:
-        """The steps since the last call, with None for one that says nothing of the usual. It waits."""
+        """Waits for the devices, and returns the steps since the last call. An untypical step is None."""
         steps: list[TimedStep | None] = []
         timed: list[tuple[TimedBatch, float]] = []
         for batch, parts in self._clock.finished(wait=True):

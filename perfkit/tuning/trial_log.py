@@ -1,4 +1,4 @@
-"""What a run records about its trials."""
+"""Logs the tuner's metrics and its table of trials."""
 
 from __future__ import annotations
 

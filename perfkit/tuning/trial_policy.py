@@ -1,4 +1,4 @@
-"""Which placement to time next, and which has won. It is a function of the trials, so it can resume.
+"""Chooses the next placement to time, and the winner. It depends only on the trials, so a round can resume.
 
     start ─▶ candidates ─▶ is the fastest ahead beyond the noise? ── no ─▶ the start stays
                                  │ yes
@@ -34,7 +34,7 @@ def same(one: PlacementPlan | None, other: PlacementPlan | None) -> bool:
 
 
 def next_trial(trials: Sequence[Trial], proposer: CandidateProposer, most_candidates: int) -> Trial | None:
-    """None when the round is over."""
+    """Returns the next trial to run, or None when the round is over."""
 
     def trial(role: Role, plan: PlacementPlan) -> Trial:
         return Trial(role=role, plan=proposer.predicted(plan))
@@ -54,7 +54,7 @@ def next_trial(trials: Sequence[Trial], proposer: CandidateProposer, most_candid
 
 
 def winner(trials: Sequence[Trial], *, finished: bool = True) -> PlacementPlan:
-    """A round that training cut short goes by what it has."""
+    """Returns the round's winner. If training cut the round short, a gain need not have been rechecked."""
     leader = _leader(trials)
     if leader is not None and (
         _is_confirmed(leader, trials) if finished else _gains(best_ms(trials, leader), trials)
@@ -64,13 +64,13 @@ def winner(trials: Sequence[Trial], *, finished: bool = True) -> PlacementPlan:
 
 
 def best_ms(trials: Sequence[Trial], plan: PlacementPlan) -> float:
-    """The fastest of its trials, since disturbances only add time. One failure rules it out."""
+    """Returns a placement's fastest trial, as disturbances only add time, or infinity if it failed."""
     own = [trial for trial in trials if same(trial.plan, plan)]
     return math.inf if any(trial.failure for trial in own) else min(trial.ms for trial in own)
 
 
 def noise(trials: Sequence[Trial]) -> float:
-    """The deviation of a step's logarithm, from one placement's successive steps."""
+    """Returns the standard deviation of log step time, estimated from successive steps of each placement."""
     differences = []
     for plan in _plans(trials):
         steps = [ms for trial in trials if same(trial.plan, plan) for ms in trial.step_ms]
@@ -79,7 +79,7 @@ def noise(trials: Sequence[Trial]) -> float:
 
 
 def drift(window_ms: Sequence[float], usual_ms: float, deviation: float) -> int:
-    """1 if these steps are clearly slower than usual, -1 if clearly faster, else 0."""
+    """Returns 1 if these steps are clearly slower than usual, -1 if clearly faster, and otherwise 0."""
     change = math.log(statistics.median(window_ms) / usual_ms)
     is_clear = abs(change) > max(_LEAST_DRIFT, _SURE * deviation)
     return int(math.copysign(is_clear, change))
@@ -102,7 +102,7 @@ def _leader(trials: Sequence[Trial]) -> PlacementPlan | None:
 
 
 def _gains(ms: float, trials: Sequence[Trial]) -> bool:
-    """Over the start, and beyond the noise."""
+    """Whether `ms` beats the starting placement by more than the noise."""
     margin = max(_LEAST_GAIN, _SURE * noise(trials) * math.sqrt(2 / max(len(trials[0].step_ms), 1)))
     return ms * math.exp(margin) < best_ms(trials, trials[0].plan)
 
@@ -112,7 +112,7 @@ def _is_confirmed(plan: PlacementPlan, trials: Sequence[Trial]) -> bool:
 
 
 def _underrated(trials: Sequence[Trial], proposer: CandidateProposer) -> PlacementPlan | None:
-    """One that the simulator still puts well ahead of the fastest so far: its trial may have been unlucky."""
+    """Returns a placement to try again, because the simulator still rates it well above the fastest."""
 
     def predicted_ms(plan: PlacementPlan) -> float:
         return proposer.predicted(plan).predicted_ms or 0.0

@@ -35,6 +35,8 @@ def check_a_function_and_a_transform_show() -> None:
     seen = []
 
     class Watching(torch.autograd.Function):
+        """Records whether forward-mode differentiation is on during its forward."""
+
         @staticmethod
         def forward(ctx: Any, tensor: Tensor) -> Tensor:
             seen.append(autograd.is_forward_ad_enabled())
@@ -71,6 +73,8 @@ def check_a_function_mode_stays_active_in_backward() -> None:
     seen = []
 
     class Staying(TorchFunctionMode):
+        """A function mode that stays active during backward."""
+
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             seen.append(func)
             if func not in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):

@@ -35,6 +35,8 @@ def check_compiling_is_announced_skipped_and_forgotten() -> None:
 
 def check_a_module_is_compiled_past_the_recompile_limit() -> None:
     class Telling(torch.nn.Module):
+        """Returns zeros unless it is compiled."""
+
         def forward(self, tensor: Tensor) -> Tensor:
             return tensor * torch.compiler.is_compiling()
 

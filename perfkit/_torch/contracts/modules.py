@@ -26,6 +26,8 @@ def check_a_modules_tables_and_kinds() -> None:
 
 def check_a_running_module_is_on_the_stack() -> None:
     class Finder(nn.Module):
+        """Returns the modules whose calls are on the stack."""
+
         def forward(self) -> list[Any]:
             frames = (entry.frame for entry in inspect.stack(0))
             return [frame.f_locals["self"] for frame in frames if frame.f_code is modules.MODULE_CALL]

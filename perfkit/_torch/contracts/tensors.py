@@ -106,6 +106,8 @@ def check_data_is_a_descriptor_of_the_base_class() -> None:
 
 def check_a_wrapper_is_dispatched_in_python() -> None:
     class Wrapper(Tensor):
+        """A tensor subclass with no storage of its own."""
+
         __torch_function__ = tensors.disabled_torch_function
 
         @classmethod

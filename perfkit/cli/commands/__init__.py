@@ -1,1 +1,1 @@
-"""One module a command, holding a function of the same name that imports what it needs when run."""
+"""One module for each command. Its function has the same name, and imports what it needs only when run."""

@@ -15,14 +15,14 @@ def bench(
     ] = None,
     layer: Annotated[list[str] | None, typer.Option(help="Only this layer. Repeat it for more.")] = None,
     batch_size: Annotated[
-        list[int] | None, typer.Option(min=1, help="Only this batch size, likewise.")
+        list[int] | None, typer.Option(min=1, help="Only this batch size. Repeat it for more.")
     ] = None,
-    variant: Annotated[list[str] | None, typer.Option(help="Only this variant, beside the control.")] = None,
+    variant: Annotated[list[str] | None, typer.Option(help="Only this variant, and the plain layer.")] = None,
     runs: Annotated[int | None, typer.Option(min=1, help="Rounds in which each variant is timed.")] = None,
     repeats: Annotated[int | None, typer.Option(min=1, help="Steps in a run.")] = None,
     warmup: Annotated[int | None, typer.Option(min=0, help="Steps before the first run.")] = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="For weights, inputs and the turns.")] = None,
-    forward_only: Annotated[bool, typer.Option("--forward-only", help="Leave out autograd.")] = False,
+    seed: Annotated[int | None, typer.Option(min=0, help="Seeds the weights, inputs and run order.")] = None,
+    forward_only: Annotated[bool, typer.Option("--forward-only", help="Time only the forward pass.")] = False,
     ranks: Annotated[int | None, typer.Option(min=1, help="Split each batch over DDP ranks.")] = None,
     device: Annotated[str | None, typer.Option(help="By default cuda if there is one, else cpu.")] = None,
     output: Annotated[Path | None, typer.Option(help="The JSON file for the raw results.")] = None,
@@ -31,7 +31,7 @@ def bench(
     restart: Annotated[bool, typer.Option("--restart", help="Discard an unfinished sweep.")] = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Benchmark layers and their variants. An interrupted sweep goes on when it is run again."""
+    """Benchmark layers and their variants. Run the same command again to resume after Ctrl-C."""
     from perfkit.bench.command import BenchPaths, run_bench
 
     changes = {

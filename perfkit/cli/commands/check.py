@@ -9,7 +9,7 @@ import typer
 def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON, for a bug report.")] = False,
 ) -> None:
-    """Train small models with each feature on this machine's devices, against plain training."""
+    """Test each feature on this machine's devices, by comparing small models with plain training."""
     from perfkit.cli.self_check import suite
     from perfkit.core.devices import accelerators
 

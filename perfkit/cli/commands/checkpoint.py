@@ -12,9 +12,9 @@ EXPERIMENT = "perfkit-checkpoint"
 def checkpoint(
     model: Annotated[str, typer.Argument(help="A torchvision name, or package.module:function.")],
     budget: Annotated[
-        str | None, typer.Option(help="A share of the activation peak (0.4, 40%), or min.")
+        str | None, typer.Option(help="A fraction of the activation peak (0.4, 40%), or min.")
     ] = None,
-    max_memory: Annotated[str | None, typer.Option(help="The whole peak, such as 6GiB.")] = None,
+    max_memory: Annotated[str | None, typer.Option(help="A limit on total memory, such as 6GiB.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="For a torchvision model; 8 by default.")] = None,
     output: Annotated[Path | None, typer.Option(help="Where to save the plan.")] = None,
     tracking_uri: TrackingUri = None,

@@ -15,7 +15,9 @@ def compare(
     experiment: Annotated[
         str | None, typer.Option(help="Where to look for names. Without runs, compare all of its runs.")
     ] = None,
-    baseline: Annotated[str | None, typer.Option(help="The run to divide by. By default the first.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(help="The run to compare with. By default the first.")
+    ] = None,
     metric: Annotated[
         list[str] | None, typer.Option(help="Also compare this metric's last value. May be repeated.")
     ] = None,
@@ -44,7 +46,7 @@ def compare(
     if not runs and experiment is None:
         raise PerfkitError("No runs were named. Give their ids or names, or --experiment NAME.")
     if csv and html and csv.expanduser().resolve() == html.expanduser().resolve():
-        raise PerfkitError(f"--csv and --html both name {csv}. Give each a file of its own.")
+        raise PerfkitError(f"--csv and --html both name {csv}. Use two different files.")
     gate = Gate(
         parse_limit(fail_if_slower, "--fail-if-slower"), parse_limit(fail_if_larger, "--fail-if-larger")
     )

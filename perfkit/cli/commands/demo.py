@@ -12,7 +12,7 @@ def demo(
     steps: Annotated[int, typer.Option(min=1, max=10_000, help="Training steps in each run.")] = 20,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Train a ResNet plain, under two memory budgets and as a tuned pipeline, and compare the runs."""
+    """Train a ResNet plainly, under two memory budgets and as a tuned pipeline, and compare the runs."""
     from perfkit.cli.demo_task import EXPERIMENT
     from perfkit.comparison.comparison import Comparison
     from perfkit.tracking.reading import read_runs

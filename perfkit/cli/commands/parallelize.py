@@ -11,7 +11,7 @@ def parallelize(
     devices: Annotated[int, typer.Option(help="How many equal devices to plan for.")],
     batch_size: Annotated[
         int | None,
-        typer.Option(help="Over all devices. By default 32, or the size of the function's batch."),
+        typer.Option(help="The total over all devices. By default 32, or the size of the function's batch."),
     ] = None,
     profile: Annotated[
         Path | None, typer.Option(help="A DeepPool .prof file. Without one, layers are timed here.")
@@ -19,23 +19,25 @@ def parallelize(
     bandwidth: Annotated[
         str | None,
         typer.Option(
-            help="Of each device's link, such as 266GB/s or 100Gbit/s; a bare number is bytes per µs. "
-            "By default DeepPool's 266000 with a profile, else measured here."
+            help="The bandwidth of each device's link, such as 266GB/s or 100Gbit/s. A bare number is bytes "
+            "per µs. By default DeepPool's 266000 with a profile, else measured here."
         ),
     ] = None,
     latency: Annotated[
         str | None,
         typer.Option(
-            help="Such as 40us or 0.5ms; a bare number is µs. "
+            help="The latency of each link, such as 40us or 0.5ms; a bare number is µs. "
             "By default DeepPool's 40 with a profile, else measured here."
         ),
     ] = None,
     amplification_limit: Annotated[
         float | None,
-        typer.Option(help="The most device-time that a layer may spend, as a multiple of its time on one."),
+        typer.Option(
+            help="Limit each layer's time, summed over devices, to this multiple of its time on one."
+        ),
     ] = None,
     configurations: Annotated[
-        bool, typer.Option("--configurations", help="Only show how their number grows with the devices.")
+        bool, typer.Option("--configurations", help="Only count the possible splits, without searching.")
     ] = False,
     output: Annotated[Path | None, typer.Option(help="Where to save the plan.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,

@@ -10,9 +10,12 @@ def place(
     config: Config,
     output: Annotated[Path | None, typer.Option(help="Where to save the plan.")] = None,
     optimizer: Annotated[
-        str | None, typer.Option(help="Replaces the config's optimizer and search options. Start with auto.")
+        str | None,
+        typer.Option(help="Replaces the config's optimizer and search options. If unsure, use auto."),
     ] = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="By default the config's, else 0.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="The random seed. By default the config's, or 0.")
+    ] = None,
     device_graph: DeviceGraphFile = None,
     batch_size: BatchSize = None,
     budget: CheckpointBudget = None,
@@ -20,7 +23,7 @@ def place(
     log_dir: Annotated[Path | None, typer.Option(help="A folder for the history, logs and pictures.")] = None,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Search for the device of each layer."""
+    """Search for the fastest placement of a model's layers on a set of devices."""
     from perfkit.placement.commands.place import Destinations, run_search
     from perfkit.placement.commands.sources import load_source
     from perfkit.tracking.store import Store

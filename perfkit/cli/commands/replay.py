@@ -11,6 +11,8 @@ OUT_OF_MEMORY = -1  # Exprimo's mark
 
 
 class CsvLayout(StrEnum):
+    """Whether the CSV file has a row for each placement, or for each batch."""
+
     WIDE = "wide"
     LONG = "long"
 
@@ -25,10 +27,12 @@ def replay(
         CsvLayout,
         typer.Option("--format", case_sensitive=False, help="A row for each placement, or each batch."),
     ] = CsvLayout.WIDE,
-    batches: Annotated[int, typer.Option(min=1, max=1_000_000, help="Batches to time on each.")] = 50,
-    drop_batches: Annotated[int, typer.Option(min=0, max=1_000_000, help="Batches to run before those.")] = 1,
-    every: Annotated[int, typer.Option(min=1, help="Only generations that this divides.")] = 1,
-    last_generation: Annotated[int | None, typer.Option(min=0, help="None after this one.")] = None,
+    batches: Annotated[int, typer.Option(min=1, max=1_000_000, help="Batches to time per placement.")] = 50,
+    drop_batches: Annotated[
+        int, typer.Option(min=0, max=1_000_000, help="Untimed batches to run first.")
+    ] = 1,
+    every: Annotated[int, typer.Option(min=1, help="Time only every Nth generation.")] = 1,
+    last_generation: Annotated[int | None, typer.Option(min=0, help="Skip all later generations.")] = None,
     device_map: Annotated[
         str | None,
         typer.Option(
@@ -37,7 +41,7 @@ def replay(
         ),
     ] = None,
     memory_limit: Annotated[
-        str | None, typer.Option(help="A higher peak on any device counts as out of memory: 6GiB.")
+        str | None, typer.Option(help="Such as 6GiB. A higher peak on any device counts as out of memory.")
     ] = None,
     batch_size: BatchSize = None,
 ) -> None:
@@ -52,7 +56,7 @@ def replay(
     limit = None if memory_limit is None else parse_size(memory_limit, "--memory-limit")
     saved = saved_placements(folder, every, last_generation)
     if csv.expanduser().is_dir() or csv.expanduser().resolve() in [one.path.resolve() for one in saved]:
-        raise PerfkitError(f"--csv {csv} is a folder or one of the placements. Name a file of its own.")
+        raise PerfkitError(f"--csv {csv} is a folder or one of the placements. Choose another file.")
 
     from perfkit.placement.commands.replay import ReplayModel, read_device_map, time_batches
 

@@ -8,11 +8,11 @@ from perfkit.errors import PerfkitError
 
 def sync(
     experiment: Annotated[
-        str | None, typer.Option(help="Where runs go that their own experiment refuses.")
+        str | None, typer.Option(help="The experiment to use for runs that their own experiment refuses.")
     ] = None,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Send what a run could not deliver."""
+    """Send MLflow the data that earlier runs could not deliver."""
     from perfkit.report.tables import printable
     from perfkit.tracking.store import Store
     from perfkit.tracking.sync import deliver_leftovers

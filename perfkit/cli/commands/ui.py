@@ -19,7 +19,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 5000,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Start the MLflow UI on the store, on loopback."""
+    """Start the MLflow UI for your runs, reachable only from this machine."""
     from perfkit.tracking.reading import store_to_read
 
     with store_to_read(tracking_uri) as store:

@@ -18,7 +18,7 @@ _LOCK_WAIT_S = 30
 
 
 class TimeCache:
-    """A cache that is damaged or cannot be written costs a warning and new measurements, nothing more."""
+    """Reads and extends the cache of kernel times. A damaged or read-only cache only gives a warning."""
 
     def __init__(self, hardware: str, torch_version: str) -> None:
         self.hardware, self.torch_version = hardware, torch_version

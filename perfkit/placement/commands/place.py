@@ -37,6 +37,8 @@ _REDRAW_S, _LINKS_NAMED = 0.1, 4
 
 @dataclass(frozen=True)
 class Destinations:
+    """Where `perfkit place` writes its results."""
+
     plan: Path | None
     net: Path | None
     folder: Path | None
@@ -53,7 +55,7 @@ def run_search(source: ProblemSource, replacement: str | None, seed: int | None,
     optimizer = make_optimizer(name, {} if replacement else config.search_options or {}, config.source)
     steps, seed = optimizer.planned_steps(problem.space), config.seed if seed is None else seed
     if to.net and problem.net is None:
-        raise PerfkitError(f"--output-net needs a net, and {config.source} is a real model. Use --output.")
+        raise PerfkitError(f"--output-net needs a net, but {config.source} is a torch model. Use --output.")
     benchmark = _benchmark(source) if optimizer.needs_real_evaluator or config.benchmark_solution else None
     _note_what_is_ignored(source)
 
@@ -155,7 +157,7 @@ def _benchmark(source: ProblemSource) -> NetBenchmark:
     config, problem = source.config, source.problem
     if problem.net is None:
         raise PerfkitError(
-            f"{config.source}: benchmarking builds its model from a net, and net_path is a traced graph. "
+            f"{config.source}: benchmarking builds its model from a net, but net_path is a traced graph. "
             "Leave the benchmarking options out."
         )
     from perfkit.placement.exprimo.net_benchmark import NetBenchmark  # Only this needs torch.
@@ -163,13 +165,13 @@ def _benchmark(source: ProblemSource) -> NetBenchmark:
     options = config.shared.benchmarking_function or BenchmarkOptions()
     benchmark = NetBenchmark(problem, problem.net, options, config.source)
     if options.model_type:
-        _note(f"The model to benchmark is built from {problem.net.source}, whatever model_type says.")
+        _note(f"The model to benchmark is built from {problem.net.source}, so model_type is ignored.")
     return benchmark
 
 
 def _note_what_is_ignored(source: ProblemSource) -> None:
     if shown := source.config.display_options:
-        _note(f"Display options are passed over, and the pictures are always drawn: {', '.join(shown)}.")
+        _note(f"These display options are ignored, as the pictures are always drawn: {', '.join(shown)}.")
     allowed = source.problem.space.allowed
     if missing := [
         (a, b) for a, b in source.problem.hardware.missing_links() if a in allowed and b in allowed

@@ -1,4 +1,4 @@
-"""Reads a placement from any of the files that hold one."""
+"""Reads placements from files: one for `perfkit simulate`, or a folder of them for `perfkit replay`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _Mapping = RootModel[dict[str, NonNegativeInt | Annotated[list[NonNegativeInt], 
 def read_placement(
     path: str | os.PathLike[str], layers: Sequence[str], device_count: int, *, of_net: bool
 ) -> dict[str, Devices]:
-    """A device for each of `layers`, from a plan, a bare mapping or a net with `device` fields.
+    """Returns a device for each of `layers`, from a plan, a bare mapping or a net with `device` fields.
 
     The name of a block or a module stands for everything in it that is not named itself.
     """
@@ -41,7 +41,7 @@ def read_placement(
             )
         if (highest := max(devices) if isinstance(devices, list) else devices) >= device_count:
             raise PerfkitError(
-                f"{source}: {name!r} is on device {highest}, and the device graph has devices 0 to "
+                f"{source}: {name!r} is on device {highest}, but the device graph has devices 0 to "
                 f"{device_count - 1}. Use one of those."
             )
     placement = {}
@@ -66,6 +66,8 @@ def mapping_in(data: Any, source: str) -> dict[str, Devices]:
 
 @dataclass(frozen=True)
 class SavedPlacement:
+    """One placement file, as `perfkit replay` reads it."""
+
     path: Path
     label: str
     placement: dict[str, Devices]
@@ -73,7 +75,7 @@ class SavedPlacement:
 
 
 def saved_placements(folder: Path, every: int, last_generation: int | None) -> list[SavedPlacement]:
-    """In the order of their generations. Files that have none come last, under their names."""
+    """Returns a folder's placements in order of generation, followed by the other files by name."""
     folder = folder.expanduser()
     paths = (folder / "checkpoints").is_dir() and _json_files(folder / "checkpoints")
     generations = {path: _generation_of(path) for path in paths or _json_files(folder)}
@@ -115,6 +117,6 @@ def _read(path: Path, label: str) -> SavedPlacement:
     data = read_json(path)
     placement = mapping_in(data, str(path))
     if not placement:
-        raise PerfkitError(f"{path}: it places no layer. Give each a device, or remove the file.")
+        raise PerfkitError(f"{path}: it places no layer. Give each layer a device, or remove the file.")
     names = PlacementPlan.from_data(data, str(path)).devices if format_of(data) else None
     return SavedPlacement(path, label, placement, names)

@@ -37,7 +37,7 @@ def read_device_map(text: str) -> DeviceMap:
         index, _, name = (part.strip() for part in entry.rpartition("="))
         if (index and not (index.isdecimal() and len(index) < 10)) or int(index or position) in devices:
             raise PerfkitError(
-                f"--device-map: {entry.strip()!r} needs an index of its own. Write 0=cpu,1=cuda:0."
+                f"--device-map: {entry.strip()!r} needs an index of its own, as in 0=cpu,1=cuda:0."
             )
         devices[int(index or position)] = parse_device(name, "--device-map")
     return devices
@@ -56,7 +56,10 @@ class _NetTask(LightningModule):
 
 
 class ReplayModel:
-    """MODEL. Each placement gets a fresh one, so that all train the same weights on the same batch."""
+    """The MODEL argument of `perfkit replay`.
+
+    It builds a fresh model for each placement, so that all train the same weights on the same batch.
+    """
 
     def __init__(self, name: str, batch_size: int | None) -> None:
         if batch_size is not None and batch_size < 1:
@@ -85,7 +88,7 @@ class ReplayModel:
         )
 
     def plan_of(self, saved: SavedPlacement, device_map: DeviceMap | None) -> PlacementPlan:
-        """In the model's own names, on this machine's devices."""
+        """Returns the saved placement as a plan, with the model's names and this machine's devices."""
         if self._net is None:
             indices = self._by_module(saved)
         else:
@@ -125,7 +128,7 @@ def _device(index: int, saved: SavedPlacement, device_map: DeviceMap | None) -> 
 
 
 class _Stopwatch(Callback):
-    """With a limit, the batch at `metered_at` is measured for memory, and not timed."""
+    """Times each batch. With a limit, it also checks the peak memory of the batch at `metered_at`."""
 
     def __init__(self, devices: list[torch.device], metered_at: int | None, limit: int | None) -> None:
         self._devices, self._metered_at, self._limit = devices, metered_at, limit
@@ -170,7 +173,7 @@ def time_batches(
     timed: int,
     limit: int | None,
 ) -> list[float] | None:
-    """Each timed batch's milliseconds; None if it ran out of memory."""
+    """Returns each timed batch's milliseconds under one placement, or None if it ran out of memory."""
     gc.collect()  # The last trainer holds cycles, and through them device memory.
     plan = replayed.plan_of(saved, device_map)
     module, batch = replayed.build(saved)

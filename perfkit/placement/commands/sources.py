@@ -20,6 +20,8 @@ from perfkit.placement.planning.step_graph import graph_of_step
 
 @dataclass(frozen=True)
 class ProblemSource:
+    """A placement problem, with the config and the traced step that it came from."""
+
     config: RunConfig
     problem: PlacementProblem
     step: StepGraph | None  # for a real model
@@ -28,7 +30,7 @@ class ProblemSource:
 def load_source(
     name: str, device_graph: Path | None, batch_size: int | None, budget: str | None
 ) -> ProblemSource:
-    """`name` is a run config, a net, a traced graph (a path or a runs:/ URI), or a MODEL."""
+    """Loads a run config, a net, a traced graph (a path or a runs:/ URI) or a MODEL, by its name."""
     config, data, where = RunConfig(name), _read(name), name
     is_model = data is _A_MODEL
     if not is_model and not format_of(data) and not (isinstance(data, dict) and "layers" in data):
@@ -36,7 +38,7 @@ def load_source(
         data, where = read_json(config.net_path or name), str(config.net_path)
     hardware_path = device_graph or config.device_graph_path
     if hardware_path is None:
-        raise PerfkitError(f"{name} is no run config, so it names no devices. Add --device-graph FILE.")
+        raise PerfkitError(f"{name} is not a run config, so it lists no devices. Add --device-graph FILE.")
     hardware = DeviceGraph.load(hardware_path)
 
     changes: dict[str, Any] = {"checkpoint_budget": parse_share(budget, "--budget")} if budget else {}
@@ -51,7 +53,7 @@ def load_source(
 
     if not is_model and (batch_size or "batch_size" in config.simulator.model_fields_set):
         raise PerfkitError(
-            f"{where} was traced on a batch of its own. Leave the batch size out, or trace again."
+            f"{where} was traced with a fixed batch size. Leave the batch size out, or trace again."
         )
     step = _trace(name, batch_size) if is_model else StepGraph.from_data(data, where)
     options = config.simulator.model_copy(update=changes)

@@ -1,1 +1,1 @@
-"""Exprimo's nets and optimizers, for its users. No other feature needs them."""
+"""Exprimo's nets, run configs and optimizers, for its users. No other feature needs them."""

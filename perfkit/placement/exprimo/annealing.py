@@ -29,6 +29,8 @@ TemperatureSchedule = Annotated[
 
 
 class SimulatedAnnealing(Optimizer):
+    """Changes one gene at a time, and accepts a worse placement less often as the temperature falls."""
+
     steps: NonNegativeInt = 500
     temp_schedule: TemperatureSchedule = ("exponential_multiplicative_decay", 40.0, 0.95)
 
@@ -47,16 +49,16 @@ class SimulatedAnnealing(Optimizer):
 
 
 def chance(increase: float, temperature: float) -> float:
-    """Of taking a worse placement: expit(-increase / temperature)."""
+    """Returns the probability of accepting a worse placement: expit(-increase / temperature)."""
     return 0.5 - 0.5 * math.tanh(increase / temperature / 2) if temperature > 0 else 0.0
 
 
 class _Spent(Exception):
-    """SciPy would finish its round, past the budget."""
+    """Stops SciPy when the steps are used up. It would otherwise finish its round."""
 
 
 class DualAnnealing(Optimizer):
-    """Anneals real numbers, and rounds them to devices."""
+    """SciPy's dual annealing, on real numbers that are rounded to devices."""
 
     steps: PositiveInt = 500
 

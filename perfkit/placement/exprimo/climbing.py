@@ -1,4 +1,4 @@
-"""Trying everything, and climbing."""
+"""Exhaustive search and hill climbing."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _BATCH = 2**14
 
 
 class Exhaustive(Optimizer):
+    """Scores every possible placement."""
+
     def planned_steps(self, space: Space) -> int:
         devices = len(space.allowed)
         if space.genes * math.log(devices) > math.log(MOST_PLACEMENTS + 0.5):
@@ -36,7 +38,7 @@ class Exhaustive(Optimizer):
 
 
 class HillClimber(Optimizer):
-    """From the first device, takes the first better neighbour until there is none."""
+    """Starts with all layers on the first device, and takes the first better neighbour until none is left."""
 
     def planned_steps(self, space: Space) -> None:
         return None
@@ -52,7 +54,7 @@ class HillClimber(Optimizer):
 
 
 def _neighbours(placement: np.ndarray, space: Space) -> Iterator[np.ndarray]:
-    """One gene on the next device, or on the one before."""
+    """Yields each placement in which one gene has moved to the next or the previous device."""
     for gene, position in enumerate(np.searchsorted(space.allowed, placement)):
         for other in (position + 1, position - 1):
             if 0 <= other < len(space.allowed):
@@ -62,6 +64,8 @@ def _neighbours(placement: np.ndarray, space: Space) -> Iterator[np.ndarray]:
 
 
 class RandomHillClimber(Optimizer):
+    """Changes one random gene of the best placement at each step, and keeps any improvement."""
+
     steps: NonNegativeInt = 5000
 
     def planned_steps(self, space: Space) -> int:

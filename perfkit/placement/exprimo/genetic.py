@@ -17,6 +17,8 @@ _GENE_RATE, _ZONE_RATE = 0, 1
 
 
 class Population(NamedTuple):
+    """The individuals of one generation, with a row for each."""
+
     genes: np.ndarray
     rates: np.ndarray  # individual x (gene mutation, zone mutation)
     scores: np.ndarray
@@ -29,6 +31,8 @@ class Population(NamedTuple):
 
 
 class GeneticAlgorithm(Optimizer):
+    """Evolves a population of placements by selection, crossover and mutation."""
+
     population_size: PositiveInt = 100
     generations: NonNegativeInt = 100
     elite_size: NonNegativeInt = 1
@@ -110,7 +114,7 @@ class GeneticAlgorithm(Optimizer):
         return population
 
     def _select(self, scores: np.ndarray, count: int, rng: Generator) -> np.ndarray:
-        """`scores` are ranked, best first."""
+        """Returns the indices of `count` parents. `scores` must be sorted, best first."""
         if self.parent_selection_mechanism == "tournament" or len(scores) == 1:
             return variation.tournament(scores, count, self.tournament_size, rng)
         worse = np.arange(len(scores))[::-1]  # how many rank below each
@@ -119,7 +123,7 @@ class GeneticAlgorithm(Optimizer):
             weights = 2 - pressure + 2 * (pressure - 1) * worse / worse[0]
         else:
             weights = 1 - np.exp(-worse)
-        # Stochastic universal sampling: evenly spaced pointers give each its due, with little luck in it.
+        # Stochastic universal sampling: evenly spaced pointers keep the counts close to the weights.
         pointers = (rng.random() + np.arange(count)) / count * weights.sum()
         return rng.permutation(np.searchsorted(np.cumsum(weights), pointers).clip(max=len(scores) - 1))
 

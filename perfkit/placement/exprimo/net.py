@@ -1,4 +1,4 @@
-"""Exprimo's nets: layers with their parents, in NHWC, and perhaps a device for each."""
+"""Reads Exprimo's nets: JSON files that list layers and their parents, in NHWC, with optional devices."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Devices = int | list[int]  # A list shards a layer's output channels over those 
 Four = Annotated[list[PositiveInt], Field(min_length=4, max_length=4)]
 Activation = Literal["relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "swish", "sigmoid", "tanh"]
 _Keyword = BeforeValidator(lambda it: (it and str(it).strip().lower().removeprefix("none")) or None)
-# Other tools' fields that would make another layer, each with the values that do not.
+# Other tools' fields that change what a layer computes, each with its harmless values.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("group", "groups", "num_groups", "depth_multiplier"), (1,)),
     **dict.fromkeys(("dilation", "dilations", "dilation_rate", "rate"), (1, [1, 1], [1, 1, 1, 1])),
@@ -73,7 +73,7 @@ class _NetFile(BaseModel):
 
 @dataclass(frozen=True)
 class NetLayer:
-    """A layer outside its block, with its parents' full names."""
+    """One layer of a net whose blocks have been flattened, with its parents' full names."""
 
     name: str
     spec: LayerSpec
@@ -84,6 +84,8 @@ class NetLayer:
 
 @dataclass(frozen=True)
 class Net:
+    """A model described by an Exprimo net file."""
+
     name: str
     source: str
     layers: dict[str, NetLayer]  # in the file's order
@@ -119,7 +121,7 @@ class Net:
         return children
 
     def in_order(self) -> list[NetLayer]:
-        """Parents first. Taking ready layers from a stack keeps each branch in one piece."""
+        """Returns the layers with parents first. Taking ready layers from a stack keeps a branch together."""
         children = self.children()
         waiting = {name: len(layer.parents) for name, layer in self.layers.items()}
         ready = [name for name in reversed(waiting) if not waiting[name]]
@@ -149,7 +151,7 @@ class Net:
         return {name: layer.device for name, layer in self.layers.items()}
 
     def with_devices(self, placement: Mapping[str, Devices], score: float) -> dict[str, Any]:
-        """The file again, with a `device` on each layer."""
+        """Returns the file's data with a `device` on each layer, and the `score`."""
         data = copy.deepcopy(self.data)
         for name, layer in self.layers.items():
             entry = data
@@ -169,7 +171,7 @@ def _flatten(entries: Mapping[str, Any], source: str, block: NetLayer | None = N
             parents = block.parents
         if spec.type != "Block" and bool(parents) == (spec.type == "Input"):
             raise PerfkitError(
-                f"{source}: layer {name!r}: an Input has no parents, and any other layer has some. "
+                f"{source}: layer {name!r}: an Input must have no parents, and other layers need one. "
                 'Correct its "parents".'
             )
         device = spec.device if spec.device is not None else block.device if block else 0
@@ -191,8 +193,8 @@ def _read_spec(entry: Any, where: str) -> LayerSpec:
             warn(f"A net's field {field!r} is ignored.")
         elif entry[field] not in neutral:
             raise PerfkitError(
-                f"{where}: {field}={entry[field]!r} is not supported, and the layer would be another without "
-                "it. Remove it, or give a torch model in the net's place."
+                f"{where}: {field}={entry[field]!r} is not supported, and ignoring it would change the "
+                "layer. Remove it, or give a torch model instead of a net."
             )
     for field in ("activation_fn", "normalizer_fn"):
         if kind != "Convolution" and field in entry and getattr(spec, field):
@@ -209,7 +211,7 @@ def _read_spec(entry: Any, where: str) -> LayerSpec:
 
 
 def _resolve(parent: str, child: NetLayer, found: Mapping[str, NetLayer], source: str) -> str:
-    """A block stands for its endpoint."""
+    """Returns the layer that a parent's name refers to. A block's name refers to its endpoint."""
     while parent in found and found[parent].spec.type == "Block":
         endpoint = found[parent].spec.endpoint
         if endpoint is None:

@@ -29,6 +29,8 @@ OUT_OF_MEMORY_BYTES = float(GB)  # How much was missing is not known, so it coun
 
 
 class NetBenchmark:
+    """Scores placements of a net by timing real training steps."""
+
     def __init__(self, problem: PlacementProblem, net: Net, options: BenchmarkOptions, source: str) -> None:
         self._problem, self._net, self._options = problem, net, options
         given = options.device_map
@@ -42,7 +44,7 @@ class NetBenchmark:
             self._devices[index] = parse_device(name, f"{purpose}, for device {index}")
 
     def __call__(self, rows: np.ndarray, cutoffs_ms: np.ndarray | None = None) -> Scores:
-        """A placement that needs a missing link keeps its simulated score, which rules it out."""
+        """Measures each row. One that needs a missing link keeps its simulated score, which rules it out."""
         scores = self._problem.evaluate(rows)
         for at, row in enumerate(rows):
             if scores.ms[at] < MISSING_LINK_MS:
@@ -50,7 +52,7 @@ class NetBenchmark:
         return scores
 
     def measure(self, placement: Mapping[str, Devices]) -> tuple[float, float]:
-        """The mean milliseconds of a step, and the bytes over the memory limit."""
+        """Returns the mean milliseconds of a step, and the bytes over the memory limit."""
         try:
             times, overflow = self.time_steps(placement)
         except OOM_TYPES as error:

@@ -22,6 +22,8 @@ _FREE: Work = (0, 0, 0, 0)
 
 @dataclass(frozen=True, slots=True)
 class NetLayerCost:
+    """One layer's output shape, number of weights, and work in forward and backward."""
+
     shape: Shape
     weights: int = 0  # elements
     forward: Work = _FREE
@@ -86,7 +88,7 @@ def _joined(inputs: list[Shape], dim: int) -> Shape:
 
 
 def window(spec: LayerSpec) -> list[int]:
-    """Height and width."""
+    """Returns the height and width of a convolution's or pooling layer's window."""
     return (spec.filter or [])[:2] if spec.type == "Convolution" else (spec.ksize or [])[1:3]
 
 
@@ -95,12 +97,12 @@ def stride(spec: LayerSpec) -> list[int]:
 
 
 def padding(spec: LayerSpec, shape: Shape) -> list[int]:
-    """What is added to the height and to the width, both sides together."""
+    """Returns the total padding of the height and of the width."""
     return [max(0, _slide(spec, shape, axis)[1]) for axis in (0, 1)]
 
 
 def _slide(spec: LayerSpec, shape: Shape, axis: int) -> tuple[int, int]:
-    """The output's length along height or width, and the padding, which is negative if input is left over."""
+    """Returns the output's height or width, and the padding, which is negative if some input is unused."""
     length, size, step = shape[1 + axis], window(spec)[axis], stride(spec)[axis]
     if spec.padding == "SAME":
         output = -(-length // step)

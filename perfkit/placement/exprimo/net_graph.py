@@ -45,7 +45,7 @@ def most_shards(spec: LayerSpec) -> int:
 
 
 def placed_net(net: Net, placement: Mapping[str, Devices]) -> Net:
-    """The net with one device on each layer.
+    """Returns the net with one device on each layer.
 
     A layer with several becomes a layer on each, with a share of its output channels. Each reader
     joins the shares on its own device.
@@ -62,7 +62,7 @@ def placed_net(net: Net, placement: Mapping[str, Devices]) -> Net:
     named = {layer.name: layer for layer in (*layers, *joins)}
     if len(named) < len(layers) + len(joins):
         raise PerfkitError(
-            f"{net.source}: a layer has a shard's name, with _shard or _conc_ in it. Rename it."
+            f"{net.source}: a layer name with _shard or _conc_ clashes with a generated one. Rename it."
         )
     return replace(net, layers=named)
 

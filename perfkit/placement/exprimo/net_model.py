@@ -40,7 +40,7 @@ class _Join(nn.Module):
 
 
 class NetModel(nn.Module):
-    """`layers.N` is the net's Nth layer in running order. It returns a loss."""
+    """A torch model built from a net. `layers.N` is the Nth layer to run, and `forward` returns a loss."""
 
     def __init__(self, net: Net, batch_size: int) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class NetModel(nn.Module):
 
 
 def _module(spec: LayerSpec, shape: Shape) -> nn.Module:
-    """`shape` is the first parent's, in the net's order of dimensions."""
+    """Returns the torch module for a layer. `shape` is its first parent's, in NHWC."""
     if spec.type == "Input":
         return nn.Identity()
     if spec.type == "Elementwise":

@@ -14,7 +14,7 @@ from perfkit.formats.files import Model, Record, read_json, validate
 from perfkit.formats.names import nearest_names
 from perfkit.formats.run_config import SharedOptions, SimulatorOptions
 
-# Nothing is lost by passing these over: they only choose what Exprimo prints or shows.
+# These are safe to ignore: they only choose what Exprimo prints or shows.
 DISPLAY_OPTIONS = frozenset(
     {"verbose", "print_diversity", "print_event_trace", "print_memory_usage", "plot_save_path"}
     | {"plot_event_trace", "plot_fitness_history", "show_score_plot"}
@@ -33,6 +33,8 @@ class _ConfigFile(Record):
 
 @dataclass(frozen=True)
 class RunConfig:
+    """A run config: the net, the devices, the optimizer and their options."""
+
     source: str
     net_path: Path | None = None
     device_graph_path: Path | None = None
@@ -79,7 +81,7 @@ class RunConfig:
 
 
 def read_options(kind: type[Model], options: dict[str, Any], source: str, *others: type[Record]) -> Model:
-    """An unknown option is refused with the nearest names, which may also be those of `others`."""
+    """Validates options. For an unknown one it suggests the nearest names, including those of `others`."""
     for key in options:
         if key not in kind.model_fields:
             known = [*kind.model_fields, *(name for other in others for name in other.model_fields)]

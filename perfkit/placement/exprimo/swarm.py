@@ -9,6 +9,8 @@ from perfkit.placement.planning.search import Optimizer, Search, Space
 
 
 class ParticleSwarm(Optimizer):
+    """Moves a swarm of placements towards each particle's best and the swarm's best."""
+
     swarm_size: PositiveInt = 100
     steps: NonNegativeInt = 100
     w: NonNegativeFloat = 0.01  # inertia

@@ -1,4 +1,4 @@
-"""The files that describe a finished search. Exprimo's keep its names and layouts."""
+"""Writes out a finished search. Files that Exprimo also writes have its names and layouts."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _HISTORY_ROWS = 1000  # at most, where no period is asked for
 
 
 def history_rows(search: Search, period: int | None = None) -> list[tuple[int, float]]:
-    """Step and best score: every `period` steps, or evenly spread and ending at the last step."""
+    """Returns `(step, best_score)` every `period` steps, or at even intervals that end at the last step."""
     if period and period > 0:
         return search.best_after(range(period, search.step + 1, period))
     spacing = search.step // _HISTORY_ROWS + 1
@@ -24,7 +24,7 @@ def history_rows(search: Search, period: int | None = None) -> list[tuple[int, f
 
 
 def placed_json(problem: PlacementProblem, elite: Elite) -> str:
-    """A net with its devices, or a real model's plan."""
+    """Returns a placement as JSON: the net with its devices, or a plan for a torch model."""
     placement = problem.placement_of(elite.genes)
     if problem.net is None:
         return problem.plan_of(placement, problem.simulate(placement)).to_json()
@@ -61,7 +61,7 @@ def _archive_files(problem: PlacementProblem, search: Search, archive: Archive, 
 
 
 def _archive_csv(archive: Archive, problem: PlacementProblem) -> str:
-    """A placement has a device for each layer, in running order."""
+    """Returns the archive as CSV, where a placement lists each layer's device in running order."""
     genes = list(problem.genes.values())
     lines = [
         f"{niche}; {elite.score}; {elite.genes[genes].tolist()}\n" for niche, elite in archive.best_first()

@@ -54,7 +54,7 @@ def archive_svg(archive: Archive, axes: Sequence[int], space: Space, devices: Se
 def archive_gif(
     archives: Mapping[str, Archive], axes: Sequence[int], space: Space, devices: Sequence[str], fps: float
 ) -> bytes:
-    """A frame for each archive, all on the last one's colour scale."""
+    """Returns an animation with a frame for each archive, all on the last one's colour scale."""
     names, frames = list(archives), []
     scale = _colour_scale(archives[names[-1]])
     for at in np.unique(np.linspace(0, len(names) - 1, _MOST_FRAMES).round().astype(int)):
@@ -76,7 +76,7 @@ def _colour_scale(archive: Archive) -> LogNorm:
 
 
 def _panels(archive: Archive, axes: Sequence[int]) -> list[int]:
-    """With three axes, a panel for each occupied value of the first."""
+    """Returns the panels to draw. With three axes, there is one for each occupied value of the first."""
     return sorted({niche[axes[0]] for niche in archive.elites})[:_MOST_PANELS] if len(axes) == 3 else [0]
 
 

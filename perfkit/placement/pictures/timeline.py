@@ -17,7 +17,7 @@ _MOST_LANES, _FINEST = 96, 1 / 4000  # Gaps below this share of the makespan can
 
 
 def _lanes(spans: Sequence[Span], devices: Sequence[str]) -> list[tuple[str, list[Span]]]:
-    """Devices, then channels."""
+    """Groups the jobs into named lanes: first the devices, then the channels."""
     lanes: dict[tuple[bool, int], list[Span]] = defaultdict(list)
     for span in spans:
         lanes[span.channel is not None, span.device if span.channel is None else span.channel].append(span)
@@ -29,7 +29,7 @@ def _lanes(spans: Sequence[Span], devices: Sequence[str]) -> list[tuple[str, lis
 
 
 def timeline_svg(outcome: Simulation, devices: Sequence[str]) -> str:
-    """Forward fills a lane's upper half and backward its lower. Colour and number tell the batch."""
+    """Draws each lane with forward above and backward below. Colours and numbers identify the batches."""
     lanes, end = _lanes(outcome.spans, devices)[:_MOST_LANES], outcome.makespan_ms or 1.0
     batches = 1 + max(span.batch for span in outcome.spans)
     with figure(11, 1.5 + 0.42 * len(lanes)) as picture:
@@ -66,7 +66,7 @@ def timeline_svg(outcome: Simulation, devices: Sequence[str]) -> str:
 
 
 def _merged(spans: list[Span], gap: float) -> list[tuple[float, float, int]]:
-    """Start, end and batch of each stretch of work."""
+    """Joins neighbouring jobs of one batch, and returns each bar's start, end and batch."""
     bars: list[tuple[float, float, int]] = []
     for span in spans:
         if bars and bars[-1][2] == span.batch and span.start_ms - bars[-1][1] <= gap:
@@ -77,7 +77,7 @@ def _merged(spans: list[Span], gap: float) -> list[tuple[float, float, int]]:
 
 
 def chrome_trace(outcome: Simulation, devices: Sequence[str]) -> str:
-    """Chrome's trace-event JSON, whose times are microseconds."""
+    """Returns the jobs as Chrome's trace-event JSON, whose times are in microseconds."""
     events: list[dict[str, object]] = []
     for lane, (name, spans) in enumerate(_lanes(outcome.spans, devices), start=1):
         where = {"pid": 1, "tid": lane}

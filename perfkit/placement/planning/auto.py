@@ -1,8 +1,8 @@
-"""perfkit's own optimizer, which knows that good placements are made of runs of neighbouring layers.
+"""perfkit's own optimizer, which relies on good placements being runs of neighbouring layers on one device.
 
 1. It scores many balanced splits, cut where little data crosses.
-2. It scores all placements of up to four runs. With batches in flight a score can hang on one
-   layer's timing, and no walk would find such a placement.
+2. It scores all simple placements: those of up to four runs. With batches in flight, a score can depend
+   on one layer's timing, and no random walk would find such a placement.
 3. It anneals a population of the splits, with moves that shift, split and reassign runs, draw a
    border across parallel branches, and graft one member's border onto another. Overflow has a
    mild price, since the way to a good placement may lead through ones that do not fit.
@@ -20,7 +20,7 @@ from perfkit.simulator.simulator import Scores
 
 # The budget counts simulated work, never seconds, so that a seed fixes the result.
 _JOBS = 1.4e8
-_SIMPLE_SHARE, _SIMPLE_SHARE_OF_ONE_BATCH = 0.9, 0.03  # beside the walk's steps
+_SIMPLE_SHARE, _SIMPLE_SHARE_OF_ONE_BATCH = 0.9, 0.03  # relative to the annealing steps
 _FEWEST_STEPS, _MOST_STEPS, _STEPS_PER_CHOICE = 2_000, 400_000, 2_000
 _MOST_SPLITS, _TOUCH_UP_ROUNDS, _TOUCH_UP_BATCH = 2_000, 3, 64
 _ROUNDS, _SMALLEST_POPULATION, _LARGEST_POPULATION = 1_500, 8, 320
@@ -30,6 +30,8 @@ _ANY_OVERFLOW = 0.02  # what the first byte of it counts as
 
 
 class Auto(Optimizer):
+    """The default optimizer: enumerates simple placements, then anneals runs of layers."""
+
     steps: PositiveInt | None = None  # by default, a few seconds' worth
 
     def planned_steps(self, space: Space) -> int:
@@ -37,6 +39,7 @@ class Auto(Optimizer):
         return self.steps or CandidateGenerator(space).count_simple_placements(simple) + walk
 
     def _budgets(self, space: Space) -> tuple[int, int]:
+        """Returns how many steps go to simple placements, and how many to annealing."""
         share = _SIMPLE_SHARE if space.batches > 1 else _SIMPLE_SHARE_OF_ONE_BATCH
         if self.steps:
             return int(self.steps * share / (1 + share)), self.steps

@@ -1,4 +1,4 @@
-"""What `auto` reads from a space's hints: where cuts are cheap, and which placements to try."""
+"""Generates the placements that `auto` tries, preferring cuts where little data crosses."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _ANOTHER_MOVE, _MOST_MOVES = 0.25, 4
 
 
 class CandidateGenerator:
-    """Cut p lies before gene p."""
+    """Makes starting placements and random moves for one `Space`. Cut p lies before gene p."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -69,7 +69,7 @@ class CandidateGenerator:
         self._spent = np.cumsum(np.concatenate([[0], space.gene_ms.min(axis=1) + 1e-12]))
 
     def simple_placements(self, most: int) -> Iterator[np.ndarray]:
-        """Every placement of a few runs on the fastest devices, over the cheapest cuts, up to `most`."""
+        """Yields up to `most` placements of a few runs, on the fastest devices and the cheapest cuts."""
         for patterns, count in self._simple_patterns(most):
             cuts = np.array(list(combinations(np.sort(self._cheapest_cuts[:count]), patterns.shape[1] - 1)))
             lengths = np.diff(cuts, prepend=0, append=self._space.genes)
@@ -84,7 +84,7 @@ class CandidateGenerator:
         )
 
     def _simple_patterns(self, most: int) -> Iterator[tuple[np.ndarray, int]]:
-        """For each count of runs, the orders of devices and how many cuts there is room for."""
+        """Yields, for each number of runs, the device orders and how many cuts the budget allows."""
         space = self._space
         fastest = sorted(space.allowed.tolist(), key=lambda at: (-self._speed[at], -space.capacity[at]))[
             :_MOST_RUNS
@@ -92,7 +92,7 @@ class CandidateGenerator:
         alike = {at: (self._speed[at], space.capacity[at]) for at in fastest}
 
         def is_first_of_its_kind(pattern: tuple[int, ...]) -> bool:
-            """Devices that are alike come in order, since any other order is the same placement again."""
+            """Whether identical devices appear in order. Any other order would repeat a placement."""
             used = list(dict.fromkeys(pattern))
             for kind in set(alike.values()):
                 own = [at for at in used if alike[at] == kind]
@@ -110,7 +110,7 @@ class CandidateGenerator:
                 yield np.array(patterns, dtype=np.int32), count
 
     def balanced_split(self, rng: Generator) -> np.ndarray:
-        """Runs on some devices, mostly fast ones, with about equal time or about equally full memory."""
+        """Returns a random split over mostly fast devices, with about equal time or memory on each."""
         space = self._space
         appeal = self._speed[space.allowed] * rng.lognormal(
             0, 0.2 if rng.random() < 0.5 else 2.0, len(space.allowed)
@@ -127,7 +127,7 @@ class CandidateGenerator:
         return np.repeat(devices, np.diff([0, *np.sort(cuts), space.genes]))
 
     def touch_ups(self, row: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """`row` with one gene, or one branch, on another device. The numbers go round all such changes."""
+        """Returns copies of `row` with one gene or branch moved. `numbers` index all such changes."""
         space = self._space
         whole_branch, device, gene = np.unravel_index(
             numbers % (2 * len(space.allowed) * space.genes), (2, len(space.allowed), space.genes)
@@ -137,7 +137,7 @@ class CandidateGenerator:
         return np.where(inside, space.allowed[device, None], row)
 
     def moved(self, rows: np.ndarray, rng: Generator) -> np.ndarray:
-        """Each row after a move, or a few. A row that a move left as it was is moved again."""
+        """Returns each row after one or more random moves. A move that changes nothing is retried."""
         moved, again = rows.copy(), np.arange(len(rows))
         for _ in range(_MOST_MOVES):
             part, draws = moved[again], rng.random((len(again), moves.DRAWS))

@@ -13,7 +13,7 @@ _NEAR = 12  # genes; about a block of parallel branches
 
 @compiled
 def move(rows: Any, kinds: Any, draws: Any, donors: Any, tables: Any, starts: Any) -> None:
-    """Changes each row in place, by the move of its kind. `starts` is room for one row's runs."""
+    """Changes each row in place, by the move of its kind. `starts` is scratch space for one row's runs."""
     allowed, cut_weights, branches, neighbours, own_genes = tables
     genes = rows.shape[1]
     for at in range(len(rows)):
@@ -22,7 +22,7 @@ def move(rows: Any, kinds: Any, draws: Any, donors: Any, tables: Any, starts: An
         leftwards, option, chaos = draws[at, 4] < 0.5, draws[at, 5], draws[at, 6]
         device = allowed[int(pick * len(allowed))]
 
-        # Short runs are the frayed edges of long ones, and some moves look past them.
+        # Short runs are often fragments at the edges of long ones, so some moves ignore them.
         shortest = 1 + int(draws[at, 7] * 5) if kind in (RECUT, REASSIGN) else 1
         runs, begin = 0, 0
         for gene in range(1, genes + 1):
@@ -38,7 +38,7 @@ def move(rows: Any, kinds: Any, draws: Any, donors: Any, tables: Any, starts: An
         start, end = starts[run], starts[run + 1]
         own = row[start]
 
-        # The stretch in which to look for an inviting cut.
+        # The range in which to look for a cheap cut.
         low, high = start, end
         if runs > 1 and kind <= SHIFT:
             leftwards = end == genes or (leftwards and start > 0)
@@ -92,7 +92,7 @@ def move(rows: Any, kinds: Any, draws: Any, donors: Any, tables: Any, starts: An
                     row[early] = own
                 gene = last
             continue
-        elif kind == GRAFT:  # Another row's way of changing devices hereabouts, on this row's devices.
+        elif kind == GRAFT:  # Copy another row's pattern near this run, mapped to this row's devices.
             donor = donors[int(pick * len(donors))]
             low = max(0, start - int(where * 2 * _NEAR) - 1)
             high = min(genes, start + 1 + int(extent * 2 * _NEAR)) if leftwards or low < own_genes else genes

@@ -20,6 +20,8 @@ Placement = Mapping[str, int]
 
 @dataclass(frozen=True)
 class CorrectedProblem:
+    """A placement problem whose times have been fitted to measured steps."""
+
     problem: PlacementProblem
     overhead_ms: float = 0.0  # in every step, wherever the layers are
 
@@ -30,7 +32,7 @@ class CorrectedProblem:
 def with_measured_times(
     problem: PlacementProblem, timed: Sequence[tuple[Placement, float]]
 ) -> CorrectedProblem:
-    """Fits a factor for each device, one for the links, and an overhead. What no step used stays put."""
+    """Fits a speed factor for each device, one for the links, and a fixed overhead, to measured steps."""
     if not timed:
         return CorrectedProblem(problem)
     shares = np.array([_time_by_resource(problem, placement) for placement, _ in timed])
@@ -61,7 +63,7 @@ def with_measured_times(
 
 
 def _time_by_resource(problem: PlacementProblem, placement: Placement) -> np.ndarray:
-    """The makespan, divided among the devices and, last, the links."""
+    """Returns the makespan, divided among the devices and, last, the links."""
     outcome, busy = problem.simulate(placement), np.zeros(len(problem.hardware.devices) + 1)
     for span in outcome.spans:
         busy[span.device if span.channel is None else -1] += span.end_ms - span.start_ms
@@ -71,7 +73,10 @@ def _time_by_resource(problem: PlacementProblem, placement: Placement) -> np.nda
 def with_proven_room(
     problem: PlacementProblem, fitted: Sequence[Placement], failed: Sequence[Placement]
 ) -> PlacementProblem:
-    """Each device has room for what has run on it. A failure is put down to the device that was fullest."""
+    """Corrects each device's capacity from placements that fitted, and from ones that ran out of memory.
+
+    A failure is blamed on the device that was fullest.
+    """
     proven = np.zeros(len(problem.hardware.devices))
     for placement in fitted:
         proven = np.maximum(proven, problem.simulate(placement).peak_bytes)

@@ -1,4 +1,4 @@
-"""Finds a real model's placement that fits, or says what it would take."""
+"""Finds a placement of a torch model that fits in memory, or says what it would take."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LEAST_SHARE_MARGIN = 1.1  # Recompute saves less once its stretches are divided
 
 
 def quick_search(problem: PlacementProblem, seconds: float = 1.0) -> Search:
-    """About so many seconds' worth of `auto`."""
+    """Runs the `auto` optimizer for a number of steps that takes roughly `seconds`."""
     search = Search(problem.space, problem.evaluate)
     steps = np.clip(_JOBS / problem.space.jobs_per_placement, _FEWEST_STEPS, _MOST_STEPS)
     Auto(steps=int(steps * seconds)).run(search)
@@ -39,7 +39,7 @@ def under_budget(problem: PlacementProblem, share: float) -> PlacementProblem:
 
 
 def least_share(step: StepGraph) -> float:
-    """The least checkpoint budget that can be counted on."""
+    """Returns the smallest checkpoint budget that the step can safely be expected to meet."""
     planner = Planner(step)
     share = max(planner.least.activation_bytes, 1) / max(planner.plain.activation_bytes, 1)
     return min(1.0, math.ceil(share * _LEAST_SHARE_MARGIN * 100) / 100)
@@ -59,7 +59,7 @@ def largest_share_that_fits(problem: PlacementProblem, least: float) -> float | 
 def shortfall(
     problem: PlacementProblem, search: Search, step: StepGraph, advise: Callable[[float], str]
 ) -> BudgetError:
-    """`advise` says how the caller's user sets a checkpoint budget."""
+    """Returns the error for a model that does not fit. `advise` says how to set a checkpoint budget."""
     outcome = problem.simulate(problem.placement_of(search.best.genes))
     worst = int(np.argmax(outcome.peak_bytes - problem.space.capacity))
     least = least_share(step)
@@ -68,17 +68,17 @@ def shortfall(
         tightest = under_budget(problem, least)
         left = format_size(overflow_of(tightest, quick_search(tightest)))
         remedy = (
-            f"No checkpoint budget would fit: at the least, about {least:g}, it is still {left} over. "
+            f"No checkpoint budget would fit: at the smallest, about {least:g}, it is still {left} over. "
             "Add devices, or use a smaller batch, lower precision or an optimizer with less state."
         )
     elif share == 1:
-        remedy = "The optimizer auto finds one that does."
+        remedy = "Use --optimizer auto, which finds a placement that fits."
     else:
         remedy = f"A checkpoint budget of {share:g} would fit: {advise(share)}."
     return BudgetError(
         f"No placement of {problem.graph.model} was found that fits: the best is "
         f"{format_size(outcome.overflow_bytes)} over. {problem.hardware.names()[worst]} would need "
-        f"{format_size(outcome.peak_bytes[worst])}, and has {format_size(problem.space.capacity[worst])}. "
+        f"{format_size(outcome.peak_bytes[worst])}, but has {format_size(problem.space.capacity[worst])}. "
         f"{remedy}",
         outcome.peak_bytes[worst],
         share,

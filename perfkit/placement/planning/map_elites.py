@@ -13,7 +13,7 @@ from perfkit.placement.planning.search import Archive, Elite, Niche, Optimizer, 
 from perfkit.placement.planning.variation import Rate, ZoneEnd, chosen
 
 FULL_RANGE = -1
-_CHILDREN_AT_ONCE = 16  # Candidates bred at once. It is fixed, so that the count of cores changes no result.
+_CHILDREN_AT_ONCE = 16  # Fixed, so that results do not depend on the number of cores.
 
 
 def _check_size(size: int) -> int:
@@ -33,7 +33,7 @@ Axes = Annotated[list[Literal[0, 1, 2]], Field(min_length=1), AfterValidator(_ch
 
 
 def niches_of(rows: np.ndarray, shape: Niche, space: Space) -> np.ndarray:
-    """For each row, the bins of its main device, of how many devices it uses, and of its jumps."""
+    """Returns each row's niche: the bins of its main device, its number of devices and its jumps."""
     devices = space.device_count
     flat = rows + devices * np.arange(len(rows))[:, None]
     counts = np.bincount(flat.ravel(), minlength=len(rows) * devices).reshape(-1, devices)
@@ -44,6 +44,8 @@ def niches_of(rows: np.ndarray, shape: Niche, space: Space) -> np.ndarray:
 
 
 class MapElites(Optimizer):
+    """Keeps the best placement in each niche, and breeds new ones from them."""
+
     steps: PositiveInt = 1000
     dimension_sizes: tuple[Size, Size, Size] = (FULL_RANGE, FULL_RANGE, 10)
     initial_size: NonNegativeInt = 50
@@ -83,7 +85,7 @@ class MapElites(Optimizer):
         self.run_from(search, search.space.trivial()[:0])
 
     def run_from(self, search: Search, known: np.ndarray) -> None:
-        """`known` are rows of genes to begin with, besides the usual ones."""
+        """Runs the search, with the rows in `known` added to the starting placements."""
         space = search.space
         full = space.device_count, space.device_count, len(space.edges) + 1
         a, b, c = (

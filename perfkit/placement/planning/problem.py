@@ -1,4 +1,4 @@
-"""One model on one set of devices: its genes, its evaluator, and the way from genes back to names."""
+"""Connects a model and its devices to the search: from layers to genes, and from genes to a plan."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from perfkit.simulator.simulator import Scores, Simulation, Simulator
 
 @dataclass(frozen=True)
 class PlacementProblem:
+    """One model to place on one set of devices, with the simulator that scores its placements."""
+
     graph: LayerGraph
     hardware: DeviceGraph
     options: SimulatorOptions = field(default_factory=SimulatorOptions)
@@ -48,7 +50,7 @@ class PlacementProblem:
 
     @staticmethod
     def _named(group: list[str], owners: list[str]) -> list[str]:
-        """A block's or a module's name stands for everything in it."""
+        """Returns the owners in a colocation group. A block's or module's name covers all within it."""
         members = []
         for name in group:
             inside = [
@@ -72,7 +74,7 @@ class PlacementProblem:
         layers, devices = self.graph.layers, len(self.hardware.devices)
         if devices == 1 and not self.shared.allow_cpu:
             raise PerfkitError(
-                "allow_cpu is false, which leaves out device 0, and there is no other. Allow it."
+                "allow_cpu is false, which excludes device 0, the only device. Set it to true."
             )
         gene_of, count = [self.genes[layer.owner] for layer in layers], max(self.genes.values()) + 1
         edges = [
@@ -116,7 +118,7 @@ class PlacementProblem:
         }
 
     def simulate(self, placement: Mapping[str, Devices]) -> Simulation:
-        """Any placement of the owners, also one that a search would not make."""
+        """Simulates any placement, including one that separates layers which a search keeps together."""
         simulator, row = self._simulator_for(placement)
         return simulator.trace(row)
 
@@ -125,7 +127,7 @@ class PlacementProblem:
         if lists := [name for name, devices in placement.items() if isinstance(devices, list)]:
             if self.net is None:
                 raise PerfkitError(
-                    f"{lists[0]!r} has a list of devices, and only a net's layers can be sharded."
+                    f"{lists[0]!r} has a list of devices, but only a net's layers can be sharded."
                 )
             net = placed_net(self.net, placement)
             graph, placement = graph_of_net(net, self.hardware, self.options), net.placement()

@@ -24,7 +24,10 @@ Niche = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Space:
-    """What there is to choose. A gene is the device of a group of layers, and genes are in running order."""
+    """The placements that a search can choose from.
+
+    A gene is the device of a group of layers that move together. Genes are in running order.
+    """
 
     device_count: int
     allowed: np.ndarray  # the devices that a gene may take
@@ -35,7 +38,7 @@ class Space:
     gene_bytes: np.ndarray
     capacity: np.ndarray
     batches: int
-    jobs_per_placement: int  # how dear one score is
+    jobs_per_placement: int  # the cost of one evaluation
     most_shards: np.ndarray
     # Gene values from `device_count` on stand for these sets of devices.
     shard_sets: list[tuple[int, ...]] = field(default_factory=list)
@@ -46,7 +49,7 @@ class Space:
         return len(self.gene_bytes)
 
     def trivial(self) -> np.ndarray:
-        """Everything on one device, for each device."""
+        """Returns, for each device, the placement with everything on it."""
         return np.repeat(self.allowed[:, None], self.genes, axis=1)
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -64,11 +67,15 @@ class Space:
 
 
 class Elite(NamedTuple):
+    """A placement with its score: the best of a search, a generation or a niche."""
+
     score: float
     genes: np.ndarray
 
 
 class Improvement(NamedTuple):
+    """A point in a search's history at which the best score improved."""
+
     step: int
     evaluation: int
     score: float
@@ -110,7 +117,7 @@ class Search:
         self._best_is_stale = False
 
     def score(self, placements: np.ndarray, counting: Counting = "a step each") -> np.ndarray:
-        """Lower is better."""
+        """Returns each placement's score. Lower is better."""
         return self.score_in_parts(placements, counting).total
 
     def score_one(self, placement: np.ndarray, counting: Counting = "a step each") -> float:
@@ -142,20 +149,20 @@ class Search:
         self._evaluator, self.measuring, self._best_is_stale = self._real_evaluator, True, True
 
     def best_after(self, steps: range) -> list[tuple[int, float]]:
-        """The best score so far, at each of `steps`."""
+        """Returns the best score so far, at each of `steps`."""
         places = np.searchsorted([point.step for point in self.history], steps, side="right")
         return [(step, self.history[at - 1].score) for step, at in zip(steps, places, strict=True) if at]
 
 
 class Optimizer(Record):
-    """Its fields are its options."""
+    """A search algorithm. Its fields are the options that a run config can set."""
 
     @abstractmethod
     def run(self, search: Search) -> None: ...
 
     @abstractmethod
     def planned_steps(self, space: Space) -> int | None:
-        """None where only running can tell. A space that it cannot search is refused here."""
+        """Returns the number of steps, or None if it is not known yet. Raises if the space is too large."""
 
     @property
     def needs_real_evaluator(self) -> bool:

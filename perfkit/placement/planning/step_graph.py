@@ -37,9 +37,11 @@ def graph_of_step(
     timed_on: Callable[[str], Device] | None = None,
     update_share: float = 0.0,
 ) -> LayerGraph:
-    """With `timed_on`, which gives the device that ran an owner, times are the traced ones, scaled to
-    each device. Without, they come from FLOPs and bytes. `update_share` is what the optimizer's step
-    borrows for each trainable byte.
+    """Returns the simulator's layer graph for a traced step.
+
+    `timed_on` gives the device on which a module was traced. With it, the traced times are scaled to each
+    device. Without it, times come from FLOPs and bytes. `update_share` is the temporary memory of the
+    optimizer's step, for each trainable byte.
     """
     flow = _Flow(step)
     nodes = flow.nodes()
@@ -97,7 +99,7 @@ def _layer(node: _Node, flow: _Flow, node_of: dict[int, int], update_share: floa
 
 
 class _Flow:
-    """Who reads, saves and owns what, without the copies that the traced placement made."""
+    """Which ops read, save and own each value, ignoring the copies that the traced placement made."""
 
     def __init__(self, step: StepGraph) -> None:
         self.step = step
@@ -126,7 +128,10 @@ class _Flow:
         self._find_owners()
 
     def _read_moments(self) -> None:
-        """Autograd saves an op's inputs just before it and its outputs just after. In doubt, both hold it."""
+        """Works out which op each value is saved for, and each op's workspace.
+
+        Autograd saves an op's inputs just before it and its outputs just after. If in doubt, both ops count.
+        """
         self.saved: set[int] = set()
         self.kept_by_maker: set[int] = set()
         self.saved_for: set[tuple[int, int]] = set()  # value, reader
@@ -177,7 +182,7 @@ class _Flow:
             self.owner[op] = previous
 
     def _binds(self, weight: int) -> bool:
-        """A constant that many modules read, such as a mask, is copied to them and holds nothing together."""
+        """Whether a weight's users must share a device. A constant that many read is copied instead."""
         return self.step.weights[weight].trainable or len(self.users[weight]) <= 2
 
     def has_gradient(self, value: int) -> bool:
@@ -185,7 +190,7 @@ class _Flow:
         return op is not None and self.step.ops[op].backward_ms > 0
 
     def ties(self) -> list[list[str]]:
-        """Everything that holds or reads one weight, and an in-place op with the maker of its target."""
+        """Returns groups that must share a device: a weight's users, or an in-place op and its target."""
         groups = [
             holders.copy() if self._binds(at) else holders[:1] for at, holders in enumerate(self.holders)
         ]
@@ -221,7 +226,7 @@ class _Flow:
             inside.add(op)
 
     def op_ms(self, index: int, devices: list[Device], timed_on: Device | None) -> np.ndarray:
-        """Direction x device."""
+        """Returns an op's time, by direction and device."""
         step, op = self.step, self.step.ops[index]
         values = (*self.inputs[index], *self.made[index])
         weights = (

@@ -1,4 +1,4 @@
-"""Varied, good placements to try on real steps, from MAP-Elites' archive."""
+"""Picks fast and varied placements for the tuner to try, from a MAP-Elites archive."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _WORTH_A_SECOND_LOOK = 0.95
 
 
 class TrialCandidates:
-    """Each search goes on from the last one's archive."""
+    """Finds the next placement to try. Each search continues from the previous one's archive."""
 
     def __init__(self) -> None:
         self._elites: list[np.ndarray] = []
 
     def best_untried(self, problem: PlacementProblem, tried: Sequence[Placement]) -> np.ndarray | None:
-        """The genes of the fastest elite that fits, and is unlike or clearly faster than each of `tried`."""
+        """Returns the fastest placement that fits and is unlike, or clearly faster than, each of `tried`."""
         space, rows = problem.space, np.array([_genes_of(problem, placement) for placement in tried])
         known = np.array([*rows, quick_search(problem, _SEED_SECONDS).best.genes, *self._elites])
         search = Search(space, problem.evaluate, seed=len(tried))
@@ -55,7 +55,7 @@ class TrialCandidates:
 
 
 def _genes_of(problem: PlacementProblem, placement: Placement) -> np.ndarray:
-    """Where a placement parts owners that a search keeps together, the first decides."""
+    """Returns a placement's genes. If it separates modules that share a gene, the first one decides."""
     row = np.zeros(problem.space.genes, dtype=np.int32)
     for owner, gene in reversed(problem.genes.items()):
         row[gene] = placement[owner]

@@ -31,7 +31,7 @@ def with_copies(rows: np.ndarray, copying: np.ndarray, source: np.ndarray) -> np
 
 
 def with_zones(rows: np.ndarray, end_rate: float, space: Space, rng: Generator) -> np.ndarray:
-    """In each row, a stretch of geometric length goes to one device."""
+    """Moves a random range of genes in each row to one device. Its length is geometrically distributed."""
     column = (len(rows), 1)
     offsets = np.arange(space.genes) - rng.integers(space.genes, size=column)
     inside = (offsets >= 0) & (offsets < rng.geometric(end_rate, column))
@@ -39,13 +39,13 @@ def with_zones(rows: np.ndarray, end_rate: float, space: Space, rng: Generator) 
 
 
 def with_a_device_replaced(rows: np.ndarray, space: Space, rng: Generator) -> np.ndarray:
-    """In each row, everything on one of its devices goes to another."""
+    """Moves everything on one random device of each row to another."""
     leaving = np.take_along_axis(rows, rng.integers(space.genes, size=(len(rows), 1)), axis=1)
     return np.where(rows == leaving, rng.choice(space.allowed, (len(rows), 1)), rows)
 
 
 def crossover_masks(count: int, genes: int, points: int | None, rng: Generator) -> np.ndarray:
-    """True where a child takes the second parent's gene. No count of points means uniform crossover."""
+    """Returns True where a child takes the second parent's gene. `points=None` is uniform crossover."""
     if points is None:
         return chosen(0.5, (count, genes), rng)
     cuts = np.zeros((count, genes), dtype=bool)
@@ -59,12 +59,12 @@ def tournament(scores: np.ndarray, count: int, size: int, rng: Generator) -> np.
 
 
 def worth_measuring(scores: np.ndarray, most: int | None, threshold_ms: float | None) -> np.ndarray:
-    """The rows that go on to the real evaluator, best first."""
+    """Returns the rows that go on to the real evaluator, best first."""
     order = np.argsort(scores, kind="stable")
     kept = order[scores[order] <= (threshold_ms or np.inf)][:most]
     if not len(kept):
         raise PerfkitError(
-            f"benchmarking_time_threshold is {threshold_ms:g} ms, and the best simulated score is "
+            f"benchmarking_time_threshold is {threshold_ms:g} ms, but the best simulated score is "
             f"{scores.min():.2f}. Raise it, or leave it out."
         )
     return kept

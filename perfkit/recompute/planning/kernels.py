@@ -1,4 +1,4 @@
-"""The compiled inner loops: a model of the replay in `runtime/recompute/values.py`, and annealing over it.
+"""The compiled inner loops: a model of the replay in `recompute/values.py`, and annealing over it.
 
 They share a file because numba's cache notices changes only in the file of the function it stores.
 """
@@ -65,7 +65,10 @@ def simulate(
     trace: np.ndarray,
     give_up_ms: float,
 ) -> tuple[float, int, float]:
-    """Added milliseconds, the highest level, and the mean level above 0. `trace` gets each event's level."""
+    """Simulates a plan, and returns its added milliseconds, its highest level and its mean level above 0.
+
+    A level is the bytes over the limit. `trace` gets the level at each event.
+    """
     values, inputs, costs = model.values, model.inputs, model.costs
     devices = model.peak_levels.shape[1]
     memory, pending, steps = work[0, :devices], work[1], work[2]
@@ -163,14 +166,14 @@ def simulate(
 
 @compiled
 def _draw(random: np.ndarray, count: int) -> int:
-    """A whole number below `count`, from a generator of our own, so that nobody's random state moves."""
+    """Returns a random integer below `count`, from a private generator that leaves the user's alone."""
     random[0] = random[0] * 6364136223846793005 + 1442695040888963407
     return ((random[0] >> 33) & 0x7FFFFFFF) % count
 
 
 @compiled
 def _propose(moves: Moves, states: np.ndarray, random: np.ndarray, undo: np.ndarray) -> int:
-    """Changes `states`, and lists each change in `undo`."""
+    """Makes a random change to `states`, lists it in `undo`, and returns the number of entries."""
     value = moves.free[_draw(random, len(moves.free))]
     state = (states[value] + 1 + _draw(random, 2)) % 3
     # Repeated blocks want the same change: it goes to a run of twins, or to every second or third of them.

@@ -14,17 +14,23 @@ _REFINEMENTS = 5
 def largest_batches(
     planner: Planner, batch_size: int, room: Sequence[int], batch_bytes: Sequence[int]
 ) -> tuple[int, int]:
-    """Without recompute, and with it. `room` is each device's bytes for the batch and its activations."""
+    """Returns the largest batch size that fits without recompute, and with it.
+
+    `room` is the bytes that each device has for the batch and its activations.
+    """
     plain = _largest_scale(planner, planner.plain.states, room, batch_bytes)
     least = _largest_scale(planner, planner.least.states, room, batch_bytes)
-    if least > 2:  # What is sized like the weights matters less there, so another plan may be the least.
+    if least > 2:  # Weight-sized values matter less in a large batch, so another plan may be smaller.
         states = Planner(planner.graph, scale=least).least.states
         least = max(least, _largest_scale(planner, states, room, batch_bytes))
     return int(plain * batch_size), int(max(plain, least) * batch_size)
 
 
 def _largest_scale(planner: Planner, states: np.ndarray, room: Sequence[int], batch: Sequence[int]) -> float:
-    """The peak is convex and piecewise linear in the scale, so secants from above close in quickly."""
+    """Returns by how much the batch can grow under one plan.
+
+    The peak is convex and piecewise linear in the scale, so secants from above close in quickly.
+    """
 
     def excess(scale: float) -> int:
         scaled = Planner(planner.graph, scale=scale)

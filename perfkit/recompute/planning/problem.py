@@ -24,13 +24,13 @@ _COPIED_BYTES_PER_MS = 5e6
 _FLOPS_PER_MS = 1e8
 _NEIGHBOURS = 12
 _NEGLIGIBLE = 256  # Saved values this many times smaller than the largest live as they do in plain training.
-# Columns of `Model.values` and `Model.costs`.
+# Columns of `StepArrays.values` and `StepArrays.costs`.
 NBYTES, DEVICE, PREVIOUS, TARGET, WORKSPACE, RESIDUE, FIRST_INPUT, END_INPUT = range(8)
 REPLAY_MS, PREPARE_MS, COPY_MS = range(3)
 
 
 class StepArrays(NamedTuple):
-    """What the simulator needs. Levels are bytes above the limit, so a plan fits when none exceeds 0."""
+    """The simulator's input arrays. Levels are bytes above the limit, so a plan fits when none exceeds 0."""
 
     values: np.ndarray
     inputs: np.ndarray
@@ -50,7 +50,7 @@ class Moves(NamedTuple):
 
 
 class RecomputeProblem:
-    """With `scale`, the same step on that many times the samples."""
+    """A traced step, prepared for the search. `scale` models the same step with a larger batch."""
 
     def __init__(self, graph: StepGraph, scale: float = 1.0) -> None:
         self.graph, self._scale = graph, scale
@@ -67,7 +67,7 @@ class RecomputeProblem:
         self.moves = self._moves()
 
     def model(self, limits: Limits = 0, timed: bool = True) -> StepArrays:
-        """Untimed costs come from sizes alone, so they are the same in every run."""
+        """Returns the simulator's arrays. With `timed=False`, costs come from sizes, and so never vary."""
         start, peak = (levels - np.asarray(limits, dtype=np.int64) for levels in (self._start, self._peak))
         return StepArrays(self._values, self._inputs, self._costs[timed], self._events, start, peak)
 
@@ -75,7 +75,7 @@ class RecomputeProblem:
         return np.zeros(len(self.saved), dtype=np.int8)
 
     def opened(self, states: np.ndarray) -> np.ndarray:
-        """The same plan, ready to search from: what only recipes could hold is made on demand."""
+        """Returns the same plan as a starting point, with unsaved values marked as recomputed on demand."""
         return np.where(self.replayable & ~self.saved & (states == KEEP), ON_DEMAND, states).astype(np.int8)
 
     def states_of(self, recompute: Mapping[str, Hold]) -> np.ndarray:
@@ -92,7 +92,10 @@ class RecomputeProblem:
         return index is not None and self._decided[index]
 
     def _depends_on_the_plan(self) -> np.ndarray:
-        """The other values' bytes go into the levels, which halves the events that a trial goes through."""
+        """Marks the values whose lifetime a plan can change.
+
+        The others' bytes are added to the levels once, which halves the events that each trial simulates.
+        """
         values = self.graph.values
         small = max((value.nbytes for value in values), default=0) / _NEGLIGIBLE
         decided = self.replayable.copy()
@@ -119,7 +122,7 @@ class RecomputeProblem:
         return np.cumsum(changes, axis=0)[:-1]
 
     def _made_from_the_batch(self) -> list[bool]:
-        """False for what comes from weights alone, such as their lower-precision copies."""
+        """Marks the values that depend on the batch, unlike those from weights alone, such as their casts."""
         found: list[bool] = []
         for value in self.graph.values:
             op = None if value.op is None else self.graph.ops[value.op]
@@ -224,7 +227,7 @@ class RecomputeProblem:
 
 
 def _without_block_numbers(module: str) -> str:
-    """`layer2.3.conv1` and `layer2.5.conv1` are twins, and `layer2.3.conv2` is not."""
+    """Drops block numbers, so that `layer2.3.conv1` matches `layer2.5.conv1`, but not `layer2.3.conv2`."""
     parent, _, last = module.rpartition(".")
     return re.sub(r"\d+", "", parent) + "." + (last if parent else re.sub(r"\d+", "", last))
 

@@ -1,6 +1,6 @@
-"""Starting points for the search: whole stretches recomputed between narrow cuts of the graph.
+"""Starting points for the search: plans that recompute whole segments between narrow cuts of the graph.
 
-Changing a value or two at a time rarely gets there, because half a stretch saves nothing.
+Changing a value or two at a time rarely gets there, because half a segment saves nothing.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from perfkit.recompute.planning.problem import (
     RecomputeProblem,
 )
 
-_STRETCH_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_SEGMENT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
 def segment_plans(problem: RecomputeProblem) -> list[np.ndarray]:
@@ -39,8 +39,8 @@ def segment_plans(problem: RecomputeProblem) -> list[np.ndarray]:
     ms_per_byte = model.costs[:, REPLAY_MS] / np.maximum(nbytes, 1)
     cheap = ms_per_byte <= 1.5 * np.percentile(ms_per_byte[problem.replayable], 30)
     plans = []
-    for stretches in (n for n in _STRETCH_COUNTS if n <= max(2, problem.saved.sum())):
-        cuts = _cuts(saved_bytes, np.where(problem.saved & problem.replayable, cut_bytes, np.inf), stretches)
+    for segments in (n for n in _SEGMENT_COUNTS if n <= max(2, problem.saved.sum())):
+        cuts = _cuts(saved_bytes, np.where(problem.saved & problem.replayable, cut_bytes, np.inf), segments)
         is_cut = np.cumsum(np.bincount(cuts + 1, minlength=count + 1))
         kept = (is_cut[last_reader] > is_cut[:count]) | ~problem.replayable
         for held in (problem.saved, problem.saved & ~cheap):
@@ -48,9 +48,9 @@ def segment_plans(problem: RecomputeProblem) -> list[np.ndarray]:
     return plans
 
 
-def _cuts(saved_bytes: np.ndarray, cut_bytes: np.ndarray, stretches: int) -> np.ndarray:
-    """The narrowest place in the second half of each stretch, and the latest where there are several."""
-    length = saved_bytes[-1] / stretches
+def _cuts(saved_bytes: np.ndarray, cut_bytes: np.ndarray, segments: int) -> np.ndarray:
+    """Returns the narrowest place in the second half of each segment. Ties go to the latest."""
+    length = saved_bytes[-1] / segments
     cuts, start = [], 0.0
     while start + length < saved_bytes[-1]:
         first, end = np.searchsorted(saved_bytes, [start + length / 2, start + length * 1.1], side="right")
