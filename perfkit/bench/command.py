@@ -1,4 +1,4 @@
-"""`perfkit bench`: runs or resumes a sweep, and delivers its results."""
+"""`perfkit bench`: runs or resumes a sweep, then prints, saves and logs its results."""
 
 from __future__ import annotations
 
@@ -28,20 +28,22 @@ if TYPE_CHECKING:
 INTERRUPTED = 130
 
 
-class Files(NamedTuple):
+class BenchPaths(NamedTuple):
+    """The files named on the command line."""
+
     config: Path | None
     output: Path | None
     csv: Path | None
     svg: Path | None
 
 
-def run_bench(files: Files, changes: dict[str, Any], restart: bool, tracking_uri: str | None) -> None:
+def run_bench(files: BenchPaths, changes: dict[str, Any], restart: bool, tracking_uri: str | None) -> None:
     _check_paths(files)
     source = str(files.config or "perfkit bench")
     data = read_json(files.config) if files.config else {}
     if format_of(data) == SweepResults.format_name():
         if changes or restart or files.output:
-            raise PerfkitError(f"{source} holds results, so nothing is measured. Give only --csv and --svg.")
+            raise PerfkitError(f"{source} holds results, not a config, so only --csv and --svg apply.")
         _deliver(BenchmarkReport(SweepResults.from_data(data, source)), files)
         return
     if not isinstance(data, dict):
@@ -60,30 +62,30 @@ def run_bench(files: Files, changes: dict[str, Any], restart: bool, tracking_uri
     digest = hashlib.sha256(sweep.config.to_json().encode()).hexdigest()[:8]
     output = files.output or Path(f"perfkit-bench-{digest}.json")
     try:
-        results = _measure(sweep, _so_far(sweep, output, restart), output)
+        results = _measure(sweep, _results_so_far(sweep, output, restart), output)
         report = BenchmarkReport(results.model_copy(update={"finished": True}))
         _deliver(report, files)
         log_sweep(report, store)
     except KeyboardInterrupt:
-        _note(f"Interrupted. What is measured is in {output}, and the same command goes on from there.")
+        _note(f"Interrupted. The results so far are in {output}. Run the same command again to resume.")
         raise typer.Exit(INTERRUPTED) from None
-    report.results.save(output)  # Only now finished, so that a fault above costs no measuring.
+    report.results.save(output)  # Marked as finished last, so that an error above can be resumed.
     typer.echo(one_line(f"The raw results are in {output}, and in the MLflow experiment {EXPERIMENT}."))
 
 
-def _check_paths(files: Files) -> None:
+def _check_paths(files: BenchPaths) -> None:
     seen: dict[str, str] = {}
     for option, path in zip(("CONFIG", "--output", "--csv", "--svg"), files, strict=True):
         if path is None:
             continue
         if (other := seen.setdefault(os.path.realpath(path.expanduser()), option)) != option:
-            raise PerfkitError(f"{other} and {option} both name {path}. Give each a file of its own.")
+            raise PerfkitError(f"{other} and {option} both name {path}. Use two different files.")
         if os.path.isdir(path.expanduser()):
             raise PerfkitError(f"{option}: {path} is a folder. Give a file.")
 
 
 def _changed(config: SweepConfig, changes: dict[str, Any], source: str) -> SweepConfig:
-    """A name on the command line picks the config's entry, where it has one."""
+    """Applies the command line's options. A layer or variant name selects the config's entry, if any."""
     fields = config.model_dump()
     for field in {"layers", "variants"} & changes.keys():
         entries = fields[field] or {}
@@ -94,7 +96,8 @@ def _changed(config: SweepConfig, changes: dict[str, Any], source: str) -> Sweep
     return validate(SweepConfig, fields | changes, source)
 
 
-def _so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
+def _results_so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
+    """Returns the unfinished sweep in `output` if it can be resumed, and otherwise empty results."""
     fresh = SweepResults(
         started_ms=now_ms(), key=uuid.uuid4().hex, config=sweep.config, machine=_machine(sweep)
     )
@@ -104,7 +107,7 @@ def _so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
         saved = SweepResults.load(output)
     except PerfkitError as error:
         raise PerfkitError(
-            f"{output} holds no results that can be read, and is left as it is. "
+            f"{output} exists but is not a readable results file, so it was left as it is. "
             f"Remove it, or give another --output. ({error})"
         ) from None
     if saved.finished or restart:
@@ -115,36 +118,39 @@ def _so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
             f"{output} holds an unfinished sweep that differs in {', '.join(different)}. "
             "Give another --output, or discard it with --restart."
         )
-    _note(f"Going on with the sweep in {output}, where {len(saved.cases)} cases are done.")
+    _note(f"Resuming the sweep in {output}, where {len(saved.cases)} cases are done.")
     return saved
 
 
 def _machine(sweep: Sweep) -> dict[str, str]:
     import torch
 
-    from perfkit.trainer.run_params import _name
+    from perfkit.trainer.run_params import hardware_name
 
     config = sweep.config
-    described = {"hardware": _name(sweep.device), "threads": config.threads, "ranks": config.ranks}
+    described = {"hardware": hardware_name(sweep.device), "threads": config.threads, "ranks": config.ranks}
     return {name: str(value) for name, value in described.items()} | {"torch": str(torch.__version__)}
 
 
 def _measure(sweep: Sweep, results: SweepResults, output: Path) -> SweepResults:
-    """Saves after each layer and batch size, whose variants can be compared only if measured together."""
+    """Measures the cases that are left, and saves the results after each layer and batch size.
+
+    The variants of one layer can be compared only if they were measured together.
+    """
     done = {(case.layer, case.batch_size) for case in results.cases}
     groups = sweep.groups()
-    with sweep.workers() as crew:
+    with sweep.workers() as pool:
         results.save(output)
         for number, (layer, batch_size) in enumerate(groups, start=1):
             if (layer, batch_size) not in done:
                 _note(f"{number}/{len(groups)} {layer}, batch {batch_size}")
-                cases = [*results.cases, *sweep.measure(crew, layer, batch_size)]
+                cases = [*results.cases, *sweep.measure(pool, layer, batch_size)]
                 results = results.model_copy(update={"cases": cases})
                 results.save(output)
     return results
 
 
-def _deliver(report: BenchmarkReport, files: Files) -> None:
+def _deliver(report: BenchmarkReport, files: BenchPaths) -> None:
     report.print()
     if files.csv:
         write_atomically(files.csv, report.to_csv().encode())

@@ -17,9 +17,9 @@ from torch.nn import functional as F
 from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.core.rng import RandomState
 from perfkit.formats.kernel import Kernel
-from perfkit.formats.time_cache import TimeCache
 from perfkit.layer_parallel.planning.hardware import Shard, Time
 from perfkit.layer_parallel.planning.layers import TracedOp
+from perfkit.layer_parallel.planning.time_cache import TimeCache
 from perfkit.measure.timing import median_ms, time_calls
 
 _SAVE_EVERY_S = 5.0  # so that an interrupted run loses little

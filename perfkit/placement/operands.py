@@ -25,7 +25,7 @@ from perfkit._torch.tensors import CAN_ASSIGN_DATA, base_of, is_alias_of, pack_p
 from perfkit.core.devices import CPU
 
 _BACKWARD = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
-# These mean something across devices as they are.
+# These already accept operands on different devices.
 _ANY_DEVICE = frozenset(
     [
         "to",
@@ -88,7 +88,12 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple) and (len(value) <= _SHORT or isinstance(value[0], Tensor))
 
 
-def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
+def _direct_operands(values: Sequence[Any]) -> list[Tensor]:
+    """Returns the tensors that `_run_on` can move: the arguments, and the items of a list argument.
+
+    `core.trees.tensors_among` would also open dicts. `Tensor.__deepcopy__` takes its memo as an argument, so
+    each copy would be drawn to the device of the largest tensor copied before it.
+    """
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -104,14 +109,14 @@ def _share_memory(one: Tensor, other: Tensor) -> bool:
 
 
 def _share_wrapped(target: Tensor, source: Tensor) -> None:
-    """Where a device's tensors wrap others, `target.data = source` by itself assigns no values."""
+    """Completes `target.data = source` for a wrapper subclass, whose inner tensors it leaves unchanged."""
     if type(target) is type(source) and hasattr(source, "__tensor_flatten__"):
         for name in source.__tensor_flatten__()[0]:
             setattr(target, name, getattr(source, name))
 
 
 def _seeds_at_roots(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The gradients that start a backward pass, such as `vjp`'s cotangents, each on its output's device."""
+    """Moves each gradient that starts a backward pass, such as a `vjp` cotangent, to its output's device."""
     for name in ("grad_outputs", "grad_tensors", "gradient"):
         if (seeds := kwargs.get(name)) is not None and args:
             pairs = zip(
@@ -126,26 +131,26 @@ def _seeds_at_roots(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class OperandMover(TorchFunctionMode):
-    """While it is active, torch functions accept operands from any of `devices`."""
+    """A torch function mode under which ops accept operands from different devices."""
 
     def __init__(self) -> None:
         super().__init__()
         self._rank: dict[torch.device, int] = {}
         self._tied: Collection[int] = ()
         self._host_holds_data = False
-        self._twins: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = []
+        self._copies: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = []
 
     def configure(
         self, devices: Sequence[torch.device], tied: Collection[int], others: Collection[torch.device] = ()
     ) -> None:
-        """`devices` are in the order that the model reaches them, and `tied` holds ids of weights.
+        """Sets the devices in use, in the order that the model reaches them.
 
-        `others` are devices that the model has left.
+        `tied` holds the ids of tied weights, and `others` the devices that the model has left.
         """
         self._host_holds_data = CPU in devices or CPU in others
         self._rank = {device: rank for rank, device in enumerate(devices)}
         self._tied = tied
-        self._twins = []
+        self._copies = []
 
     def leave(self) -> None:
         """Ends the mode, also from under modes that were entered after it."""
@@ -156,14 +161,14 @@ class OperandMover(TorchFunctionMode):
                 push_function_mode(mode)
 
     def bring_input(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """A module's input, on its device. A write to the copy reaches the original, and the reverse."""
+        """Copies a module's input to its device. A later write to either tensor reaches the other."""
         # A tensor on none of the devices is on the host on purpose, and moves only if an op needs it to.
         if tensor.device == device or tensor.device not in self._rank:
             return tensor
         copy = tensor.to(device)
         if not torch.compiler.is_compiling():
-            alive = [(one, other) for one, other in self._twins if one() is not None and other() is not None]
-            self._twins = [*alive, (weak_ref(tensor), weak_ref(copy))]
+            alive = [(one, other) for one, other in self._copies if one() is not None and other() is not None]
+            self._copies = [*alive, (weak_ref(tensor), weak_ref(copy))]
         return copy
 
     def __torch_function__(
@@ -176,17 +181,17 @@ class OperandMover(TorchFunctionMode):
             # A plain call would switch the mode off for the user's code that backward runs.
             with self:
                 return redispatch_backward(func, types, args, _seeds_at_roots(args, kwargs))
-        operands = _tensors_among((*args, *kwargs.values()))
+        operands = _direct_operands((*args, *kwargs.values()))
         mixed = len(operands) > 1 and len({operand.device for operand in operands}) > 1
         mixed = mixed or func is pack_padded_sequence  # A hook may have taken its lengths off the host.
         if len(operands) == 2 and not mixed and func == _SET_DATA:
             _share_wrapped(*operands)
-        if not mixed and not self._twins:
+        if not mixed and not self._copies:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
-        written = _tensors_among([kwargs.get("out")])
+        written = _direct_operands([kwargs.get("out")])
         if not written and (_names_a_write(name) or kwargs.get("inplace")):
-            written = _tensors_among(args[:1]) or operands[:1]
+            written = _direct_operands(args[:1]) or operands[:1]
         if not mixed or name in _ANY_DEVICE:
             result = func(*args, **kwargs)
         elif name.startswith("_foreach_") and len({tensor.device for tensor in args[0]}) > 1:
@@ -194,9 +199,11 @@ class OperandMover(TorchFunctionMode):
         else:
             device = self._choose(name, args, kwargs, operands, written)
             result = self._run_on(device, func, name, args, kwargs)
-        for tensor in written if self._twins else ():
-            reshape = (lambda twin: func(twin, *args[1:], **kwargs)) if name in _RESHAPES_IN_PLACE else None
-            self._pass_on_write(tensor, self._twins, reshape)
+        for tensor in written if self._copies else ():
+            reshape = (
+                (lambda partner: func(partner, *args[1:], **kwargs)) if name in _RESHAPES_IN_PLACE else None
+            )
+            self._pass_on_write(tensor, self._copies, reshape)
         return result
 
     def _choose(
@@ -245,7 +252,7 @@ class OperandMover(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _one_by_one(self, func: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A `_foreach_` op over several devices, as in a moving average of all weights."""
+        """Runs a `_foreach_` op over several devices one tensor at a time, as for an average of weights."""
 
         def at(index: int, value: Any) -> Any:
             return [value[index]] if isinstance(value, list | tuple) else value
@@ -261,15 +268,15 @@ class OperandMover(TorchFunctionMode):
     def _pass_on_write(
         self,
         written: Tensor,
-        twins: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]],
+        pairs: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]],
         reshape: Callable[[Tensor], Any] | None,
     ) -> None:
-        for pair in twins:
+        for pair in pairs:
             one, other = pair[0](), pair[1]()
             if one is None or other is None:
                 continue
-            for source, twin in ((one, other), (other, one)):
+            for source, partner in ((one, other), (other, one)):
                 if source is written if reshape else _share_memory(source, written):
-                    reshape(twin) if reshape else twin.copy_(source)
-                    self._pass_on_write(twin, [rest for rest in twins if rest is not pair], reshape)
+                    reshape(partner) if reshape else partner.copy_(source)
+                    self._pass_on_write(partner, [rest for rest in pairs if rest is not pair], reshape)
                     break
