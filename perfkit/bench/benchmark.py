@@ -1,4 +1,4 @@
-"""The time and memory of one layer or model."""
+"""`perfkit.benchmark`: measures the time and memory of one layer or model."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from perfkit._torch.features import require
 from perfkit.bench.turns import take_turns
-from perfkit.bench.worker_pool import WorkerPool, Workers
+from perfkit.bench.worker_pool import ProcessPool, WorkerPool
 from perfkit.bench.workload import Workload, sum_of_outputs
 from perfkit.core.snapshot import preserve_state
 from perfkit.core.trees import tensors_in
@@ -35,12 +35,14 @@ def benchmark(
     ranks: int = 1,
     batch_dim: int = 0,
 ) -> BenchmarkResult:
-    """Measures `module.zero_grad(); loss_fn(module(*inputs, **kwargs)).backward()`.
+    """Measures the time and memory of `module.zero_grad(); loss_fn(module(*inputs, **kwargs)).backward()`.
 
-    After `warmup` steps come `runs` runs of `repeats` steps; by default as many as fill 10 ms. The
-    loss is by default the outputs' sum. `forward_only` measures the call alone, without autograd.
-    With several `ranks` the module runs under DDP, and the inputs are split along `batch_dim`, with
-    the remainder on rank 0. The module, its gradients, the inputs and the random state stay as they were.
+    It runs `warmup` steps, and then times `runs` runs of `repeats` steps each. By default a run has as many
+    steps as fill 10 ms, and the loss is the sum of the outputs. `forward_only` measures the call alone,
+    without autograd.
+
+    With several `ranks`, the module runs under DDP and the inputs are split along `batch_dim`, with the
+    remainder on rank 0. The module, its gradients, the inputs and the random state are left unchanged.
     """
     given = {"runs": runs, "repeats": repeats, "warmup": warmup, "seed": seed, "ranks": ranks}
     settings = validate(Settings, given | {"forward_only": forward_only}, "perfkit.benchmark")
@@ -55,10 +57,10 @@ def benchmark(
         )
     if settings.ranks > 1:
         whole.batch_size(settings.ranks)
-    with preserve_state(module, tensors_in((inputs, kwargs))), _crew(whole, settings.ranks) as crew:
+    with preserve_state(module, tensors_in((inputs, kwargs))), _pool_for(whole, settings.ranks) as pool:
         name = type(module).__name__
         makers = {name: lambda rank, device: whole.share_of(rank, settings.ranks).to(device)}
-        outcome = take_turns(crew, makers, settings)[name]
+        outcome = take_turns(pool, makers, settings)[name]
     if isinstance(outcome, BenchmarkResult):
         return outcome
     raise PerfkitError(
@@ -71,12 +73,12 @@ def benchmark(
     ) from outcome.__cause__
 
 
-def _crew(workload: Workload, ranks: int) -> WorkerPool:
-    """Under `torchrun` the ranks are there already. Otherwise they are started."""
+def _pool_for(workload: Workload, ranks: int) -> WorkerPool:
+    """Returns the ranks to run on: the existing ones under `torchrun`, and otherwise new processes."""
     if ranks == 1:
         return WorkerPool()
     if not torch.distributed.is_initialized():
-        return Workers(ranks, workload.devices()[0], max(1, torch.get_num_threads() // ranks))
+        return ProcessPool(ranks, workload.devices()[0], max(1, torch.get_num_threads() // ranks))
     if ranks != (size := torch.distributed.get_world_size()):
-        raise PerfkitError(f"ranks={ranks}, but the process group has {size}. Give ranks={size}, or 1.")
+        raise PerfkitError(f"ranks={ranks}, but the process group has {size}. Use ranks={size} or ranks=1.")
     return WorkerPool(ranks)

@@ -25,7 +25,7 @@ Span = tuple[int, int | None, int]
 
 @dataclass(frozen=True)
 class MemoryReading:
-    """Bytes, by the name of the device whose allocator holds them. One that reports none is left out."""
+    """The total peak and the activation peak, by device. A device that reports nothing is left out."""
 
     peak_bytes: dict[str, int]
     activation_bytes: dict[str, int]
@@ -33,14 +33,14 @@ class MemoryReading:
 
 @dataclass
 class AllocationTrace:
-    """A measured stretch, with each allocation's part in it."""
+    """The allocations of one measurement, classified as activations, gradients or static memory."""
 
     timeline: Timeline
     resident_bytes: Counter[str]  # at the start, gradients included
     activations: dict[Allocation, int | None] = field(default_factory=dict)  # block -> until when it is one
     released: list[tuple[str, Span]] = field(default_factory=list)  # resident bytes that went away
     optimizer_spans: list[tuple[int, int | None]] = field(default_factory=list)
-    standing_bytes: Counter[str] = field(default_factory=Counter)  # allocated once, such as a workspace
+    static_bytes: Counter[str] = field(default_factory=Counter)  # allocated once, such as a workspace
     unreported: set[str] = field(default_factory=set)  # devices whose allocator gives no events
 
     @property
@@ -48,13 +48,13 @@ class AllocationTrace:
         return self.timeline.length > 0 and not self.timeline.has_gaps and not self.unreported
 
     def survivors(self) -> list[Allocation]:
-        """The activations that outlive the stretch."""
+        """Returns the activations that were still allocated when the measurement ended."""
         return [block for block, end in self.activations.items() if end is None]
 
-    def book_as_standing(self, blocks: Iterable[Allocation]) -> None:
+    def mark_as_static(self, blocks: Iterable[Allocation]) -> None:
         for block in blocks:
             del self.activations[block]
-            self.standing_bytes[block.device] += block.nbytes
+            self.static_bytes[block.device] += block.nbytes
 
     @property
     def devices(self) -> list[str]:
@@ -89,12 +89,15 @@ def bytes_by_device(storages: Iterable[UntypedStorage]) -> Counter[str]:
 
 
 def state_tensors(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    """Weights, buffers and optimizer state."""
+    """Returns weights, buffers and optimizer state."""
     return [*model.parameters(), *model.buffers(), *tensors_in([optimizer.state for optimizer in optimizers])]
 
 
 class MemoryMeter:
-    """Measures from `start` to `stop`. A new gradient counts as an activation until its weight takes it."""
+    """Measures the memory that a model uses between `start` and `stop`.
+
+    A new gradient counts as an activation until it is accumulated into its weight's `.grad`.
+    """
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = (), batch: Any = None) -> None:
         self.log = AllocationLog()
@@ -110,7 +113,7 @@ class MemoryMeter:
         self._after_probes = -1
 
     def start(self) -> bool:
-        """False, and nothing is measured, while another torch profiler runs."""
+        """Starts measuring. Returns False, and measures nothing, if another torch profiler is running."""
         if not self.log.start():
             return False
         parameters = [p for p in self._model.parameters() if not nn.parameter.is_lazy(p)]
@@ -157,52 +160,54 @@ class MemoryMeter:
             self._optimizer_marks.append(self.log.mark())
 
     def stop(self) -> MemoryReading:
-        ledger = self.stop_for_whole_ledger()
-        if ledger.unreported:
+        trace = self.stop_for_complete_trace()
+        if trace.unreported:
             raise PerfkitError(
-                f"The allocator of {min(ledger.unreported)} does not report to torch's profiler, so a limit "
+                f"The allocator of {min(trace.unreported)} does not report to torch's profiler, so a limit "
                 "on its memory cannot be checked. Leave the limit out."
             )
-        return ledger.reading()
+        return trace.reading()
 
-    def stop_for_whole_ledger(self) -> AllocationTrace:
-        ledger = self.stop_for_ledger()
-        if ledger.timeline.has_gaps:
+    def stop_for_complete_trace(self) -> AllocationTrace:
+        """Stops measuring, and returns the allocations. Raises if another profiler hid some of them."""
+        trace = self.stop_for_trace()
+        if trace.timeline.has_gaps:
             raise PerfkitError("Another torch profiler ran during the step, so its memory is unknown.")
-        return ledger
+        return trace
 
-    def stop_for_ledger(self) -> AllocationTrace:
+    def stop_for_trace(self) -> AllocationTrace:
+        """Stops measuring, and returns the allocations, which may be incomplete."""
         while self._undo:
             self._undo.pop()()
         timeline = self.log.stop()
         unreported = self._probed - {block.device for block in timeline.blocks}
         begun = timeline.marks.get(self._after_probes, 0)
         timeline.blocks = [block for block in timeline.blocks if block.born >= begun]
-        ledger = AllocationTrace(
+        trace = AllocationTrace(
             timeline, self._resident_bytes, {block: block.freed for block in timeline.blocks}
         )
-        ledger.unreported = set() if timeline.has_gaps else unreported
+        trace.unreported = set() if timeline.has_gaps else unreported
         edges = [timeline.marks[mark] for mark in self._optimizer_marks if mark in timeline.marks]
-        ledger.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
-        self._book_gradients(ledger)
+        trace.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
+        self._classify_gradients(trace)
         for storage in distinct_storages(state_tensors(self._model, self._optimizers)):
             if block := timeline.block_at(const_address_of(flat_view(storage)), timeline.length):
-                ledger.activations.pop(block, None)
-        return ledger
+                trace.activations.pop(block, None)
+        return trace
 
-    def _book_gradients(self, ledger: AllocationTrace) -> None:
-        timeline = ledger.timeline
+    def _classify_gradients(self, trace: AllocationTrace) -> None:
+        timeline = trace.timeline
         for index, (device, nbytes) in self._old_gradients.items():
             released = timeline.marks.get(self._release_marks.get(index, -1))
             if released is not None:
-                ledger.released.append((device, (released, None, nbytes)))
+                trace.released.append((device, (released, None, nbytes)))
         taken = [(timeline.marks[mark], at) for mark, at in self._accumulations if mark in timeline.marks]
         # Sharded gradients reach their weights without the hook.
         gradients = distinct_storages(p.grad for p in self._model.parameters() if p.grad is not None)
         unhooked = [(timeline.length, address_of(storage)) for storage in gradients]
-        booked: set[Allocation] = set()
+        classified: set[Allocation] = set()
         for position, address in taken + unhooked:
             block = timeline.block_at(address, position)
-            if block and block not in booked:
-                booked.add(block)
-                ledger.activations[block] = position if position < timeline.length else block.born
+            if block and block not in classified:
+                classified.add(block)
+                trace.activations[block] = position if position < timeline.length else block.born

@@ -42,7 +42,7 @@ _WORTH_SPLITTING = 0.9  # The simulator is too rough to leave one device for a s
 
 @dataclass(frozen=True)
 class SearchResult:
-    """A placement search's plan, with what it was found from."""
+    """The plan that a placement search found, with the trace and the simulation behind it."""
 
     step: StepGraph
     problem: PlacementProblem
@@ -52,7 +52,7 @@ class SearchResult:
 
 
 def first_assignment(model: nn.Module, devices: list[torch.device], for_training: bool) -> Assignment:
-    """Where the model waits for its trace, or where it stays if there is no training step to trace."""
+    """Returns a placement by weight size, used until the step is traced, or for good outside `fit`."""
     everywhere = {device: room_on(device) for device in devices}
     room = {device: size for device, size in everywhere.items() if device != CPU} or everywhere
     if for_training:
@@ -119,9 +119,12 @@ def measured_problem(
     dtype: torch.dtype,
     held: Mapping[torch.device, int],
 ) -> PlacementProblem:
-    """The traced step on the devices as they are now. `held` is what the model already takes of each."""
-    survey = probe_devices(devices, dtype)
-    speeds = dict(zip(devices, survey.hardware.devices, strict=True))
+    """Measures the devices, and returns the search problem for the traced step on them.
+
+    `held` is the memory that the model already occupies on each device.
+    """
+    probe = probe_devices(devices, dtype)
+    speeds = dict(zip(devices, probe.hardware.devices, strict=True))
     speeds |= {
         device: probe_device(device, dtype)[0] for device in traced_under.devices if device not in speeds
     }
@@ -130,17 +133,17 @@ def measured_problem(
         return speeds[next(traced_under.by_name[at] for at in lineage(owner) if at in traced_under.by_name)]
 
     max_bytes = policy.limits.max_bytes if (policy := memory_policy(trainer)) else None
-    hardware = _with_true_room(survey.hardware, [held.get(device, 0) for device in devices], max_bytes)
+    hardware = _with_true_room(probe.hardware, [held.get(device, 0) for device in devices], max_bytes)
     update_share = max(update_workspace_share(trainer.optimizers, device) for device in devices)
     graph = graph_of_step(step, hardware, SimulatorOptions(), timed_on=timed_on, update_share=update_share)
-    schedule = None if survey.runs_behind_host else one_job_at_a_time(len(graph.layers))
+    schedule = None if probe.runs_behind_host else one_job_at_a_time(len(graph.layers))
     return PlacementProblem(graph, hardware, schedule=schedule)
 
 
 def find_placement(
     trainer: Any, step: StepGraph, traced_under: Assignment, devices: list[torch.device], dtype: torch.dtype
 ) -> SearchResult:
-    """Call it with the model on the host, so that the devices show all their room."""
+    """Returns the fastest placement that fits. Move the model to the host first, to free the devices."""
     limits = policy.limits if (policy := memory_policy(trainer)) else None
     weights = sum(weight.nbytes for weight in step.weights)
     problem = measured_problem(trainer, step, traced_under, devices, dtype, {CPU: weights})
@@ -166,7 +169,7 @@ def find_placement(
 
 
 def _with_true_room(hardware: DeviceGraph, held: list[int], max_bytes: int | None) -> DeviceGraph:
-    """What the model holds is room too, and `max_memory` caps every device."""
+    """Adds what the model already holds to each device's free memory, and caps that at `max_memory`."""
     limit = max_bytes / GB if max_bytes else float("inf")
     devices = [
         device.model_copy(update={"memory": min(limit, device.memory + nbytes / GB)})

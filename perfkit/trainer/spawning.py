@@ -1,4 +1,4 @@
-"""Lets ranks that Lightning spawns or forks stop on SIGTERM and save, as those of a script do.
+"""Lets ranks that Lightning spawns or forks behave as those of a script do: stop on SIGTERM, and save.
 
 Lightning handles their exceptions only in the process that started them, whose model has not been trained.
 """
@@ -6,11 +6,14 @@ Lightning handles their exceptions only in the process that started them, whose 
 from __future__ import annotations
 
 import functools
+import itertools
 import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+from torch import nn
 
 from perfkit.patches import Patches
 from perfkit.trainer.signals import sigterm_exception
@@ -19,7 +22,10 @@ _KEY = "perfkit_results"
 
 
 class SavesInRanks:
-    """For a package's `_MultiProcessingLauncher`. It also brings `strategy.plan` back from rank 0."""
+    """A mixin for `_MultiProcessingLauncher` whose ranks save after an exception or SIGTERM.
+
+    It also brings `strategy.plan` back from rank 0.
+    """
 
     def launch(
         self: Any, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any
@@ -54,6 +60,8 @@ class SavesInRanks:
 
 
 class _Forwarding:
+    """A SIGTERM handler that passes the signal on to the ranks."""
+
     def __init__(self, kill_ranks: Callable[[int], None], replaced: Any) -> None:
         self._kill_ranks, self.replaced = kill_ranks, replaced
 
@@ -78,3 +86,15 @@ def _in_rank(trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: A
 def _skip_once(owner: Any, name: str) -> None:
     patches = Patches()
     patches.wrap(owner, name, lambda *_: patches.undo())
+
+
+def unshare_weights(module: nn.Module | None, start_method: str) -> None:
+    """Gives this rank its own copy of weights that reached it through shared memory.
+
+    Lightning copies them only for "spawn". Call it before the first collective, so that all ranks have
+    copied before one writes.
+    """
+    if module is not None and start_method == "forkserver":
+        for tensor in itertools.chain(module.parameters(), module.buffers()):
+            if tensor.is_cpu and not nn.parameter.is_lazy(tensor):
+                tensor.data = tensor.data.clone()

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from perfkit.core.devices import parse_device
+from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import GB
-from perfkit.formats.net import Devices, Net
 from perfkit.formats.placement_plan import ROOT
 from perfkit.formats.run_config import BenchmarkOptions
 from perfkit.measure.memory import MemoryMeter
 from perfkit.measure.timing import time_calls
 from perfkit.placement.assignment import assign
+from perfkit.placement.exprimo.net import Devices, Net
 from perfkit.placement.exprimo.net_graph import placed_net
 from perfkit.placement.exprimo.net_model import NetModel
 from perfkit.placement.placed_model import PlacedModel
@@ -28,6 +29,8 @@ OUT_OF_MEMORY_BYTES = float(GB)  # How much was missing is not known, so it coun
 
 
 class NetBenchmark:
+    """Scores placements of a net by timing real training steps."""
+
     def __init__(self, problem: PlacementProblem, net: Net, options: BenchmarkOptions, source: str) -> None:
         self._problem, self._net, self._options = problem, net, options
         given = options.device_map
@@ -41,7 +44,7 @@ class NetBenchmark:
             self._devices[index] = parse_device(name, f"{purpose}, for device {index}")
 
     def __call__(self, rows: np.ndarray, cutoffs_ms: np.ndarray | None = None) -> Scores:
-        """A placement that needs a missing link keeps its simulated score, which rules it out."""
+        """Measures each row. One that needs a missing link keeps its simulated score, which rules it out."""
         scores = self._problem.evaluate(rows)
         for at, row in enumerate(rows):
             if scores.ms[at] < MISSING_LINK_MS:
@@ -49,10 +52,12 @@ class NetBenchmark:
         return scores
 
     def measure(self, placement: Mapping[str, Devices]) -> tuple[float, float]:
-        """The mean milliseconds of a step, and the bytes over the memory limit."""
+        """Returns the mean milliseconds of a step, and the bytes over the memory limit."""
         try:
             times, overflow = self.time_steps(placement)
-        except torch.OutOfMemoryError:
+        except OOM_TYPES as error:
+            if not is_out_of_memory(error):
+                raise
             return 0.0, OUT_OF_MEMORY_BYTES
         return statistics.fmean(times), overflow
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.device_graph import DeviceGraph
-from perfkit.formats.net import Devices, LayerSpec, Net, NetLayer
 from perfkit.formats.run_config import SimulatorOptions
+from perfkit.placement.exprimo.net import Devices, LayerSpec, Net, NetLayer
 from perfkit.placement.exprimo.net_costs import FLOAT_BYTES, costs_of
 from perfkit.simulator.layer_graph import Layer, LayerGraph, roofline_ms
 
@@ -45,7 +45,7 @@ def most_shards(spec: LayerSpec) -> int:
 
 
 def placed_net(net: Net, placement: Mapping[str, Devices]) -> Net:
-    """The net with one device on each layer.
+    """Returns the net with one device on each layer.
 
     A layer with several becomes a layer on each, with a share of its output channels. Each reader
     joins the shares on its own device.
@@ -62,7 +62,7 @@ def placed_net(net: Net, placement: Mapping[str, Devices]) -> Net:
     named = {layer.name: layer for layer in (*layers, *joins)}
     if len(named) < len(layers) + len(joins):
         raise PerfkitError(
-            f"{net.source}: a layer has a shard's name, with _shard or _conc_ in it. Rename it."
+            f"{net.source}: a layer name with _shard or _conc_ clashes with a generated one. Rename it."
         )
     return replace(net, layers=named)
 

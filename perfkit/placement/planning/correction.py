@@ -19,7 +19,9 @@ Placement = Mapping[str, int]
 
 
 @dataclass(frozen=True)
-class Corrected:
+class CorrectedProblem:
+    """A placement problem whose times have been fitted to measured steps."""
+
     problem: PlacementProblem
     overhead_ms: float = 0.0  # in every step, wherever the layers are
 
@@ -27,10 +29,12 @@ class Corrected:
         return self.problem.simulate(placement).makespan_ms + self.overhead_ms
 
 
-def with_measured_times(problem: PlacementProblem, timed: Sequence[tuple[Placement, float]]) -> Corrected:
-    """Fits a factor for each device, one for the links, and an overhead. What no step used stays put."""
+def with_measured_times(
+    problem: PlacementProblem, timed: Sequence[tuple[Placement, float]]
+) -> CorrectedProblem:
+    """Fits a speed factor for each device, one for the links, and a fixed overhead, to measured steps."""
     if not timed:
-        return Corrected(problem)
+        return CorrectedProblem(problem)
     shares = np.array([_time_by_resource(problem, placement) for placement, _ in timed])
     measured = np.array([ms for _, ms in timed])
     deviations = np.array([_ALL, _OVERHEAD, *[_DEVICE] * (shares.shape[1] - 1), _LINKS])
@@ -55,11 +59,11 @@ def with_measured_times(problem: PlacementProblem, timed: Sequence[tuple[Placeme
     ]
     graph = replace(problem.graph, times_ms=problem.graph.times_ms * factors[:-1])
     hardware = problem.hardware.model_copy(update={"comm_channels": channels})
-    return Corrected(replace(problem, graph=graph, hardware=hardware), overhead)
+    return CorrectedProblem(replace(problem, graph=graph, hardware=hardware), overhead)
 
 
 def _time_by_resource(problem: PlacementProblem, placement: Placement) -> np.ndarray:
-    """The makespan, divided among the devices and, last, the links."""
+    """Returns the makespan, divided among the devices and, last, the links."""
     outcome, busy = problem.simulate(placement), np.zeros(len(problem.hardware.devices) + 1)
     for span in outcome.spans:
         busy[span.device if span.channel is None else -1] += span.end_ms - span.start_ms
@@ -69,7 +73,10 @@ def _time_by_resource(problem: PlacementProblem, placement: Placement) -> np.nda
 def with_proven_room(
     problem: PlacementProblem, fitted: Sequence[Placement], failed: Sequence[Placement]
 ) -> PlacementProblem:
-    """Each device has room for what has run on it. A failure is put down to the device that was fullest."""
+    """Corrects each device's capacity from placements that fitted, and from ones that ran out of memory.
+
+    A failure is blamed on the device that was fullest.
+    """
     proven = np.zeros(len(problem.hardware.devices))
     for placement in fitted:
         proven = np.maximum(proven, problem.simulate(placement).peak_bytes)

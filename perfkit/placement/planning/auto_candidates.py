@@ -1,4 +1,4 @@
-"""What `auto` reads from a space's hints: where cuts are cheap, and which placements to try."""
+"""Generates the placements that `auto` tries, preferring cuts where little data crosses."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from perfkit.placement.planning import auto_moves as moves
 from perfkit.placement.planning.search import Space
 
 _WINDOW = 6  # A cut is compared with those this many genes either way.
-_MOST_RUNS, _SURVEY_BATCH_GENES = 4, 500_000
+_MOST_RUNS, _GENES_PER_BATCH = 4, 500_000
 _MOVE_WEIGHTS = {
     moves.NUDGE: 1.0,
     moves.SHIFT: 1.5,
     moves.SPLIT: 1.0,
-    moves.REPAINT: 0.7,
+    moves.REASSIGN: 0.7,
     moves.SWAP: 0.5,
     moves.BRANCH: 3.0,
     moves.ZONE: 1.0,
@@ -30,8 +30,8 @@ _MOVE_KINDS = np.repeat(list(_MOVE_WEIGHTS), [round(10 * weight) for weight in _
 _ANOTHER_MOVE, _MOST_MOVES = 0.25, 4
 
 
-class Terrain:
-    """Cut p lies before gene p."""
+class CandidateGenerator:
+    """Makes starting placements and random moves for one `Space`. Cut p lies before gene p."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -68,21 +68,23 @@ class Terrain:
         self._filled = np.cumsum(np.concatenate([[0], space.gene_bytes + 1.0]))
         self._spent = np.cumsum(np.concatenate([[0], space.gene_ms.min(axis=1) + 1e-12]))
 
-    def survey(self, most: int) -> Iterator[np.ndarray]:
-        """Every placement of a few runs on the fastest devices, over the cheapest cuts, up to `most`."""
-        for patterns, count in self._survey_plan(most):
+    def simple_placements(self, most: int) -> Iterator[np.ndarray]:
+        """Yields up to `most` placements of a few runs, on the fastest devices and the cheapest cuts."""
+        for patterns, count in self._simple_patterns(most):
             cuts = np.array(list(combinations(np.sort(self._cheapest_cuts[:count]), patterns.shape[1] - 1)))
             lengths = np.diff(cuts, prepend=0, append=self._space.genes)
-            batch = max(1, _SURVEY_BATCH_GENES // self._space.genes)
+            batch = max(1, _GENES_PER_BATCH // self._space.genes)
             for pattern, start in product(patterns, range(0, len(lengths), batch)):
                 part = lengths[start : start + batch]
                 yield np.repeat(np.tile(pattern, len(part)), part.ravel()).reshape(len(part), -1)
 
-    def survey_size(self, most: int) -> int:
-        return sum(len(rows) * math.comb(count, rows.shape[1] - 1) for rows, count in self._survey_plan(most))
+    def count_simple_placements(self, most: int) -> int:
+        return sum(
+            len(rows) * math.comb(count, rows.shape[1] - 1) for rows, count in self._simple_patterns(most)
+        )
 
-    def _survey_plan(self, most: int) -> Iterator[tuple[np.ndarray, int]]:
-        """For each count of runs, the orders of devices and how many cuts there is room for."""
+    def _simple_patterns(self, most: int) -> Iterator[tuple[np.ndarray, int]]:
+        """Yields, for each number of runs, the device orders and how many cuts the budget allows."""
         space = self._space
         fastest = sorted(space.allowed.tolist(), key=lambda at: (-self._speed[at], -space.capacity[at]))[
             :_MOST_RUNS
@@ -90,7 +92,7 @@ class Terrain:
         alike = {at: (self._speed[at], space.capacity[at]) for at in fastest}
 
         def is_first_of_its_kind(pattern: tuple[int, ...]) -> bool:
-            """Devices that are alike come in order, since any other order is the same placement again."""
+            """Whether identical devices appear in order. Any other order would repeat a placement."""
             used = list(dict.fromkeys(pattern))
             for kind in set(alike.values()):
                 own = [at for at in used if alike[at] == kind]
@@ -108,7 +110,7 @@ class Terrain:
                 yield np.array(patterns, dtype=np.int32), count
 
     def balanced_split(self, rng: Generator) -> np.ndarray:
-        """Runs on some devices, mostly fast ones, with about equal time or about equally full memory."""
+        """Returns a random split over mostly fast devices, with about equal time or memory on each."""
         space = self._space
         appeal = self._speed[space.allowed] * rng.lognormal(
             0, 0.2 if rng.random() < 0.5 else 2.0, len(space.allowed)
@@ -125,7 +127,7 @@ class Terrain:
         return np.repeat(devices, np.diff([0, *np.sort(cuts), space.genes]))
 
     def touch_ups(self, row: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """`row` with one gene, or one branch, on another device. The numbers go round all such changes."""
+        """Returns copies of `row` with one gene or branch moved. `numbers` index all such changes."""
         space = self._space
         whole_branch, device, gene = np.unravel_index(
             numbers % (2 * len(space.allowed) * space.genes), (2, len(space.allowed), space.genes)
@@ -135,7 +137,7 @@ class Terrain:
         return np.where(inside, space.allowed[device, None], row)
 
     def moved(self, rows: np.ndarray, rng: Generator) -> np.ndarray:
-        """Each row after a move, or a few. A row that a move left as it was is moved again."""
+        """Returns each row after one or more random moves. A move that changes nothing is retried."""
         moved, again = rows.copy(), np.arange(len(rows))
         for _ in range(_MOST_MOVES):
             part, draws = moved[again], rng.random((len(again), moves.DRAWS))
