@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from perfkit._torch.tensors import tree_leaves, version_of
+from perfkit._torch.tensors import no_torch_function, tree_leaves, version_of
 
 Generators = Sequence[tuple[Callable[[], Any], Callable[[Any], Any]]]  # their states' get and set
 
@@ -69,34 +69,36 @@ class Rewindable:
     def __next__(self) -> Any:
         if self.is_idle:
             return next(self.source)
-        if self._pending:
-            taken = self._pending.popleft()
-            for redo in taken.writes:
-                redo()
-        else:
-            taken = self._take()
-        # Making the item drew random numbers, as a shuffle does.
-        for get, set_state, before, after in taken.draws:
-            if is_same_state(get(), before):
-                set_state(after)
+        is_again = bool(self._pending)
+        taken = self._pending.popleft() if is_again else self._take()
         if self._taken:
             self._taken[-1].append(taken)
-        if taken.error is not None:
-            raise taken.error
-        with suppress(Exception):  # The step may write to it.
-            return copy.deepcopy(taken.item) if self._taken else taken.item
+        with no_torch_function():  # A pipeline would take these for ops of the step.
+            for redo in taken.writes if is_again else ():
+                redo()
+            # Making the item drew random numbers, as a shuffle does.
+            for get, set_state, before, after in taken.draws:
+                if is_same_state(get(), before):
+                    set_state(after)
+            if taken.error is not None:
+                raise taken.error
+            with suppress(Exception):  # The step may write to it.
+                return copy.deepcopy(taken.item) if self._taken else taken.item
         return taken.item
 
     def _take(self) -> _Taken:
-        before, item, error = [get() for get, _ in self._generators], None, None
-        contents = [_contents(holder) for holder in self._holders]
+        item, error = None, None
+        with no_torch_function():
+            before = [get() for get, _ in self._generators]
+            contents = [_contents(holder) for holder in self._holders]
         try:
             item = next(self.source)
         except Exception as raised:
             error = raised
-        states = [(*pair, old, pair[0]()) for pair, old in zip(self._generators, before, strict=True)]
-        writes = [redo for pair in zip(self._holders, contents, strict=True) for redo in _writes(*pair)]
-        return _Taken(item, error, writes, [entry for entry in states if not is_same_state(*entry[2:])])
+        with no_torch_function():
+            states = [(*pair, old, pair[0]()) for pair, old in zip(self._generators, before, strict=True)]
+            writes = [redo for pair in zip(self._holders, contents, strict=True) for redo in _writes(*pair)]
+            return _Taken(item, error, writes, [entry for entry in states if not is_same_state(*entry[2:])])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

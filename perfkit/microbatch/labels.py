@@ -81,9 +81,9 @@ class Origins:
             raise NotExact(f"samples meet in {call.name}, inside a custom autograd Function")
         return verdict
 
-    def keep_key(self, origin: Origin) -> Hashable:
+    def keep_key(self, origin: Origin, *, with_gradient: bool = False) -> Hashable:
         """Names a tensor's present content."""
-        return origin.value, self._writes, torch.is_grad_enabled()
+        return origin.value, self._writes, with_gradient or torch.is_grad_enabled()
 
     def outputs_of(self, call: OpCall, result: Any) -> list[Tensor]:
         """Returns the tensors that an event gives or writes, but no weight or input that it hands back."""

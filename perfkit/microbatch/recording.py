@@ -165,6 +165,9 @@ class Recorder(Observer):
         specs = [(tensor.shape, tensor.dtype, tensor.device) for tensor in outputs]
         self.record.entries[verdict.event] = Entry(sources, inputs, specs, noted)
         self._origins.label_outputs(call, outputs, verdict)
+        for tensor in outputs if self._rules.always_kept else ():
+            if self._origins.of(tensor).value in self._rules.always_kept:
+                self._keep(tensor, execute)
         return result
 
     def _check_aliases(self, call: OpCall, verdict: Verdict) -> None:
@@ -197,15 +200,17 @@ class Recorder(Observer):
             if tensor is written and (origin.label is Kind.SHARED or base_of(tensor) is not None):
                 raise NotExact(f"{call.name} writes what the whole batch gives into a weight or a view")
             others.append(_base(tensor))
-            if (key := self._origins.keep_key(origin)) not in self.record.kept:
-                self.record.kept[key] = Kept(
-                    execute(OpCall.of("clone", torch.clone, (tensor,))), origin.label
-                )
+            self._keep(tensor, execute)
         result = execute(call)
         for tensor in self._origins.outputs_of(call, result):
             self._in_the_tail.update((id(base), base) for base in others if base is _base(tensor))
         self._origins.label_tail(call, result)
         return result
+
+    def _keep(self, tensor: Tensor, execute: Execute) -> None:
+        origin = self._origins.of(tensor)
+        if (key := self._origins.keep_key(origin)) not in self.record.kept:
+            self.record.kept[key] = Kept(execute(OpCall.of("clone", torch.clone, (tensor,))), origin.label)
 
     def _skeleton(self, call: OpCall, result: Any, outputs: list[Tensor]) -> Any:
         def stand_in(item: Any) -> tuple[Any, ...] | None:

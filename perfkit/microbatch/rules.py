@@ -57,6 +57,7 @@ class Rules:
     needs_head: bool = False  # The step mixes its inputs before its first event, as mixup does.
     sees_functions: bool = False
     draw_dims: dict[Key, int] = field(default_factory=dict)  # where a random tensor has its rows
+    always_kept: set[Hashable] = field(default_factory=set)  # values that only some micro-batches' tails read
     _general: dict[Key, Rule | None] = field(default_factory=dict)
     _by_occurrence: dict[Key, dict[int, Rule | None]] = field(default_factory=dict)
     _barred: set[Key] = field(default_factory=set)
@@ -94,6 +95,12 @@ class NotExact(Exception):
     def __init__(self, reason: str, key: Key | None = None) -> None:
         super().__init__(reason, key)
         self.reason, self.key = reason, key
+
+
+class NotKept(NotExact):
+    """The whole batch's tail reads a value that a micro-batch's did not, and so did not keep."""
+
+    value: Hashable = None
 
 
 class NotLinear(Exception):

@@ -21,9 +21,9 @@ from perfkit.microbatch import draws, sums
 from perfkit.microbatch.draws import FirstLines, Head
 from perfkit.microbatch.events import EventMode, ModelView, OpCall, PlaceholderTensor
 from perfkit.microbatch.inputs import InputChecker, inputs_of
-from perfkit.microbatch.labels import TAIL, Origins, Verdict
+from perfkit.microbatch.labels import TAIL, Origin, Origins, Verdict
 from perfkit.microbatch.recording import Entry, Kept, Record
-from perfkit.microbatch.rules import Kind, Label, NotExact, NotLinear, Rules, Sum, describe, is_close
+from perfkit.microbatch.rules import Kind, Label, NotExact, NotKept, NotLinear, Rules, Sum, describe, is_close
 
 Gradients = dict[Hashable, Tensor]  # of the loss, by the key of the kept tensor
 
@@ -99,7 +99,7 @@ class WholeBatchRun(EventMode):
         entries = [entry for record in self._records if (entry := record.entries.get(verdict.event))]
         sources = [origin.value for origin in verdict.origins if origin.label is not Kind.INPUT]
         if len(entries) < len(self._records) or any(entry.sources != sources for entry in entries):
-            raise NotExact(f"a micro-batch takes another path than the whole batch, at {describe(key)}")
+            raise NotExact(f"a micro-batch takes another path than the whole batch, at {describe(key)}", key)
         whole = inputs_of(call, self._origins.is_input)
         found = self._checker.compare(whole, [e.inputs for e in entries], call.is_unit, rule.sized).values()
         reads_rows = "rows" in found or any(isinstance(label, int) for label in verdict.labels)
@@ -189,7 +189,7 @@ class WholeBatchRun(EventMode):
         data = {}
         for tensor, origin in zip(call.operands, verdict.origins, strict=True):
             if origin.value is not None:
-                data[id(tensor)] = self._joined(self._origins.keep_key(origin), tensor.shape)
+                data[id(tensor)] = self._joined(self._kept_as(origin), tensor.shape)
                 if tensor is call.written:
                     data[id(tensor)] = data[id(tensor)].clone()
                     self._written[id(tensor)] = tensor, data[id(tensor)]
@@ -211,6 +211,14 @@ class WholeBatchRun(EventMode):
         if not self._written:
             return output
         return tree_map_only(Tensor, lambda t: self._written.get(id(t), (t, t))[1], output)
+
+    def _kept_as(self, origin: Origin) -> Hashable:
+        for key in (self._origins.keep_key(origin), self._origins.keep_key(origin, with_gradient=True)):
+            if all(key in record.kept for record in self._records):
+                return key
+        error = NotKept("a micro-batch takes another path than the whole batch, in the loss or the logs")
+        error.value = origin.value
+        raise error
 
     def _kept(self, key: Hashable) -> list[Kept]:
         kept = [record.kept[key] for record in self._records if key in record.kept]

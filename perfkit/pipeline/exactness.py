@@ -13,7 +13,7 @@ from perfkit.distributed.process_groups import is_lost_contact
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.analysis import SamplesMeetInUnit
 from perfkit.microbatch.exact_batch import Division
-from perfkit.microbatch.rules import NotExact, NotLinear, Rules
+from perfkit.microbatch.rules import NotExact, NotKept, NotLinear, Rules
 from perfkit.microbatch.slicing import CannotSlice, Microbatch, sliced, split_by
 from perfkit.pipeline import survey
 from perfkit.pipeline.request import PipelineRequest
@@ -22,7 +22,7 @@ from perfkit.pipeline.survey import StepStructure
 from perfkit.trainer.batches import evident_batch_size
 
 _MOST_ANALYSES = 16  # in one fit, besides those for a new model state
-_MOST_RETRIES = 8  # of one batch
+_MOST_RETRIES = 16  # of one batch
 _PATIENCE = 3  # batches in a row that had to run whole, before all do
 _LAST_UNITS = 2  # A loss with weights of its own is a unit among the last few.
 
@@ -35,6 +35,7 @@ class Exactness:
         self.count = 1
         self.is_joined = False
         self.reason: str | None = None  # why micro-batches cannot be exact
+        self._has_failed = False  # on real batches, and not just in the analysis
         self._rules = Rules()
         self._model_state = self._model_state_key()
         self._analyses = self._whole_in_a_row = self._retries = 0
@@ -42,6 +43,11 @@ class Exactness:
     @property
     def is_named(self) -> bool:
         return self._request.microbatches is not None
+
+    @property
+    def runs_whole(self) -> bool:
+        """Whether every batch is one micro-batch. A count that the user named is kept where it can run."""
+        return self.reason is not None and (not self.is_named or self._has_failed)
 
     def _model_state_key(self) -> tuple[bool, ...]:
         return tuple(module.training for module in self._model.module.modules())
@@ -59,7 +65,7 @@ class Exactness:
         return [Microbatch(batch, 1)]
 
     def divide(self, batch: Any, count: int | None = None) -> Division:
-        if self.reason is not None and not self.is_named:
+        if self.runs_whole:
             return Division(batch, [Microbatch(batch, 1)])
         pieces = self.pieces_of(batch, count or self.count)
         is_exact = self.reason is None and len(pieces) > 1
@@ -127,12 +133,15 @@ class Exactness:
             return self.divide(batch)
         self._whole_in_a_row += 1
         if self._whole_in_a_row >= _PATIENCE:
-            self.reason = _reason_of(failure)
+            self.reason, self._has_failed = _reason_of(failure), True
             self._explain()
         return Division(batch, [Microbatch(batch, 1)])
 
     def _adapt(self, failure: BaseException | None) -> bool:
         """Moves the event to blame into the tail, or joins the tail. False if neither can help."""
+        if isinstance(failure, NotKept) and failure.value not in self._rules.always_kept:
+            self._rules.always_kept.add(failure.value)
+            return True
         if isinstance(failure, NotExact) and failure.key is not None:
             if not self._rules.needs_head:
                 self._rules.needs_head = True
@@ -146,7 +155,7 @@ class Exactness:
     def _explain(self) -> None:
         ranks, count = self._model.group.size, max(self.count, 2)
         effect = "would see one micro-batch at a time, as with accumulate_grad_batches"
-        if self.is_named:
+        if not self.runs_whole:
             self._say(
                 f"microbatches={self.count} does not learn what one process would, because {self.reason}. "
                 'The step sees one micro-batch at a time, as with accumulate_grad_batches. Give "auto" for '
@@ -155,11 +164,9 @@ class Exactness:
             )
         elif ranks > 1:
             gain = count * ranks / (count + ranks - 1)
-            self._say(
-                f"PipelineStrategy runs each batch as one micro-batch, because {self.reason}. "
-                f"microbatches={count} could be up to {gain:.1f}× as fast, but the step {effect}.",
-                self.reason,
-            )
+            choice = f" microbatches={count} could be up to {gain:.1f}× as fast, but the step {effect}."
+            line = f"PipelineStrategy runs each batch as one micro-batch, because {self.reason}."
+            self._say(line + ("" if self._has_failed else choice), self.reason)
 
     def _say(self, message: str, topic: str | None) -> None:
         if self._model.trainer.is_global_zero:

@@ -129,7 +129,7 @@ class Pipeline:
     def _schedule(self, division: Division, count: int) -> Stages:
         """A joined tail needs every forward pass first, whatever schedule was asked for."""
         name = "gpipe" if division.is_joined else self._schedule_name
-        is_whole = self._exactness.reason is not None and not self._exactness.is_named
+        is_whole = self._exactness.runs_whole
         group = self._model.group
         return Stages(name, self._request.stages(group.size), 1 if is_whole else count, group)
 
@@ -258,7 +258,7 @@ class Pipeline:
     def _follow(self, division: Division) -> None:
         """Changes the schedule if the tail has become joined, or the count has changed."""
         stages, exactness = self._split_stages, self._exactness
-        count = 1 if exactness.reason is not None and not exactness.is_named else exactness.count
+        count = 1 if exactness.runs_whole else exactness.count
         if stages.schedule.microbatches != count or (division.is_joined and stages.schedule.name != "gpipe"):
             self._take(stages.under(self._schedule(division, exactness.count)))
 

@@ -92,7 +92,11 @@ class _Stage(BareStage):
         if self._late:
             self._late.before_send()
         contents = [specs[number].bytes_of(tensor).to(group.medium) for number, tensor in tensors.items()]
-        return [dist.P2POp(dist.isend, part, peer, group.tensors, tag) for part in contents if part.numel()]
+        return [
+            dist.P2POp(dist.isend, part, group.global_rank(peer), group.tensors, tag)
+            for part in contents
+            if part.numel()
+        ]
 
     def _receipts(self, direction: int, index: int) -> list[dist.P2POp]:
         sender = self.stage_index - direction
@@ -107,7 +111,11 @@ class _Stage(BareStage):
         tensors = {number: spec.empty(group.medium) for number, spec in specs.items()}
         self._inbox[direction, index] = StageMessage(note, tensors), specs
         contents = [specs[number].bytes_of(tensor) for number, tensor in tensors.items()]
-        return [dist.P2POp(dist.irecv, part, peer, group.tensors, tag) for part in contents if part.numel()]
+        return [
+            dist.P2POp(dist.irecv, part, group.global_rank(peer), group.tensors, tag)
+            for part in contents
+            if part.numel()
+        ]
 
     def _receipts_due_now(self, direction: int, index: int) -> list[dist.P2POp]:
         if self._late is None:
