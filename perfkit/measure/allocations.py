@@ -8,7 +8,7 @@ from __future__ import annotations
 import atexit
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +23,8 @@ _MARK_SIZES = range(20_001, 22_001, 2)
 _unread_marks: dict[tuple[int, int], deque[int]] = defaultdict(deque)
 _mark_numbers = itertools.count()
 _open_logs: list[AllocationLog] = []
+# Each is called before a log starts, so that perfkit's other user of torch's profiler can stop it.
+start_listeners: list[Callable[[], None]] = []
 
 
 @dataclass(slots=True, eq=False)
@@ -79,6 +81,8 @@ class AllocationLog:
 
     def start(self) -> bool:
         """False, and nothing is logged, while a profiler that is not perfkit's runs."""
+        for listener in start_listeners:
+            listener()
         if _open_logs:
             _drain()
         elif profiler.is_running():

@@ -37,7 +37,7 @@ class StepClock(Generic[Note]):
         """The phases are the numbers below `paused`."""
         self._paused = paused
         self._recorders = event_recorders(devices)
-        self._phases: list[int] = []  # Innermost last; empty between steps.
+        self.phases: list[int] = []  # Innermost last; empty between steps.
         self._marks: list[Mark] = []
         self._unread: deque[tuple[Note, list[Mark]]] = deque()
         self._latest: dict[int, tuple[Any, float]] = {}  # Each device's last event read, and its seconds.
@@ -45,26 +45,22 @@ class StepClock(Generic[Note]):
 
     @property
     def phase(self) -> int | None:
-        return self._phases[-1] if self._phases else None
-
-    @property
-    def depth(self) -> int:
-        return len(self._phases)
+        return self.phases[-1] if self.phases else None
 
     def begin(self, phase: int = OTHER) -> None:
-        self._phases, self._marks = (
+        self.phases, self._marks = (
             [phase],
             [(phase, self._recorders and self._events(), time.perf_counter())],
         )
 
     def enter(self, phase: int) -> None:
-        if phases := self._phases:
+        if phases := self.phases:
             phases.append(phase)
             self._marks.append((phase, self._recorders and self._events(), time.perf_counter()))
 
     def leave(self, then: int | None = None) -> None:
         """Returns to the phase around this one, which becomes `then` if that is given."""
-        if phases := self._phases:
+        if phases := self.phases:
             if len(phases) > 1:
                 del phases[-1]
             if then is not None:
@@ -74,10 +70,10 @@ class StepClock(Generic[Note]):
     def end(self, note: Note) -> None:
         self.leave()
         self._unread.append((note, self._marks))
-        self._phases, self._marks = [], []
+        self.phases, self._marks = [], []
 
     def discard(self) -> None:
-        self._phases, self._marks = [], []
+        self.phases, self._marks = [], []
 
     def finished(self, *, wait: bool = False) -> Iterator[tuple[Note, list[float]]]:
         """The steps that the devices have got through, each with its parts in milliseconds."""

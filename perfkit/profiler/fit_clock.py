@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from perfkit.patches import Patches
+from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -17,16 +17,15 @@ class FitClock:
     def __init__(self, trainer: Trainer) -> None:
         self._seconds = dict.fromkeys(("startup", "training", "validation", "saving"), 0.0)
         self._part, self._since = "startup", time.perf_counter()
-        self._patches = Patches()
-        self._patches.wrap(trainer, "save_checkpoint", functools.partial(self._during, "saving"))
-        validation = trainer.fit_loop.epoch_loop.val_loop
-        self._patches.wrap(validation, "run", functools.partial(self._during, "validation"))
+        self._hooks = StepHooks(trainer, Order.PROFILER)
+        self._hooks.on(Point.SAVE, functools.partial(self._during, "saving"))
+        self._hooks.on(Point.VALIDATION, functools.partial(self._during, "validation"))
 
     def training_begins(self) -> None:
         self._switch("training")
 
     def stop(self) -> dict[str, float]:
-        self._patches.undo()
+        self._hooks.close()
         self._switch(self._part)
         parts = {f"summary/{part}_s": seconds for part, seconds in self._seconds.items()}
         return {"summary/fit_s": sum(parts.values())} | parts
@@ -37,9 +36,9 @@ class FitClock:
         self._part, self._since = part, now
         return before
 
-    def _during(self, part: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _during(self, part: str, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = self._switch(part)
         try:
-            return original(*args, **kwargs)
+            return proceed(*args, **kwargs)
         finally:
             self._switch(before)

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
 from perfkit.core.oom import is_out_of_memory
+from perfkit.core.warn import warn, warn_on_error
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.step_profile import OutOfMemory, StepProfile
 from perfkit.profiler.fit_clock import FitClock
-from perfkit.profiler.fit_profiler import Results
 from perfkit.profiler.memory_census import take_census
 from perfkit.profiler.report import profile_tables
 from perfkit.profiler.report.findings import find, out_of_memory_finding
+from perfkit.profiler.step_log import FitResults
 from perfkit.tracking.trouble import short_error
 from perfkit.trainer.protocols import ranks_share_batch
 from perfkit.trainer.run_log import RunLog
+from perfkit.trainer.run_params import logged_scalars
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -29,12 +27,12 @@ class FitReport:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._log = trainer, RunLog(trainer)
         self.clock = FitClock(trainer)
-        self.results = Results()
+        self.results = FitResults()
         self._out_of_memory: OutOfMemory | None = None
 
     def note_error(self, error: BaseException) -> None:
-        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
-            with _costing_nothing("tell what held the memory"):
+        if is_out_of_memory(error):
+            with _trying_to("tell what held the memory"):
                 trainer = self._trainer
                 self._out_of_memory = take_census(trainer.lightning_module, trainer.optimizers, error)
                 text = profile_tables.out_of_memory_text(self._out_of_memory)
@@ -48,13 +46,13 @@ class FitReport:
             return None
         self._log.log_metrics(seconds, results.last_batch)
         summary, profile = results.summary | seconds, None
-        with _costing_nothing("write its report"):
+        with _trying_to("write its report"):
             urgent = [out_of_memory_finding(self._out_of_memory)] if self._out_of_memory else []
             advice = find(summary, results.mean_parts, results.modules, ranks_share_batch(self._trainer))
             profile = StepProfile(
                 model=type(self._trainer.lightning_module).__name__,
                 summary=summary,
-                sampled_steps=results.surveys,
+                sampled_steps=results.sampled_steps,
                 modules=results.modules,
                 findings=[*urgent, *results.warnings, *advice],
                 out_of_memory=self._out_of_memory,
@@ -77,11 +75,9 @@ class FitReport:
         name = log.run_name or profile.model
         log.log_artifact(SUMMARY_SHEET, summary_sheet(name, profile.summary, log.pictures))
         log.log_artifact(PLAN_SHEET, plan_sheet(name, log.pictures))
-        # Not `trainer.callback_metrics`, which may wait for the other ranks.
-        own = self._trainer._logger_connector._callback_metrics
         page = run_page(
             name,
-            {key: float(value) for key, value in own.items() if _is_scalar(value)} | profile.summary,
+            logged_scalars(self._trainer) | profile.summary,
             params=log.params,
             findings=findings,
             pictures=log.pictures,
@@ -92,19 +88,15 @@ class FitReport:
             log.log_artifact("report.html", page)
 
 
-def _is_scalar(value: object) -> bool:
-    return isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
-
-
 def _warn(message: str) -> None:
+    """Warns without replacing the fit's own error."""
     with contextlib.suppress(PerfkitWarning):  # Where warnings are errors.
-        warnings.warn(message, PerfkitWarning, stacklevel=2)
+        warn(message)
 
 
-@contextlib.contextmanager
-def _costing_nothing(job: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
+def _trying_to(job: str) -> contextlib.AbstractContextManager[None]:
+    def message(error: Exception) -> str:
         error.__suppress_context__ = True  # Its context is the fit's own error.
-        _warn(f"StepProfiler could not {job} ({short_error(error)}).")
+        return f"StepProfiler could not {job} ({short_error(error)})."
+
+    return warn_on_error(message, _warn)

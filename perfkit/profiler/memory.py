@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,14 +11,12 @@ import torch
 from perfkit.core.interrupts import uninterrupted
 from perfkit.formats.sizes import MIB
 from perfkit.measure.memory import MemoryMeter, MemoryReading
-from perfkit.profiler.cuda_peaks import CudaPeaks
 from perfkit.profiler.memory_estimate import MemoryEstimate
-from perfkit.trainer.packages import from_each_package
+from perfkit.trainer.batches import ends_optimizer_step
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-_TORCH_PROFILERS = from_each_package("profilers", "PyTorchProfiler")
 _FIRST_BATCHES = 2  # The second is the first to hold optimizer state throughout.
 _TIME_SHARE = 0.001  # What routine samples may cost.
 _METERED_SLOWDOWN = 0.05
@@ -29,16 +27,14 @@ _LARGER = 1.05
 
 
 class StepMemory:
-    def __init__(self, trainer: Trainer, devices: Sequence[torch.device]) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, devices: Sequence[torch.device], *, blocked: bool) -> None:
+        self._trainer, self._blocked = trainer, blocked
         self._has_peers = trainer.world_size > 1
         self._names = [str(device) for device in devices]
         self._cuda = CudaPeaks(devices)
         self.meter: MemoryMeter | None = None
         self.unreported: set[str] = set()  # devices on which the meter has seen nothing
         self._estimate: MemoryEstimate | None = None
-        # Only one torch profiler can run, and Lightning's would fail on finding ours.
-        self.blocked = isinstance(trainer.profiler, _TORCH_PROFILERS)  # type: ignore[attr-defined]
         self._batches = 0
         self._sampled_batch = 0
         self._due_at = 0.0
@@ -47,10 +43,12 @@ class StepMemory:
         self._wants_any = self._wants_stepping = True
         self._started_at = self._start_cost = 0.0
 
-    def is_due(self, elements: int, steady: bool) -> bool:
-        """Call once a batch; `elements` is how large it is."""
+    def begin(self, elements: int, steady: bool) -> bool:
+        """Begins a batch of that many elements, and returns whether it is due for the exact meter."""
+        if self._cuda.devices:
+            self._cuda.reset()
         self._batches += 1
-        if self.blocked:
+        if self._blocked:
             return False
         if not steady:  # A new plan may follow.
             self._wants_any = self._wants_stepping = True
@@ -65,15 +63,12 @@ class StepMemory:
         larger = elements > self._largest * _LARGER
         if routine or larger:  # Under accumulation, batches differ within a cycle.
             self._wants_any = self._wants_stepping = True
-        stepping = self._wants_stepping and not self._trainer.fit_loop._should_accumulate()
+        stepping = self._wants_stepping and ends_optimizer_step(self._trainer)
         if not (self._wants_any or stepping):
             return False
         self._wants_any, self._wants_stepping = False, self._wants_stepping and not stepping
         self._largest = max(self._largest, elements)
         return True
-
-    def begin(self) -> None:
-        self._cuda.reset()
 
     def start_meter(self, batch: Any) -> None:
         self._started_at = time.perf_counter()
@@ -117,13 +112,13 @@ class StepMemory:
     def _stop(self, meter: MemoryMeter) -> MemoryReading:
         estimate, self._estimate, self.meter = self._estimate, None, None
         try:
-            ledger = meter.stop_for_whole_ledger()
+            trace = meter.stop_for_whole_ledger()
         finally:
             estimated = estimate.stop() if estimate else MemoryReading({}, {})
-        self.unreported |= ledger.unreported
+        self.unreported |= trace.unreported
         if self._batches == 1:  # Libraries allocate their workspaces in it.
-            ledger.book_as_standing(ledger.survivors())
-        measured = ledger.reading()
+            trace.book_as_standing(trace.survivors())
+        measured = trace.reading()
         return MemoryReading(
             estimated.peak_bytes | measured.peak_bytes, estimated.activation_bytes | measured.activation_bytes
         )
@@ -162,11 +157,40 @@ class ValidationMemory:
         if self._meter is not None:
             with uninterrupted():
                 meter, self._meter = self._meter, None
-                ledger = meter.stop_for_whole_ledger()
-            if not ledger.unreported:
-                self._peak = max([self._peak, *ledger.reading().peak_bytes.values()])
+                trace = meter.stop_for_whole_ledger()
+            if not trace.unreported:
+                self._peak = max([self._peak, *trace.reading().peak_bytes.values()])
             now = time.perf_counter()
             self._due_at = now + _METERED_SLOWDOWN * (now - self._started_at) / _TIME_SHARE
 
     def peak_mib(self) -> float | None:
         return max([self._peak, *self._cuda.read()[0].values()]) / MIB or None
+
+
+class CudaPeaks:
+    """Touches only the devices given, so that no context is made on any other."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self.devices = [device for device in devices if device.type == "cuda"]
+        # As of the last `read`: how often an allocation had to empty the cache first, if that is counted.
+        self.retries: int | None = None
+        self._earlier_retries = {
+            device: torch.cuda.memory_stats_as_nested_dict(device).get("num_alloc_retries", 0)
+            for device in self.devices
+        }
+
+    def reset(self) -> None:
+        if self.devices and torch.cuda.is_initialized():
+            for device in self.devices:
+                torch.cuda.reset_peak_memory_stats(device)
+
+    def read(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The peaks since `reset` of allocated and of reserved bytes, by device."""
+        allocated, reserved, retries = {}, {}, 0
+        for device in self.devices:
+            if stats := torch.cuda.memory_stats_as_nested_dict(device):
+                allocated[str(device)] = stats["allocated_bytes"]["all"]["peak"]
+                reserved[str(device)] = stats["reserved_bytes"]["all"]["peak"]
+                retries += max(0, stats["num_alloc_retries"] - self._earlier_retries[device])
+        self.retries = retries if allocated and torch.cuda.get_allocator_backend() == "native" else None
+        return allocated, reserved

@@ -13,8 +13,8 @@ import functools
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -27,7 +27,7 @@ from perfkit._torch.modules import MODULE_CALL
 from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_in
 from perfkit.formats.step_profile import ModuleCost
-from perfkit.measure.allocations import AllocationLog
+from perfkit.measure import allocations
 from perfkit.measure.step_clock import StepClock
 from perfkit.patches import Patches
 from perfkit.profiler.flops import EVERYTHING, GRADIENTS, NOTHING, FlopCount
@@ -47,8 +47,8 @@ class ModuleProfiler:
         self._by_id = {id(module): row for row, (_, module) in enumerate(named)}
         self._by_path = {path: row for row, (path, _) in enumerate(named)}
         self._not_activations = [*model.parameters(), *model.buffers(), *tensors_in(batch)]
-        self._nobody = len(named) * len(_PASSES)  # The clock has a phase for each module and pass.
-        self._clock: StepClock[None] = StepClock(devices, self._nobody)
+        self._no_module = len(named) * len(_PASSES)  # The clock has a phase for each module and pass.
+        self._clock: StepClock[None] = StepClock(devices, self._no_module)
         self._count = FlopCount()
         self._counted = [NOTHING]
         self._calls: Counter[int] = Counter()
@@ -58,10 +58,10 @@ class ModuleProfiler:
         self._owners: dict[int, list[tuple[int, int]]] = defaultdict(lambda: [(0, _ROOT)])
         self._inspected: set[int] = set()
         self._backward_depth = 0
-        self._is_aside = False
+        self._is_paused = False
         self._hook = never_compiled(self._on_event)
         self._installed = ExitStack()
-        self.is_sound = False
+        self.is_valid = False
         self.flops: int | None = None
 
     def start(self, *, count: bool) -> bool:
@@ -74,21 +74,25 @@ class ModuleProfiler:
         patches = Patches()
         self._installed.callback(patches.undo)
         wrap_backward(patches, torch.compiler.disable(self._run_backward))
-        patches.wrap(values, "_replay", self._replay)
-        patches.wrap(AllocationLog, "start", self._give_way)
-        self._installed.enter_context(on_compiling(self._spoil))
-        self._clock.begin(self._nobody)
-        self.is_sound = True
+        self._listen(values.replay_listeners, self._replaying)
+        self._listen(allocations.start_listeners, self._give_way)
+        self._installed.enter_context(on_compiling(self._invalidate))
+        self._clock.begin(self._no_module)
+        self.is_valid = True
         sys.setprofile(self._hook)
         return True
 
+    def _listen(self, listeners: list[Any], listener: Callable[..., Any]) -> None:
+        listeners.append(listener)
+        self._installed.callback(listeners.remove, listener)
+
     def stop(self) -> None:
-        self.is_sound &= sys.getprofile() is self._hook
+        self.is_valid &= sys.getprofile() is self._hook
         self._unhook()
         self._hook = None  # type: ignore[assignment]
         self._not_activations = []
         with self._installed:
-            if self.is_sound:
+            if self.is_valid:
                 self._clock.end(None)
                 self.flops = self._count.stop()
 
@@ -119,26 +123,25 @@ class ModuleProfiler:
         self._calls[_ROOT] += 1
         return self._during(_phase(_ROOT, _FORWARD), EVERYTHING, step, *args, **kwargs)
 
-    def set_aside(self, aside: bool) -> None:
-        if aside != self._is_aside:
-            self._is_aside = aside
-            self._enter(self._nobody, NOTHING) if aside else self._leave()
+    def set_paused(self, paused: bool) -> None:
+        if paused != self._is_paused:
+            self._is_paused = paused
+            self._enter(self._no_module, NOTHING) if paused else self._leave()
 
-    # Standing down.
+    # Giving up on this step.
 
-    def _spoil(self, *_: Any) -> None:
-        self.is_sound = False
+    def _invalidate(self, *_: Any) -> None:
+        self.is_valid = False
         self._unhook()
 
     def _unhook(self) -> None:
         if sys.getprofile() is self._hook:
             sys.setprofile(None)
 
-    def _give_way(self, start: Callable[..., bool], /, *args: Any) -> bool:
+    def _give_way(self) -> None:
         """A planner wants to measure this step, and its plan must not depend on our being here."""
-        self._spoil()
+        self._invalidate()
         self._count.abandon()
-        return start(*args)
 
     # Charging.
 
@@ -168,7 +171,7 @@ class ModuleProfiler:
             sys.setprofile(None)
         elif event == "call":
             row = self._by_id.get(id(frame.f_locals["self"]), _ROOT)
-            if row == _ROOT or self._clock.phase == self._nobody:
+            if row == _ROOT or self._clock.phase == self._no_module:
                 return
             self._open_calls.append((id(frame), row))
             self._calls[row] += not self._backward_depth
@@ -186,28 +189,33 @@ class ModuleProfiler:
         owners = self._owners[threading.get_ident()]
         return owners[bisect.bisect_right(owners, node_number(node), key=lambda entry: entry[0]) - 1][1]
 
-    def _replay(self, replay: Callable[..., None], value: values.LiveValue, /, *args: Any) -> None:
+    @contextmanager
+    def _replaying(self, value: values.LiveValue) -> Iterator[None]:
         (path, *_), _ = value.name or (("",), 0)
-        self._during(_phase(self._by_path.get(path, _ROOT), _RECOMPUTE), NOTHING, replay, value, *args)
+        self._enter(_phase(self._by_path.get(path, _ROOT), _RECOMPUTE), NOTHING)
+        try:
+            yield
+        finally:
+            self._leave()
 
     def _run_backward(
         self, run: Callable[..., Any], roots: Any, gradients: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self.is_sound:
+        if not self.is_valid:
             return run(roots, gradients, *args, **kwargs)
         create_graph = args[1] if len(args) > 1 else kwargs.get("create_graph")
         with ExitStack() as hooks:
-            self._clock.enter(self._nobody)
+            self._clock.enter(self._no_module)
             try:
                 self._watch(roots, hooks)
             except Exception:  # This runs inside the user's step.
-                self._spoil()
+                self._invalidate()
             self._clock.leave()
             self._backward_depth += 1
             try:
                 counted = EVERYTHING if create_graph else GRADIENTS
                 # Between the nodes lie these hooks' own time and the wait for other ranks.
-                between = _phase(_ROOT, _BACKWARD) if compiles_backward() else self._nobody
+                between = _phase(_ROOT, _BACKWARD) if compiles_backward() else self._no_module
                 return self._during(between, counted, run, roots, gradients, *args, **kwargs)
             finally:
                 self._backward_depth -= 1
@@ -227,7 +235,7 @@ class ModuleProfiler:
             hooks.callback(node.register_hook(functools.partial(ends, threading.get_ident())).remove)
 
     def _node_begins(self, row: int, gradients: Any) -> None:
-        if self.is_sound and sys.getprofile() is None:  # An accelerator's backward has a thread of its own.
+        if self.is_valid and sys.getprofile() is None:  # An accelerator's backward has a thread of its own.
             sys.setprofile(self._hook)
         self._clock.enter(_phase(row, _BACKWARD))
 

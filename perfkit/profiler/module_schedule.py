@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from perfkit.formats.step_profile import ModuleCost
-from perfkit.profiler.flop_model import BatchShape, FlopModel
+from perfkit.profiler.flops import BatchShape, FlopModel
 from perfkit.profiler.module_profiler import ModuleProfiler
+from perfkit.trainer.protocols import HasPlan
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-# The first surveys follow the memory meter's two batches, in warm-up, which no summary rests on.
-_FIRST_BATCH, _FIRST_SURVEYS = 3, 3
+# The first samples follow the memory meter's two batches, in warm-up, which no summary rests on.
+_FIRST_BATCH, _FIRST_SAMPLES = 3, 3
 _PROMPT_COUNTS = 5  # for new shapes, and steps that differ. Reading the profiler's events takes long.
-_PROMPT_TRIES = 24  # in a whole fit; after those, whatever is wanted waits for a routine survey
-_SURVEYS_KEPT = 9
-_TIME_SHARE, _SURVEYED_SLOWDOWN = 0.0005, 0.1
+_PROMPT_TRIES = 24  # in a whole fit; after those, whatever is wanted waits for a routine sample
+_SAMPLES_KEPT = 9
+_TIME_SHARE, _PROFILED_SLOWDOWN = 0.0005, 0.1
 _LEAST_BATCHES_BETWEEN = 100
 # Ranks go by a count, so that they are all slowed in the same batch; the memory meter's is another.
 _BATCHES_BETWEEN_ON_RANKS = 1001
@@ -35,27 +36,27 @@ class ModuleProfileSchedule:
         self._has_peers = trainer.world_size > 1
         self.running: ModuleProfiler | None = None
         self._hooks = StepHooks(trainer, Order.PROFILER)
-        self._tries = self._surveyed_batch = 0
+        self._tries = self._profiled_batch = 0
         self._due_at = self._started_at = self._cost = 0.0
         self._counts = False
-        self._regime: object = None
-        self._tables: deque[list[ModuleCost]] = deque(maxlen=_SURVEYS_KEPT)
+        self._model_state: object = None
+        self._tables: deque[list[ModuleCost]] = deque(maxlen=_SAMPLES_KEPT)
         self._forget()
 
     def _forget(self) -> None:
         self.flop_model = FlopModel()
         self._unread: deque[ModuleProfiler] = deque()
-        self._wanted, self._wants_count, self._counts_left = _FIRST_SURVEYS, True, _PROMPT_COUNTS
+        self._wanted, self._wants_count, self._counts_left = _FIRST_SAMPLES, True, _PROMPT_COUNTS
         self._extents_counted: set[tuple[int, int]] = set()
         self._tables_are_stale = True  # They stay until there is a newer one.
 
-    def note_regime(self, planners: Iterable[Any]) -> None:
+    def note_model_state(self, features: Iterable[HasPlan]) -> None:
         """A new plan, or layers frozen or thawed, makes it another step."""
         trainer = self._trainer
-        plans = [planner.plan for planner in planners]
-        regime = plans, [weight.requires_grad for weight in trainer.lightning_module.parameters()]
-        if regime != self._regime:
-            self._regime = regime
+        plans = [feature.plan for feature in features]
+        state = plans, [weight.requires_grad for weight in trainer.lightning_module.parameters()]
+        if state != self._model_state:
+            self._model_state = state
             self._forget()
 
     def is_due(self, batches: int, shape: BatchShape) -> bool:
@@ -71,38 +72,38 @@ class ModuleProfileSchedule:
         if self._has_peers:
             return batches % _BATCHES_BETWEEN_ON_RANKS == 0
         return (
-            batches >= self._surveyed_batch + _LEAST_BATCHES_BETWEEN and time.perf_counter() >= self._due_at
+            batches >= self._profiled_batch + _LEAST_BATCHES_BETWEEN and time.perf_counter() >= self._due_at
         )
 
     def start(self, batches: int, batch: Any) -> None:
-        self._surveyed_batch, self._started_at = batches, time.perf_counter()
-        survey = self.running = ModuleProfiler(self._trainer.lightning_module, self._devices, batch)
-        if survey.start(count=self._counts):
-            self._hooks.on(Point.FORWARD_PASS, survey.forward)
+        self._profiled_batch, self._started_at = batches, time.perf_counter()
+        profiler = self.running = ModuleProfiler(self._trainer.lightning_module, self._devices, batch)
+        if profiler.start(count=self._counts):
+            self._hooks.on(Point.FORWARD_PASS, profiler.forward)
         else:
             self.running = None
         self._cost = time.perf_counter() - self._started_at
 
     def end(self, shape: BatchShape | None) -> None:
         """Without a shape, the batch was no ordinary step and nothing is learnt."""
-        survey, self.running = self.running, None
-        if survey is None:
+        profiler, self.running = self.running, None
+        if profiler is None:
             return
         stopping_at = time.perf_counter()
         self._hooks.close()
-        survey.stop()
-        if shape is not None and survey.is_sound:
+        profiler.stop()
+        if shape is not None and profiler.is_valid:
             self._wanted -= 1
-            self._unread.append(survey)
+            self._unread.append(profiler)
             if self._counts:
                 self._counts_left -= 1
-                self._extents_counted.add(survey.extent)
-            self._wants_count = survey.extent not in self._extents_counted
-            if survey.flops is not None:
-                self.flop_model.add(shape, survey.flops)
+                self._extents_counted.add(profiler.extent)
+            self._wants_count = profiler.extent not in self._extents_counted
+            if profiler.flops is not None:
+                self.flop_model.add(shape, profiler.flops)
         self._read(wait=False)
         now = time.perf_counter()
-        self._cost += now - stopping_at + _SURVEYED_SLOWDOWN * (stopping_at - self._started_at)
+        self._cost += now - stopping_at + _PROFILED_SLOWDOWN * (stopping_at - self._started_at)
         self._due_at = now + self._cost / _TIME_SHARE
 
     def _read(self, *, wait: bool) -> None:
@@ -113,8 +114,8 @@ class ModuleProfileSchedule:
                 self._tables_are_stale = False
             self._tables.append(costs)
 
-    def modules(self, *, wait: bool = False) -> tuple[list[ModuleCost], int]:
-        """Each module's median over the surveys that it ran in, and how many surveys there were."""
+    def medians(self, *, wait: bool = False) -> tuple[list[ModuleCost], int]:
+        """Each module's median over the sampled steps that it ran in, and how many there were."""
         self._read(wait=wait)
         if not self._tables:
             return [], 0

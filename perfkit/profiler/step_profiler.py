@@ -12,13 +12,12 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 from perfkit._torch.features import require
 from perfkit.errors import PerfkitError
 from perfkit.formats.step_profile import StepProfile
-from perfkit.profiler.fit_profiler import FitProfiler, Options
+from perfkit.profiler.fit_profiler import FitProfiler, ProfilerOptions
 from perfkit.profiler.fit_report import FitReport
 from perfkit.profiler.report.profile_tables import profile_text
 from perfkit.report.runs import summary_line
 from perfkit.report.tables import printable
-from perfkit.trainer.run_keeper import LightCallback
-from perfkit.trainer.run_log import RunLog
+from perfkit.trainer.run_log import LightCallback, RunLog
 from perfkit.trainer.spawned import ReturnsResults
 
 if TYPE_CHECKING:
@@ -73,8 +72,8 @@ class StepProfiler(ReturnsResults, LightCallback):
                 )
             peak_tflops = float(peak_tflops)
         require("StepProfiler")
-        self._options = Options(log_every, batch_size_fn, length_fn, peak_tflops)
-        self._recording: FitProfiler | None = None
+        self._options = ProfilerOptions(log_every, batch_size_fn, length_fn, peak_tflops)
+        self._profiler: FitProfiler | None = None
         self._report: FitReport | None = None
         self._profile: StepProfile | None = None
         self.summary: dict[str, float] = {}
@@ -84,7 +83,7 @@ class StepProfiler(ReturnsResults, LightCallback):
         return profile_text(self._profile) if self._profile else "StepProfiler has measured no fit here."
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recording": None, "_report": None}
+        return vars(self) | {"_profiler": None, "_report": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if sum(isinstance(callback, StepProfiler) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
@@ -99,23 +98,23 @@ class StepProfiler(ReturnsResults, LightCallback):
         self._end_training(together=False)
         self._report = self._report or FitReport(trainer)
         self._report.clock.training_begins()
-        self._recording = FitProfiler(trainer, self._options)
+        self._profiler = FitProfiler(trainer, self._options)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._recording:
-            self._recording.batch_started(batch)
+        if self._profiler:
+            self._profiler.batch_started(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._recording:
-            self._recording.batch_ended(batch)
+        if self._profiler:
+            self._profiler.batch_ended(batch)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._recording:
-            self._recording.validation_started()
+        if self._profiler:
+            self._profiler.validation_started()
 
     def on_validation_batch_start(
         self,
@@ -125,18 +124,18 @@ class StepProfiler(ReturnsResults, LightCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._recording:
-            self._recording.validation_batch_started(batch, dataloader_idx)
+        if self._profiler:
+            self._profiler.validation_batch_started(batch, dataloader_idx)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
-        if self._recording:
-            self._recording.validation_batch_ended()
+        if self._profiler:
+            self._profiler.validation_batch_ended()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._recording:
-            self._recording.validation_ended()
+        if self._profiler:
+            self._profiler.validation_ended()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_training(together=True)
@@ -153,9 +152,9 @@ class StepProfiler(ReturnsResults, LightCallback):
             rank_zero_info(printable(f"StepProfiler: {summary_line(profile.summary)}{findings}"))
 
     def _end_training(self, *, together: bool) -> None:
-        recording, self._recording = self._recording, None
-        if recording and self._report:
-            self._report.results = recording.finish(together=together)
+        profiler, self._profiler = self._profiler, None
+        if profiler and self._report:
+            self._report.results = profiler.finish(together=together)
             self.summary = dict(self._report.results.summary)
 
     def _end_fit(self) -> StepProfile | None:

@@ -16,6 +16,7 @@ _PART_KEYS = [f"time/{part}_ms" for part in PARTS]
 class MeasuredBatch:
     index: int  # Counted over the whole run.
     steady: bool  # Neither warm-up nor planning.
+    trained: bool = False  # It reached `on_train_batch_end`.
     timestamp_ms: int = 0
     parts: list[float] = field(default_factory=list)  # Milliseconds, in the order of PARTS.
     stages_ms: float | None = None  # In a pipeline, how long this rank's stages computed.
@@ -23,7 +24,7 @@ class MeasuredBatch:
     tokens: int | None = None
     flops: float | None = None
     peak_tflops: float | None = None  # Of all the devices that `flops` ran on.
-    metered: bool = False  # The memory meter or a survey of the modules ran, and slowed it.
+    metered: bool = False  # The memory meter or the module profiler ran, and slowed it.
     memory: dict[str, float] = field(default_factory=dict)  # By metric key.
     rank_parts: dict[int, list[float]] = field(default_factory=dict)
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -220,7 +220,7 @@ def materialise(target: LiveValue, allowance: float | None = None) -> UntypedSto
         target.cached = True
         with no_ambient_state() if _has_ambient_state() else _AS_IT_IS:
             while steps:
-                _replay(steps.pop(), uses)
+                (_replay_with_listeners if replay_listeners else _replay)(steps.pop(), uses)
         assert target.storage is not None
         return target.storage
 
@@ -246,6 +246,17 @@ def _ration(steps: list[LiveValue], allowance: float) -> None:
     for value in steps:
         allowance -= value.nbytes * value.saved
         value.cached = value.saved and allowance >= 0
+
+
+# Each gives a context that surrounds the replay of one value. The profiler times replays this way.
+replay_listeners: list[Callable[[LiveValue], AbstractContextManager[None]]] = []
+
+
+def _replay_with_listeners(value: LiveValue, uses: dict[LiveValue, int]) -> None:
+    with ExitStack() as contexts:
+        for listener in replay_listeners:
+            contexts.enter_context(listener(value))
+        _replay(value, uses)
 
 
 def _replay(value: LiveValue, uses: dict[LiveValue, int]) -> None:

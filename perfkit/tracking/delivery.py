@@ -81,7 +81,7 @@ class Delivery:
         try:
             if self._run is None:
                 self._open_run()
-            if self._send_records():
+            if self.send_records():
                 return True
             done = self._refused.keys() | self._sent
             if folder := next((it for it in self.spool.artifacts() if it not in done), None):
@@ -213,7 +213,7 @@ class Delivery:
             for key, value in header.tags.items()
             if keys.clean_key(key, colons=False) == key != SOURCE_RUN_TAG
         }
-        tags |= {KEY_TAG: header.run_key, keys.FORMAT_TAG: keys.FORMAT}
+        tags |= {KEY_TAG: header.run_key, keys.FORMAT_TAG: keys.FORMAT} | self._status.opening_tags()
         if commit := get_git_commit(tags.get("mlflow.source.name", "")):
             tags.setdefault("mlflow.source.git.commit", commit)
         if header.run_name:
@@ -274,7 +274,8 @@ class Delivery:
         assert experiment
         return str(experiment.experiment_id)
 
-    def _send_records(self) -> bool:
+    def send_records(self) -> bool:
+        """Sends the next records to the open run, and returns whether there were any."""
         assert self._run
         if self._offset > self.spool.size() >= 0:  # It was cut short, and may have grown since.
             self._offset = 0
@@ -299,7 +300,7 @@ class Delivery:
             self._batches.send_params(group)
         self._batches.send_metrics(metrics)
         for status, ms in statuses[-1:]:
-            self._status.tell(self.client, self._run_id, status, ms)
+            self._status.update(self.client, self._run_id, status, ms)
         if lines:
             self._mark_delivered(offset)
         return bool(lines)

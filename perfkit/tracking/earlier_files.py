@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-import itertools
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -11,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from mlflow.entities import Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-FOLDER = "earlier"
+from perfkit.tracking.keys import EARLIER_FOLDER, earlier_name
 
 
 class EarlierFiles:
@@ -38,9 +37,8 @@ class EarlierFiles:
         with tempfile.TemporaryDirectory() as folder:
             old = Path(files.download_artifacts(str(path), folder))
             if not filecmp.cmp(old, replacement, shallow=False):
-                taken = listed(target := FOLDER / path.parent)
-                names = (f"{path.stem}.{number}{path.suffix}" for number in itertools.count(1))
-                name = next(name for name in names if name not in taken)
+                target = EARLIER_FOLDER / path.parent
+                name = earlier_name(path, listed(target))
                 files.log_artifact(str(old.rename(old.with_name(name))), str(target))
 
     def _is_checkpoints_own(self, path: PurePosixPath) -> bool:

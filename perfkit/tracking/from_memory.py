@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -54,9 +55,24 @@ def send_from_memory(outbox: Outbox, header: SpoolHeader, report: Callable[[str,
         outbox.lines.clear()
         if outbox.spool and not delivery.refusal:
             outbox.release(delivered=True)
-        while outbox.files:
-            _upload(delivery.artifact_uri, *outbox.files[0])
-            outbox.files.popleft()
+        _upload_each(delivery.artifact_uri, outbox.files)
+
+
+def _upload_each(artifact_uri: str, files: deque[tuple[str, Content]]) -> None:
+    """Removes each file that it uploads. One that needs a disk does not hold back the others."""
+    failure = None
+    for file in list(files):
+        try:
+            _upload(artifact_uri, *file)
+        except PerfkitError as error:
+            failure = error
+            continue
+        sent = files.index(file)
+        for index in range(sent, -1, -1):  # An earlier version must not replace this one later.
+            if files[index][0] == file[0]:
+                del files[index]
+    if failure:
+        raise failure
 
 
 def _upload(artifact_uri: str, path: str, content: Content) -> None:

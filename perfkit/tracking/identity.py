@@ -6,15 +6,16 @@ import contextlib
 import getpass
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
-from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.core.warn import warn
+from perfkit.errors import PerfkitError
 from perfkit.tracking.open_runs import open_run
+from perfkit.tracking.redaction import with_masked_login
 from perfkit.tracking.spool import Spool, SpoolHeader, now_ms, spool_roots
 from perfkit.tracking.store import Store
 
@@ -35,6 +36,7 @@ class Identity:
         self.settled = header.must_exist
         self.is_joined = False  # Then whoever opened the run ends it.
         self.was_begun_elsewhere = False
+        self._changed_store = False  # to that of an open run
         self._copy = ""
         self._maker_waits = True  # for a note
         self._adopt_key(header.run_key)
@@ -80,7 +82,9 @@ class Identity:
         if self.maker != os.getpid() and self._notes and self._maker_waits:
             note = spool.folder.parent / self._notes[0].name
             with contextlib.suppress(PerfkitError):
-                self.given.model_copy(update={"tracking_uri": str(self.store)}).save(note)
+                # Only a store that the maker does not know needs its whole path here.
+                uri = with_masked_login(self.store.uri) if self._changed_store else str(self.store)
+                self.given.model_copy(update={"tracking_uri": uri}).save(note)
 
     def _read_notes(self) -> None:
         for note in self._notes:
@@ -88,9 +92,10 @@ class Identity:
                 told = SpoolHeader.load(note)
                 _remove_notes(self._notes, self.maker)
                 self.change(**told.model_dump(include={"run_key", "run_name", "must_exist", "tags"}))
-                if told.tracking_uri != str(self.store):  # The child joined a run in another store.
-                    named = Store.named()
-                    self._use(named if str(named) == told.tracking_uri else Store(told.tracking_uri))
+                if told.tracking_uri not in (str(self.store), with_masked_login(self.store.uri)):
+                    named = Store.named()  # The child joined a run in another store.
+                    is_named = with_masked_login(named.uri) == told.tracking_uri
+                    self._use(named if is_named else Store(told.tracking_uri))
                 self.settled = self.was_begun_elsewhere = True
                 self._maker_waits = False
                 self.is_joined = told.must_exist
@@ -103,14 +108,13 @@ class Identity:
         self._joins = False
         if store and store != self.store and not store.is_same_as(self.store):
             if self._store_is_given:
-                warnings.warn(
+                warn(
                     f"The open MLflow run {run_id} is in {store}, so this logger has a run of its own, in "
-                    f"{self.store}. To log to the open run, leave tracking_uri out.",
-                    PerfkitWarning,
-                    stacklevel=2,
+                    f"{self.store}. To log to the open run, leave tracking_uri out."
                 )
                 return
             self._use(store)
+            self._changed_store = True
         name, tags = self.given.run_name, self.given.tags
         first_name, first_copy = _JOINED.setdefault(run_id, (name, self._copy))
         if name in (None, first_name) and self._copy in ("", first_copy):

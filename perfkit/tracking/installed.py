@@ -45,7 +45,22 @@ def can_migrate_file_store() -> bool:
 
 
 def serves_with_uvicorn() -> bool:
+    """Whether `mlflow server` runs on uvicorn, and so takes `--uvicorn-opts`."""
+    return _release() >= (3, 3)
+
+
+def ui_has_runs_tab() -> bool:
+    """Whether an experiment's page has tabs, with the runs at `/runs`. In older releases it is the runs."""
+    return _release() >= (3, 3)
+
+
+def ui_fits_pictures_side_by_side() -> bool:
+    """Whether the compare page keeps two runs' pictures apart. In older releases they overlap."""
+    return _release() >= (3, 3)
+
+
+def _release() -> tuple[int, ...]:
     import mlflow
     from packaging.version import Version
 
-    return Version(mlflow.__version__).release >= (3, 3)
+    return Version(mlflow.__version__).release

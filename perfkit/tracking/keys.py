@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ SOURCE_RUN_TAG, SOURCE_EXPERIMENT_TAG = f"{SOURCE_PREFIX}run", f"{SOURCE_PREFIX}
 # MLflow's parameters cannot change, so the latest value goes in a tag with this prefix.
 CHANGED_PREFIX = "perfkit.changed."
 RENAMED_PREFIX = "perfkit.renamed."
+EARLIER_FOLDER = "earlier"  # for the artifacts that were replaced
 MAX_KEY_LENGTH = 250
 _RECORDED_LENGTH = 2000  # of a key, so that its record fits in a tag
 
@@ -42,6 +45,12 @@ def prefixed(prefix: str, name: str) -> str:
     """The key of a tag about `name`. One that is too long ends in a hash."""
     key = prefix + name
     return key if len(key) <= MAX_KEY_LENGTH else _with_hash(key, key)
+
+
+def earlier_name(path: PurePath, taken: Container[str]) -> str:
+    """Returns the name for a replaced artifact: `a.1.json`, or the next number that is not taken."""
+    names = (f"{path.stem}.{number}{path.suffix}" for number in itertools.count(1))
+    return next(name for name in names if name not in taken)
 
 
 def _with_hash(name: str, key: str) -> str:

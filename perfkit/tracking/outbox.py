@@ -76,6 +76,12 @@ class Outbox:
         if insist or time.monotonic() >= self._retry_at:
             self._replace(roots, fault)
 
+    def drop_older_points(self) -> None:
+        """Frees half of the memory that records take. Parameters and statuses stay."""
+        end = self.lines.index(b"\n", len(self.lines) // 2) + 1
+        older = self.lines[:end].splitlines(keepends=True)
+        self.lines[:end] = b"".join(line for line in older if not records.holds_metrics(line))
+
     def update_header(self) -> None:
         """Writes the header again. Where that fails, the spool counts as damaged, and is replaced."""
         if self.spool:

@@ -47,7 +47,22 @@ def _split(uri: str) -> _Parts:
 
 
 def masked(uri: str) -> str:
-    """The URI as it may be shown."""
+    """Returns a tracking URI as it may be shown: with `***` for its login, and for any token in its path."""
+    uri = with_masked_login(uri)
+    for token in _path_tokens(uri):
+        uri = re.sub(rf"(?<=[^/]/){re.escape(token)}(?=[/?#]|$)", MASK, uri)
+    return uri
+
+
+def _path_tokens(uri: str) -> list[str]:
+    """Returns the segments of a server's path that could be tokens. Only their length can tell."""
+    scheme, _, place, _ = _split(uri)
+    segments = re.split(r"[?#]", place)[0].split("/")[1:] if scheme.lower().startswith("http") else []
+    return [segment for segment in segments if len(segment) >= _SHORTEST_TOKEN]
+
+
+def with_masked_login(uri: str) -> str:
+    """Returns any URI with `***` for its login and its secret options."""
     scheme, login, place, options = _split(uri)
     return scheme + (login and f"{MASK}@") + place + (options and options[0] + MASK)
 
@@ -68,14 +83,14 @@ def redact(text: str, uri: str = "") -> str:
     Libraries also quote pieces of a password, such as the one that they took for a port.
     """
     text = text.replace(uri, masked(uri)) if uri else text
-    text = re.sub(rf"\b{_SCHEME}\S+", lambda found: masked(found[0]), text, flags=re.IGNORECASE)
+    text = re.sub(rf"\b{_SCHEME}\S+", lambda found: with_masked_login(found[0]), text, flags=re.IGNORECASE)
     text = re.sub(rf"(?i)([?&;][\w-]*({_SECRET_NAME})[\w-]*=)[^\s&;]+", rf"\1{MASK}", text)
     text = re.sub(r"\b(Bearer|Basic) [\w+/=.~-]{12,}", rf"\1 {MASK}", text)
     own = _secrets_of(uri)
     own |= {piece for secret in own for piece in re.split(r"[/@?#&;:\[\]\s]", secret)}
     spellings = {
         spelling
-        for secret in own | _secrets_of_environment()
+        for secret in own | _secrets_of_environment() | set(_path_tokens(uri))
         for spelling in (secret, unquote(secret), quote(secret, safe=""))
     }
     for secret in sorted(filter(None, spellings), key=len, reverse=True):
@@ -96,7 +111,7 @@ def redact_value(value: str, uri: str) -> str:
         return MASK
     value = value.replace(uri, masked(uri))
     with_password = rf"(?i)\b{_SCHEME}([^\s/:]*:(?!\d+/)\S*@|\S*[?&;](password|pwd)=)[^\s'\"]*"
-    return re.sub(with_password, lambda found: masked(found[0]), value)
+    return re.sub(with_password, lambda found: with_masked_login(found[0]), value)
 
 
 def _secrets_of(uri: str) -> set[str]:

@@ -15,7 +15,7 @@ from perfkit.tracking.spool import SpoolHeader, spool_roots
 from perfkit.tracking.store import Store, default_settings, find_run
 
 CHECKPOINTS = "checkpoints"
-_INDEX = ".perfkit-runs"  # Beside the spools. A file named by a run's id holds its key.
+_INDEX = ".perfkit-runs"  # Beside the spools. The file <run id> holds its key, and <key>.status a time.
 
 
 def folder_name(text: str) -> str:
@@ -26,6 +26,26 @@ def note_key(spool_root: Path, run_id: str, key: str) -> None:
     """So that the folder is found by the run's id while the store is down."""
     with contextlib.suppress(PerfkitError):
         write_atomically(spool_root.with_name(_INDEX) / folder_name(run_id), key.encode())
+
+
+def note_status(spool_root: Path, header: SpoolHeader, ms: int) -> None:
+    """Notes the time of a run's status, so that a later fit can date its own after it."""
+    with contextlib.suppress(PerfkitError):
+        write_atomically(spool_root.with_name(_INDEX) / _status_note(header), str(ms).encode())
+
+
+def latest_status_ms(header: SpoolHeader) -> int:
+    """Returns the time of the run's latest status that a fit has noted in these folders, or 0."""
+    times, name = [0], _status_note(header)
+    for root in spool_roots(Store(header.tracking_uri)):
+        with contextlib.suppress(OSError, ValueError):
+            times.append(int((root.with_name(_INDEX) / name).read_text()))
+    return max(times)
+
+
+def _status_note(header: SpoolHeader) -> str:
+    key = _noted_key(Store(header.tracking_uri), header.run_key) or header.run_key
+    return f"{folder_name(key)[:200]}.status"
 
 
 def find_folder(header: SpoolHeader, save_dir: Path | None, name: str) -> tuple[str, str]:

@@ -70,6 +70,11 @@ def encode_record(record: list[Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 
+def holds_metrics(line: bytes | bytearray) -> bool:
+    """Whether a line is a record of metrics, which is told without parsing it."""
+    return line.startswith(b'["metrics"')
+
+
 def parse_record(line: bytes) -> Any:
     """A write that a full disk cut short leaves the start of a record before the next one."""
     try:

@@ -13,10 +13,12 @@ from perfkit.tracking.spool import Spool, SpoolHeader, parse_record
 
 # When the logger that last set the status was made, and when it set it.
 STATUS_TAG = "perfkit.status_from"
+# When the logger that began the run was made. A run that a resumed fit had to create lacks it.
+OPENER_TAG = "perfkit.opened_by"
 
 
 @dataclass
-class _Course:
+class _History:
     """What a spool's records say of its part of the run."""
 
     last_ms: int
@@ -32,39 +34,45 @@ class RunStatus:
         self._spool, self._created_ms, self._live = spool, header.created_ms, live
         self._continues = header.must_exist
 
-    def tell(self, client: MlflowClient, run_id: str, status: str, ms: int) -> None:
+    def opening_tags(self) -> dict[str, str]:
+        """Returns the tags for a run that is being created from this spool."""
+        return {OPENER_TAG: str(self._created_ms)} if self._history().opened else {}
+
+    def update(self, client: MlflowClient, run_id: str, status: str, ms: int) -> None:
         if self._is_opening(status, ms):  # A run is created as running.
             return
         run = client.get_run(run_id)
-        if self._live or self._is_news(run, ms, self._course()):
+        if self._live or self._is_news(run, ms, self._history()):
             self._set(client, run, status, ms)
 
     def end_abandoned(self, client: MlflowClient, run_id: str) -> None:
         """Ends a run that the spool began and that nothing ended."""
-        course = self._course()
-        if course.running:
+        history = self._history()
+        if history.running:
             run = client.get_run(run_id)
-            if run.info.status == "RUNNING" and self._is_news(run, course.last_ms, course):
-                self._set(client, run, "FINISHED" if course.closed else "KILLED", course.last_ms)
+            if run.info.status == "RUNNING" and self._is_news(run, history.last_ms, history):
+                self._set(client, run, "FINISHED" if history.closed else "KILLED", history.last_ms)
 
     def _is_opening(self, status: str, ms: int) -> bool:
         return status == "RUNNING" and ms == self._created_ms and not self._continues
 
-    def _is_news(self, run: Run, ms: int, course: _Course) -> bool:
+    def _is_news(self, run: Run, ms: int, history: _History) -> bool:
         setter, set_ms = None, 0
         with contextlib.suppress(ValueError):
             setter, set_ms = map(int, run.data.tags.get(STATUS_TAG, "").split())
         is_latest = ms >= max(set_ms, 0 if run.info.status == "RUNNING" else run.info.end_time or 0)
         if setter == self._created_ms:
             return is_latest
-        if course.opened or run.info.start_time == self._created_ms:  # Any other logger came later.
+        if history.opened or run.info.start_time == self._created_ms:  # Any other logger came later.
             return is_latest and setter is None
         if self._continues and (setter, set_ms) == (run.info.start_time, run.info.end_time):
             return True  # The fit that began the run ended it, and this one was given its id.
+        if run.data.tags.get(OPENER_TAG) == str(setter):
+            return True  # This fit resumed that one, so it came later, whatever its clock says.
         stored = {point.key: (point.step, point.timestamp) for point in run.data.to_proto().metrics}
-        shared = stored.keys() & course.last_points.keys()
+        shared = stored.keys() & history.last_points.keys()
         # Where the spool's points lead the run, it trained on from the others, whatever its clock says.
-        got_furthest = bool(shared) and all(stored[key] == course.last_points[key] for key in shared)
+        got_furthest = bool(shared) and all(stored[key] == history.last_points[key] for key in shared)
         return is_latest or got_furthest
 
     def _set(self, client: MlflowClient, run: Run, status: str, ms: int) -> None:
@@ -75,20 +83,20 @@ class RunStatus:
         elif run.info.status != "RUNNING":
             client.update_run(run_id, status)
 
-    def _course(self) -> _Course:
-        course, offset = _Course(self._created_ms), 0
+    def _history(self) -> _History:
+        history, offset = _History(self._created_ms), 0
         while (chunk := self._spool.read(offset))[0]:
             lines, offset = chunk
-            for line in [line for line in lines[:-20] if not line.startswith(b'["metrics"')] + lines[-20:]:
+            for line in [line for line in lines[:-20] if not records.holds_metrics(line)] + lines[-20:]:
                 with contextlib.suppress(ValueError, TypeError, LookupError):
                     kind, ms, *rest = parse_record(line)
-                    course.last_ms = max(course.last_ms, ms)
-                    course.closed |= kind == records.CLOSED
+                    history.last_ms = max(history.last_ms, ms)
+                    history.closed |= kind == records.CLOSED
                     if kind == records.METRICS:
                         for key in rest[1]:
                             point = rest[0], ms
-                            course.last_points[key] = max(point, course.last_points.get(key, point))
+                            history.last_points[key] = max(point, history.last_points.get(key, point))
                     elif kind == records.STATUS:
-                        course.opened |= self._is_opening(rest[0], ms)
-                        course.running, course.closed = rest == ["RUNNING"], False
-        return course
+                        history.opened |= self._is_opening(rest[0], ms)
+                        history.running, history.closed = rest == ["RUNNING"], False
+        return history

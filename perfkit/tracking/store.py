@@ -22,7 +22,6 @@ from perfkit.errors import PerfkitError
 from perfkit.tracking import installed
 from perfkit.tracking.redaction import DATABASE_SCHEMES, MASK, masked, redact, without_secrets
 from perfkit.tracking.trouble import Refusal, diagnose, http_status
-from perfkit.tracking.trouble import short_error as short_error
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

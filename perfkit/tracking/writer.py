@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 from perfkit.tracking.locks import spool_lock
 from perfkit.tracking.patience import FIRST_RETRY_S, GIVE_UP_S, TICK_S, Patience, retry_delay
-from perfkit.tracking.spare_core import SpareCore
 from perfkit.tracking.store import Store
 from perfkit.tracking.trouble import Trouble, diagnose
 from perfkit.tracking.writer_process import HURRY
@@ -24,7 +23,7 @@ from perfkit.tracking.writer_process import HURRY
 if TYPE_CHECKING:
     from perfkit.tracking.delivery import Delivery
 
-SEND_EVERY_S = 3.0
+SEND_EVERY_S = 2.0  # With the profiler's 5-second windows, a point still shows within 10 seconds.
 GAVE_UP = 3
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's own pace, collecting slows the loading of MLflow.
 
@@ -35,7 +34,6 @@ class Writer:
         self._parent, self._orders, self._reports = parent, orders, reports
         self._closing, self._closed_at = threading.Event(), math.inf
         self._awaited = threading.Event()  # The process that logs is waiting for this one.
-        self._spare_core = SpareCore(parent, self._awaited)
         self._patience = Patience()
         self._said: set[str] = set()
         self._trouble: Trouble | None = None  # As last reported.
@@ -47,7 +45,7 @@ class Writer:
         """Says whether the store has everything."""
         threading.Thread(target=self._take_orders, daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
-        self._wait_for_a_spare_core()
+        # Imported late, since it takes seconds, and the spool's lock must be held by then.
         from perfkit.tracking.spool import Spool
         from perfkit.tracking.system_metrics import SystemSampler
 
@@ -55,9 +53,13 @@ class Writer:
         sampler = SystemSampler(spool, until=self._closing)
         from perfkit.tracking.delivery import Delivery
 
-        delivery = Delivery(spool, self._store, self.report, self._uploading, live=live)
+        def uploading(size: int) -> contextlib.AbstractContextManager[None]:
+            return self._uploading(size, delivery)
+
+        delivery = Delivery(spool, self._store, self.report, uploading, live=live)
         if live:
             sampler.start()
+        self._patience.restart()
         while True:
             last_round = self._closing.is_set()
             if last_round:
@@ -75,8 +77,7 @@ class Writer:
                     spool.remove()
                 return not delivery.refusal
             if not self._closing.wait(SEND_EVERY_S):
-                self._awaited.clear()
-                self._wait_for_a_spare_core()
+                self._patience.restart()
 
     def _send_all(self, delivery: Delivery, last_round: bool) -> None:
         patience = self._patience
@@ -89,9 +90,6 @@ class Writer:
             delivery.try_refused_again()
         while delivery.send_some():
             patience.succeeded()
-            if self._spare_core.training_has_all:
-                self._wait_for_a_spare_core()
-                patience.needs_store = True
         if last_round:
             delivery.end_abandoned_run()
         patience.succeeded()
@@ -119,20 +117,30 @@ class Writer:
             self._failures = 0
             self._awaited.set()
 
-    def _wait_for_a_spare_core(self) -> None:
-        self._patience.needs_store = False
-        if not self._closing.is_set():
-            self._spare_core.wait()
-        self._patience.restart()
-
     @contextlib.contextmanager
-    def _uploading(self, size: int) -> Iterator[None]:
-        with self._patience.uploading(size):
-            self.report("uploading", True)
-            try:
-                yield
-            finally:
-                self.report("uploading", False)
+    def _uploading(self, size: int, delivery: Delivery) -> Iterator[None]:
+        """Surrounds an upload. It can take minutes, so a thread sends the points meanwhile."""
+        done = threading.Event()
+        sender = threading.Thread(target=self._send_records_until, args=(done, delivery), daemon=True)
+        sender.start()
+        try:
+            with self._patience.uploading(size):
+                self.report("uploading", True)
+                try:
+                    yield
+                finally:
+                    self.report("uploading", False)
+        finally:
+            done.set()
+            sender.join()
+
+    def _send_records_until(self, done: threading.Event, delivery: Delivery) -> None:
+        last_round = False  # After it, `Patience` must be able to take any use of the CPU for the upload's.
+        while not (last_round or done.wait(SEND_EVERY_S)):
+            last_round = self._closing.is_set()
+            with contextlib.suppress(Exception):  # The records stay in the spool, for the main loop.
+                while not done.is_set() and delivery.send_records():
+                    pass
 
     def report(self, kind: str, value: Any) -> None:
         if kind == "run" and not self._has_run:  # Only once: a failing store may show the run at each try.

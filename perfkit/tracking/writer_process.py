@@ -92,7 +92,7 @@ class WriterProcess:
         return running
 
     def hurry(self) -> None:
-        """Has the writer open the run now, even if training has every core or it is backing off."""
+        """Has the writer open the run now, even if it is waiting to try again."""
         self._order(HURRY)
 
     def abandon(self) -> None:

@@ -6,25 +6,28 @@ import contextlib
 import copy
 import os
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.core.warn import warn
+from perfkit.errors import PerfkitError
 from perfkit.tracking.installed import can_migrate_file_store
+from perfkit.tracking.keys import digest
 from perfkit.tracking.redaction import DATABASE_SCHEMES
 from perfkit.tracking.run import TrackedRun, status_after
 from perfkit.tracking.run_folders import find_folder, folder_name
 from perfkit.tracking.store import Store, is_usual_run_id, tidy_run_id
-from perfkit.trainer.model_uploads import ModelUploads
-from perfkit.trainer.packages import PACKAGES, from_each_package
+from perfkit.tracking.trouble import short_error
+from perfkit.trainer.packages import PACKAGES
+from perfkit.trainer.run_log import STOCK_LOGGERS, RunLog
+from perfkit.trainer.run_resuming import ResumableLogger
 from perfkit.trainer.run_settings import Settings, logged_by_hand
 
-STOCK_LOGGERS = from_each_package("loggers", "MLFlowLogger")
 _MAX_EXPERIMENT_NAME = 250
 
 if TYPE_CHECKING:
@@ -79,11 +82,9 @@ def mlflow_logger(
             if can_migrate_file_store()
             else f"To log beside them, give tracking_uri={store.folder.as_uri()!r}."
         )
-        warnings.warn(
+        warn(
             f"{store.folder} holds runs in MLflow's old file store, and the new database will not show them. "
-            + remedy,
-            PerfkitWarning,
-            stacklevel=2,
+            + remedy
         )
     name = None if run_name is None else str(run_name)
     is_given = bool(str(tracking_uri or "").strip())
@@ -93,7 +94,7 @@ def mlflow_logger(
     return BackgroundLogger(run, log_model)
 
 
-class BackgroundLogger(MLFlowLogger):
+class BackgroundLogger(MLFlowLogger, ResumableLogger):
     """Only `run_id`, `experiment_id` and calls on `experiment` wait for the store."""
 
     def __init__(self, run: TrackedRun, log_model: bool | Literal["all"]) -> None:
@@ -101,7 +102,7 @@ class BackgroundLogger(MLFlowLogger):
         self.run = run
         header = run.identity.given  # Which run is open counts when the run is first needed, not now.
         self.tags = dict(header.tags)
-        self.early_settings: Settings = {}  # of the hyperparameters that were logged before the fit
+        self.early_settings: Settings = {}
         self._experiment: Any = _LazyClient(run)
         self._experiment_name, self._run_name = header.experiment, header.run_name
         self._folder = run.store.folder if run.store.has_room_in_folder else None
@@ -135,11 +136,9 @@ class BackgroundLogger(MLFlowLogger):
         return self._experiment if _is_rank_zero() else _SilentClient()
 
     def _enter_stage(self, trainer: Any) -> None:
-        from perfkit.trainer.run_keeper import RunKeeper
-
         if _is_rank_zero():
             self.run.enter_stage(is_alone=trainer.world_size == 1 and trainer.strategy.launcher is None)
-        RunKeeper.of(trainer)
+        RunLog(trainer)
 
     @property
     def run_id(self) -> str | None:
@@ -195,10 +194,8 @@ class BackgroundLogger(MLFlowLogger):
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         """Shows the logger its trainer, also where the stage did not begin by reading `experiment`."""
-        from perfkit.trainer.run_keeper import RunKeeper
-
         if (trainer := getattr(model, "_trainer", None)) is not None:
-            RunKeeper.of(trainer).continue_checkpoints_run(trainer)
+            RunLog(trainer).continue_checkpoints_run(trainer)
 
     @rank_zero_only
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
@@ -257,3 +254,35 @@ class _LazyClient:
 class _SilentClient:
     def __getattr__(self, name: str) -> Any:
         return lambda *args, **kwargs: None
+
+
+class ModelUploads:
+    def __init__(self, run: TrackedRun) -> None:
+        self._run = run
+        self._sources: dict[str, str] = {}  # The checkpoint in each artifact folder.
+        self._folder = ""  # of the last checkpoint, whose notes follow it
+
+    def log_artifact(self, run_id: object, local_path: str | Path, artifact_path: str | Path) -> None:
+        """Two `ModelCheckpoint`s may each have a file of one name, and each then gets a folder."""
+        source, folder = os.path.abspath(local_path), Path(artifact_path)
+        if self._sources.setdefault(folder.as_posix(), source) != source:
+            folder = folder.parent / f"{Path(source).parent.name}-{digest(source, 8)}" / folder.name
+        self._folder = folder.as_posix()
+        self._run.log_file(f"{self._folder}/{Path(source).name}", source)
+
+    def log_artifacts(self, run_id: object, local_dir: str, artifact_path: str | Path) -> None:
+        for file in Path(local_dir).iterdir():
+            self._run.log_file(f"{self._folder}/{file.name}", file)
+
+    def log_the_rest(self, saver: Any, logged: dict[str, float], error: Exception) -> None:
+        """The stock logger stops at a checkpoint whose notes it cannot write, as on a full disk."""
+        scan = import_module(f"{PACKAGES[0]}.loggers.utilities")._scan_checkpoints
+        try:
+            for saved_at, path, *_ in scan(saver, logged):
+                if os.path.abspath(path) not in self._sources.values() or path in logged:
+                    self.log_artifact(None, path, Path(path).stem)
+                logged[path] = saved_at
+            message = f"Checkpoints are logged without their metadata ({short_error(error)})."
+        except Exception as again:
+            message = f"A checkpoint was not logged ({short_error(again)})."
+        warn(message)

@@ -6,7 +6,9 @@ import contextlib
 import itertools
 import platform
 import re
+import warnings
 from collections import Counter
+from collections.abc import Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,6 +56,15 @@ def describe_run(trainer: Trainer) -> dict[str, object]:
     return params
 
 
+def logged_scalars(trainer: Trainer) -> dict[str, float]:
+    """Returns the last value of each metric on this rank. `callback_metrics` may wait for the others."""
+    return {
+        key: float(value)
+        for key, value in trainer._logger_connector._callback_metrics.items()
+        if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex()
+    }
+
+
 def _name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -63,3 +74,19 @@ def _name(device: torch.device) -> str:
         if match := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return match[1]
     return platform.processor() or platform.machine()
+
+
+def peak_tflops_of(trainer: Trainer, devices: Sequence[torch.device], given: float | None) -> float | None:
+    """`given` is for one device. Otherwise the figure is Lightning's, for the trainer's precision."""
+    computing = [device for device in devices if device.type != "cpu"] or list(devices)
+    if given is not None:
+        return given * len(computing)
+    package = trainer.fit_loop.__module__.removesuffix(".loops.fit_loop")
+    with warnings.catch_warnings(action="ignore"):  # It warns of each device that it does not know.
+        try:
+            catalogue = import_module(f"{package}.callbacks.throughput_monitor")
+            dtype = catalogue._plugin_to_compute_dtype(trainer.precision_plugin)
+            rates = [catalogue.get_available_flops(device, dtype) for device in computing]
+        except (ImportError, NotImplementedError, LookupError):
+            return None
+    return sum(rates) / 1e12 if all(rates) else None

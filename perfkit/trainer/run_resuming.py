@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,16 +15,33 @@ from perfkit.errors import PerfkitError
 from perfkit.tracking.keys import SOURCE_EXPERIMENT_TAG, SOURCE_RUN_TAG
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.run_folders import CHECKPOINTS
+from perfkit.trainer.protocols import memory_policy
 from perfkit.trainer.run_settings import Settings, differences
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-    from perfkit.trainer.logger import BackgroundLogger
-
 CHECKPOINT_KEY = "perfkit_run"
 _FORMAT, _VERSION = "perfkit.run", 2
 Folders = dict[str, tuple[str, bool]]  # By state key: a folder, and whether it exists on rank 0.
+
+
+class ResumableLogger(ABC):
+    """A logger that can still change to a checkpoint's run as a fit begins: that of `mlflow_logger`."""
+
+    run: TrackedRun
+    early_settings: Settings  # of the hyperparameters that were logged before the fit
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def version(self) -> str: ...
+
+    @abstractmethod
+    def upload_at_the_end(self, saver: Any) -> None: ...
 
 
 def run_state(runs: Sequence[TrackedRun], settings: Settings) -> dict[str, Any]:
@@ -32,13 +50,13 @@ def run_state(runs: Sequence[TrackedRun], settings: Settings) -> dict[str, Any]:
 
 
 def continue_or_branch(
-    logger: BackgroundLogger, checkpoint: Mapping[str, Any], settings: Settings, trainer: Trainer
+    logger: ResumableLogger, checkpoint: Mapping[str, Any], settings: Settings, trainer: Trainer
 ) -> bool:
     """Says whether the logger's run is now one that the checkpoint names."""
     run = logger.run
     saved, header = checkpoint[CHECKPOINT_KEY], run.header
     if saved["version"] > _VERSION:
-        raise PerfkitError("a newer perfkit named the checkpoint's run, so a new run begins")
+        raise PerfkitError("a newer perfkit wrote it, so a new run begins; upgrade to continue that run")
     # The key goes into an MLflow filter, which cannot escape a quote.
     sources = [it for it in saved["runs"] if re.fullmatch(r"[^\s'\"\\]+", it["run_key"])]
     is_named = any(source["run_key"] in (header.run_key, logger.version) for source in sources)
@@ -66,9 +84,8 @@ def continue_or_branch(
 def _budget_differs(checkpoint: Mapping[str, Any], trainer: Trainer) -> bool:
     """The one setting of perfkit's that a checkpoint of version 1 holds."""
     saved = checkpoint.get("callbacks", {}).get("ActivationCheckpointing", {}).get("budget")
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    now = [it._budget.params() for it in callbacks if it.state_key == "ActivationCheckpointing"]
-    return saved is not None and now != [saved]
+    policy = memory_policy(trainer)
+    return saved is not None and (policy is None or policy.limits.params != saved)
 
 
 def savers_elsewhere(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +102,7 @@ def savers_elsewhere(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[st
 def runs_folders(
     savers: Mapping[str, Any],
     checkpoint: Mapping[str, Any],
-    logger: BackgroundLogger,
+    logger: ResumableLogger,
     before: tuple[str, str],
 ) -> Folders:
     """The run's own, for each saver that took its default from the logger's name and version `before`."""

@@ -35,16 +35,18 @@ class ReturnsResults:
 
     def _return_results(self, trainer: Any) -> None:
         def with_results(original: Any, *args: Any) -> dict[str, Any]:
-            return original(*args) | {f"perfkit {vars(self)['_token']}": _Results(self)}
+            token, values = vars(self)["_token"], {name: getattr(self, name) for name in self._returned}
+            return original(*args) | {f"perfkit {token}": _Results(token, values)}
 
         if hasattr(launcher := trainer.strategy.launcher, "get_extra_results"):
             Patches().wrap(launcher, "get_extra_results", with_results)  # until this rank ends
 
 
 class _Results:
-    def __init__(self, callback: ReturnsResults) -> None:
-        self._token = vars(callback)["_token"]
-        self._values = pickle.dumps({name: getattr(callback, name) for name in callback._returned})
+    """A callback's results, which go to the original callback as they are unpickled."""
+
+    def __init__(self, token: str, values: dict[str, Any]) -> None:
+        self._token, self._values = token, pickle.dumps(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _deliver, (self._token, self._values)

@@ -14,8 +14,7 @@ from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.tuning_state import TuningState
 from perfkit.trainer.batches import takes_iterator
 from perfkit.trainer.protocols import HasPlan, HasSettings, SupportsTuning
-from perfkit.trainer.run_keeper import LightCallback
-from perfkit.trainer.run_log import RunLog
+from perfkit.trainer.run_log import LightCallback, RunLog
 from perfkit.trainer.saved_plans import read_plan, unless_unreadable
 from perfkit.trainer.spawned import ReturnsResults
 from perfkit.tuning.session import TuningSession

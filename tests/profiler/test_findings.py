@@ -17,7 +17,7 @@ from perfkit.errors import PerfkitWarning
 from perfkit.formats.sizes import MIB
 from perfkit.formats.step_profile import ModuleCost, StepProfile
 from perfkit.profiler import fit_report, memory
-from perfkit.profiler.cuda_peaks import CudaPeaks
+from perfkit.profiler.memory import CudaPeaks
 from perfkit.profiler.memory_growth import GrowthWatch
 from perfkit.profiler.report.module_groups import grouped
 from perfkit.profiler.report.module_picture import module_picture

@@ -14,7 +14,7 @@ from torch._dynamo import callback_handler
 
 from perfkit import PerfkitError, StepProfiler
 from perfkit.errors import PerfkitWarning
-from perfkit.measure.allocations import AllocationLog
+from perfkit.measure import allocations
 from perfkit.measure.memory import MemoryMeter
 from perfkit.recompute import values as replays
 from perfkit.report.statistics import Reservoir, median_interval
@@ -25,7 +25,8 @@ from tests.profiler.support import MemoryLogger, Regression, fit, loader, make_t
 def patches_left(trainer):
     loop = trainer.fit_loop
     owners = [trainer, trainer.strategy, loop.epoch_loop, loop.epoch_loop._results, loop._data_fetcher]
-    owners += [loop.epoch_loop.val_loop, torch.autograd, replays, AllocationLog]
+    owners += [loop.epoch_loop.val_loop, torch.autograd]
+    assert not replays.replay_listeners and not allocations.start_listeners
     assert sys.getprofile() is None and not callback_handler.start_callbacks
     values = [value for owner in owners if owner is not None for value in vars(owner).values()]
     return [value for value in values if "perfkit_patch" in getattr(value, "__dict__", ())]
@@ -51,7 +52,9 @@ def test_training_is_unchanged(options):
     assert params["hardware"] and params["torch_version"] == torch.__version__
 
 
-@pytest.mark.parametrize("failing_batch", [2, 5, 7], ids=["while surveyed", "while metered", "while neither"])
+@pytest.mark.parametrize(
+    "failing_batch", [2, 5, 7], ids=["while modules are profiled", "while metered", "while neither"]
+)
 def test_a_fit_that_raises_keeps_its_steps_and_leaves_nothing(failing_batch):
     class Failing(Regression):
         def training_step(self, batch, batch_idx):
@@ -94,6 +97,7 @@ class Plans(pl.Callback):
 def test_a_csv_logger_gets_metrics_parameters_and_artifacts():
     fit(StepProfiler(), plans := Plans(), logger=pl.loggers.CSVLogger("logs", name="", version="v"))
     assert plans.run_log.keeps_artifacts and Path("logs/v/plans/a.json").read_text() == "new"
+    assert Path("logs/v/earlier/plans/a.1.json").read_text() == "old"
     assert "summary/step_ms" in Path("logs/v/metrics.csv").read_text()
     assert "hardware" in Path("logs/v/hparams.yaml").read_text()
 

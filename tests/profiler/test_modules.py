@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from perfkit import ActivationCheckpointing, PerfkitError, StepProfiler
 from perfkit.measure import step_clock
-from perfkit.profiler.flop_model import BatchShape, FlopModel
+from perfkit.profiler.flops import BatchShape, FlopModel
 from perfkit.profiler.module_profiler import ModuleProfiler
 from tests.memory.support import Block
 from tests.profiler.support import fit, make_trainer, profile_of, same_weights, topics
@@ -113,12 +113,12 @@ def test_queued_work_is_charged_to_the_module_that_queued_it(clock, monkeypatch)
     device = QueuedDevice(clock)
     monkeypatch.setattr(step_clock, "event_recorders", lambda devices: [device.record])
     model = Slow(device.launch, 10, Slow(device.launch, 4))
-    survey = ModuleProfiler(model, [], None)
-    survey.start(count=False)
-    survey.forward(model, torch.ones(1)).backward()
-    survey.stop()
-    assert survey.costs(wait=False) is None and not device.stalls
-    costs = {cost.name: (cost.forward_ms, cost.backward_ms) for cost in survey.costs(wait=True) if cost.ms}
+    profiler = ModuleProfiler(model, [], None)
+    profiler.start(count=False)
+    profiler.forward(model, torch.ones(1)).backward()
+    profiler.stop()
+    assert profiler.costs(wait=False) is None and not device.stalls
+    costs = {cost.name: (cost.forward_ms, cost.backward_ms) for cost in profiler.costs(wait=True) if cost.ms}
     assert costs == {"": pytest.approx((10, 30)), "inner.0": pytest.approx((4, 12))}
 
 
@@ -172,7 +172,7 @@ def test_beside_checkpointing_recompute_is_timed_and_not_counted_and_nothing_cha
     )
 
 
-def test_a_survey_gives_way_to_a_planner_that_measures_the_same_step(recwarn):
+def test_the_module_profiler_gives_way_to_a_planner_that_measures_the_same_step(recwarn):
     data = batches(*[(64, 64)] * 3, *[(256, 64)] * 7)  # The larger batch is traced where a count was due.
     fit(alone := ActivationCheckpointing(0.5), model=Trained(deep), data=data)
     _, profile = profile_of(beside := ActivationCheckpointing(0.5), model=Trained(deep), data=data)
@@ -198,7 +198,7 @@ def test_compiled_code_is_one_row_and_is_not_compiled_again(whole):
         else:
             model.net[1] = Block(*model.net[1])
             model.net[1].compile(backend=backend)
-        data = batches(*[(4, 8)] * 3, *[(6, 8)] * 5)  # The second size compiles in a surveyed step.
+        data = batches(*[(4, 8)] * 3, *[(6, 8)] * 5)  # The second size compiles in a sampled step.
         return fit(*callbacks, model=model, data=data), len(graphs)
 
     (plain, graphs), (trainer, our_graphs) = train(), train(profiler := StepProfiler())
@@ -303,7 +303,7 @@ def test_mfu_needs_a_known_or_given_peak():
 
 
 def test_a_known_gpus_peak_follows_the_precision(monkeypatch):
-    from perfkit.profiler.peak_rate import peak_tflops_of
+    from perfkit.trainer.run_params import peak_tflops_of
 
     names = {0: "NVIDIA A100-SXM4-80GB", 1: "NVIDIA A100-SXM4-80GB", 2: "A card of the future"}
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: names[device.index])

@@ -113,7 +113,8 @@ def test_accumulation_that_does_not_divide_the_epoch(clock):
 
 
 @pytest.mark.parametrize("wrapped", [True, False])
-def test_manual_optimization_with_two_optimizers_and_a_closure(clock, wrapped):
+@pytest.mark.parametrize("bare_backward", [False, True])
+def test_manual_optimization_with_two_optimizers_and_a_closure(clock, wrapped, bare_backward):
     class Manual(Slow):
         def __init__(self, spend):
             super().__init__(spend)
@@ -121,9 +122,10 @@ def test_manual_optimization_with_two_optimizers_and_a_closure(clock, wrapped):
 
         def training_step(self, batch, batch_idx):
             first, second = self.optimizers(use_pl_optimizer=wrapped)
-            self.manual_backward(self.loss(batch))
+            backward = torch.Tensor.backward if bare_backward else self.manual_backward
+            backward(self.loss(batch))
             first.step()
-            second.step(closure=lambda: self.manual_backward(self.loss(batch)))
+            second.step(closure=lambda: backward(self.loss(batch)))
             self.zero_grad()
 
         def configure_optimizers(self):

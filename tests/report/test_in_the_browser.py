@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import perfkit
 from perfkit.cli.commands.compare import compare
 from perfkit.report.runs import number
-from perfkit.tracking.installed import serves_with_uvicorn
+from perfkit.tracking.installed import ui_fits_pictures_side_by_side
 from perfkit.tracking.reading import read_runs
 from perfkit.tracking.store import Store
 from tests.report.browser import browser_page, why_no_browser
@@ -140,7 +140,7 @@ def two_shown(pictures):
     pytest.fail("MLflow never showed two pictures.")
 
 
-@pytest.mark.skipif(not serves_with_uvicorn(), reason="in MLflow 3.1's own layout, the pictures overlap")
+@pytest.mark.skipif(not ui_fits_pictures_side_by_side(), reason="MLflow 3.1 lets the pictures overlap")
 def test_mlflows_compare_page_puts_summaries_and_plans_side_by_side(ui, page):
     page.goto(ui.printed)
     page.get_by_role("link", name="roomy").wait_for()

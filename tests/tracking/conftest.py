@@ -21,7 +21,7 @@ def client(_work_in_an_empty_folder):
 
 @pytest.fixture
 def quick_writer(monkeypatch):
-    monkeypatch.setattr("perfkit.tracking.run.WriterProcess", WriterInProcess)
+    monkeypatch.setattr("perfkit.tracking.supervisor.WriterProcess", WriterInProcess)
 
 
 @pytest.fixture(scope="session")

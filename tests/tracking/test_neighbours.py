@@ -1,7 +1,9 @@
 """The logger and StepProfiler beside other tools, and the writer beside training."""
 
+import contextlib
 import os
-import threading
+import sqlite3
+import time
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,10 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.cli import LightningCLI
 
-from perfkit import mlflow_logger
-from perfkit.tracking import spare_core
+from perfkit import StepProfiler, mlflow_logger
 from perfkit.tracking.spool import ROOT_NAME
-from perfkit.trainer.run_keeper import CHECKPOINT_KEY
+from perfkit.tracking.store import Store
+from perfkit.trainer.run_resuming import CHECKPOINT_KEY
 from tests.profiler.support import Regression, fit, loader, make_trainer, same_weights
 from tests.tracking.support import only_run, steps_of
 
@@ -81,32 +83,41 @@ def test_the_parent_of_spawned_ranks_learns_which_run_they_resumed(client):
     assert not os.listdir(Path("mlruns", ROOT_NAME))
 
 
-@pytest.mark.parametrize(
-    ("idle_cores", "training_cores", "waits"),
-    [(1, 1, [0.5, 0.5]), (0, 1, [30, 30]), (0, 2, [300, 100])],
-    ids=["a core is idle", "others have the cores", "training has them"],
-)
-def test_the_writer_waits_for_a_spare_core(monkeypatch, idle_cores, training_cores, waits):
-    class Clock(threading.Event):
-        now = 0.0
+@pytest.mark.slow
+def test_points_show_within_ten_seconds_from_the_start_while_training_has_every_core():
+    store = Store.chosen()  # The writer has yet to create it.
 
-        def monotonic(self):
-            return self.now
+    def stored_steps():
+        if store.is_missing:
+            return []
+        with contextlib.closing(sqlite3.connect(store.database)) as database:
+            return [
+                step for (step,) in database.execute("SELECT step FROM metrics WHERE key = 'time/step_ms'")
+            ]
 
-        def process_time(self):
-            return 4.8
+    class Watcher(pl.Callback):
+        """Notes how long each of three batches, the first among them, took to show."""
 
-        def wait(self, seconds):
-            self.now += 0 if self.is_set() else seconds
-            return self.is_set()
+        def on_train_start(self, trainer, module):
+            self.batch, self.since, self.waits = 0, time.monotonic(), []
 
-    monkeypatch.setattr(spare_core, "time", clock := Clock())
-    monkeypatch.setattr(spare_core, "_cores", lambda: {0, 1})
-    core = spare_core.SpareCore(os.getpid(), clock)
-    core._reading = lambda: (clock.now, clock.now * idle_cores, clock.now * training_cores)
-    for expected in [*waits, 0]:
-        if not expected:
-            clock.set()  # `fit` is over, and waits for the writer.
-        began = clock.now
-        core.wait()
-        assert clock.now - began == pytest.approx(expected, abs=0.5)
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            busy_until = time.monotonic() + 0.1
+            while time.monotonic() < busy_until:
+                torch.ones(512, 512) @ torch.ones(512, 512)
+            now = time.monotonic()
+            if self.batch in stored_steps() or now > self.since + 10:
+                self.waits.append(now - self.since)
+                self.batch, self.since = batch_idx, now
+                trainer.should_stop = len(self.waits) == 3
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    )
+    try:
+        fit(StepProfiler(), watcher := Watcher(), data=loader(2000), logger=mlflow_logger("watched"))
+    finally:
+        torch.set_num_threads(threads)
+    assert len(watcher.waits) == 3 and max(watcher.waits) < 10, watcher.waits
+    print("WAITS", watcher.waits)

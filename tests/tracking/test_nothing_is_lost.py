@@ -8,6 +8,7 @@ import pickle
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,7 +17,16 @@ from perfkit.errors import PerfkitWarning
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import METRICS, PARAMS, STATUS, Spool, now_ms
 from perfkit.tracking.store import Store
-from tests.tracking.support import artifacts_of, deliver, only_run, perfkit, spooled, spools, steps_of
+from tests.tracking.support import (
+    WriterInProcess,
+    artifacts_of,
+    deliver,
+    only_run,
+    perfkit,
+    spooled,
+    spools,
+    steps_of,
+)
 
 pytest.importorskip("mlflow")
 pytestmark = pytest.mark.usefixtures("quick_writer")
@@ -147,7 +157,7 @@ def test_a_deleted_runs_successor_has_its_parameters_and_the_spools_points(clien
         client.delete_run(run.ids()[0])
         run.log_metrics({"x": 1}, 1)
         with pytest.raises(Exception, match="active"):
-            run._writer.hurry()  # A real writer tries again.
+            run._supervisor.writer.hurry()  # A real writer tries again.
     successor = only_run(client, "e")
     assert successor.data.params == {"of an earlier fit": "1", "a_": "2"}
     assert steps_of(client, successor, "x") == [0, 1] and run.ids()[0] == successor.info.run_id
@@ -166,7 +176,7 @@ def test_a_worker_that_logs_and_ends_leaves_the_status_alone(client, monkeypatch
     assert only_run(client, "e").info.status == "FINISHED"
 
 
-@pytest.mark.parametrize("late", [None, "by id", "by checkpoint"])
+@pytest.mark.parametrize("late", [None, "by id", "by checkpoint", "by checkpoint, with no points"])
 def test_a_clock_that_is_behind_still_sets_the_status(client, monkeypatch, late):
     with TrackedRun("e") as first:
         first.log_metrics({"x": 1}, 0)
@@ -174,7 +184,7 @@ def test_a_clock_that_is_behind_still_sets_the_status(client, monkeypatch, late)
     monkeypatch.setattr(time, "time_ns", lambda: clock() - 600 * 10**9)
     if late:
         by_id = late == "by id"
-        points = [] if by_id else [[METRICS, 1, {"x": 1}]]
+        points = [[METRICS, 1, {"x": 1}]] if late == "by checkpoint" else []
         header = {"run_key": run_id if by_id else first.header.run_key, "created_ms": now_ms() - 1}
         records = [STATUS, "RUNNING"], *points, [STATUS, "FAILED"]
         deliver(spooled(first.store.uri, "e", *records, must_exist=by_id, **header))
@@ -182,6 +192,59 @@ def test_a_clock_that_is_behind_still_sets_the_status(client, monkeypatch, late)
         with pytest.raises(ZeroDivisionError), TrackedRun("e", run_id=run_id):
             raise ZeroDivisionError
     assert client.get_run(run_id).info.status == "FAILED"
+
+
+def test_a_third_fit_whose_clock_is_behind_sets_the_status_through_sync(client, monkeypatch):
+    with TrackedRun("e") as first:
+        key = first.header.run_key
+    with TrackedRun("e", run_id=first.ids()[0]):
+        pass
+    clock = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: clock() - 600 * 10**9)
+    monkeypatch.setattr(WriterInProcess, "finish", lambda self: False)  # The store is down.
+    third = TrackedRun("e")
+    third.continue_run(key, None)
+    with pytest.raises(ZeroDivisionError), third:
+        raise ZeroDivisionError
+    assert only_run(client, "e").info.status == "FINISHED"
+    deliver(*spools())
+    assert only_run(client, "e").info.status == "FAILED"
+
+
+def test_a_late_resumed_fit_leaves_the_status_of_a_later_one_that_created_the_run(client):
+    second = life(created_ms=2000)
+    second.append([STATUS, 2001, "RUNNING"], [STATUS, 3000, "FAILED"])
+    deliver(life([STATUS, "RUNNING"], [STATUS, "FINISHED"], created_ms=4000))
+    deliver(second)
+    assert only_run(client, "e").info.status == "FINISHED"
+
+
+def test_with_no_room_and_no_store_only_points_are_dropped(client, monkeypatch):
+    with pytest.warns(PerfkitWarning) as caught, TrackedRun("e") as run, monkeypatch.context() as nowhere:
+        nowhere.setattr(Spool, "create", full)
+        nowhere.setattr("perfkit.tracking.from_memory.send_from_memory", full)
+        nowhere.setattr("perfkit.tracking.supervisor._MOST_IN_MEMORY_BYTES", 1000)
+        run.close()
+        run.log_params({"rate": 1})
+        run.log_points([(now_ms(), step, {"x": step}) for step in range(100)])
+        run.close()
+    stored = only_run(client, "e")
+    assert any("older half" in str(warning.message) for warning in caught)
+    assert stored.data.params == {"rate": "1"} and 40 < len(steps_of(client, stored, "x")) < 60
+
+
+def test_with_no_room_a_file_that_needs_a_disk_holds_back_no_checkpoint(client, monkeypatch):
+    bucket = mock.Mock(spec=["log_artifact"])
+    monkeypatch.setattr("perfkit.tracking.from_memory.get_artifact_repository", lambda uri: bucket)
+    Path("model.ckpt").write_bytes(bytes(2**21))
+    with pytest.warns(PerfkitWarning), TrackedRun("e") as run, monkeypatch.context() as no_room:
+        run.close()
+        no_room.setattr(Spool, "create", full)
+        run.log_artifact("report.html", "page")
+        run.log_file("model/model.ckpt", "model.ckpt")
+        run.close()
+    bucket.log_artifact.assert_called_once_with(str(Path("model.ckpt").absolute()), "model")
+    assert artifacts_of(only_run(client, "e")) == {"report.html": b"page"}  # once there was room
 
 
 @pytest.mark.parametrize("status", ["RUNNING", "FINISHED"])

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import threading
 import time
 import warnings
 from unittest import mock
@@ -77,9 +78,32 @@ def test_a_slow_server_gets_few_calls_and_every_point(gateway, client):
     assert [file.path for file in client.list_artifacts(run.info.run_id, "plans")] == ["plans/a.json"]
 
 
+def test_points_keep_coming_during_a_long_upload(gateway, client):
+    uploading, may_end = threading.Event(), threading.Event()
+
+    def fault(path):
+        if path.endswith("large.bin"):
+            uploading.set()
+            may_end.wait()
+
+    gateway.fault = fault
+    with TrackedRun("upload", store=Store(gateway.uri)) as run:
+        try:
+            run.log_artifact("large.bin", b"weights")
+            wait_until(uploading.is_set)
+            run.log_metrics({"x": 1}, 1)
+            began = time.monotonic()
+            wait_until(lambda: "x" in only_run(client, "upload").data.metrics)
+            assert time.monotonic() - began < 10
+        finally:
+            may_end.set()
+    stored = only_run(client, "upload")
+    assert steps_of(client, stored, "x") == [1] and artifact_names(client, stored) == {"large.bin"}
+
+
 def test_with_no_room_on_any_disk_a_server_gets_everything_from_memory(server, client, monkeypatch):
     monkeypatch.setattr(Spool, "create", mock.Mock(side_effect=OSError("No space left on device")))
-    monkeypatch.setattr("perfkit.tracking.run._HOLD_S", 0)
+    monkeypatch.setattr("perfkit.tracking.supervisor._HOLD_S", 0)
     with (
         pytest.warns(PerfkitWarning, match="from memory"),
         TrackedRun("none", store=Store(server.uri)) as run,
@@ -129,7 +153,9 @@ def test_a_server_that_dies_and_comes_back_is_never_called_by_training_and_gets_
                 server.kill()
             elif trainer.current_epoch == 2:
                 try:
-                    wait_until(lambda: logger.log_metrics({"waiting": 1}) or logger.run._writer.trouble)
+                    wait_until(
+                        lambda: logger.log_metrics({"waiting": 1}) or logger.run._supervisor.writer.trouble
+                    )
                 finally:
                     server.start()
 

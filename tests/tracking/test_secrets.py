@@ -103,6 +103,20 @@ def test_pieces_of_secrets_in_other_libraries_messages(text, monkeypatch):
     assert shown[:15] == text[:15]
 
 
+def test_a_token_in_the_path_is_shown_nowhere_and_still_reaches_the_store(host, monkeypatch):
+    uri = f"http://{host}/team/MADEUPMADEUPMADEUP/"
+    logger = mlflow_logger("e", tracking_uri=uri, tags={"store": uri})
+    assert str(logger.run.store) == f"http://{host}/team/***/"
+    assert pickle.loads(pickle.dumps(logger))._tracking_uri == uri
+    output, _ = perfkit("compare", "x", "--tracking-uri", uri)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with pytest.raises(Exception) as mlflows:
+        logger.experiment.search_experiments()
+    assert "cannot be read" in output
+    assert not leaks(output, logger.run.header, vars(logger), traceback.format_exception(mlflows.value))
+    assert redact_value(data := "https://data.invalid/a-long-name-of-a-data-set", uri) == data
+
+
 def test_parameters_lose_only_their_secrets(monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "MADEUP-too")
     uri = "https://MADEUP@host"
@@ -163,7 +177,7 @@ def test_a_writer_shows_the_secret_in_no_warning_command_line_or_open_file(host)
     run.continue_run("earlier", None)
     with pytest.warns(PerfkitWarning, match="percent-encode") as caught:
         run.log_metrics({"x": 1})
-        command = psutil.Process(run._writer._process.pid).cmdline()
+        command = psutil.Process(run._supervisor.writer._process.pid).cmdline()
         run.close()
     (spool,) = spools()
     outside = [path for path in Path().rglob("*") if spool.folder not in path.parents]

@@ -20,7 +20,7 @@ from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import ROOT_NAME, Spool
 from perfkit.tracking.store import Store
 from perfkit.tracking.sync import deliver_leftovers
-from perfkit.trainer.run_keeper import RunKeeper
+from perfkit.trainer.run_log import RunLog
 from tests.profiler.support import Regression, make_trainer
 from tests.tracking.support import (
     REPOSITORY,
@@ -92,19 +92,19 @@ def test_the_sample_checkpoint_state_names_the_run(version):
     state = json.loads((REPOSITORY / f"tests/samples/run-state-v{version}.json").read_text())
     trainer = make_trainer(logger=mlflow_logger("sample"))
     trainer.strategy.connect(Regression())
-    keeper, checkpoint = RunKeeper.of(trainer), {}
+    log, checkpoint = RunLog(trainer), {}
     trainer.state.fn, trainer._checkpoint_connector._loaded_checkpoint = "fit", state
-    keeper.continue_checkpoints_run(trainer)
-    keeper.on_save_checkpoint(trainer, None, checkpoint)
+    log.continue_checkpoints_run(trainer)
+    log.on_save_checkpoint(trainer, None, checkpoint)
     torch.save(checkpoint, "state.ckpt")
     assert torch.load("state.ckpt", weights_only=True) == json.loads(
         (REPOSITORY / "tests/samples/run-state-v2.json").read_text()
     )
 
     state["perfkit_run"]["version"] = 3
-    keeper.setup(trainer, None, "fit")
+    log.setup(trainer, None, "fit")
     with pytest.warns(PerfkitWarning, match="a newer perfkit"):
-        keeper.continue_checkpoints_run(trainer)
+        log.continue_checkpoints_run(trainer)
 
 
 @slow
@@ -123,9 +123,9 @@ def test_a_locked_database_a_full_disk_and_a_killed_writer_lose_nothing(client, 
             database.execute("BEGIN EXCLUSIVE")
             run.log_metrics({"x": 0}, 0)
             time.sleep(4)
-        writer = run._writer
+        writer = run._supervisor.writer
         writer._process.kill()
-        wait_until(lambda: run.log_metrics({}) or run._writer is not writer)
+        wait_until(lambda: run.log_metrics({}) or run._supervisor.writer is not writer)
         monkeypatch.setattr(os, "write", write_half)
         with pytest.warns(PerfkitWarning, match="No space left"):
             run.log_metrics({"x": 1}, 1)
@@ -146,7 +146,7 @@ def test_a_store_that_stays_locked_is_waited_for_once_and_a_later_stage_sends_it
         run.log_metrics({"x": 0}, 0)
         run.close("FINISHED")
         run.log_metrics({"x": 1}, 1)
-        writer = run._writer._process
+        writer = run._supervisor.writer._process
         run.close("FINISHED")
     assert writer.returncode == -signal.SIGKILL  # It was not waited for.
     assert [warning.category for warning in caught] == [PerfkitWarning] and len(spools()) == 1

@@ -170,7 +170,7 @@ def test_the_writer_backs_off_and_then_waits_out_a_slow_upload(gateway, client, 
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "8")
     run = TrackedRun("slow upload", store=Store(gateway.uri))
     run.begin()
-    run._writer.hurry()
+    run._supervisor.writer.hurry()
     wait_until(lambda: len(tries) == 3)
     assert tries[2] - tries[1] > 1.5 * patience.FIRST_RETRY_S
     run.log_artifact("large.ckpt", b"x" * 2**20)

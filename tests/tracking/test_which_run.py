@@ -88,7 +88,7 @@ def test_the_folder_is_found_while_the_store_is_down(client):
 
 
 def resume_on_a_rank(path):
-    perfkit.tracking.run.WriterProcess = WriterInProcess
+    perfkit.tracking.supervisor.WriterProcess = WriterInProcess
     saver = train(mlflow_logger("e"), 4, path, strategy="ddp", devices=2).checkpoint_callback
     return saver.dirpath, float(saver.best_model_score)
 

@@ -27,7 +27,7 @@ def ui(
 
 
 def _serve(store: "Store", port: int) -> None:
-    from perfkit.tracking.installed import serves_with_uvicorn
+    from perfkit.tracking.installed import serves_with_uvicorn, ui_has_runs_tab
     from perfkit.tracking.reading import latest_experiment_id
 
     if store.scheme in _SERVERS:
@@ -41,7 +41,7 @@ def _serve(store: "Store", port: int) -> None:
         raise PerfkitError(f"Port {port} cannot be used ({cause}). Choose another with --port.") from None
     experiment = latest_experiment_id(store)
     # Older releases open on the runs, and 3.1 has no such tab.
-    tab = "/runs" if serves_with_uvicorn() else ""
+    tab = "/runs" if ui_has_runs_tab() else ""
     page = f"experiments/{experiment}{tab}" if experiment else "experiments"
     # Without the query, MLflow opens on a view that shows no training runs.
     typer.echo(f"Open http://{HOST}:{port}/#/{page}?workflowType=machine_learning once MLflow has started.")

@@ -23,9 +23,10 @@ from perfkit.placement.planning.optimizers import make_optimizer, optimizer_name
 from perfkit.placement.planning.search import Optimizer, Search
 from perfkit.report.tables import printable
 from perfkit.simulator.simulator import Simulation
-from perfkit.tracking.run import TrackedRun, as_bytes
+from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import now_ms
 from perfkit.tracking.store import Store
+from perfkit.tracking.values import as_bytes
 
 if TYPE_CHECKING:
     from perfkit.placement.exprimo.net_benchmark import NetBenchmark

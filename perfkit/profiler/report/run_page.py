@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
 import numpy as np
 
-from perfkit.errors import PerfkitWarning
+from perfkit.core.warn import warn_on_error
 from perfkit.profiler.report.sheets import PLAN_SHEET, SUMMARY_SHEET
 from perfkit.report.pages import Line, Page, StepBar
 from perfkit.report.runs import MEMORY, PARTS, THROUGHPUT, Estimate, RunRecord, number
@@ -42,7 +41,7 @@ def run_page(
         pictures: SVG by artifact path.
         steps: Batches' indices and milliseconds, in order.
     """
-    try:
+    with warn_on_error(lambda error: f"perfkit could not build report.html: {error!r}"):
         run = RunRecord("", str(name), "", {str(k): str(v) for k, v in (params or {}).items()}, metrics)
         page = Page(
             one_line(run.name), _subtitle(run), findings=findings, tiles=_tiles(run), line=_line(steps)
@@ -57,9 +56,7 @@ def run_page(
             table for table in (_parts(run), *tables, _results(run), _parameters(run)) if table.rows
         ]
         return page.render()
-    except Exception as error:
-        warnings.warn(f"perfkit could not build report.html: {error!r}", PerfkitWarning, stacklevel=2)
-        return None
+    return None
 
 
 def _subtitle(run: RunRecord) -> str:
