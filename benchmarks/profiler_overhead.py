@@ -2,11 +2,11 @@
 
     python benchmarks/profiler_overhead.py tiny     # target: under 0.3 ms
     python benchmarks/profiler_overhead.py 50ms     # target: under 2%
-    python benchmarks/profiler_overhead.py 50ms --threads 2  # the same, with no core to spare on 2 cores
+    python benchmarks/profiler_overhead.py 50ms --threads 2  # the same, with training on both of 2 cores
 
 A plain trainer and a measured one take short turns on the same weights, so that the machine's drift hits
 both alike. They share a thread, since two processes differ by more than the target, by their heaps alone.
-Every step but Lightning's first counts, memory samples and module surveys included. The writer is held
+Every step but Lightning's first counts, samples of memory and of the modules included. The writer is held
 still in the plain side's turns, so that whatever it costs falls on the measured side. Samples and
 flushes go by the clock, which also runs in the plain turns, so they count twice. The peer, measured
 likewise, is Lightning's SimpleProfiler with the stock MLFlowLogger logging each step's time.

@@ -28,7 +28,7 @@ def load_plan(source: str | os.PathLike[str]) -> Plan:
 
 
 def resolve_plan(source: Any, kind: type[Kind]) -> Kind:
-    """A plan of class `kind`, from such a plan, a path or a URI."""
+    """Returns a plan of class `kind`, given such a plan, a path or a URI."""
     plan = source if isinstance(source, Document) else load_plan(source)
     if not isinstance(plan, kind):
         name = "The plan given" if plan is source else str(source)
@@ -37,6 +37,7 @@ def resolve_plan(source: Any, kind: type[Kind]) -> Kind:
 
 
 def download(uri: str) -> bytes:
+    """Returns the content of the artifact at a `runs:/` URI."""
     match = re.fullmatch(r"runs:/+([^/\s]+)/+(.+)", uri, re.IGNORECASE)
     if not match:
         raise PerfkitError(

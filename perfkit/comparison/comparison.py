@@ -45,6 +45,8 @@ class _Column:
 
 
 class Comparison:
+    """Several runs' figures as ratios to a baseline's, as text, CSV or HTML."""
+
     def __init__(self, runs: Sequence[RunRecord], metrics: Iterable[str] = ()) -> None:
         """The first run is the baseline. `metrics` are further keys, to compare by their last values."""
         self.runs, self.baseline = runs, runs[0]
@@ -79,7 +81,7 @@ class Comparison:
         print_tables(self._tables(), [*self._verdicts(), *self._notes(), *warnings])
 
     def to_html(self, remarks: Sequence[str] = ()) -> str:
-        """`remarks`, such as a gate's, lead the page."""
+        """Returns the page, which begins with `remarks`, such as a gate's."""
         from perfkit.comparison.frontier_picture import frontier_picture
         from perfkit.report.pages import Page, StepBar
 

@@ -111,7 +111,7 @@ def _some(items: Iterable[str]) -> str:
 
 
 def _change(old: object, new: object) -> str:
-    """Long values are cut around the first place where they differ."""
+    """Describes a changed value. Long ones are cut around the first place where they differ."""
     texts = ["unset" if value is None else one_line(str(value)) or '""' for value in (old, new)]
     same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False)))
     if max(map(len, texts)) > _LONGEST_VALUE and same > 20:

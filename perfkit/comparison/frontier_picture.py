@@ -19,7 +19,7 @@ def frontier_picture(
     on_frontier: Sequence[bool | None],
     time_unit: str,
 ) -> str:
-    """`costs` are time and MiB. The first run is the baseline."""
+    """Draws the runs by their `costs`, which are time and MiB. The first run is the baseline."""
     points = {index: (cost[1], cost[0]) for index, cost in enumerate(costs) if cost}
     best = sorted(point for index, point in points.items() if on_frontier[index])
     beaten = [point for index, point in points.items() if not on_frontier[index]]

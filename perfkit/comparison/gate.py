@@ -18,7 +18,7 @@ _FEW_STEPS = 20
 
 
 def parse_limit(text: str | None, option: str) -> float | None:
-    """A share of 0 or more, from "5%" or "0.05"."""
+    """Returns a share of 0 or more, from "5%" or "0.05", or None for no text."""
     if text is None:
         return None
     match = re.fullmatch(r"\+?(\d{1,6}(?:\.\d*)?|\.\d+)\s*(%?)", text.strip())
@@ -30,7 +30,7 @@ def parse_limit(text: str | None, option: str) -> float | None:
 
 @dataclass
 class Gate:
-    """Each limit is a share of the baseline's figure, or None for no limit."""
+    """Checks runs against limits on time and memory. Each is a share of the baseline's figure, or None."""
 
     slower: float | None
     larger: float | None
@@ -42,10 +42,12 @@ class Gate:
         return self.slower is not None or self.larger is not None
 
     def judge(self, comparison: Comparison) -> None:
-        """Refuses runs that cannot be judged, since passing them would hide a regression."""
+        """Records each failure and doubt. A run without the figure raises, as it might be a regression."""
         (base_label, baseline), *others = zip(comparison.labels, comparison.runs, strict=True)
         if self.is_set and not others:
-            raise PerfkitError(f"The gate has only the run {base_label!r}. Name one to hold against it.")
+            raise PerfkitError(
+                f"The gate has only the run {base_label!r}. Name another run to compare with it."
+            )
         for label, run in others:
             for limit, what, theirs, ours in self._figures(baseline, run):
                 if (found := ratio(ours, theirs)) is None:

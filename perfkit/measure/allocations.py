@@ -40,6 +40,8 @@ class Allocation:
 
 @dataclass
 class Timeline:
+    """The allocations, releases and marks of one log, numbered in order."""
+
     length: int = 0
     has_gaps: bool = False  # Another profiler took over for a while.
     blocks: list[Allocation] = field(default_factory=list)
@@ -74,13 +76,13 @@ class Timeline:
 
 
 class AllocationLog:
-    """Logs may overlap: they share the one profiler that a process can run."""
+    """Records a `Timeline` from `start` to `stop`. Logs may overlap: they share torch's one profiler."""
 
     def __init__(self) -> None:
         self._timeline = Timeline()
 
     def start(self) -> bool:
-        """False, and nothing is logged, while a profiler that is not perfkit's runs."""
+        """Starts logging, or returns False if a profiler that is not perfkit's runs."""
         for listener in start_listeners:
             listener()
         if _open_logs:
@@ -93,7 +95,7 @@ class AllocationLog:
         return True
 
     def mark(self) -> int:
-        """Names the present position."""
+        """Returns a mark, which the timeline will map to the present position."""
         mark = next(_mark_numbers)
         if _open_logs:
             nbytes = _MARK_SIZES[mark % len(_MARK_SIZES)]
@@ -114,7 +116,7 @@ class AllocationLog:
 
 @atexit.register
 def _stop_all() -> None:
-    """torch crashes at exit if its profiler still runs."""
+    """Stops every log, because torch crashes at exit if its profiler still runs."""
     for log in list(_open_logs):
         log.stop()
 

@@ -33,6 +33,8 @@ def event_recorders(devices: Iterable[torch.device]) -> list[Callable[[], Any]]:
 
 
 class StepClock(Generic[Note]):
+    """Times the nested phases of steps. Each step carries a note, which comes back with its times."""
+
     def __init__(self, devices: Iterable[torch.device], paused: int = PAUSED) -> None:
         """The phases are the numbers below `paused`."""
         self._paused = paused
@@ -132,11 +134,11 @@ class Stamp:
         self.host = time.perf_counter()
 
     def ms_until(self, end: Stamp) -> float:
-        """Work costs the larger of its host and device time."""
+        """Returns the milliseconds until `end`: the larger of the host's and the device's."""
         return max((end.host - self.host) * 1e3, self.device_ms_until(end))
 
     def device_ms_until(self, end: Stamp) -> float:
-        """As the device saw it, which leaves out the host's wait for what was queued before."""
+        """Returns the device's milliseconds until `end`, without the host's wait for earlier work."""
         if self.event is None or end.event is None or self.device != end.device:
             return (end.host - self.host) * 1e3
         end.event.synchronize()

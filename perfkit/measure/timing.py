@@ -18,7 +18,7 @@ _MOST_REPEATS = 10_000
 
 
 class Timing(NamedTuple):
-    """Milliseconds a call."""
+    """The milliseconds that one call takes."""
 
     ms: float  # until the devices have done what it gave them
     host_ms: float  # until it returns
@@ -47,7 +47,7 @@ def time_stages(
 
 
 def time_calls(action: Action, devices: Sequence[torch.device], repeats: int = 1) -> Timing:
-    """Calls `action` back to back, so that reading the clock and waiting for devices cost only once."""
+    """Times `repeats` calls back to back, so that the clock and the wait for devices cost only once."""
 
     def calls() -> None:
         for _ in range(repeats):
@@ -66,7 +66,7 @@ def repeats_to_fill(run_ms: float, call_ms: float) -> int:
 def median_ms(
     action: Action, devices: Sequence[torch.device], *, warmup: int = 1, runs: int = 5, run_ms: float = 1.0
 ) -> float:
-    """A call's usual time. A short action is repeated, so that each run lasts about `run_ms`."""
+    """Returns a call's median time. A short action is repeated, so that each run lasts about `run_ms`."""
     for _ in range(warmup):
         action()
     first_ms = time_calls(action, devices).ms

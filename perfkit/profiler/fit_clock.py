@@ -1,4 +1,4 @@
-"""Divides a fit's wall time among start-up, training, validation and saving. The innermost is charged."""
+"""Where a fit's wall time goes. A save inside a validation counts as saving only."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class FitClock:
+    """Divides a fit's wall time among start-up, training, validation and saving."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._seconds = dict.fromkeys(("startup", "training", "validation", "saving"), 0.0)
         self._part, self._since = "startup", time.perf_counter()

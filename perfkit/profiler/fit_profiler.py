@@ -55,6 +55,7 @@ class FitProfiler:
 
     def __init__(self, trainer: Trainer, options: ProfilerOptions) -> None:
         self._trainer, self._warn_once = trainer, WarnOnce()
+        self._loop = trainer.fit_loop.epoch_loop
         self._measuring = True
         self._step: MeasuredBatch | None = None  # the one under way
         self._batches = 0  # begun in this fit
@@ -93,7 +94,7 @@ class FitProfiler:
         if not self._measuring:
             return
         try:
-            loop, planning = self._trainer.fit_loop.epoch_loop, bool(self._features) and self._is_planning()
+            loop, planning = self._loop, bool(self._features) and self._is_planning()
             if self._may_have_changed or loop.batch_idx == 0:
                 self._may_have_changed = False
                 self._sizes.forget_shapes()

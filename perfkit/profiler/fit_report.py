@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class FitReport:
+    """Builds and logs the report of one fit, also of one that ran out of memory."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._log = trainer, RunLog(trainer)
         self.clock = FitClock(trainer)
@@ -40,7 +42,7 @@ class FitReport:
                 _warn(text)  # On any rank, though only rank 0 logs.
 
     def finish(self) -> StepProfile | None:
-        """None where this process has measured nothing."""
+        """Logs the report, and returns the profile. None if this process has measured nothing."""
         results, seconds = self.results, self.clock.stop()
         if not results.summary and self._out_of_memory is None:
             return None

@@ -54,7 +54,7 @@ def _recurrent(steps: Shape, weights: Iterable[Shape]) -> int:
 
 
 def _cudnn_recurrent(steps: Shape, settings: list[Any]) -> int:
-    """From its settings, since the profiler gives no shapes for a list of weights."""
+    """Counts a cuDNN RNN from its settings, since the profiler gives no shapes for a list of weights."""
     mode, hidden, projected, layers, _, _, _, bidirectional = settings[:8]
     gates, output, directions = (1, 1, 4, 3)[mode], projected or hidden, 1 + bidirectional
     inputs = [steps[-1], *[directions * output] * (layers - 1)]
@@ -89,13 +89,13 @@ _MARKS = (EVERYTHING, GRADIENTS, NOTHING)
 
 
 class FlopCount:
-    """It takes the one profiler that a process can run, so no memory meter may start meanwhile."""
+    """Counts one step's operations with torch's profiler, so no memory meter can run meanwhile."""
 
     def __init__(self) -> None:
         self._profile: Any = None
 
     def start(self) -> bool:
-        """False while another profiler runs."""
+        """Starts counting, or returns False if another profiler runs."""
         log = AllocationLog()  # It knows whether one does, and its first start quietens the profiler.
         if not log.start():
             return False
@@ -130,7 +130,7 @@ class FlopCount:
 
 
 def _counted(events: Iterable[Any]) -> list[Any]:
-    """Of ops that call each other, the outermost, unless it calls itself, as a sharded op does."""
+    """Returns the ops that count: of nested ones the outermost, unless it calls itself, as sharded ops do."""
     known = [event for event in events if (name := event.name()) in _FORMULAS or name in _MARKS]
     counted: list[Any] = []
     state = NOTHING
@@ -154,6 +154,8 @@ _TOLERANCE = 0.03
 
 
 class BatchShape(NamedTuple):
+    """The shapes of a batch's tensors, and its number of samples."""
+
     shapes: tuple[tuple[int, ...], ...]
     samples: int | None
 
@@ -164,7 +166,10 @@ class BatchShape(NamedTuple):
 
 
 class FlopModel:
-    """Other shapes get a figure only from a formula that the counted ones bear out."""
+    """Predicts a batch's operations from the few batches that were counted.
+
+    A new shape gets a figure only if a formula fits all the counted ones.
+    """
 
     def __init__(self) -> None:
         self._counts: dict[BatchShape, deque[int]] = {}
@@ -178,12 +183,14 @@ class FlopModel:
         self._answers.clear()
 
     def flops(self, shape: BatchShape) -> float | None:
-        if shape not in self._answers:
+        try:
+            return self._answers[shape]
+        except KeyError:
             if len(self._answers) == _ANSWERS_KEPT:
                 self._answers.clear()
-            counts = self._counts.get(shape)
-            self._answers[shape] = statistics.fmean(counts) if counts else self._predict(shape)
-        return self._answers[shape]
+        counts = self._counts.get(shape)
+        answer = self._answers[shape] = statistics.fmean(counts) if counts else self._predict(shape)
+        return answer
 
     def _predict(self, shape: BatchShape) -> float | None:
         if not self._counts:

@@ -27,6 +27,8 @@ _LARGER = 1.05
 
 
 class StepMemory:
+    """Gives training batches their memory metrics, and picks those that get the exact meter."""
+
     def __init__(self, trainer: Trainer, devices: Sequence[torch.device], *, blocked: bool) -> None:
         self._trainer, self._blocked = trainer, blocked
         self._has_peers = trainer.world_size > 1
@@ -129,7 +131,7 @@ class StepMemory:
 
 
 class ValidationMemory:
-    """A validation's peak: all of it on CUDA, and elsewhere the highest of the batches that are sampled."""
+    """Measures a validation's peak: of all batches on CUDA, and elsewhere of sampled ones."""
 
     def __init__(self, trainer: Trainer, devices: Sequence[torch.device], *, blocked: bool) -> None:
         self._trainer = trainer
@@ -168,7 +170,10 @@ class ValidationMemory:
 
 
 class CudaPeaks:
-    """Touches only the devices given, so that no context is made on any other."""
+    """Reads the CUDA allocator's peak counters, which is cheap and never synchronises.
+
+    It touches only the devices given, so that no context is made on any other.
+    """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.devices = [device for device in devices if device.type == "cuda"]

@@ -23,7 +23,7 @@ _MACHINERY = {*vars(nn.Module()), "_trainer", "_fabric", "_fabric_optimizers"}
 
 
 class _Tally:
-    """Each storage goes to the first holder that claims it."""
+    """Adds up storages by holder. Each goes to the first holder that claims it."""
 
     def __init__(self) -> None:
         self.seen: dict[int, UntypedStorage] = {}
@@ -40,6 +40,7 @@ class _Tally:
 
 
 def take_census(model: nn.Module, optimizers: Sequence[Optimizer], error: BaseException) -> OutOfMemory:
+    """Returns what holds each device's memory, after an out-of-memory `error`."""
     frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
     paths = {id(module): path for path, module in model.named_modules()}
     running = [paths[id(names["self"])] for names in frames if id(names.get("self")) in paths]
@@ -75,7 +76,7 @@ def take_census(model: nn.Module, optimizers: Sequence[Optimizer], error: BaseEx
 
 
 def _add_graphs(tally: _Tally, model: nn.Module, tensors: list[Tensor]) -> None:
-    """Nobody watched this step, so a node goes to the last module with weights that had run by then."""
+    """Adds what autograd keeps. Each node goes to the last module with weights that had run by then."""
     owners = {id(weight): name.rpartition(".")[0] for name, weight in model.named_parameters()}
     nodes, latest = nodes_under(tensors), ""
     modules: dict[Any, str] = {}

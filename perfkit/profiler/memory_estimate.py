@@ -19,7 +19,7 @@ from perfkit.recompute.saved_tensors import kept_storages, nodes_under
 
 
 class MemoryEstimate:
-    """Looks as each backward pass begins and ends. It misses temporaries, so it is a lower bound."""
+    """Adds up a step's tensors before and after each backward. Without temporaries, it is a lower bound."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], batch: Any) -> None:
         self._model, self._optimizers, self._batch = model, optimizers, tensors_in(batch)

@@ -30,12 +30,16 @@ _TIME_SHARE, _FREE_S = 0.0005, 0.01  # A reading is slow where the heap is in ma
 
 @dataclass(frozen=True)
 class MemoryGrowth:
+    """A leak: where memory grows, how fast, and for how many steps it has."""
+
     device: str
     bytes_per_step: float
     steps: int
 
 
-class GrowthWatch:
+class LeakDetector:
+    """Reads the memory in use now and then, and sets `found` once it has risen steadily."""
+
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._cuda = [device for device in devices if device.type == "cuda"]
         self._readings: dict[str, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=_READINGS))
@@ -45,7 +49,7 @@ class GrowthWatch:
         self.found: MemoryGrowth | None = None
 
     def look(self, batches: int, batch: Any) -> None:
-        """Call at the same point of each batch."""
+        """Takes a reading, if one is due. Call it at the same point of each batch."""
         began = time.perf_counter()
         # The first readings are taken whatever they cost, or a short fit's verdict would depend on the clock.
         if batches < self.due_batch or (began < self._due_at and len(self._readings["cpu"]) == _READINGS):
@@ -78,8 +82,10 @@ class GrowthWatch:
 
 
 def _glibcs_count() -> Any:
-    """Its bytes in use are exact, while RSS stands still as a leak fills freed memory. None where torch's
-    tensors come from another allocator."""
+    """Returns glibc's `mallinfo2`, or None where torch's tensors come from another allocator.
+
+    Its bytes in use are exact, while RSS stands still as a leak fills freed memory.
+    """
     mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) if psutil.LINUX else None
     if mallinfo is None:
         return None

@@ -39,7 +39,10 @@ _ROOT = 0
 
 
 class ModuleProfiler:
-    """Only what runs in `forward` or in a backward pass is charged, and nothing while `set_aside`."""
+    """Measures each module's time and saved bytes in one step.
+
+    Only what runs in `forward` or in a backward pass is charged, and nothing while it is paused.
+    """
 
     def __init__(self, model: nn.Module, devices: Sequence[torch.device], batch: Any) -> None:
         named = list(model.named_modules())
@@ -65,7 +68,7 @@ class ModuleProfiler:
         self.flops: int | None = None
 
     def start(self, *, count: bool) -> bool:
-        """False while a Python profiler runs."""
+        """Starts measuring, with operations if `count`. Returns False if a Python profiler runs."""
         if sys.getprofile() is not None:
             return False
         self._installed.callback(self._count.abandon)
@@ -98,11 +101,11 @@ class ModuleProfiler:
 
     @property
     def extent(self) -> tuple[int, int]:
-        """Steps that ran the same ops have the same: their modules' calls, and their backward nodes."""
+        """The numbers of module calls and of backward nodes. Steps that ran the same ops have the same."""
         return self._calls.total(), len(self._inspected)
 
     def costs(self, *, wait: bool) -> list[ModuleCost] | None:
-        """After `stop`. None until the devices have got through the step."""
+        """Returns each module's costs, after `stop`. None until the devices have got through the step."""
         for _, ms in self._clock.finished(wait=wait):
             return [
                 ModuleCost(
@@ -139,7 +142,7 @@ class ModuleProfiler:
             sys.setprofile(None)
 
     def _give_way(self) -> None:
-        """A planner wants to measure this step, and its plan must not depend on our being here."""
+        """Gives up torch's profiler to a planner, whose plan must not depend on this one being here."""
         self._invalidate()
         self._count.abandon()
 

@@ -1,4 +1,4 @@
-"""Which batches are divided among the modules and have their operations counted, and what came of it."""
+"""Which batches the module profiler runs on, and the medians of what it measured."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _BATCHES_BETWEEN_ON_RANKS = 1001
 
 
 class ModuleProfileSchedule:
+    """Runs a `ModuleProfiler` on the batches that are due, and keeps the latest results."""
+
     def __init__(self, trainer: Trainer, devices: Sequence[torch.device], *, may_count: bool) -> None:
         self._trainer, self._devices, self._may_count = trainer, devices, may_count
         self._has_peers = trainer.world_size > 1
@@ -51,7 +53,7 @@ class ModuleProfileSchedule:
         self._tables_are_stale = True  # They stay until there is a newer one.
 
     def note_model_state(self, features: Iterable[HasPlan]) -> None:
-        """A new plan, or layers frozen or thawed, makes it another step."""
+        """Starts sampling anew if a plan has changed, or layers were frozen or thawed."""
         trainer = self._trainer
         plans = [feature.plan for feature in features]
         state = plans, [weight.requires_grad for weight in trainer.lightning_module.parameters()]
@@ -85,7 +87,7 @@ class ModuleProfileSchedule:
         self._cost = time.perf_counter() - self._started_at
 
     def end(self, shape: BatchShape | None) -> None:
-        """Without a shape, the batch was no ordinary step and nothing is learnt."""
+        """Stops the running profiler. Without a shape, the step was unusual and its results are dropped."""
         profiler, self.running = self.running, None
         if profiler is None:
             return
@@ -134,7 +136,7 @@ class ModuleProfileSchedule:
 
 
 def slowest_of(tables: Iterable[list[ModuleCost]], model: torch.nn.Module) -> list[ModuleCost]:
-    """Each module on the rank where it takes longest, since a pipeline's ranks run different ones."""
+    """Returns each module's costs on the rank where it is slowest. A pipeline's ranks run different ones."""
     slowest = {
         cost.name: cost
         for cost in sorted((cost for table in tables for cost in table), key=lambda cost: cost.ms)

@@ -71,7 +71,7 @@ class PhaseTimer:
         self._clock.leave(TRANSFER if len(self._clock.phases) == 2 else None)
 
     def _transfer(self, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if TRANSFER not in self._clock.phases[-1:]:
+        if not (phases := self._clock.phases) or phases[-1] != TRANSFER:
             return self._during(TRANSFER, proceed, *args, **kwargs)
         batch = proceed(*args, **kwargs)
         self._clock.leave(OTHER)

@@ -15,7 +15,7 @@ from perfkit.formats.step_profile import Finding
 from perfkit.measure.step_clock import PAUSED, StepClock
 from perfkit.profiler.batch_sizes import BatchSizes
 from perfkit.profiler.memory import StepMemory, ValidationMemory
-from perfkit.profiler.memory_growth import GrowthWatch
+from perfkit.profiler.memory_growth import LeakDetector
 from perfkit.profiler.module_schedule import ModuleProfileSchedule
 from perfkit.profiler.report.findings import growth_finding, retries_finding
 from perfkit.profiler.steps import WARM_UP_BATCHES, MeasuredBatch
@@ -47,7 +47,7 @@ class StepSampler:
         self._of_rank = f" of rank {trainer.global_rank}" if trainer.world_size > 1 else ""
         blocked = has_torch_profiler(trainer)  # Only one torch profiler can run at a time.
         self._memory = StepMemory(trainer, devices, blocked=blocked)
-        self._growth = GrowthWatch(devices)
+        self._growth = LeakDetector(devices)
         self.validation = ValidationMemory(trainer, devices, blocked=blocked)
         self.modules = ModuleProfileSchedule(trainer, devices, may_count=not blocked)
         self.figures: dict[str, float] = {}

@@ -30,6 +30,8 @@ _BATCHES_LOGGED: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary
 
 
 class Series:
+    """Turns batches into points: one for each at first, and later one for each window of batches."""
+
     def __init__(self, log_every: int | None) -> None:
         self._log_every = log_every
         self._window: list[MeasuredBatch] = []
@@ -44,13 +46,13 @@ class Series:
             full = (
                 step.index < LOGGED_SINGLY
                 or len(window) == WINDOW_BATCHES
-                or step.timestamp_ms - window[0].timestamp_ms + step.ms >= WINDOW_MS
+                or step.timestamp_ms - window[0].timestamp_ms + sum(step.parts) >= WINDOW_MS
             )
         if full:
             self.close_window()
 
     def close_window(self) -> None:
-        """A window is shown by its median batch, whose parts add up to it, and by its maxima."""
+        """Makes a point of the window's median batch, whose parts add up, and of its maxima."""
         window, self._window = self._window, []
         if not window:
             return

@@ -79,7 +79,7 @@ class StepProfiler(ReturnsResults, LightCallback):
         self.summary: dict[str, float] = {}
 
     def report(self) -> str:
-        """The last fit's tables and findings as text, on rank 0, whatever the logger."""
+        """Returns the last fit's tables and findings as text, on rank 0, whatever the logger."""
         return profile_text(self._profile) if self._profile else "StepProfiler has measured no fit here."
 
     def __getstate__(self) -> dict[str, Any]:

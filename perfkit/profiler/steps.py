@@ -14,6 +14,8 @@ _PART_KEYS = [f"time/{part}_ms" for part in PARTS]
 
 @dataclass(slots=True)
 class MeasuredBatch:
+    """The times, sizes and memory of one training batch."""
+
     index: int  # Counted over the whole run.
     steady: bool  # Neither warm-up nor planning.
     trained: bool = False  # It reached `on_train_batch_end`.

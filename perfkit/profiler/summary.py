@@ -17,6 +17,8 @@ _RANK_SAMPLE_SIZE = 256
 
 
 class Summary:
+    """Adds up a fit's batches into its `summary/*` metrics."""
+
     def __init__(self) -> None:
         self.last: MeasuredBatch | None = None
         self._batches = 0
@@ -50,7 +52,7 @@ class Summary:
         return next((group for group in (self._clean, self._unclean) if group.sample.count), self._first)
 
     def mean_parts(self) -> dict[str, float]:
-        """Unlike the medians, these add up, and show a loader that stalls only now and then."""
+        """Returns each part's mean. Unlike medians, these add up, and show a loader that rarely stalls."""
         timings = self._timings
         totals = dict(zip(PARTS, timings.totals, strict=True))
         if timings.waiting_ms:
@@ -84,7 +86,8 @@ class _Timings:
     def add(self, step: MeasuredBatch) -> None:
         self.sample.add(dataclasses.replace(step, memory={}, rank_parts={}) if step.rank_parts else step)
         self.totals = list(map(operator.add, self.totals, step.parts))
-        self.waiting_ms += step.waiting_ms
+        if step.stages_ms is not None:
+            self.waiting_ms += step.waiting_ms
         for rank, parts in step.rank_parts.items():
             self._ranks[rank].add(parts)
 

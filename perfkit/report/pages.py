@@ -32,7 +32,7 @@ class StepBar:
 
 @dataclass(frozen=True)
 class Line:
-    """Points from 0 to 100 across and down, and what the edges stand for."""
+    """A line chart: its points, from 0 to 100 across and down, and the values at its edges."""
 
     points: str
     first: int
@@ -43,6 +43,8 @@ class Line:
 
 @dataclass
 class Page:
+    """An HTML report: its title, figures, pictures and tables."""
+
     title: str
     subtitle: str = ""
     warnings: Sequence[str] = ()
@@ -63,7 +65,7 @@ class Page:
 
 @functools.cache
 def template(name: str) -> Template:
-    """In it, all text is escaped."""
+    """Returns the page's template, which escapes all text."""
     from jinja2 import Environment
 
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_shown)
@@ -78,5 +80,5 @@ def _shown(value: object) -> object:
 
 
 def _image(svg: str) -> str:
-    """As an image, an SVG can run nothing, and its ids and styles stay its own."""
+    """Returns an SVG as an image's source. Then it can run nothing, and its ids and styles stay its own."""
     return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

@@ -29,7 +29,7 @@ COLUMN_WIDTH = 5.0
 
 @contextmanager
 def figure(width: float, height: float) -> Iterator[Figure]:
-    """Draw, and call `to_svg`, inside this. It leaves pyplot and the user's style alone."""
+    """Gives a figure, and leaves pyplot and the user's style alone. Call `to_svg` inside the block."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         yield Figure(figsize=(width, height), layout="constrained")
 

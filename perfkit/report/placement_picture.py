@@ -22,13 +22,13 @@ def device_colour(index: int) -> str:
 
 
 def shortened(name: str, length: int = _LONGEST_NAME) -> str:
-    """The end of a name says the most. Control characters have no place in SVG."""
+    """Shortens a name from the front, and drops control characters, which SVG cannot hold."""
     name = "".join(letter if letter.isprintable() else " " for letter in name) or "(root)"
     return name if len(name) <= length else "…" + name[1 - length :]
 
 
 def placement_svg(plan: PlacementPlan) -> str:
-    """One lane a device, so that position says all that colour does, above a list that names the layers."""
+    """Draws one lane for each device, above a list that names the layers."""
     lines = _lines(plan)
     heights = (0.55 + _LANE_HEIGHT * len(plan.devices), 0.1 + _LINE_HEIGHT * len(lines))
     with figure(COLUMN_WIDTH, sum(heights) + 0.5) as picture:

@@ -28,6 +28,8 @@ _WARM_UP_STEPS = 5
 
 @dataclass(frozen=True)
 class Estimate:
+    """A figure, with its 95% interval if that is known."""
+
     value: float
     interval: tuple[float, float] | None = None
 
@@ -95,7 +97,7 @@ class RunRecord:
 
     @property
     def samples_per_step(self) -> float | None:
-        """On all ranks together."""
+        """The samples in one step, on all ranks together."""
         rate, step = self.figure("samples_per_s"), self.figure("step_ms")
         if rate and step and rate.value > 0 and step.value > 0:
             return rate.value * step.value / 1000
@@ -119,7 +121,10 @@ def batches_differ(run: RunRecord, other: RunRecord) -> bool:
 
 
 def ratio(ours: Estimate | None, theirs: Estimate | None) -> Estimate | None:
-    """None where it would mislead. The errors are independent, so on a log scale they add in quadrature."""
+    """Returns the ratio of two figures, or None where it would mislead.
+
+    Their errors are independent, so on a log scale they add in quadrature.
+    """
     if not (ours and theirs and 0 <= ours.value < math.inf and 0 < theirs.value < math.inf):
         return None
     value = ours.value / theirs.value

@@ -28,7 +28,7 @@ class Reservoir(Generic[Item]):
     def add(self, item: Item) -> None:
         if self.count < self._size:
             self._items.append((self.count, item))
-        elif (slot := self._random.randrange(self.count + 1)) < self._size:
+        elif (slot := int(self._random.random() * (self.count + 1))) < self._size:
             self._items[slot] = self.count, item
         self.count += 1
 

@@ -18,6 +18,8 @@ _UNBOUNDED, _GAP, _WIDEST_FIGURE, _LEAST_NAME_WIDTH = 10_000, 3, 30, 24
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under a header, for a terminal or a page."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -25,14 +27,14 @@ class Table:
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
+    """Returns the text without the control characters that a terminal would obey."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def one_line(text: str, length: int | None = None) -> str:
-    """A name that can pass for no other line. A long one loses its middle."""
+    """Returns a name as one line, so that it cannot pass for other output. A long one loses its middle."""
     text = printable(text).replace("\n", "\\n")
     if length is None or len(text) <= length:
         return text

@@ -23,7 +23,9 @@ _ENTITIES: dict[str, Any] = {"metrics": Metric, "params": Param, "tags": RunTag}
 _OUT_OF_RANGE = r"(?i)too large to convert|out of range"
 
 
-class Batches:
+class BatchSender:
+    """Sends one run's metrics, parameters and tags through MLflow's `log_batch`."""
+
     def __init__(
         self,
         client: MlflowClient,
@@ -39,7 +41,7 @@ class Batches:
         self._takes_colons: bool | None = None  # Unknown until one is refused.
 
     def send_metrics(self, points: Sequence[Item]) -> None:
-        """A point is its key, value, time and step."""
+        """Sends points, each of which is a key, a value, a time and a step."""
 
         def send(names: Mapping[str, str]) -> None:
             self._send("metrics", [(names[key], *rest) for key, *rest in points])
@@ -109,7 +111,7 @@ class Batches:
         names |= assigned
 
     def _send(self, kind: str, items: list[Item]) -> None:
-        """One bad item makes MLflow drop its whole batch, so a refused batch is halved."""
+        """Sends items. One bad item makes MLflow drop its whole batch, so a refused batch is halved."""
         error = self._log_batch(kind, items) if items else None
         if error is None or (len(items) == 1 and _is_duplicate(error)):
             return
@@ -129,7 +131,7 @@ class Batches:
         return self._takes_colons
 
     def _log_batch(self, kind: str, items: list[Item]) -> Exception | None:
-        """Gives the error if the store refuses an item, and raises any other."""
+        """Returns the error if the store refuses an item, and raises any other."""
         try:
             entities = [_ENTITIES[kind](*item) for item in items]
             self._client.log_batch(self._run_id, **{kind: entities}, synchronous=True)
@@ -159,6 +161,6 @@ def clean_text(text: str, length: int) -> str:
 
 
 def _is_duplicate(error: Exception) -> bool:
-    """Older stores do not recognise a NaN that is sent again, and fail on their table's key."""
+    """Whether the store has the point already. Older stores fail on a NaN that is sent again."""
     pattern = r"UNIQUE constraint failed: metrics\.|(Duplicate entry|duplicate key).*INSERT INTO metrics "
     return re.search(pattern, str(error), re.DOTALL) is not None

@@ -20,7 +20,7 @@ from mlflow.utils.git_utils import get_git_commit
 from perfkit.errors import PerfkitError
 from perfkit.tracking import keys
 from perfkit.tracking import spool as records
-from perfkit.tracking.batches import Batches, Item, active_run, clean_text
+from perfkit.tracking.batches import BatchSender, Item, active_run, clean_text
 from perfkit.tracking.earlier_files import EarlierFiles
 from perfkit.tracking.identity import ORIGIN_TAGS
 from perfkit.tracking.keys import KEY_TAG, SOURCE_EXPERIMENT_TAG, SOURCE_RUN_TAG
@@ -28,13 +28,15 @@ from perfkit.tracking.run_folders import note_key
 from perfkit.tracking.spool import Spool, parse_record
 from perfkit.tracking.status import STATUS_TAG, RunStatus
 from perfkit.tracking.store import MOVABLE_TAG, Store, find_run
-from perfkit.tracking.trouble import Refusal, Trouble, diagnose, http_status, short_error
+from perfkit.tracking.trouble import PermanentError, Trouble, diagnose, http_status, short_error
 
 _INT64 = range(-(2**63), 2**63)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT)  # The last is for a temporary folder.
 
 
 class Delivery:
+    """Sends one spool to its store, piece by piece, after finding or creating the run."""
+
     def __init__(
         self,
         spool: Spool,
@@ -77,7 +79,7 @@ class Delivery:
         self._refused.clear()
 
     def send_some(self) -> bool:
-        """Sends the next piece, and says whether there was one."""
+        """Sends the next piece, and returns whether there was one."""
         try:
             if self._run is None:
                 self._open_run()
@@ -129,14 +131,14 @@ class Delivery:
             cause, remedy = diagnose(error, self.store.uri)
             if not remedy and getattr(error, "errno", None) not in _NO_ROOM:
                 raise
-            self._notice(f"{path} is uploaded without a look for an earlier version to keep ({cause}).")
+            self._notice(f"{path} replaces any earlier version, which could not be copied first ({cause}).")
 
     def _notice(self, text: str) -> None:
         self._report("notice", text)
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        """A spawned trainer, its parent and a loader's worker may all be writing to the run."""
+        """Locks the run against this machine's other writers, such as a spawned rank's or a loader's."""
         path = self.spool.folder.parent / f"{keys.digest(self.header.run_key, 64)}.lock"
         with contextlib.ExitStack() as held:
             with contextlib.suppress(OSError):  # A full disk must not stop the delivery.
@@ -149,7 +151,7 @@ class Delivery:
         if header.must_exist:
             run = active_run(self.client, header.run_key)
             if run is None:
-                raise Refusal(
+                raise PermanentError(
                     f"it has no run {header.run_key} that this user may read, or that run was deleted",
                     "Check the id, restore the run, or ask the server's admin for the permission.",
                 )
@@ -159,7 +161,7 @@ class Delivery:
         run_id = run.info.run_id
         if self._last_run is None or self._last_run.info.run_id != run_id:
             self._earlier = EarlierFiles(run, is_new=run_id == self._created_id)
-        self._batches = Batches(self.client, run, self._notice, self._alone)
+        self._batches = BatchSender(self.client, run, self._notice, self._alone)
         if deleted:
             self._succeed(deleted, run)
         if self._tagged_id != run_id:
@@ -189,14 +191,14 @@ class Delivery:
         )
 
     def _runs_of(self, key: str, experiment_id: str) -> list[Run]:
-        """Those with that key, newest first. The key may also be a run's id."""
+        """Returns the runs with that key, newest first. The key may also be a run's id."""
         found = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{key}'", ViewType.ALL)
         if any(run.info.lifecycle_stage == "active" for run in found):
             return list(found)
         return [*found, *filter(None, [find_run(self.client, key)])]
 
     def _find_or_create_run(self) -> tuple[Run, Run | None]:
-        """The run, and the deleted one whose place it takes."""
+        """Returns the run, and the deleted one whose place it takes, if any."""
         header = self.header
         with self._naming_the_experiment():
             experiment_id = self._experiment_id()
@@ -227,7 +229,7 @@ class Delivery:
         return run, deleted
 
     def _source_id(self, tags: dict[str, str]) -> str | None:
-        """A checkpoint knows its run's key, and people know its id."""
+        """Returns the id of the run that this one resumed from, of which a checkpoint has only the key."""
         if SOURCE_RUN_TAG in tags and SOURCE_EXPERIMENT_TAG in tags:
             with contextlib.suppress(MlflowException):
                 source = self.client.get_experiment_by_name(tags[SOURCE_EXPERIMENT_TAG])
@@ -248,7 +250,7 @@ class Delivery:
                 remedy = f"On Databricks, name an experiment by its path, as in /Shared/{name}, {elsewhere}"
             else:
                 raise
-            raise Refusal(cause, remedy) from None
+            raise PermanentError(cause, remedy) from None
 
     def _experiment_id(self) -> str:
         wanted, root = self.header.experiment, self.store.artifact_root

@@ -14,6 +14,8 @@ from perfkit.tracking.keys import EARLIER_FOLDER, earlier_name
 
 
 class EarlierFiles:
+    """Copies a run's artifacts to `earlier/` before an upload replaces them."""
+
     def __init__(self, run: Run, is_new: bool) -> None:
         """`is_new`: the run holds only what is uploaded from now on."""
         self._uri, self._is_new = run.info.artifact_uri, is_new
@@ -42,5 +44,5 @@ class EarlierFiles:
                 files.log_artifact(str(old.rename(old.with_name(name))), str(target))
 
     def _is_checkpoints_own(self, path: PurePosixPath) -> bool:
-        """Within one fit, `last.ckpt` and its notes are meant to be replaced."""
+        """Whether it is a checkpoint or its metadata, which the same fit is meant to replace."""
         return path.parent / f"{path.parent.name}.ckpt" in self._uploaded

@@ -1,4 +1,4 @@
-"""Sends what no disk had room for. The process that logs does so itself, as the writer needs a spool."""
+"""Sends from memory what no disk had room for. The process that logs does so, as a writer needs a spool."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class _MemorySpool(Spool):
         return 0
 
     def mark_delivered(self, offset: int) -> None:
-        """There is nowhere to note it, and sending again is harmless."""
+        """Does nothing: there is nowhere to note it, and sending again is harmless."""
 
 
 def send_from_memory(outbox: Outbox, header: SpoolHeader, report: Callable[[str, Any], None]) -> None:

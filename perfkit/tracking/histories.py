@@ -21,7 +21,7 @@ _RUNS_A_CALL, _POINTS_A_RUN = 100, 2500  # The server's limits.
 def recent_points(
     client: MlflowClient, runs: Sequence[Run], keys: Iterable[str], count: int
 ) -> dict[str, dict[str, Points]]:
-    """By run id and key, up to `count` points in order. Any other run id gives no keys."""
+    """Returns the last `count` points in order, by run id and key. An unknown run id has no keys."""
     chosen = set(keys)
     wanted = [
         (run.info.run_id, metric.key, metric.step)

@@ -25,7 +25,10 @@ _JOINED: dict[str, tuple[str | None, str]] = {}
 
 
 class Identity:
-    """It can change until the run is `settled`, which is when the store may first hear of it."""
+    """Which run a logger writes to.
+
+    That can change until it is `settled`, which is when the store may first hear of the run.
+    """
 
     def __init__(self, header: SpoolHeader, *, joins: bool, store_is_given: bool) -> None:
         """`joins`: log to an open run, if there is one when the run is first needed."""
@@ -125,7 +128,7 @@ class Identity:
             self.change(tags={"mlflow.parentRunId": run_id} | tags)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process that is being spawned may be a rank of this run. Any other copy may become its own."""
+        """Marks the pickle as a copy, which may get a run of its own, unless it is for a spawned rank."""
         is_spawning = get_spawning_popen() is not None
         if not self.settled and self.maker == os.getpid():
             self._read_notes()
@@ -145,7 +148,7 @@ def new_key() -> str:
 
 
 def origin() -> Mapping[str, str]:
-    """The tags that MLflow would add if this process made the run itself."""
+    """Returns the tags that MLflow would add if this process created the run itself."""
     tags = {"mlflow.source.name": sys.argv[0] if sys.argv else "", "mlflow.source.type": "LOCAL"}
     with contextlib.suppress(OSError, KeyError, ImportError):
         tags["mlflow.user"] = getpass.getuser()

@@ -33,7 +33,7 @@ def supports_scheme(scheme: str) -> bool:
 
 
 def refuses_file_store() -> bool:
-    """The releases that refuse it are those with a variable to allow it."""
+    """Whether MLflow refuses a file store. The releases that do have a variable to allow it."""
     from mlflow import environment_variables
 
     allowed = getattr(environment_variables, "MLFLOW_ALLOW_FILE_STORE", None)

@@ -31,7 +31,7 @@ _RECORDED_LENGTH = 2000  # of a key, so that its record fits in a tag
 
 
 def clean_key(key: str, colons: bool = True) -> str:
-    """The nearest key that MLflow accepts."""
+    """Returns the nearest key that MLflow accepts."""
     refused = r"[^/\w.\- :]" if colons else r"[^/\w.\- ]"
     parts = re.sub(refused, "_", key)[:MAX_KEY_LENGTH].split("/")
     return "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)[:MAX_KEY_LENGTH]
@@ -42,7 +42,7 @@ def digest(text: str, length: int = 16) -> str:
 
 
 def prefixed(prefix: str, name: str) -> str:
-    """The key of a tag about `name`. One that is too long ends in a hash."""
+    """Returns the key of a tag about `name`. One that would be too long ends in a hash."""
     key = prefix + name
     return key if len(key) <= MAX_KEY_LENGTH else _with_hash(key, key)
 
@@ -58,7 +58,7 @@ def _with_hash(name: str, key: str) -> str:
 
 
 class KeyNames:
-    """The names of one kind of key in one run: "metrics", "params" or "tags"."""
+    """Maps one kind of a run's keys ("metrics", "params" or "tags") to their names in the store."""
 
     def __init__(self, run: Run, kind: str) -> None:
         self._kind = kind
@@ -73,7 +73,7 @@ class KeyNames:
                     self._names[tag], self.typed[name] = name, str(json.loads(key))
 
     def assign(self, keys: Iterable[str], colons: bool) -> tuple[dict[str, str], dict[str, str]]:
-        """Each key's name, and the tags that record the new ones. A valid key has first call on its own."""
+        """Returns each key's name, and the tags that record the new ones. Valid keys are named first."""
         names: dict[str, str] = {}
         records = {}
         for key in sorted(keys, key=lambda key: (clean_key(key, colons) != key, key)):
@@ -95,6 +95,6 @@ class KeyNames:
         return self.is_recorded and name in self._held
 
     def as_typed(self, likely: Iterable[str] = ()) -> Mapping[str, str]:
-        """The key of each name. Where the run did not record them, the `likely` keys stand in."""
+        """Returns the key of each name. Where the run did not record them, the `likely` keys stand in."""
         guessed = {} if self.is_recorded else {clean_key(key): key for key in likely if key not in self._held}
         return {name: (self.typed.get(name) or guessed.get(name, name)) for name in self._held}

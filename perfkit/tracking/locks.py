@@ -1,4 +1,4 @@
-"""Who is using a spool. Apart from `spool.py`, so that a writer can claim one before it loads anything."""
+"""The locks on a spool. They are apart from `spool.py`, so that a writer can take one before slow imports."""
 
 from __future__ import annotations
 
@@ -8,5 +8,5 @@ from filelock import BaseFileLock, FileLock
 
 
 def spool_lock(folder: Path, holder: str) -> BaseFileLock:
-    """Held for as long as the "producer", or the "writer", is alive."""
+    """Returns the lock that the "producer", or the "writer", holds for as long as it is alive."""
     return FileLock(folder / f"{holder}.lock", thread_local=False)

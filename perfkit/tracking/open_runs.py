@@ -10,6 +10,8 @@ from perfkit.tracking.store import Store, tidy_run_id
 
 
 class OpenRun(NamedTuple):
+    """A run that the user, or `mlflow run`, has opened and will end."""
+
     run_id: str
     store: Store | None  # None where nothing says which
 
@@ -28,7 +30,7 @@ def open_run() -> OpenRun | None:
 
 
 def _active_run() -> OpenRun | None:
-    """Autologging opens a run of its own around each fit, which the user did not ask to share."""
+    """Returns the run of `mlflow.start_run()`, unless autologging opened it, unasked, around a fit."""
     active_run = getattr(sys.modules.get("mlflow.tracking.fluent"), "active_run", None)
     if active_run is None or (run := active_run()) is None or "mlflow.autologging" in run.data.tags:
         return None

@@ -26,6 +26,8 @@ _MOST_UNSENT_BYTES = 8 * MIB  # of the records that are kept in memory too, in c
 
 
 class Outbox:
+    """Writes a process's records and files to a spool, and moves them to another if that one fails."""
+
     def __init__(
         self,
         roots: Sequence[Path],
@@ -112,7 +114,7 @@ class Outbox:
         self._unsent.clear()
 
     def undelivered_lines(self) -> Iterator[bytes]:
-        """All records that the store may lack, but for those in `lines`."""
+        """Yields all records that the store may lack, except for those in `lines`."""
         if (old := self.spool) is None:
             return
         if self.params:
@@ -189,7 +191,7 @@ class Outbox:
         else:
             self._retry_at = time.monotonic() + _RETRY_S
             cause = short_error(first_fault, self._header().tracking_uri) if first_fault else "no folder"
-            message = f"No disk has room for MLflow's spool ({cause}), so what is logged is sent from memory."
+            message = f"No disk has room for the MLflow spool ({cause}), so training sends from memory."
             self._warn(message, "no room")
             return
         piece, statuses = b"".join(piece for _, piece in self._unsent) + self.lines, self._statuses
@@ -214,7 +216,7 @@ class Outbox:
             self._warn(f"The spool {old.folder} failed ({cause}). Logging goes on in {root}.", "replaced")
 
     def _copy_under(self, root: Path) -> tuple[Spool, BaseFileLock]:
-        """A new spool with all that the store may lack."""
+        """Returns a new spool under `root` with all that the store may lack, and its lock."""
         spool = Spool.create(root)
         lock = spool.lock("producer")
         try:
@@ -244,7 +246,7 @@ def _identity(folder: Path) -> int | None:
 
 
 def _copy_or_link(source: Path, target: Path) -> None:
-    """A copy must leave room for the next checkpoint. A hard link takes none."""
+    """Copies a file if that leaves room for the next checkpoint. Otherwise it makes a hard link."""
     try:
         free = shutil.disk_usage(target.parent)
         if free.total and free.free < 2 * source.stat().st_size:

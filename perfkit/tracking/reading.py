@@ -39,7 +39,7 @@ _EXPERIMENTS_A_SEARCH = 100  # Databricks refuses more.
 
 @contextlib.contextmanager
 def store_to_read(tracking_uri: str | None) -> Iterator[Store]:
-    """Like `Store.chosen`, but runs in MLflow's old file store can still be read."""
+    """Gives the store as `Store.chosen` does, but also allows MLflow's old file store."""
     folder = Store.named(tracking_uri).file_store
     holds_runs = folder is not None and any(folder.glob("*/meta.yaml"))
     with default_settings({"MLFLOW_ALLOW_FILE_STORE": "true"} if holds_runs else {}):
@@ -131,7 +131,7 @@ def _record(run: Run, metric_keys: dict[str, str], param_keys: dict[str, str]) -
 
 
 def _plans_of_each(runs: Sequence[Run], store: Store) -> list[dict[str, Plan | str]]:
-    """Artifacts may lie where this machine cannot read them, and the figures are still worth showing."""
+    """Returns each run's plans by kind. One that cannot be read is a text that says why."""
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
     def plans_of(run: Run) -> dict[str, Plan | str]:
@@ -160,7 +160,7 @@ def _plans_of_each(runs: Sequence[Run], store: Store) -> list[dict[str, Plan | s
 
 
 class _Finder:
-    """Lists experiments and runs only where it must: a team's server has a great many."""
+    """Finds runs by id or name. It lists them only where it must, as a team's server has a great many."""
 
     def __init__(self, client: MlflowClient, store: Store, experiment: str | None) -> None:
         self._client, self._chosen = client, None

@@ -68,7 +68,7 @@ def with_masked_login(uri: str) -> str:
 
 
 def without_secrets(uri: str) -> str:
-    """The URI of the same store with no login. It ends in `//***` if the two cannot be told apart."""
+    """Returns the same store's URI with no login. It ends in `//***` if the two cannot be told apart."""
     scheme, login, place, options = _split(uri)
     if not (login or options):
         return uri

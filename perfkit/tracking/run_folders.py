@@ -23,7 +23,7 @@ def folder_name(text: str) -> str:
 
 
 def note_key(spool_root: Path, run_id: str, key: str) -> None:
-    """So that the folder is found by the run's id while the store is down."""
+    """Notes a run's key under its id, so that its folder is found even while the store is down."""
     with contextlib.suppress(PerfkitError):
         write_atomically(spool_root.with_name(_INDEX) / folder_name(run_id), key.encode())
 
@@ -49,7 +49,7 @@ def _status_note(header: SpoolHeader) -> str:
 
 
 def find_folder(header: SpoolHeader, save_dir: Path | None, name: str) -> tuple[str, str]:
-    """The name and the version under which an earlier run has its checkpoints in `save_dir`."""
+    """Returns the name and the version under which an earlier run has its checkpoints in `save_dir`."""
     store, given = Store(header.tracking_uri), header.run_key
     folders = list(save_dir.glob(f"*/*/{CHECKPOINTS}")) if save_dir else []
     key = noted = _noted_key(store, given)

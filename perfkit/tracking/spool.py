@@ -48,6 +48,8 @@ _APPENDS_ARE_ATOMIC = sys.platform != "win32"
 
 
 class SpoolHeader(Document):
+    """A spool's `header.json`: which run its records belong to, and in which store."""
+
     format: str = "perfkit.spool"
     version: int = 1
     tracking_uri: str = Field(repr=False)
@@ -76,7 +78,7 @@ def holds_metrics(line: bytes | bytearray) -> bool:
 
 
 def parse_record(line: bytes) -> Any:
-    """A write that a full disk cut short leaves the start of a record before the next one."""
+    """Returns the last record on a line. A write that a full disk cut short may have left part of another."""
     try:
         return json.loads(line)
     except ValueError:
@@ -84,14 +86,14 @@ def parse_record(line: bytes) -> Any:
 
 
 def spool_roots(store: Store) -> list[Path]:
-    """Where a store's spools go, in order: its own folder, the user's cache, and temporary folders."""
+    """Returns where a store's spools go, in order: its own folder, the user's cache, temporary folders."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     own = [store.folder / ROOT_NAME] if store.has_room_in_folder else []
     return [*own, Path(cache, "perfkit", "spool"), *_temporary_roots()]
 
 
 def _temporary_roots() -> list[Path]:
-    """Other users can write beside these, so one that is not this user's own is left out."""
+    """Returns the roots in shared temporary folders, except any that another user owns."""
     user = os.getuid() if hasattr(os, "getuid") else 0
     places = [_SHARED_MEMORY] if os.path.isdir(_SHARED_MEMORY) else []
     with contextlib.suppress(OSError):
@@ -101,6 +103,8 @@ def _temporary_roots() -> list[Path]:
 
 
 class Spool:
+    """A folder that holds what one process logged to one run, until the store has it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._records = folder / "records.jsonl"
@@ -124,7 +128,7 @@ class Spool:
         return os.path.exists(self._records)
 
     def size(self) -> int:
-        """Of the records, in bytes; -1 if they are gone."""
+        """Returns the size of the records in bytes, or -1 if they are gone."""
         try:
             return os.stat(self._records).st_size
         except OSError:
@@ -166,7 +170,7 @@ class Spool:
         self.append_lines(b"".join(map(encode_record, records)))
 
     def append_lines(self, lines: bytes) -> int:
-        """Gives the offset after them."""
+        """Appends encoded records, and returns the offset after them."""
         with contextlib.nullcontext() if _APPENDS_ARE_ATOMIC else self.lock("append"):
             file = os.open(self._records, _APPEND)
             try:
@@ -177,7 +181,7 @@ class Spool:
                 os.close(file)
 
     def read(self, offset: int) -> tuple[list[bytes], int]:
-        """Some whole lines from `offset` on, and the offset after them."""
+        """Returns some whole lines from `offset` on, and the offset after them."""
         with self._records.open("rb") as file:
             file.seek(offset)
             lines = [line for line in file.readlines(_READ_BYTES) if line.endswith(b"\n")]
@@ -209,7 +213,7 @@ class Spool:
         return sorted(self.folder.glob("artifacts/*"))
 
     def remove(self) -> None:
-        """On Windows the locks that are held stay, until their last holder calls this again."""
+        """Deletes the spool. On Windows, held locks stay until their last holder calls this again."""
         with contextlib.suppress(OSError):
             (self.folder / "header.json").unlink()  # First, so that what a kill leaves is no spool.
         shutil.rmtree(self.folder, ignore_errors=True)

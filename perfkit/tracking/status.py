@@ -29,6 +29,8 @@ class _History:
 
 
 class RunStatus:
+    """Sends one spool's statuses to its run, except those that a later fit has overtaken."""
+
     def __init__(self, spool: Spool, header: SpoolHeader, live: bool) -> None:
         """`live`: the process that logs is still there, so what it says is news."""
         self._spool, self._created_ms, self._live = spool, header.created_ms, live
@@ -39,6 +41,7 @@ class RunStatus:
         return {OPENER_TAG: str(self._created_ms)} if self._history().opened else {}
 
     def update(self, client: MlflowClient, run_id: str, status: str, ms: int) -> None:
+        """Sets the status that the spool recorded at time `ms`, unless the run has a later one."""
         if self._is_opening(status, ms):  # A run is created as running.
             return
         run = client.get_run(run_id)
@@ -57,6 +60,7 @@ class RunStatus:
         return status == "RUNNING" and ms == self._created_ms and not self._continues
 
     def _is_news(self, run: Run, ms: int, history: _History) -> bool:
+        """Whether this spool's status is later than the one in the store."""
         setter, set_ms = None, 0
         with contextlib.suppress(ValueError):
             setter, set_ms = map(int, run.data.tags.get(STATUS_TAG, "").split())

@@ -21,7 +21,7 @@ from filelock import FileLock
 from perfkit.errors import PerfkitError
 from perfkit.tracking import installed
 from perfkit.tracking.redaction import DATABASE_SCHEMES, MASK, masked, redact, without_secrets
-from perfkit.tracking.trouble import Refusal, diagnose, http_status
+from perfkit.tracking.trouble import PermanentError, diagnose, http_status
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -41,11 +41,13 @@ _PICKLED: dict[str, str] = {}
 
 @dataclass(frozen=True, repr=False)
 class Store:
+    """An MLflow tracking store, named by its URI. `str` and `repr` hide the URI's secrets."""
+
     uri: str
 
     @classmethod
     def at(cls, uri: str) -> Store:
-        """The store at `uri`, which stays the same store if the working directory changes."""
+        """Returns the store at `uri`, which stays the same store if the working directory changes."""
         if uri.lower().startswith(_SQLITE):
             path, mark, options = uri[len(_SQLITE) :].partition("?")
             return cls(f"{_SQLITE}{Path(os.path.expanduser(path)).absolute()}{mark}{options}")
@@ -54,13 +56,13 @@ class Store:
 
     @classmethod
     def named(cls, tracking_uri: str | os.PathLike[str] | None = None) -> Store:
-        """The argument, else `MLFLOW_TRACKING_URI`, else `mlruns/mlflow.db`."""
+        """Returns the store of the argument, else of `MLFLOW_TRACKING_URI`, else `mlruns/mlflow.db`."""
         uri = str(tracking_uri or "").strip() or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
         return cls(uri or f"{_SQLITE}{DEFAULT_FOLDER}/mlflow.db")
 
     @classmethod
     def chosen(cls, tracking_uri: str | os.PathLike[str] | None = None) -> Store:
-        """The store that is `named`, unless the installed MLflow cannot use it."""
+        """Returns the store that is `named`, or raises if the installed MLflow cannot use it."""
         installed.require_mlflow()
         store = cls.named(tracking_uri)
         uri, subject = store.uri, f"The tracking URI {str(store)!r}"
@@ -89,7 +91,7 @@ class Store:
         return f"Store({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only a process that is being spawned gets the URI's secrets: other pickles end up in files."""
+        """Leaves the login out of a pickle, which may end up in a file, except for a spawned process."""
         public = without_secrets(self.uri)
         if public == self.uri or get_spawning_popen() is not None:
             return Store, (self.uri,)
@@ -138,7 +140,7 @@ class Store:
 
     @property
     def artifact_root(self) -> str | None:
-        """None where the server decides."""
+        """The URI under which artifacts go, or None where the server decides."""
         return (self.folder / "artifacts").as_uri() if self.database else None
 
     @property
@@ -169,7 +171,9 @@ class Store:
         from mlflow import MlflowClient
 
         if self.is_withheld:
-            raise Refusal("its URI was not kept, as it holds a password", "Set MLFLOW_TRACKING_URI to it.")
+            raise PermanentError(
+                "its URI was not kept, as it holds a password", "Set MLFLOW_TRACKING_URI to it."
+            )
         self.create()
         self.follow_move()
         if self.scheme not in DATABASE_SCHEMES:
@@ -203,7 +207,7 @@ class Store:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[MlflowClient]:
-        """A client that creates nothing, and whose failures are prompt refusals."""
+        """Gives a client that creates nothing, does not retry, and fails with a `PerfkitError`."""
         self.require()
         with default_settings(FAIL_FAST), self.in_use():
             try:
@@ -224,7 +228,7 @@ class Store:
             )
 
     def follow_move(self) -> None:
-        """MLflow stores absolute artifact paths, and has no call that changes them."""
+        """Corrects the absolute artifact paths in a database that has moved. MLflow has no call for that."""
         if self.database is None:
             return
         stale = """SELECT experiment_id, artifact_location FROM experiments
@@ -262,13 +266,13 @@ def find_run(client: MlflowClient, run_id: str) -> Run | None:
 
 
 def tidy_run_id(text: str) -> str:
-    """MLflow's own ids are hexadecimal, in lower case. Another store's may be any text."""
+    """Strips an id, and lowers its case if it is one of MLflow's own. Another store's may be any text."""
     text = text.strip()
     return text.lower() if is_usual_run_id(text) else text
 
 
 def is_usual_run_id(text: str) -> bool:
-    """32 hexadecimal digits, or a UUID."""
+    """Whether it is 32 hexadecimal digits, or a UUID."""
     return re.fullmatch(r"[\da-f]{8}(-?[\da-f]{4}){4}[\da-f]{8}", text, re.IGNORECASE) is not None
 
 

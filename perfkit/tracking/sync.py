@@ -18,6 +18,8 @@ from perfkit.tracking.writer_process import WriterProcess
 
 @dataclass(frozen=True)
 class SyncResult:
+    """What `perfkit sync` says about one spool."""
+
     message: str
     failed: bool = False
     notices: list[str] = field(default_factory=list)
@@ -39,7 +41,7 @@ def undelivered_warning(spool: Spool, store: Store, trouble: Trouble) -> str:
 
 
 def deliver_leftovers(store: Store, experiment: str | None = None) -> Iterator[SyncResult]:
-    """Each spool goes to the store that it was written for. `store` says where else to look.
+    """Sends each spool that is left, here or beside `store`, to the store that it was written for.
 
     If a spool cannot be sent, the login in `store` is tried, where that is the same store. After
     that, a run that could not be created goes to `experiment`.
@@ -98,6 +100,6 @@ def _deliver(spool: Spool, given: Store, experiment: str | None) -> SyncResult:
 
 
 def _send(spool: Spool, store: Store) -> tuple[Trouble | None, list[str], bool]:
-    """Why the spool is still there, the notices, and whether the store has its run."""
+    """Sends a spool. Returns why that failed if it did, the notices, and whether the store has the run."""
     writer = WriterProcess(spool, store, live=False)
     return None if writer.finish() else writer.trouble, writer.notices, writer.run_id is not None

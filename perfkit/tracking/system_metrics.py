@@ -16,6 +16,8 @@ _LEAST_INTERVAL_S = 1.0  # A sample's step is the run's age in whole seconds.
 
 
 class SystemSampler:
+    """A thread that appends the machine's CPU, disk, network and GPU use to a spool."""
+
     def __init__(self, spool: Spool, until: threading.Event) -> None:
         self._spool = Spool(spool.folder)
         self._stopped = until

@@ -44,7 +44,7 @@ class Trouble(NamedTuple):
     remedy: str = ""
 
 
-class Refusal(PerfkitError):
+class PermanentError(PerfkitError):
     """A permanent error that perfkit finds itself."""
 
     def __init__(self, cause: str, remedy: str) -> None:
@@ -53,14 +53,15 @@ class Refusal(PerfkitError):
 
 
 def diagnose(error: BaseException, uri: str = "") -> Trouble:
-    if isinstance(error, Refusal):
+    """Returns an error's cause, with a remedy if it is permanent."""
+    if isinstance(error, PermanentError):
         return error.trouble
     remedies = (_remedy(link) for link in _chain(error))
     return Trouble(short_error(error, uri), next(filter(None, remedies), ""))
 
 
 def short_error(error: BaseException, uri: str = "") -> str:
-    """The first cause of an error, on one line, without passwords such as that of the tracking URI `uri`."""
+    """Returns an error's first cause on one line, without secrets such as those of the tracking URI `uri`."""
     *_, first = _chain(error)
     return redact(str(first), uri).strip().partition("\n")[0][:300] or type(first).__name__
 

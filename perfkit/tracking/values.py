@@ -16,7 +16,9 @@ _MAX_PARAM_LENGTH = 6000
 def artifact_path(path: str) -> str:
     parsed = PurePosixPath(path)
     if parsed.is_absolute() or not parsed.parts or ".." in parsed.parts:
-        raise PerfkitError(f"{path!r} is no path inside a run. Give one such as 'plans/checkpoint.json'.")
+        raise PerfkitError(
+            f"{path!r} is not a relative path inside the run. Give one such as 'plans/checkpoint.json'."
+        )
     return str(parsed)
 
 
@@ -25,17 +27,17 @@ def as_bytes(content: str | bytes) -> bytes:
 
 
 def whole_characters(value: object) -> str:
-    """A file name that is not UTF-8 reaches Python in halves of characters, which JSON cannot hold."""
+    """Returns the text with `?` for lone surrogates, as in a non-UTF-8 file name. JSON cannot hold them."""
     return str(value).encode(errors="replace").decode()
 
 
 def as_texts(values: Mapping[str, object], store: Store) -> dict[str, str]:
-    """Parameters or tags, without the store's login."""
+    """Returns parameters or tags as text, without the store's login."""
     return {whole_characters(k): whole_characters(redact_value(str(v), store.uri)) for k, v in values.items()}
 
 
 def long_params(params: Mapping[str, str]) -> dict[str, str]:
-    """Those that MLflow would cut, by the path of an artifact for each."""
+    """Returns the parameters that MLflow would cut short, by the path of an artifact for each."""
     return {
         f"params/{clean_key(key.replace('/', '_'), colons=False)[:50]}-{digest(key, 8)}.txt": text
         for key, text in params.items()

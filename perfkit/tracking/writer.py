@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perfkit.tracking.locks import spool_lock
-from perfkit.tracking.patience import FIRST_RETRY_S, GIVE_UP_S, TICK_S, Patience, retry_delay
+from perfkit.tracking.retries import FIRST_RETRY_S, GIVE_UP_S, TICK_S, GiveUpTimer, retry_delay
 from perfkit.tracking.store import Store
 from perfkit.tracking.trouble import Trouble, diagnose
 from perfkit.tracking.writer_process import HURRY
@@ -29,12 +29,14 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's own pace, collecting slows
 
 
 class Writer:
+    """The main loop of the writer process: it sends its spool at a fixed interval, and retries."""
+
     def __init__(self, folder: Path, store: Store, parent: int, orders: int, reports: int) -> None:
         self._folder, self._store = folder, store
         self._parent, self._orders, self._reports = parent, orders, reports
         self._closing, self._closed_at = threading.Event(), math.inf
-        self._awaited = threading.Event()  # The process that logs is waiting for this one.
-        self._patience = Patience()
+        self._hurried = threading.Event()  # The process that logs wants the next try now.
+        self._timer = GiveUpTimer()
         self._said: set[str] = set()
         self._trouble: Trouble | None = None  # As last reported.
         self._last_failure: Trouble | None = None
@@ -42,7 +44,7 @@ class Writer:
         self._has_run = False
 
     def run(self, live: bool) -> bool:
-        """Says whether the store has everything."""
+        """Sends until told to finish, and returns whether the store has everything."""
         threading.Thread(target=self._take_orders, daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
         # Imported late, since it takes seconds, and the spool's lock must be held by then.
@@ -59,7 +61,7 @@ class Writer:
         delivery = Delivery(spool, self._store, self.report, uploading, live=live)
         if live:
             sampler.start()
-        self._patience.restart()
+        self._timer.restart()
         while True:
             last_round = self._closing.is_set()
             if last_round:
@@ -77,29 +79,29 @@ class Writer:
                     spool.remove()
                 return not delivery.refusal
             if not self._closing.wait(SEND_EVERY_S):
-                self._patience.restart()
+                self._timer.restart()
 
     def _send_all(self, delivery: Delivery, last_round: bool) -> None:
-        patience = self._patience
+        timer = self._timer
         if self._store.is_missing:
-            patience.needs_store = False
+            timer.needs_store = False
             self._store.create()  # Takes seconds, in this process or in another job's.
-            patience.restart()
-        patience.needs_store = True
+            timer.restart()
+        timer.needs_store = True
         if last_round:
             delivery.try_refused_again()
         while delivery.send_some():
-            patience.succeeded()
+            timer.succeeded()
         if last_round:
             delivery.end_abandoned_run()
-        patience.succeeded()
-        patience.needs_store, self._failures, self._last_failure = False, 0, None
+        timer.succeeded()
+        timer.needs_store, self._failures, self._last_failure = False, 0, None
         self._set_trouble(delivery.refusal)
 
     def _note_failure(self, trouble: Trouble) -> bool:
-        """Says whether the error is permanent, which takes two in a row: a race can cause one."""
+        """Counts a failure, and returns whether it is permanent. That takes two, as a race can cause one."""
         permanent = bool(trouble.remedy and self._last_failure and self._last_failure.remedy)
-        self._patience.failed()
+        self._timer.failed()
         self._failures, self._last_failure = self._failures + 1, trouble
         if permanent or not trouble.remedy:
             self._set_trouble(trouble)
@@ -110,12 +112,12 @@ class Writer:
         if last_round:
             time.sleep(delay)
             return
-        self._awaited.clear()
+        self._hurried.clear()
         if not self._closing.wait(FIRST_RETRY_S):
-            self._awaited.wait(delay - FIRST_RETRY_S)
+            self._hurried.wait(delay - FIRST_RETRY_S)
         if self._closing.is_set():
             self._failures = 0
-            self._awaited.set()
+            self._hurried.set()
 
     @contextlib.contextmanager
     def _uploading(self, size: int, delivery: Delivery) -> Iterator[None]:
@@ -124,7 +126,7 @@ class Writer:
         sender = threading.Thread(target=self._send_records_until, args=(done, delivery), daemon=True)
         sender.start()
         try:
-            with self._patience.uploading(size):
+            with self._timer.uploading(size):
                 self.report("uploading", True)
                 try:
                     yield
@@ -135,7 +137,9 @@ class Writer:
             sender.join()
 
     def _send_records_until(self, done: threading.Event, delivery: Delivery) -> None:
-        last_round = False  # After it, `Patience` must be able to take any use of the CPU for the upload's.
+        last_round = (
+            False  # After it, `GiveUpTimer` must be able to take any use of the CPU for the upload's.
+        )
         while not (last_round or done.wait(SEND_EVERY_S)):
             last_round = self._closing.is_set()
             with contextlib.suppress(Exception):  # The records stay in the spool, for the main loop.
@@ -145,7 +149,7 @@ class Writer:
     def report(self, kind: str, value: Any) -> None:
         if kind == "run" and not self._has_run:  # Only once: a failing store may show the run at each try.
             self._has_run = True
-            self._patience.restart()
+            self._timer.restart()
         if kind == "notice":
             if value in self._said:
                 return
@@ -163,7 +167,7 @@ class Writer:
     def _take_orders(self) -> None:
         with contextlib.suppress(OSError):
             while os.read(self._orders, 1) == HURRY:
-                self._awaited.set()
+                self._hurried.set()
         self._close()
 
     def _watch(self) -> None:
@@ -172,19 +176,19 @@ class Writer:
             time.sleep(TICK_S)
             if self._is_orphan():
                 self._close()
-            if self._patience.is_spent():
+            if self._timer.has_expired():
                 self._set_trouble(self._last_failure or Trouble("it does not answer"))
                 if time.monotonic() >= self._closed_at + GIVE_UP_S:
                     os._exit(GAVE_UP)
 
     def _is_orphan(self) -> bool:
-        """A dead parent's forked data loaders keep its pipes open. Windows does not fork."""
+        """Whether the parent has died. Its pipes cannot tell, since forked data loaders keep them open."""
         return sys.platform != "win32" and os.getppid() != self._parent
 
     def _close(self) -> None:
         self._closed_at = min(self._closed_at, time.monotonic())
         self._closing.set()
-        self._awaited.set()
+        self._hurried.set()
 
 
 def main(folder: str, parent: str, mode: str) -> None:

@@ -37,6 +37,8 @@ else:
 
 
 class WriterProcess:
+    """A running writer, as the process that started it sees it."""
+
     def __init__(self, spool: Spool, store: Store, *, live: bool) -> None:
         """`live`: the run is going on now, so the machine's state belongs in it."""
         self.run_id: str | None = None
@@ -124,7 +126,7 @@ def _parse(line: bytes) -> list[Any]:
 
 
 def _environment(store: Store) -> dict[str, str]:
-    """The writer's. It names the store, because `ps` would show a password in an argument.
+    """Returns the writer's environment, which names the store, as `ps` would show a password in an argument.
 
     Plugins and older MLflow clients also look for their server in that variable.
     """
@@ -134,7 +136,7 @@ def _environment(store: Store) -> dict[str, str]:
 
 
 def _notebook_login(store: Store) -> dict[str, str]:
-    """A Databricks notebook's token is in its process alone, so it is handed on as MLflow does to a child."""
+    """Returns a Databricks notebook's login as variables, as MLflow hands it to a child process."""
     on_databricks = "dbruntime" in sys.modules or "DATABRICKS_RUNTIME_VERSION" in os.environ
     if store.scheme == "databricks" and on_databricks:
         from mlflow.utils.databricks_utils import get_databricks_env_vars

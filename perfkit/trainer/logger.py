@@ -95,7 +95,10 @@ def mlflow_logger(
 
 
 class BackgroundLogger(MLFlowLogger, ResumableLogger):
-    """Only `run_id`, `experiment_id` and calls on `experiment` wait for the store."""
+    """The `MLFlowLogger` of `mlflow_logger`, which writes through a spool.
+
+    Only `run_id`, `experiment_id` and calls on `experiment` wait for the store.
+    """
 
     def __init__(self, run: TrackedRun, log_model: bool | Literal["all"]) -> None:
         # The stock initialiser is skipped, because it connects to the store.
@@ -116,7 +119,7 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
         self._checkpoint_path_prefix = ""  # Lightning 2.5.1 reads it.
 
     def __copy__(self) -> Self:
-        """Like a deep copy, it has a run of its own if this one has not begun."""
+        """Returns a deep copy, which has a run of its own if this one has not begun."""
         return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -124,7 +127,7 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
 
     @property
     def _tracking_uri(self) -> str:  # type: ignore[override]
-        """Not stored, so that no pickle of the logger holds a password."""
+        """The store's URI. It is no attribute, so that no pickle of the logger holds a password."""
         return self.run.store.uri
 
     @property
@@ -257,13 +260,15 @@ class _SilentClient:
 
 
 class ModelUploads:
+    """Stands in for the `MlflowClient` while Lightning uploads checkpoints, and spools the files."""
+
     def __init__(self, run: TrackedRun) -> None:
         self._run = run
         self._sources: dict[str, str] = {}  # The checkpoint in each artifact folder.
         self._folder = ""  # of the last checkpoint, whose notes follow it
 
     def log_artifact(self, run_id: object, local_path: str | Path, artifact_path: str | Path) -> None:
-        """Two `ModelCheckpoint`s may each have a file of one name, and each then gets a folder."""
+        """Spools a checkpoint. If two `ModelCheckpoint`s use one file name, each gets a folder."""
         source, folder = os.path.abspath(local_path), Path(artifact_path)
         if self._sources.setdefault(folder.as_posix(), source) != source:
             folder = folder.parent / f"{Path(source).parent.name}-{digest(source, 8)}" / folder.name
@@ -275,7 +280,7 @@ class ModelUploads:
             self._run.log_file(f"{self._folder}/{file.name}", file)
 
     def log_the_rest(self, saver: Any, logged: dict[str, float], error: Exception) -> None:
-        """The stock logger stops at a checkpoint whose notes it cannot write, as on a full disk."""
+        """Spools the checkpoints that Lightning skipped after failing to write one's metadata."""
         scan = import_module(f"{PACKAGES[0]}.loggers.utilities")._scan_checkpoints
         try:
             for saved_at, path, *_ in scan(saver, logged):

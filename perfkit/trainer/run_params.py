@@ -1,4 +1,4 @@
-"""The parameters that say whether two runs can be compared."""
+"""What perfkit logs about a trainer: its devices, their peak rate, and its parameters."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def devices_in_use(trainer: Trainer) -> list[torch.device]:
-    """This process's devices, the root device first."""
+    """Returns this process's devices, the root device first."""
     module = trainer.lightning_module
     holding = {tensor.device for tensor in itertools.chain(module.parameters(), module.buffers())}
     root = torch.device("cpu") if trainer.strategy.root_device.type == "cpu" else trainer.strategy.root_device
@@ -28,6 +28,7 @@ def devices_in_use(trainer: Trainer) -> list[torch.device]:
 
 
 def describe_run(trainer: Trainer) -> dict[str, object]:
+    """Returns the parameters that say whether two runs can be compared."""
     module = trainer.lightning_module
     devices = devices_in_use(trainer)
     lightning = import_module(trainer.fit_loop.__module__.partition(".")[0])
@@ -77,7 +78,7 @@ def _name(device: torch.device) -> str:
 
 
 def peak_tflops_of(trainer: Trainer, devices: Sequence[torch.device], given: float | None) -> float | None:
-    """`given` is for one device. Otherwise the figure is Lightning's, for the trainer's precision."""
+    """Returns the devices' total peak TFLOP/s: from `given`, which is for one, or from Lightning's table."""
     computing = [device for device in devices if device.type != "cpu"] or list(devices)
     if given is not None:
         return given * len(computing)

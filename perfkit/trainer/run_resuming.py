@@ -45,6 +45,7 @@ class ResumableLogger(ABC):
 
 
 def run_state(runs: Sequence[TrackedRun], settings: Settings) -> dict[str, Any]:
+    """Returns what a checkpoint holds under `CHECKPOINT_KEY`."""
     named = [run.header.model_dump(include={"experiment", "run_name", "run_key"}) for run in runs]
     return {"format": _FORMAT, "version": _VERSION, "runs": named, "settings": settings}
 
@@ -52,7 +53,7 @@ def run_state(runs: Sequence[TrackedRun], settings: Settings) -> dict[str, Any]:
 def continue_or_branch(
     logger: ResumableLogger, checkpoint: Mapping[str, Any], settings: Settings, trainer: Trainer
 ) -> bool:
-    """Says whether the logger's run is now one that the checkpoint names."""
+    """Continues the checkpoint's run and returns True, or tags a new run with its source."""
     run = logger.run
     saved, header = checkpoint[CHECKPOINT_KEY], run.header
     if saved["version"] > _VERSION:
@@ -82,14 +83,14 @@ def continue_or_branch(
 
 
 def _budget_differs(checkpoint: Mapping[str, Any], trainer: Trainer) -> bool:
-    """The one setting of perfkit's that a checkpoint of version 1 holds."""
+    """Whether the memory budget differs. It is the only setting that a checkpoint of version 1 holds."""
     saved = checkpoint.get("callbacks", {}).get("ActivationCheckpointing", {}).get("budget")
     policy = memory_policy(trainer)
     return saved is not None and (policy is None or policy.limits.params != saved)
 
 
 def savers_elsewhere(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The `ModelCheckpoint`s, by state key, whose folder is not the one that the checkpoint remembers."""
+    """Returns the `ModelCheckpoint`s, by state key, whose folder is not the one in the checkpoint."""
     states = checkpoint.get("callbacks", {})
     savers: list[Any] = trainer.checkpoint_callbacks
     return {
@@ -105,7 +106,7 @@ def runs_folders(
     logger: ResumableLogger,
     before: tuple[str, str],
 ) -> Folders:
-    """The run's own, for each saver that took its default from the logger's name and version `before`."""
+    """Returns the run's folder for each saver whose default came from the name and version `before`."""
     folders = {}
     for key, saver in savers.items():
         if (default := Path(saver.dirpath)).parts[-3:] != (*before, CHECKPOINTS):
@@ -121,7 +122,7 @@ def runs_folders(
 
 
 def move_savers(savers: Mapping[str, Any], folders: Folders, checkpoint: Mapping[str, Any]) -> None:
-    """Lightning restores a saver's best scores only if its folder is the one in its state."""
+    """Points savers at their new folders, and their states too, or Lightning would drop the best scores."""
     for key, (folder, exists) in folders.items():
         savers[key].dirpath = folder
         state = checkpoint.get("callbacks", {}).get(key, {})

@@ -33,14 +33,14 @@ def logged_by_hand(params: Mapping[str, object]) -> Settings:
 
 
 def hyperparameters(module: Mapping[Any, object], data: Mapping[Any, object]) -> Settings:
-    """Lightning's own entries say how the model was built, not what it is."""
+    """Returns the hashes of hyperparameters, without Lightning's entries on how the model was built."""
     own = ("_instantiator", "_class_path")
     module, data = ({key: it[key] for key in it if key not in own} for it in (module, data))
     return hashes(module) | hashes(data, "the data module's ")
 
 
 def settings_of(trainer: Trainer) -> Settings:
-    """The hyperparameters, the arguments of perfkit's features, and the trainer's that change a step."""
+    """Returns the hashes of the hyperparameters, of perfkit's arguments, and of the trainer's."""
     datamodule = trainer.datamodule  # type: ignore[attr-defined]
     settings = hyperparameters(trainer.lightning_module.hparams, datamodule.hparams if datamodule else {})
     settings |= hashes({name: getattr(trainer, name) for name in _OF_THE_TRAINER}, "the trainer's ")
@@ -67,7 +67,7 @@ def differences(now: Settings, saved: Settings | None, checkpoint: Mapping[str, 
 
 
 def _text(value: Any, depth: int = 0) -> str:
-    """The same for equal values in any process: so without addresses, and with sets in order."""
+    """Returns a text that is the same for equal values in any process: no addresses, and sets in order."""
 
     def inner(item: object) -> str:
         return _text(item, depth + 1)

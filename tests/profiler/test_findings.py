@@ -18,7 +18,7 @@ from perfkit.formats.sizes import MIB
 from perfkit.formats.step_profile import ModuleCost, StepProfile
 from perfkit.profiler import fit_report, memory
 from perfkit.profiler.memory import CudaPeaks
-from perfkit.profiler.memory_growth import GrowthWatch
+from perfkit.profiler.memory_growth import LeakDetector
 from perfkit.profiler.report.module_groups import grouped
 from perfkit.profiler.report.module_picture import module_picture
 from tests.profiler.support import Regression, fit, loader, make_trainer, profile_of, topics
@@ -109,7 +109,7 @@ def test_a_queue_that_fills_and_batches_that_lengthen_are_no_leak():
 
 
 def test_a_few_bytes_after_a_queue_has_filled_are_no_rise(monkeypatch):
-    watch = GrowthWatch([])
+    watch = LeakDetector([])
     for batch in range(20):
         monkeypatch.setattr(watch, "_host_bytes", lambda batch=batch: min(batch, 15) * MIB + batch * 64)
         watch.look(batch, None)

@@ -120,4 +120,3 @@ def test_points_show_within_ten_seconds_from_the_start_while_training_has_every_
     finally:
         torch.set_num_threads(threads)
     assert len(watcher.waits) == 3 and max(watcher.waits) < 10, watcher.waits
-    print("WAITS", watcher.waits)

@@ -10,7 +10,7 @@ import pytest
 
 from perfkit import PerfkitError, load_plan, mlflow_logger
 from perfkit.errors import PerfkitWarning
-from perfkit.tracking import patience
+from perfkit.tracking import retries
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import METRICS, PARAMS, now_ms
 from perfkit.tracking.store import Store
@@ -164,7 +164,7 @@ def test_the_writer_backs_off_and_then_waits_out_a_slow_upload(gateway, client, 
             return 429
         if path.endswith("large.ckpt"):
             uploads.append(path)
-            time.sleep(patience.GIVE_UP_S + 2)
+            time.sleep(retries.GIVE_UP_S + 2)
 
     tries, uploads, gateway.fault = [], [], busy_and_then_slow
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "8")
@@ -172,7 +172,7 @@ def test_the_writer_backs_off_and_then_waits_out_a_slow_upload(gateway, client, 
     run.begin()
     run._supervisor.writer.hurry()
     wait_until(lambda: len(tries) == 3)
-    assert tries[2] - tries[1] > 1.5 * patience.FIRST_RETRY_S
+    assert tries[2] - tries[1] > 1.5 * retries.FIRST_RETRY_S
     run.log_artifact("large.ckpt", b"x" * 2**20)
     run.close("FINISHED")
     assert len(uploads) == 1 and not spools() and not any("does not answer" in text for text in said())

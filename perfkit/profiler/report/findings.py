@@ -61,6 +61,7 @@ def find(
     modules: Sequence[ModuleCost],
     ranks_share_batch: bool = False,
 ) -> list[Finding]:
+    """Returns the findings with the most time or memory at stake, the largest first."""
     figures = {key.removeprefix("summary/"): value for key, value in summary.items()}
     if not figures.get("step_ms") or not sum(mean_parts.values()):
         return []

@@ -14,7 +14,7 @@ _NUMBERS = (r"(?<![^.])\d+(?![^.])", r"\d+")
 
 
 def grouped(modules: Sequence[ModuleCost], most: int) -> list[ModuleCost]:
-    """The slowest first, with names to show: `blocks.*.mlp ×12` is that module in all twelve blocks."""
+    """Returns rows to show, the slowest first. `blocks.*.mlp ×12` is that module in all twelve blocks."""
     total_ms = sum(cost.ms for cost in modules) or 1
     total_bytes = sum(cost.kept_bytes for cost in modules) or 1
 

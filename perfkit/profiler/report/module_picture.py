@@ -57,6 +57,6 @@ def _label(row: ModuleCost) -> str:
 
 
 def _short(name: str) -> str:
-    """The end of a module's path says the most."""
+    """Shortens a module's path from the front, since its end says the most."""
     name = printable(name).replace("\n", " ")
     return name if len(name) <= _NAME_LENGTH else f"…{name[1 - _NAME_LENGTH :]}"

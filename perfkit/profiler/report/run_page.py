@@ -84,7 +84,7 @@ def _tiles(run: RunRecord) -> list[tuple[str, str, str]]:
 
 
 def _parts(run: RunRecord) -> Table:
-    """Shares come from the means, as the findings' do, since medians do not add up."""
+    """Returns the table of the step's parts. Shares come from the means, since medians do not add up."""
     means = run.mean_parts()
     medians = {name: run.figure(key) for key, name in PARTS.items()}
     if "waiting" in means:  # Forward's median includes it.

@@ -27,13 +27,16 @@ _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
 
 def retry_delay(failures: int, permanent: bool) -> float:
-    """Seconds until the next try. They vary, so that the jobs of one team do not all try at once."""
+    """Returns the seconds until the next try. They vary, so that a team's jobs do not all try at once."""
     doubled = min(FIRST_RETRY_S * 2 ** min(failures - 1, 16), _LONGEST_RETRY_S)
     return max(FIRST_RETRY_S, (_PERMANENT_RETRY_S if permanent else doubled) * random.uniform(0.8, 1))
 
 
-class Patience:
-    """The thread that sends says what it is doing, and another asks `is_spent` at each tick."""
+class GiveUpTimer:
+    """Decides when the writer gives up on a store that fails or hangs.
+
+    The thread that sends says what it is doing, and another asks `has_expired` at each tick.
+    """
 
     def __init__(self) -> None:
         self.needs_store = False  # Whether a wait now would be a wait for the store.
@@ -54,7 +57,7 @@ class Patience:
 
     @contextlib.contextmanager
     def uploading(self, size: int) -> Iterator[None]:
-        """Waits for as long as bytes move, and then for as long as storing `size` of them can take."""
+        """Extends the timeouts: for as long as bytes move, and then for as long as storing them can take."""
         usual, began = os.environ[_TIMEOUT], time.monotonic()
         silence_s = max(int(usual), _STORING_S + size // _STORING_BYTES_PER_S)
         self._moved_at, self._upload_silence_s = began, silence_s
@@ -68,7 +71,7 @@ class Patience:
         finally:
             os.environ[_TIMEOUT], self._upload_silence_s = usual, 0
 
-    def is_spent(self) -> bool:
+    def has_expired(self) -> bool:
         """Whether the store has failed, or kept silent, for too long."""
         now, cpu = time.monotonic(), time.process_time() - time.thread_time()
         if silence_s := self._upload_silence_s:  # Not every artifact store has a timeout of its own.
