@@ -163,7 +163,7 @@ class Store:
                 if stale.name.endswith((f"-{database.name}", f"-{database.name}-journal")):
                     stale.unlink()
             partial = database.with_name(f".perfkit-new-{os.urandom(8).hex()}-{database.name}")
-            with _quiet_mlflow():
+            with _quiet_mlflow(), _syncing_once(partial):
                 SqlAlchemyStore(f"{_SQLITE}{partial}", self.artifact_root).engine.dispose()
             partial.replace(database)
 
@@ -307,6 +307,30 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 def _holds_data(database: Path) -> bool:
     return database.is_file() and database.stat().st_size > 0
+
+
+@contextlib.contextmanager
+def _syncing_once(database: Path) -> Iterator[None]:
+    """Writes a new database to disk at the end, not at each of the migrations' many commits.
+
+    On a busy machine those waits take seconds, for which a run's first points would not show.
+    """
+    from sqlalchemy import event
+    from sqlalchemy.pool import Pool
+
+    def on_connect(connection: Any, _: Any) -> None:
+        if isinstance(connection, sqlite3.Connection):
+            *_, file = connection.execute("PRAGMA database_list").fetchone()
+            if Path(file).name == database.name:
+                connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
+
+    event.listen(Pool, "connect", on_connect)
+    try:
+        yield
+    finally:
+        event.remove(Pool, "connect", on_connect)
+    with database.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
