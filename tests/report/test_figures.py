@@ -139,7 +139,7 @@ def test_a_runs_page_never_raises():
 def test_a_runs_page_loads_nothing_heavy():
     code = """
 import sys
-from perfkit.report.run_page import run_page
+from perfkit.profiler.report.run_page import run_page
 assert run_page("run", {"summary/step_ms": 1.0})
 print(sorted({"matplotlib", "mlflow", "scipy", "torch"} & set(sys.modules)))
 """
