@@ -115,6 +115,10 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
     def _run_settings(self) -> Mapping[str, object]:
         return {"request": self._request}
 
+    def busy_ms(self) -> float | None:
+        times = self.pipeline.last_step if self.pipeline else None
+        return times.rank_ms[self._active.group.rank] if times else None
+
     def tunable(self) -> TunableStrategy:
         from perfkit.pipeline.tuning import TunablePipeline  # numba and SciPy are slow to import
 

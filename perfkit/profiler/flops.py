@@ -7,9 +7,12 @@ As is usual, only matrix products, convolutions, attention and recurrent layers 
 from __future__ import annotations
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from perfkit._torch import profiler
@@ -51,7 +54,7 @@ def _recurrent(steps: Shape, weights: Iterable[Shape]) -> int:
 
 
 def _cudnn_recurrent(steps: Shape, settings: list[Any]) -> int:
-    """From its settings, since the profiler gives no shapes for a list of weights."""
+    """Counts a cuDNN RNN from its settings, since the profiler gives no shapes for a list of weights."""
     mode, hidden, projected, layers, _, _, _, bidirectional = settings[:8]
     gates, output, directions = (1, 1, 4, 3)[mode], projected or hidden, 1 + bidirectional
     inputs = [steps[-1], *[directions * output] * (layers - 1)]
@@ -86,13 +89,13 @@ _MARKS = (EVERYTHING, GRADIENTS, NOTHING)
 
 
 class FlopCount:
-    """It takes the one profiler that a process can run, so no memory meter may start meanwhile."""
+    """Counts one step's operations with torch's profiler, so no memory meter can run meanwhile."""
 
     def __init__(self) -> None:
         self._profile: Any = None
 
     def start(self) -> bool:
-        """False while another profiler runs."""
+        """Starts counting, or returns False if another profiler runs."""
         log = AllocationLog()  # It knows whether one does, and its first start quietens the profiler.
         if not log.start():
             return False
@@ -127,7 +130,7 @@ class FlopCount:
 
 
 def _counted(events: Iterable[Any]) -> list[Any]:
-    """Of ops that call each other, the outermost, unless it calls itself, as a sharded op does."""
+    """Returns the ops that count: of nested ones the outermost, unless it calls itself, as sharded ops do."""
     known = [event for event in events if (name := event.name()) in _FORMULAS or name in _MARKS]
     counted: list[Any] = []
     state = NOTHING
@@ -143,3 +146,62 @@ def _counted(events: Iterable[Any]) -> list[Any]:
         elif place is not None and event.name() == outer.name():
             counted[place] = event
     return counted
+
+
+_SHAPES_KEPT, _COUNTS_KEPT, _ANSWERS_KEPT = 32, 8, 4096
+
+_TOLERANCE = 0.03
+
+
+class BatchShape(NamedTuple):
+    """The shapes of a batch's tensors, and its number of samples."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    samples: int | None
+
+    def terms(self) -> list[float]:
+        """Work for each sample, for each element, and for each pair of a sample's elements (attention)."""
+        samples, elements = self.samples or 1, sum(map(math.prod, self.shapes))
+        return [samples, elements, elements**2 / samples]
+
+
+class FlopModel:
+    """Predicts a batch's operations from the few batches that were counted.
+
+    A new shape gets a figure only if a formula fits all the counted ones.
+    """
+
+    def __init__(self) -> None:
+        self._counts: dict[BatchShape, deque[int]] = {}
+        self._answers: dict[BatchShape, float | None] = {}
+
+    def add(self, shape: BatchShape, flops: int) -> None:
+        counts = self._counts[shape] = self._counts.pop(shape, deque(maxlen=_COUNTS_KEPT))
+        counts.append(flops)
+        if len(self._counts) > _SHAPES_KEPT:
+            del self._counts[next(iter(self._counts))]
+        self._answers.clear()
+
+    def flops(self, shape: BatchShape) -> float | None:
+        try:
+            return self._answers[shape]
+        except KeyError:
+            if len(self._answers) == _ANSWERS_KEPT:
+                self._answers.clear()
+        counts = self._counts.get(shape)
+        answer = self._answers[shape] = statistics.fmean(counts) if counts else self._predict(shape)
+        return answer
+
+    def _predict(self, shape: BatchShape) -> float | None:
+        if not self._counts:
+            return None
+        known = np.array([counted.terms() for counted in self._counts], dtype=float)
+        flops = np.array([statistics.fmean(counts) for counts in self._counts.values()])
+        scale = known.max(axis=0).clip(min=1)
+        known, terms = known / scale, np.array(shape.terms()) / scale
+        weights, _, rank, _ = np.linalg.lstsq(known, flops, rcond=1e-9)
+        is_spanned = np.allclose(terms @ np.linalg.pinv(known, 1e-9) @ known, terms)
+        # Like samples take like work. Any other formula needs a count to spare, which checks it.
+        is_checked = len(known) > rank or (rank == 1 and shape.samples is not None)
+        fits = np.allclose(known @ weights, flops, rtol=_TOLERANCE)
+        return max(0.0, float(terms @ weights)) if is_spanned and is_checked and fits else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,31 +15,49 @@ from perfkit.errors import PerfkitError
 from perfkit.tracking.keys import SOURCE_EXPERIMENT_TAG, SOURCE_RUN_TAG
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.run_folders import CHECKPOINTS
+from perfkit.trainer.protocols import memory_policy
 from perfkit.trainer.run_settings import Settings, differences
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
-
-    from perfkit.trainer.logger import BackgroundLogger
 
 CHECKPOINT_KEY = "perfkit_run"
 _FORMAT, _VERSION = "perfkit.run", 2
 Folders = dict[str, tuple[str, bool]]  # By state key: a folder, and whether it exists on rank 0.
 
 
+class ResumableLogger(ABC):
+    """A logger that can still change to a checkpoint's run as a fit begins: that of `mlflow_logger`."""
+
+    run: TrackedRun
+    early_settings: Settings  # of the hyperparameters that were logged before the fit
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def version(self) -> str: ...
+
+    @abstractmethod
+    def upload_at_the_end(self, saver: Any) -> None: ...
+
+
 def run_state(runs: Sequence[TrackedRun], settings: Settings) -> dict[str, Any]:
+    """Returns what a checkpoint holds under `CHECKPOINT_KEY`."""
     named = [run.header.model_dump(include={"experiment", "run_name", "run_key"}) for run in runs]
     return {"format": _FORMAT, "version": _VERSION, "runs": named, "settings": settings}
 
 
 def continue_or_branch(
-    logger: BackgroundLogger, checkpoint: Mapping[str, Any], settings: Settings, trainer: Trainer
+    logger: ResumableLogger, checkpoint: Mapping[str, Any], settings: Settings, trainer: Trainer
 ) -> bool:
-    """Says whether the logger's run is now one that the checkpoint names."""
+    """Continues the checkpoint's run and returns True, or tags a new run with its source."""
     run = logger.run
     saved, header = checkpoint[CHECKPOINT_KEY], run.header
     if saved["version"] > _VERSION:
-        raise PerfkitError("a newer perfkit named the checkpoint's run, so a new run begins")
+        raise PerfkitError("a newer perfkit wrote it, so a new run begins; upgrade to continue that run")
     # The key goes into an MLflow filter, which cannot escape a quote.
     sources = [it for it in saved["runs"] if re.fullmatch(r"[^\s'\"\\]+", it["run_key"])]
     is_named = any(source["run_key"] in (header.run_key, logger.version) for source in sources)
@@ -64,15 +83,14 @@ def continue_or_branch(
 
 
 def _budget_differs(checkpoint: Mapping[str, Any], trainer: Trainer) -> bool:
-    """The one setting of perfkit's that a checkpoint of version 1 holds."""
+    """Whether the memory budget differs. It is the only setting that a checkpoint of version 1 holds."""
     saved = checkpoint.get("callbacks", {}).get("ActivationCheckpointing", {}).get("budget")
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    now = [it._budget.params() for it in callbacks if it.state_key == "ActivationCheckpointing"]
-    return saved is not None and now != [saved]
+    policy = memory_policy(trainer)
+    return saved is not None and (policy is None or policy.limits.params != saved)
 
 
 def savers_elsewhere(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The `ModelCheckpoint`s, by state key, whose folder is not the one that the checkpoint remembers."""
+    """Returns the `ModelCheckpoint`s, by state key, whose folder is not the one in the checkpoint."""
     states = checkpoint.get("callbacks", {})
     savers: list[Any] = trainer.checkpoint_callbacks
     return {
@@ -85,10 +103,10 @@ def savers_elsewhere(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[st
 def runs_folders(
     savers: Mapping[str, Any],
     checkpoint: Mapping[str, Any],
-    logger: BackgroundLogger,
+    logger: ResumableLogger,
     before: tuple[str, str],
 ) -> Folders:
-    """The run's own, for each saver that took its default from the logger's name and version `before`."""
+    """Returns the run's folder for each saver whose default came from the name and version `before`."""
     folders = {}
     for key, saver in savers.items():
         if (default := Path(saver.dirpath)).parts[-3:] != (*before, CHECKPOINTS):
@@ -104,7 +122,7 @@ def runs_folders(
 
 
 def move_savers(savers: Mapping[str, Any], folders: Folders, checkpoint: Mapping[str, Any]) -> None:
-    """Lightning restores a saver's best scores only if its folder is the one in its state."""
+    """Points savers at their new folders, and their states too, or Lightning would drop the best scores."""
     for key, (folder, exists) in folders.items():
         savers[key].dirpath = folder
         state = checkpoint.get("callbacks", {}).get(key, {})
