@@ -8,7 +8,7 @@ from __future__ import annotations
 import atexit
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +23,8 @@ _MARK_SIZES = range(20_001, 22_001, 2)
 _unread_marks: dict[tuple[int, int], deque[int]] = defaultdict(deque)
 _mark_numbers = itertools.count()
 _open_logs: list[AllocationLog] = []
+# Each is called before a log starts, so that perfkit's other user of torch's profiler can stop it.
+start_listeners: list[Callable[[], None]] = []
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +40,8 @@ class Allocation:
 
 @dataclass
 class Timeline:
+    """The allocations, releases and marks of one log, numbered in order."""
+
     length: int = 0
     has_gaps: bool = False  # Another profiler took over for a while.
     blocks: list[Allocation] = field(default_factory=list)
@@ -72,13 +76,15 @@ class Timeline:
 
 
 class AllocationLog:
-    """Logs may overlap: they share the one profiler that a process can run."""
+    """Records a `Timeline` from `start` to `stop`. Logs may overlap: they share torch's one profiler."""
 
     def __init__(self) -> None:
         self._timeline = Timeline()
 
     def start(self) -> bool:
-        """False, and nothing is logged, while a profiler that is not perfkit's runs."""
+        """Starts logging, or returns False if a profiler that is not perfkit's runs."""
+        for listener in start_listeners:
+            listener()
         if _open_logs:
             _drain()
         elif profiler.is_running():
@@ -89,7 +95,7 @@ class AllocationLog:
         return True
 
     def mark(self) -> int:
-        """Names the present position."""
+        """Returns a mark, which the timeline will map to the present position."""
         mark = next(_mark_numbers)
         if _open_logs:
             nbytes = _MARK_SIZES[mark % len(_MARK_SIZES)]
@@ -110,7 +116,7 @@ class AllocationLog:
 
 @atexit.register
 def _stop_all() -> None:
-    """torch crashes at exit if its profiler still runs."""
+    """Stops every log, because torch crashes at exit if its profiler still runs."""
     for log in list(_open_logs):
         log.stop()
 

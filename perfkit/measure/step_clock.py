@@ -33,11 +33,13 @@ def event_recorders(devices: Iterable[torch.device]) -> list[Callable[[], Any]]:
 
 
 class StepClock(Generic[Note]):
+    """Times the nested phases of steps. Each step carries a note, which comes back with its times."""
+
     def __init__(self, devices: Iterable[torch.device], paused: int = PAUSED) -> None:
         """The phases are the numbers below `paused`."""
         self._paused = paused
         self._recorders = event_recorders(devices)
-        self._phases: list[int] = []  # Innermost last; empty between steps.
+        self.phases: list[int] = []  # Innermost last; empty between steps.
         self._marks: list[Mark] = []
         self._unread: deque[tuple[Note, list[Mark]]] = deque()
         self._latest: dict[int, tuple[Any, float]] = {}  # Each device's last event read, and its seconds.
@@ -45,26 +47,22 @@ class StepClock(Generic[Note]):
 
     @property
     def phase(self) -> int | None:
-        return self._phases[-1] if self._phases else None
-
-    @property
-    def depth(self) -> int:
-        return len(self._phases)
+        return self.phases[-1] if self.phases else None
 
     def begin(self, phase: int = OTHER) -> None:
-        self._phases, self._marks = (
+        self.phases, self._marks = (
             [phase],
             [(phase, self._recorders and self._events(), time.perf_counter())],
         )
 
     def enter(self, phase: int) -> None:
-        if phases := self._phases:
+        if phases := self.phases:
             phases.append(phase)
             self._marks.append((phase, self._recorders and self._events(), time.perf_counter()))
 
     def leave(self, then: int | None = None) -> None:
         """Returns to the phase around this one, which becomes `then` if that is given."""
-        if phases := self._phases:
+        if phases := self.phases:
             if len(phases) > 1:
                 del phases[-1]
             if then is not None:
@@ -74,10 +72,10 @@ class StepClock(Generic[Note]):
     def end(self, note: Note) -> None:
         self.leave()
         self._unread.append((note, self._marks))
-        self._phases, self._marks = [], []
+        self.phases, self._marks = [], []
 
     def discard(self) -> None:
-        self._phases, self._marks = [], []
+        self.phases, self._marks = [], []
 
     def finished(self, *, wait: bool = False) -> Iterator[tuple[Note, list[float]]]:
         """The steps that the devices have got through, each with its parts in milliseconds."""
@@ -136,11 +134,11 @@ class Stamp:
         self.host = time.perf_counter()
 
     def ms_until(self, end: Stamp) -> float:
-        """Work costs the larger of its host and device time."""
+        """Returns the milliseconds until `end`: the larger of the host's and the device's."""
         return max((end.host - self.host) * 1e3, self.device_ms_until(end))
 
     def device_ms_until(self, end: Stamp) -> float:
-        """As the device saw it, which leaves out the host's wait for what was queued before."""
+        """Returns the device's milliseconds until `end`, without the host's wait for earlier work."""
         if self.event is None or end.event is None or self.device != end.device:
             return (end.host - self.host) * 1e3
         end.event.synchronize()

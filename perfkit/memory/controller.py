@@ -48,7 +48,7 @@ _MODEL_STATES_KEPT = 8
 _MEASURE_EVERY = 256  # plain steps, after measuring at each power of two
 
 
-class State(enum.Enum):
+class StepState(enum.Enum):
     """How a step runs."""
 
     FIRST_TRACE = enum.auto()  # traced under `FirstStepPolicy`, since no plan is known to fit
@@ -81,7 +81,7 @@ class Controller:
     ) -> None:
         self.budget, self.context, self._limits = limits.budget, context, limits
         self.replanner, self._on_measured = Replanner(context.model, limits, on_plan), on_measured
-        self.state = State.FIRST_TRACE
+        self.state = StepState.FIRST_TRACE
         self.is_planning = False  # whether the step does more than the plan needs
         self._parameters, self._modules = list(context.model.parameters()), list(context.model.modules())
         self.cache = PlanCache(context.model)
@@ -124,32 +124,32 @@ class Controller:
         cache = self.cache
         self._running = active = cache.active if self._is_fixed else cache.choose(self._shapes)
         self.state = state = self._state_for(active, self._shapes)
-        self.is_planning = state is not State.PLANNED
-        if active is None or state is State.RETRACE:
+        self.is_planning = state is not StepState.PLANNED
+        if active is None or state is StepState.RETRACE:
             return self.traced_step(batch, active)
-        if state is State.CHECK:
+        if state is StepState.CHECK:
             return self.step(CheckedTape(cache.paths, cache.checks, active.wanted), self.meter(batch))
-        if state is State.PLAIN:
+        if state is StepState.PLAIN:
             self.is_planning = self._steps.bit_count() == 1 or self._steps % _MEASURE_EVERY == 0
             return self.step(None, self.meter(batch) if self.is_planning and not self._is_fixed else None)
         if active.decisions is None:
             active.decisions = cache.checks.decisions(active.wanted)
         return self.step(Tape(cache.paths, active.decisions))
 
-    def _state_for(self, active: ActivePlan | None, shapes: Shapes) -> State:
+    def _state_for(self, active: ActivePlan | None, shapes: Shapes) -> StepState:
         cache = self.cache
         if active is None:
-            return State.FIRST_TRACE
+            return StepState.FIRST_TRACE
         if not self._is_fixed and (
             cache.retraces.due
             or (not cache.covers(shapes) and cache.traces.growth(shapes).most > _RETRACE_GROWTH)
         ):
-            return State.RETRACE
+            return StepState.RETRACE
         if not active.recompute:
-            return State.PLAIN
+            return StepState.PLAIN
         is_checked = any(growth(shapes, checked).most <= _RETRACE_GROWTH for checked in active.checked)
         # A fixed plan is never traced, so its new layers are checked instead.
-        return State.PLANNED if is_checked and not cache.retraces.due else State.CHECK
+        return StepState.PLANNED if is_checked and not cache.retraces.due else StepState.CHECK
 
     def step(self, tape: Tape | None = None, meter: MemoryMeter | None = None) -> RecordedStep:
         return RecordedStep(tape, meter, self.replanner.compiler_budget)
@@ -179,20 +179,20 @@ class Controller:
 
     def finish(self, step: RecordedStep) -> None:
         """Call it after backward and before the optimizer, so that a refusal finds the weights unchanged."""
-        if self.state is State.PLAIN:
+        if self.state is StepState.PLAIN:
             self._after_plain(step)
             return
         tape, cache = step.tape, self.cache
         assert tape is not None
-        if self.state is State.PLANNED:
+        if self.state is StepState.PLANNED:
             if tape.unknown_bytes > NEW_LAYERS_SHARE * cache.traces.plain_bytes:
                 cache.retraces.ask_for_new_layers()
         else:
-            if self.state is not State.CHECK or cache.traces.largest is None:
+            if self.state is not StepState.CHECK or cache.traces.largest is None:
                 cache.traces.saved_elements = max(cache.traces.saved_elements, tape.saved_elements)
             cache.retraces.count_one()
             cache.forget_decisions()
-            self._after_check(step) if self.state is State.CHECK else self._after_trace(step)
+            self._after_check(step) if self.state is StepState.CHECK else self._after_trace(step)
         if not self._is_fixed and tape.saved_elements > _HIDDEN_GROWTH * cache.traces.saved_elements > 0:
             cache.retraces.ask_for_one()
 

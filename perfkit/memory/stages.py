@@ -15,7 +15,7 @@ from perfkit.errors import BudgetError
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.memory import plan_log
 from perfkit.memory.budget import Budget
-from perfkit.memory.controller import Controller, State, TrainingContext
+from perfkit.memory.controller import Controller, StepState, TrainingContext
 from perfkit.memory.limits import StageLimits
 from perfkit.memory.plans import check_made_for
 from perfkit.memory.replanning import NewPlan
@@ -63,7 +63,7 @@ class StageMemory(StageMemoryPolicy):
     def _planned_step(self, controller: Controller, dry_run: DryRun) -> RecordedStep:
         for _ in range(_MOST_DRY_RUNS):
             step = controller.begin(dry_run.batch)
-            if controller.state in (State.PLANNED, State.PLAIN):
+            if controller.state in (StepState.PLANNED, StepState.PLAIN):
                 return step.measured_by(None)
             self._made_dry_runs = True
             controller.finish(dry_run.run(lambda step=step: step))  # type: ignore[misc]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import filecmp
-import itertools
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -11,10 +10,12 @@ from pathlib import Path, PurePosixPath
 from mlflow.entities import Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-FOLDER = "earlier"
+from perfkit.tracking.keys import EARLIER_FOLDER, earlier_name
 
 
 class EarlierFiles:
+    """Copies a run's artifacts to `earlier/` before an upload replaces them."""
+
     def __init__(self, run: Run, is_new: bool) -> None:
         """`is_new`: the run holds only what is uploaded from now on."""
         self._uri, self._is_new = run.info.artifact_uri, is_new
@@ -38,11 +39,10 @@ class EarlierFiles:
         with tempfile.TemporaryDirectory() as folder:
             old = Path(files.download_artifacts(str(path), folder))
             if not filecmp.cmp(old, replacement, shallow=False):
-                taken = listed(target := FOLDER / path.parent)
-                names = (f"{path.stem}.{number}{path.suffix}" for number in itertools.count(1))
-                name = next(name for name in names if name not in taken)
+                target = EARLIER_FOLDER / path.parent
+                name = earlier_name(path, listed(target))
                 files.log_artifact(str(old.rename(old.with_name(name))), str(target))
 
     def _is_checkpoints_own(self, path: PurePosixPath) -> bool:
-        """Within one fit, `last.ckpt` and its notes are meant to be replaced."""
+        """Whether it is a checkpoint or its metadata, which the same fit is meant to replace."""
         return path.parent / f"{path.parent.name}.ckpt" in self._uploaded

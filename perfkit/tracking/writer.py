@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perfkit.tracking.locks import spool_lock
-from perfkit.tracking.patience import FIRST_RETRY_S, GIVE_UP_S, TICK_S, Patience, retry_delay
-from perfkit.tracking.spare_core import SpareCore
+from perfkit.tracking.retries import FIRST_RETRY_S, GIVE_UP_S, TICK_S, GiveUpTimer, retry_delay
 from perfkit.tracking.store import Store
 from perfkit.tracking.trouble import Trouble, diagnose
 from perfkit.tracking.writer_process import HURRY
@@ -24,19 +23,20 @@ from perfkit.tracking.writer_process import HURRY
 if TYPE_CHECKING:
     from perfkit.tracking.delivery import Delivery
 
-SEND_EVERY_S = 3.0
+SEND_EVERY_S = 2.0  # With the profiler's 5-second windows, a point still shows within 10 seconds.
 GAVE_UP = 3
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's own pace, collecting slows the loading of MLflow.
 
 
 class Writer:
+    """The main loop of the writer process: it sends its spool at a fixed interval, and retries."""
+
     def __init__(self, folder: Path, store: Store, parent: int, orders: int, reports: int) -> None:
         self._folder, self._store = folder, store
         self._parent, self._orders, self._reports = parent, orders, reports
         self._closing, self._closed_at = threading.Event(), math.inf
-        self._awaited = threading.Event()  # The process that logs is waiting for this one.
-        self._spare_core = SpareCore(parent, self._awaited)
-        self._patience = Patience()
+        self._hurried = threading.Event()  # The process that logs wants the next try now.
+        self._timer = GiveUpTimer()
         self._said: set[str] = set()
         self._trouble: Trouble | None = None  # As last reported.
         self._last_failure: Trouble | None = None
@@ -44,10 +44,10 @@ class Writer:
         self._has_run = False
 
     def run(self, live: bool) -> bool:
-        """Says whether the store has everything."""
+        """Sends until told to finish, and returns whether the store has everything."""
         threading.Thread(target=self._take_orders, daemon=True).start()
         threading.Thread(target=self._watch, daemon=True).start()
-        self._wait_for_a_spare_core()
+        # Imported late, since it takes seconds, and the spool's lock must be held by then.
         from perfkit.tracking.spool import Spool
         from perfkit.tracking.system_metrics import SystemSampler
 
@@ -55,9 +55,13 @@ class Writer:
         sampler = SystemSampler(spool, until=self._closing)
         from perfkit.tracking.delivery import Delivery
 
-        delivery = Delivery(spool, self._store, self.report, self._uploading, live=live)
+        def uploading(size: int) -> contextlib.AbstractContextManager[None]:
+            return self._uploading(size, delivery)
+
+        delivery = Delivery(spool, self._store, self.report, uploading, live=live)
         if live:
             sampler.start()
+        self._timer.restart()
         while True:
             last_round = self._closing.is_set()
             if last_round:
@@ -75,33 +79,29 @@ class Writer:
                     spool.remove()
                 return not delivery.refusal
             if not self._closing.wait(SEND_EVERY_S):
-                self._awaited.clear()
-                self._wait_for_a_spare_core()
+                self._timer.restart()
 
     def _send_all(self, delivery: Delivery, last_round: bool) -> None:
-        patience = self._patience
+        timer = self._timer
         if self._store.is_missing:
-            patience.needs_store = False
+            timer.needs_store = False
             self._store.create()  # Takes seconds, in this process or in another job's.
-            patience.restart()
-        patience.needs_store = True
+            timer.restart()
+        timer.needs_store = True
         if last_round:
             delivery.try_refused_again()
         while delivery.send_some():
-            patience.succeeded()
-            if self._spare_core.training_has_all:
-                self._wait_for_a_spare_core()
-                patience.needs_store = True
+            timer.succeeded()
         if last_round:
             delivery.end_abandoned_run()
-        patience.succeeded()
-        patience.needs_store, self._failures, self._last_failure = False, 0, None
+        timer.succeeded()
+        timer.needs_store, self._failures, self._last_failure = False, 0, None
         self._set_trouble(delivery.refusal)
 
     def _note_failure(self, trouble: Trouble) -> bool:
-        """Says whether the error is permanent, which takes two in a row: a race can cause one."""
+        """Counts a failure, and returns whether it is permanent. That takes two, as a race can cause one."""
         permanent = bool(trouble.remedy and self._last_failure and self._last_failure.remedy)
-        self._patience.failed()
+        self._timer.failed()
         self._failures, self._last_failure = self._failures + 1, trouble
         if permanent or not trouble.remedy:
             self._set_trouble(trouble)
@@ -112,32 +112,44 @@ class Writer:
         if last_round:
             time.sleep(delay)
             return
-        self._awaited.clear()
+        self._hurried.clear()
         if not self._closing.wait(FIRST_RETRY_S):
-            self._awaited.wait(delay - FIRST_RETRY_S)
+            self._hurried.wait(delay - FIRST_RETRY_S)
         if self._closing.is_set():
             self._failures = 0
-            self._awaited.set()
-
-    def _wait_for_a_spare_core(self) -> None:
-        self._patience.needs_store = False
-        if not self._closing.is_set():
-            self._spare_core.wait()
-        self._patience.restart()
+            self._hurried.set()
 
     @contextlib.contextmanager
-    def _uploading(self, size: int) -> Iterator[None]:
-        with self._patience.uploading(size):
-            self.report("uploading", True)
-            try:
-                yield
-            finally:
-                self.report("uploading", False)
+    def _uploading(self, size: int, delivery: Delivery) -> Iterator[None]:
+        """Surrounds an upload. It can take minutes, so a thread sends the points meanwhile."""
+        done = threading.Event()
+        sender = threading.Thread(target=self._send_records_until, args=(done, delivery), daemon=True)
+        sender.start()
+        try:
+            with self._timer.uploading(size):
+                self.report("uploading", True)
+                try:
+                    yield
+                finally:
+                    self.report("uploading", False)
+        finally:
+            done.set()
+            sender.join()
+
+    def _send_records_until(self, done: threading.Event, delivery: Delivery) -> None:
+        last_round = (
+            False  # After it, `GiveUpTimer` must be able to take any use of the CPU for the upload's.
+        )
+        while not (last_round or done.wait(SEND_EVERY_S)):
+            last_round = self._closing.is_set()
+            with contextlib.suppress(Exception):  # The records stay in the spool, for the main loop.
+                while not done.is_set() and delivery.send_records():
+                    pass
 
     def report(self, kind: str, value: Any) -> None:
         if kind == "run" and not self._has_run:  # Only once: a failing store may show the run at each try.
             self._has_run = True
-            self._patience.restart()
+            self._timer.restart()
         if kind == "notice":
             if value in self._said:
                 return
@@ -155,7 +167,7 @@ class Writer:
     def _take_orders(self) -> None:
         with contextlib.suppress(OSError):
             while os.read(self._orders, 1) == HURRY:
-                self._awaited.set()
+                self._hurried.set()
         self._close()
 
     def _watch(self) -> None:
@@ -164,19 +176,19 @@ class Writer:
             time.sleep(TICK_S)
             if self._is_orphan():
                 self._close()
-            if self._patience.is_spent():
+            if self._timer.has_expired():
                 self._set_trouble(self._last_failure or Trouble("it does not answer"))
                 if time.monotonic() >= self._closed_at + GIVE_UP_S:
                     os._exit(GAVE_UP)
 
     def _is_orphan(self) -> bool:
-        """A dead parent's forked data loaders keep its pipes open. Windows does not fork."""
+        """Whether the parent has died. Its pipes cannot tell, since forked data loaders keep them open."""
         return sys.platform != "win32" and os.getppid() != self._parent
 
     def _close(self) -> None:
         self._closed_at = min(self._closed_at, time.monotonic())
         self._closing.set()
-        self._awaited.set()
+        self._hurried.set()
 
 
 def main(folder: str, parent: str, mode: str) -> None:

@@ -110,6 +110,10 @@ class StepRunner:
         """Each call of `training_step` goes through here, so that a step hook can surround it."""
         return run()
 
+    def busy_ms(self) -> float | None:
+        """Returns how long this rank computed in the last batch, without its waits for other ranks."""
+        raise NotImplementedError
+
 
 def ranks_share_batch(trainer: Any) -> bool:
     """True in a pipeline, and False where each rank has samples of its own."""
