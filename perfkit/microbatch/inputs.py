@@ -13,7 +13,7 @@ from perfkit.microbatch.events import OpCall
 from perfkit.microbatch.rules import is_close
 
 Inputs = dict[Hashable, Any]  # tensors and Python values, by their place among the arguments
-_MADE_BY_AN_EVENT = object()
+_MADE_BY_AN_EVENT, _IN_AN_OBJECT = object(), "in an object"
 
 
 class Share(NamedTuple):
@@ -50,7 +50,7 @@ def inputs_of(call: OpCall, is_input: Callable[[Tensor], bool]) -> Inputs:
         elif hasattr(item, "__array_interface__"):
             yield place, item.tolist()
         elif item is not None:  # such as a batch of graphs
-            yield from walk(place, tensors_in(item))
+            yield from walk((_IN_AN_OBJECT, *place), tensors_in(item))
 
     return dict(walk((), dict(enumerate(call.args)) | call.kwargs))
 
@@ -78,6 +78,8 @@ class InputChecker:
             expected, found = whole.get(place), [part.get(place) for part in parts]
             if place in sized or all(item is expected for item in found):
                 continue
+            if expected is None and place[0] == _IN_AN_OBJECT:  # type: ignore[index]
+                continue  # The units have put it there, as they do with a cache of keys.
             if isinstance(expected, Tensor):
                 # A model may leave out a mask that hides nothing.
                 is_given = all(isinstance(item, Tensor) or (is_unit and item is None) for item in found)

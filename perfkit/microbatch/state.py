@@ -26,7 +26,7 @@ from perfkit.core.storages import can_copy_on_write
 from perfkit.distributed.skeleton import is_dense
 
 Path = tuple[Any, ...]
-_MACHINERY = frozenset(vars(nn.Module())) - {BUFFERS} | {"_trainer", "_metric_attributes", "_hparams"}
+_MACHINERY = frozenset(vars(nn.Module())) - {BUFFERS} | {"_trainer", "_metric_attributes", "_hparams", "log"}
 _LIBRARIES = ("torch", "transformers", "lightning", "pytorch_lightning", "perfkit", "mlflow", "logging")
 _MOST_DEPTH, _MOST_KEYS, _SMALL_BYTES = 4, 512, 64 * 2**10
 _GONE = "gone"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from perfkit.pipeline.checkpoints import SavedSplit
 from perfkit.pipeline.exactness import Exactness
 from perfkit.pipeline.gradients import Gradients, clip_values, norm_over_ranks
 from perfkit.pipeline.planning.call_sequence import Split
+from perfkit.pipeline.planning.schedules import OTHER_SCHEDULES, Variant
 from perfkit.pipeline.request import MOST_MICROBATCHES, PipelineRequest, check_loader
 from perfkit.pipeline.runtime.stage import Stages
 from perfkit.pipeline.shared_model import SharedModel
@@ -126,9 +128,9 @@ class Pipeline:
             self._structures[count] = self._exactness.inspect(batch, rest, count)
         return self._structures[count]
 
-    def _schedule(self, division: Division, count: int) -> Stages:
+    def _schedule(self, division: Division, count: int, name: str | None = None) -> Stages:
         """A joined tail needs every forward pass first, whatever schedule was asked for."""
-        name = "gpipe" if division.is_joined else self._schedule_name
+        name = "gpipe" if division.is_joined else name or self._schedule_name
         is_whole = self._exactness.runs_whole
         group = self._model.group
         return Stages(name, self._request.stages(group.size), 1 if is_whole else count, group)
@@ -184,11 +186,39 @@ class Pipeline:
             )
         return self._costs[count]
 
-    def move_to(self, split: Sequence[str]) -> None:
+    def variants(self, batch: Any, batch_idx: int) -> dict[Variant, PipelineCosts]:
+        """Returns the cost model of each count and schedule that learns the same, the present one first."""
+        exactness, rest = self._exactness, step_arguments(self._model.module, batch_idx)
+        own, counts = self._split_stages.schedule.microbatches, [exactness.count]
+        for count in (2 * own, own // 2) if exactness.reason is None else ():
+            if 1 < count <= MOST_MICROBATCHES and len(exactness.pieces_of(batch, count)) == count:
+                counts.append(count)
+        others = () if exactness.is_joined or own == 1 else OTHER_SCHEDULES[self._schedule_name]
+        found = {}
+        for count in counts:
+            costs = self._measure(batch, rest, count)
+            for name in (self._schedule_name, *others):
+                schedule = self._schedule(exactness.divide(batch, count), count, name)
+                found[Variant(schedule.microbatches, name)] = replace(costs, orders=schedule.orders())
+        return found
+
+    @property
+    def may_change_count(self) -> bool:
+        return self._exactness.reason is None
+
+    def move_to(self, split: Sequence[str], variant: Variant | None = None) -> None:
         """Collective, between batches."""
-        stages = self._split_stages
+        stages, exactness = self._split_stages, self._exactness
         if tuple(split) != stages.split:
             stages = splitting.move_weights(self._model, stages.structure, split, stages.schedule)
+        if variant is not None and variant != (stages.schedule.microbatches, self._schedule_name):
+            self._schedule_name = variant.schedule
+            exactness.count = variant.microbatches if self.may_change_count else exactness.count
+            stages = replace(stages, structure=self._structures.get(exactness.count, stages.structure))
+            stages = stages.under(
+                self._schedule(Division(None, [], None, exactness.is_joined), exactness.count)
+            )
+        if stages is not self.stages:
             self._take(stages)
         self.current_plan = self.plan_of(stages.split)
 

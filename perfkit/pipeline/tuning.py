@@ -12,6 +12,7 @@ from perfkit.distributed.agreement import FailedOnAllRanks, all_ranks_arrive, ru
 from perfkit.distributed.group import Group
 from perfkit.distributed.process_groups import is_lost_contact
 from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.pipeline.planning.schedules import Variant
 from perfkit.pipeline.planning.split_proposer import SplitProposer
 from perfkit.pipeline.session import Pipeline
 from perfkit.tracking.trouble import short_error
@@ -22,7 +23,7 @@ _MEMORY_MARGIN = 0.85  # A rank that ran out would strand the others.
 
 
 class TunablePipeline(TunableStrategy):
-    """Lets the tuner move a pipeline's cuts."""
+    """Lets the tuner change a pipeline's cuts, schedule and count of micro-batches."""
 
     can_run_again = False
 
@@ -40,7 +41,12 @@ class TunablePipeline(TunableStrategy):
         assert own is not None and stages is not None
 
         def settings(plan: PlacementPlan) -> tuple[Any, ...]:
-            return plan.model, plan.devices, len(plan.split or ()), plan.schedule, plan.microbatches
+            return (
+                plan.model,
+                plan.devices,
+                len(plan.split or ()),
+                self._pipeline.may_change_count or plan.microbatches,
+            )
 
         return settings(plan) == settings(own) and set(plan.split or ()) <= set(stages.structure.calls.cuts)
 
@@ -55,7 +61,7 @@ class TunablePipeline(TunableStrategy):
 
         name = group.broadcast(f"perfkit/{uuid.uuid4().hex}", 0)
         try:
-            return SplitProposer(pipeline.costs(batch, batch_idx), pipeline.plan_of, margin)
+            return SplitProposer(pipeline.variants(batch, batch_idx), pipeline.plan_of, margin)
         except Exception as error:
             # The others may be inside a collective, so they are asked through the store.
             if not is_lost_contact(error) and all_ranks_arrive(default_store(), name, group.size, _WAIT_S):
@@ -63,13 +69,17 @@ class TunablePipeline(TunableStrategy):
             raise
 
     def move(self, plan: PlacementPlan) -> None:
-        self._pipeline.move_to(tuple(plan.split or ()))
+        self._pipeline.move_to(
+            tuple(plan.split or ()), Variant(plan.microbatches or 1, plan.schedule or "1f1b")
+        )
 
     def keep(self, plan: PlacementPlan) -> None:
         self._pipeline.current_plan = plan
 
     def describe(self, plan: PlacementPlan) -> str:
-        return f"cut before {', '.join(plan.split or ())}"
+        return (
+            f"cut before {', '.join(plan.split or ())}; {plan.schedule} in {plan.microbatches} micro-batches"
+        )
 
     def stage_ms(self) -> list[float] | None:
         times = self._pipeline.last_step

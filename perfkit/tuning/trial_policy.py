@@ -30,7 +30,8 @@ _LEAST_DRIFT = math.log(1.2)
 def same(one: PlacementPlan | None, other: PlacementPlan | None) -> bool:
     if one is None or other is None or one is other:
         return one is other
-    return (one.devices, one.split, one.placement) == (other.devices, other.split, other.placement)
+    fields = ("devices", "split", "placement", "schedule", "microbatches")
+    return all(getattr(one, name) == getattr(other, name) for name in fields)
 
 
 def next_trial(trials: Sequence[Trial], proposer: CandidateProposer, most_candidates: int) -> Trial | None:

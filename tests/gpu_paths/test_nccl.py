@@ -15,7 +15,8 @@ from perfkit._torch.distributed import registered_groups
 from perfkit.distributed import process_groups
 from perfkit.distributed.group import Group
 from perfkit.layer_parallel.runtime import gradients, split_model
-from perfkit.pipeline import batch_step, survey
+from perfkit.microbatch import analysis
+from perfkit.pipeline import batch_step
 from perfkit.pipeline.runtime import stage
 from tests.layer_parallel import support as split
 from tests.layer_parallel.models import CLASSES
@@ -169,12 +170,13 @@ class RoundsByBatchSize(Mlp):
     def data(self):
         return [(x.float(), y) for x, y in super().data()]
 
-    def forward(self, x):
-        return super().forward(x) * (1 + 1e-3 * len(x))
+    def build(self):
+        super().build()
+        self.blocks[0].register_forward_hook(lambda _, __, out: out * (1 + 5e-4 * len(out)))
 
 
 def cautions(mode):
-    with mock.patch.object(survey, "_float32_modes", lambda device: [mode]):
+    with mock.patch.object(analysis, "float32_modes", lambda device: [mode]):
         return piped(RoundsByBatchSize, ["blocks.1", "blocks.2"], precision=32, max_epochs=1).warnings
 
 
@@ -183,8 +185,9 @@ launch.add("ieee", cautions, "ieee")
 
 
 def test_tf32s_rounding_is_not_taken_for_coupled_samples():
-    assert set(launch["ieee"][0]) - set(launch["tf32"][0]) == {survey.microbatch_warnings.COUPLED}
-    assert "tf32" in survey._float32_modes(torch.device("cuda"))
+    (difference,) = set(launch["ieee"][0]) - set(launch["tf32"][0])
+    assert "blocks.0 gives a sample another result" in difference
+    assert "tf32" in analysis.float32_modes(torch.device("cuda"))
 
 
 @launch.case

@@ -62,6 +62,6 @@ def test_the_sample_checkpoint_state_opens():
     assert tuner.plan.devices == ["cuda:0", "cuda:1"]
     trainer = SimpleNamespace(lightning_module=Task(), precision="32-true", callbacks=[])
     assert plan_in(state, trainer, [torch.device("cpu")]).predicted_ms == 1.5
-    assert split_in(state) == ("blocks.2",)
+    assert split_in(state).split == ("blocks.2",)
     parallel = ParallelPlan.from_data(json.loads(state[CHECKPOINT_KEY]), "sample")
     assert parallel == load_plan(SAMPLES / "parallel-plan-v1.json")

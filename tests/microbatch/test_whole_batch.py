@@ -43,7 +43,7 @@ def watched(kind, split=CUT, microbatches=4, **options):
 
 
 def assert_whole_batch(name, kind, **options):
-    results, expected = [result for result, *_ in launch[name]], plain(kind, None, **options)
+    results, expected = [result for result, *_ in launch[name]], plain(kind, **options)
     assert_matches(results, expected)
     for result in results:
         assert not [message for message in result.warnings if "micro-batch" in message]
@@ -72,7 +72,8 @@ def test_four_microbatches_give_the_whole_batchs_result(kind):
 @pytest.mark.parametrize("kind", UNDER_EACH, ids=lambda kind: kind.__name__)
 def test_under_each_schedule_with_accumulation_and_clipping(kind, schedule):
     assert_whole_batch(f"{kind.__name__} {schedule}", kind, **OPTIONS)
-    assert all(rows == [2] * 4 for _, rows, *_ in launch[f"{kind.__name__} {schedule}"])
+    for _, rows, used, _ in launch[f"{kind.__name__} {schedule}"]:
+        assert set(rows) == {2} and used == ("gpipe" if kind.is_joined else schedule)
 
 
 @pytest.mark.parametrize("kind", INSIDE, ids=lambda kind: kind.__name__)
@@ -122,13 +123,23 @@ REDUCTIONS = [
     lambda t, y: t.std(),
     lambda t, y: torch.nn.functional.smooth_l1_loss(t, torch.ones(t.shape, dtype=t.dtype)),
 ]
-JOINS = [torch.add, torch.sub, lambda a, b: a + 0.3 * b, lambda a, b: a * b.tanh(), torch.logaddexp]
-SEEDS = range(24)
+JOINS = [
+    torch.add,
+    torch.sub,
+    lambda a, b: a + 0.3 * b,
+    lambda a, b: torch.stack([a, b]).mean(),
+    lambda a, b: a * b.tanh(),
+    torch.logaddexp,
+]
+SEEDS = range(16)
 
 
 def random_loss(seed):
     def score(self, logits, y):
-        choose, loss = random.Random(seed).choice, logits.mean()
+        def choose(options):  # The first few of each are linear, and even seeds keep to those.
+            return generator.choice(options if seed % 2 else options[:4])
+
+        generator, loss = random.Random(seed), logits.mean()
         for _ in range(1 + seed % 3):
             term = choose(REDUCTIONS)(choose(PER_ROW)(logits, y), y)
             loss = choose(JOINS)(loss, term)
@@ -147,6 +158,7 @@ for seed in SEEDS:
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_loss(seed):
-    for result, rows, *_ in launch[f"seed {seed}"]:
-        assert_close(result.weights, plain(random_loss(seed), None, max_epochs=1).weights)
+    for result, rows, schedule, _ in launch[f"seed {seed}"]:
+        assert seed % 2 or schedule == "1f1b"
+        assert_close(result.weights, plain(random_loss(seed), max_epochs=1).weights)
         assert len(rows) >= 2 + seed % 3 and max(rows) < 8

@@ -84,7 +84,7 @@ def piped(kind, split="auto", microbatches=4, schedule="1f1b", split_batch=None,
     return fit(*make(kind), strategy, **options)
 
 
-def plain(kind, microbatches=4, **options):
+def plain(kind, microbatches=None, **options):
     return fit(*make(kind, microbatches), **options)
 
 

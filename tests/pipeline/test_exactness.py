@@ -1,4 +1,4 @@
-"""In float64, a pipeline learns what one process does that accumulates the same micro-batches."""
+"""In float64, a pipeline learns what one process does on the whole batch."""
 
 import functools
 
@@ -54,8 +54,9 @@ def reference(kind, microbatches, **options):
 
 @pytest.mark.parametrize("name", CASES)
 def test_weights_and_gradients_match(name):
-    count, kind, arguments, options = CASES[name]
-    assert_matches(LAUNCHES[count][name], reference(kind, arguments.get("microbatches", 4), **options))
+    count, kind, _, options = CASES[name]
+    # With batch norm, a count that the user names means accumulation.
+    assert_matches(LAUNCHES[count][name], reference(kind, 4 if kind is ResNet else None, **options))
 
 
 class Cuts(Callback):
@@ -88,13 +89,12 @@ def test_a_rank_holds_only_its_stage_and_a_tied_weight():
         assert all(name.startswith(f"{H}{stage}.") for name in result.held)
 
 
-def test_it_warns_once_of_each_way_that_the_step_differs_from_the_whole_batchs():
+def test_it_warns_once_where_a_named_count_differs_from_the_whole_batch():
     def topics(name):
         first, second = LAUNCHES[2][name]
         assert "world_size" in first.warnings[0] and not second.warnings
         return first.warnings[1:]
 
-    assert topics("vit") == topics("uneven-chunks") == []
-    (tokens,), (norm,) = topics("1f1b"), topics("resnet")
-    assert "averaged over tokens" in tokens
-    assert "Batch normalisation (in net.bn1)" in norm
+    assert topics("vit") == topics("uneven-chunks") == topics("1f1b") == topics("rotary") == []
+    (norm,) = topics("resnet")
+    assert "net.bn1 normalises over the batch" in norm

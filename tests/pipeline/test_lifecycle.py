@@ -88,8 +88,8 @@ class InOrder(Mlp):
         self.log("held_out", self.loss(batch, batch_idx))
 
 
-def in_order(strategy=None, accumulates=None, **options):
-    model, loader = make(InOrder, accumulates)
+def in_order(strategy=None, **options):
+    model, loader = make(InOrder)
     loader = DataLoader(loader.dataset, batch_size=10)
     # Lightning loads a checkpoint before it converts the model, which would round the weights.
     return fit(model.double(), loader, strategy, validation=loader, **options)
@@ -109,9 +109,9 @@ def test_a_checkpoint_loads_into_the_plain_model_and_resumes_under_any_split():
     (path, first), (_, second) = launch[saved_and_resumed]
     loaded = InOrder().double()
     loaded.load_state_dict(torch.load(path, weights_only=True)["state_dict"])
-    assert_close(loaded.state_dict(), in_order(accumulates=4, max_epochs=1).weights)
-    straight = in_order(accumulates=4)
-    assert_close(in_order(accumulates=4, ckpt_path=path).weights, straight.weights)
+    assert_close(loaded.state_dict(), in_order(max_epochs=1).weights)
+    straight = in_order()
+    assert_close(in_order(ckpt_path=path).weights, straight.weights)
     for results in zip(first, second, strict=True):
         assert_matches(results, straight)
     assert first[1].split == ["blocks.1"]  # "auto" goes on with the checkpoint's
@@ -245,7 +245,7 @@ def test_a_model_built_in_configure_model_is_never_whole_and_starts_from_the_pla
 
 def test_a_model_on_the_meta_device_is_initialised_by_its_modules():
     results, shares, messages = zip(*launch[on_meta], strict=True)
-    model, loader = make(OnMeta, 4)
+    model, loader = make(OnMeta)
     Mlp.build(model)
     assert max(shares) < 0.7
     assert_matches(results, fit(model, loader))
@@ -260,4 +260,4 @@ def resumed_under(split, path):
 def test_a_checkpoint_of_two_ranks_resumes_on_one_or_three(split):
     path, _ = launch[saved_and_resumed][0]
     for result in on_ranks(len(split) + 1, resumed_under, split, path):
-        assert_close(result.weights, in_order(accumulates=4).weights)
+        assert_close(result.weights, in_order().weights)

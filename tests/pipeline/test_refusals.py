@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import perfkit
 import perfkit.lightning
 from perfkit.formats.placement_plan import PlacementPlan
-from perfkit.microbatch.slicing import sliced, split_by
+from perfkit.microbatch.slicing import CannotSlice, sliced, split_by
 from perfkit.pipeline import checkpoints
 from tests.pipeline.models import Mlp
 from tests.pipeline.support import Launch, assert_close, fit, make, refusal
@@ -96,11 +96,6 @@ class SecondOrder(Mlp):
         return torch.optim.LBFGS(self.parameters())
 
 
-class TimeFirst(Mlp):
-    def on_before_batch_transfer(self, batch, dataloader_idx):
-        return batch[0].T
-
-
 CUT = ["blocks.2"]
 ALL_CUTS = "These cuts would work: 'blocks.1', 'blocks.2', 'blocks.3', 'head'."
 REFUSED = {
@@ -123,7 +118,6 @@ REFUSED = {
     "penalty": (GradientPenalty, CUT, {}, "as for a gradient penalty"),
     "manual": (Manual, CUT, {}, "automatic_optimization=False"),
     "lbfgs": (SecondOrder, CUT, {}, "LBFGS needs all the weights"),
-    "time-first": (TimeFirst, CUT, {}, "Give PipelineStrategy split_batch="),
     "sampler": (Mlp, CUT, {}, "DistributedSampler gives each rank a part"),
 }
 
@@ -198,7 +192,8 @@ def test_slicing_keeps_a_batchs_structure():
     assert (first.samples, second.samples) == (3, 2)
     assert second.batch["x"][0].tolist() == [3, 4] and second.batch["x"][1] == 7
     assert [second.batch[key] for key in ("names", "task", "mask")] == [["d", "e"], "qa", None]
-    assert "holds a SimpleNamespace" in refusal(sliced, [torch.ones(5), SimpleNamespace()], 5, 2)
+    with pytest.raises(CannotSlice, match="holds a SimpleNamespace"):
+        sliced([torch.ones(5), SimpleNamespace()], 5, 2)
 
 
 def test_split_batchs_pieces_are_weighted_by_samples_or_refused():
@@ -217,5 +212,5 @@ def test_split_batchs_pieces_are_weighted_by_samples_or_refused():
 
 def test_the_first_format_of_a_checkpoints_note_opens_and_a_newer_one_is_passed_over():
     sample = json.loads((Path(__file__).parents[1] / "samples" / "pipeline-note-v1.json").read_text())
-    assert checkpoints.split_in(sample) == ("blocks.2",)
+    assert checkpoints.split_in(sample) == (("blocks.2",), None)
     assert checkpoints.split_in({"perfkit_pipeline": {"version": 2}}) is None

@@ -43,10 +43,18 @@ class Branches(Mlp):
         early = self.blocks[0](x.mul_(2))
         penalty = torch.zeros((), dtype=x.dtype)
         penalty += early[early > 0].sum() / 50
-        h = self.blocks[1](early) * (2 if early.mean().item() > 0 else 0.5)
+        h = self.blocks[1](early) * (2 if self.blocks[0][0].bias.mean().item() > 0 else 0.5)
         h = self.blocks[3](self.blocks[2](Reversal.apply(h)))
         loss = F.cross_entropy(self.head(h), y) + penalty
         return loss + self.spare(early).square().mean() * batch_idx if batch_idx else loss
+
+
+class BranchesOnTheBatch(Mlp):
+    def forward(self, x):
+        early = self.blocks[0](x)
+        return self.head(
+            self.blocks[1:](early * (2 if early[:, 0].mean().item() > early[0, 0].item() else 0.5))
+        )
 
 
 class Noisy(Mlp):
@@ -121,7 +129,7 @@ class Stateful(Mlp):
         self.before += 1
         self.indices.append(batch_idx)
         self.scale += 0.125
-        scale = self.scale if self.accumulates is None else self.scale.clone()
+        scale = self.scale
         loss = F.cross_entropy(
             self.head(self.blocks[1:](self.blocks[0](batch[0]) * scale) / self.before), batch[1]
         )
@@ -138,6 +146,7 @@ class Stateful(Mlp):
 EXACT = {
     "branches": (Branches, {"split": ONE_CUT}),
     "branches-zero-bubble": (Branches, {"split": THREE_CUTS, "schedule": "zero-bubble"}),
+    "branches-on-the-batch": (BranchesOnTheBatch, {"split": ONE_CUT, "microbatches": "auto"}),
     "noise": (Noisy, {"split": THREE_CUTS}),
     "called-twice": (Twice, {"split": ONE_CUT, "schedule": "zero-bubble"}),
     "reads-every-weight": (Penalised, {"split": ONE_CUT}),
@@ -203,20 +212,9 @@ def test_every_rank_logs_what_the_whole_batch_would(name):
         assert len(result.warnings) <= 1
 
 
-class Contrastive(Mlp):
-    def loss(self, batch, batch_idx):
-        z = self(batch[0])
-        return F.cross_entropy(z @ z.T, torch.arange(len(z)))
-
-
-launch.add("contrastive", piped, Contrastive, ONE_CUT)
-
-
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("contrastive", "coupled across samples"),
-        ("state", "writes state (after, before, history.loss, indices, scale)"),
         ("own-clipping", "on_before_optimizer_step sees only the gradients of this rank's stages"),
         ("own-optimizer", "Each rank's SignDescent sees only its own stages' weights"),
         ("reads-every-weight", "Rank 1 holds nearly all the weights"),
@@ -266,10 +264,10 @@ class Ragged(Gpt2):
 
 class TimeFirst(Mlp):
     def on_before_batch_transfer(self, batch, dataloader_idx):
-        return batch if self.accumulates else [batch[0].T, batch[1]]
+        return [batch[0].T, batch[1]]
 
     def forward(self, x):
-        return super().forward(x if self.accumulates else x.T)
+        return super().forward(x.T)
 
 
 def by_columns(batch, count):
@@ -278,6 +276,7 @@ def by_columns(batch, count):
 
 launch.add("ragged", piped, Ragged, ["net.transformer.h.2"])
 launch.add("time-first", piped, TimeFirst, ONE_CUT, split_batch=by_columns)
+launch.add("unsliced", piped, TimeFirst, ONE_CUT)
 launch.add("bf16", piped, Gpt2, ["net.transformer.h.2"], precision="bf16-mixed", max_epochs=1)
 
 
@@ -287,6 +286,11 @@ def test_each_batch_may_have_its_own_shape():
 
 def test_split_batch_divides_a_batch_that_is_not_plainly_sliceable():
     assert_matches(launch["time-first"], plain(TimeFirst))
+
+
+def test_a_batch_that_cannot_be_sliced_trains_as_one_microbatch():
+    assert_matches(launch["unsliced"], plain(TimeFirst))
+    assert sum("split_batch=" in message for message in launch["unsliced"][0].warnings) == 1
 
 
 def test_bf16_mixed_matches_one_process_at_that_precision(monkeypatch):

@@ -50,7 +50,7 @@ def misjudged_costs(*arguments, measure=measuring.measure_costs):
     costs = measure(*arguments)
     times = np.broadcast_to([*np.linspace(0.01, 0.04, 8), 0.002], costs.times_ms.shape)
     machine = dataclasses.replace(costs.machine, update_ms_per_byte=[0, 0], link=Channel(bandwidth=1000))
-    return dataclasses.replace(costs, times_ms=times, machine=machine)
+    return dataclasses.replace(costs, times_ms=times, machine=machine, overhead_ms=0)
 
 
 def paced(steps, slowdown=lambda rank, batch: 1, callbacks=(), **options):
@@ -121,7 +121,7 @@ def lacks_room():
             costs = pipeline.costs(batch)
             half = next(cut for cut in costs.cuts if cut.startswith("blocks.4"))
             room = [2**30, costs.predict([half]).peak_bytes[1]]
-            pipeline._costs = dataclasses.replace(
+            pipeline._costs[4] = dataclasses.replace(
                 costs, machine=dataclasses.replace(costs.machine, capacity_bytes=room)
             )
 
@@ -208,3 +208,44 @@ def fails_to_move():
 
 def test_a_fault_in_a_move_ends_the_job_since_weights_may_be_astray():
     assert all("not callable" in message for message in two[fails_to_move])
+
+
+class Waits(Pace):
+    """Steps take what the schedule's waits would make of equal stages."""
+
+    def on_before_optimizer_step(self, trainer, model, optimizer):
+        pipeline = trainer.strategy.pipeline
+        count, name = pipeline.stages.schedule.microbatches, pipeline.stages.schedule.name
+        pipeline.last_step = pipeline.last_step._replace(stage_ms=[4.0, 4.0])
+        self.clock.pass_ms(4 * (1 + (0.3 if name == "zero-bubble" else 1) / count))
+        self.cuts.append((count, name))
+
+
+class Wide(Deep):
+    samples, batch_size = 8, 8
+
+
+class Normalised(Wide):
+    def build(self):
+        super().build()
+        self.blocks[0].append(torch.nn.BatchNorm1d(self.width))
+
+
+def varied(kind):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(measuring, "measure_costs", misjudged_costs)
+        waits, tuner = Waits(patch), PlacementTuner(steps_per_trial=1)
+        result = piped(kind, ["blocks.4"], 2, callbacks=[tuner, waits], max_epochs=20)
+    return result, waits.cuts, tuner.plan
+
+
+two.add("counts", varied, Wide)
+two.add("fixed count", varied, Normalised)
+
+
+@pytest.mark.parametrize(("name", "kind", "count"), [("counts", Wide, 4), ("fixed count", Normalised, 2)])
+def test_it_tries_the_counts_and_schedules_that_learn_the_same(name, kind, count):
+    (first, ran, plan), (second, *_) = two[name]
+    assert_matches([first, second], plain(kind, None if kind is Wide else 2, max_epochs=20))
+    assert ran[0] == (2, "1f1b") and ran[-1] == (plan.microbatches, plan.schedule) == (count, "zero-bubble")
+    assert max(ran)[0] == count

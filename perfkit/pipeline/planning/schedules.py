@@ -15,7 +15,24 @@ _SPELLINGS = {name.replace("-", ""): name for name in STAGES_PER_RANK} | {
 }
 
 
+OTHER_SCHEDULES = {  # that run the same stages in another order
+    "gpipe": ("1f1b", "zero-bubble"),
+    "1f1b": ("zero-bubble", "gpipe"),
+    "interleaved": ("zero-bubble", "gpipe"),
+    "zero-bubble": ("1f1b", "gpipe"),
+}
+
+
+class Variant(NamedTuple):
+    """A way to run a split."""
+
+    microbatches: int
+    schedule: str
+
+
 class Action(NamedTuple):
+    """One piece of a rank's work."""
+
     stage: int
     kind: int
     microbatch: int

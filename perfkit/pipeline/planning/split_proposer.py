@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.optimize import least_squares
 
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.tuning_state import Trial
+from perfkit.pipeline.planning.schedules import Variant
 
 if TYPE_CHECKING:
     from perfkit.pipeline.planning.costs import PipelineCosts
@@ -18,44 +19,74 @@ if TYPE_CHECKING:
 Split = tuple[str, ...]
 # How far each kind of figure is usually off, as the deviation of its logarithm.
 _STAGE, _ALL, _RANK, _STRETCH = 0.03, 4.0, 0.15, 0.1
+_MOST_SPLITS = 5  # That leaves trials for the variants.
 # The first candidates may be predicted this much slower than the best so far. Later ones must promise a gain.
 _REACH = (float("inf"), 1.15, 1.15)
 
 
 class SplitProposer:
+    """Suggests other cuts, and then other counts of micro-batches and schedules for the fastest cuts."""
+
     def __init__(
-        self, costs: PipelineCosts, plan_of: Callable[[Split], PlacementPlan], margin: Callable[[], float]
+        self,
+        variants: Mapping[Variant, PipelineCosts],
+        plan_of: Callable[[Split], PlacementPlan],
+        margin: Callable[[], float],
     ) -> None:
-        """`margin` gives the share of each rank's memory that a candidate may need."""
-        self._costs, self._plan_of, self._margin = costs, plan_of, margin
-        self._factors = np.ones_like(costs.forward_ms)  # rank x stretch
+        """The first variant is the present one. `margin` gives the share of memory that a trial may need."""
+        self._variants, self._plan_of, self._margin = variants, plan_of, margin
+        self._first, self._costs = next(iter(variants.items()))
+        self._factors = np.ones_like(self._costs.forward_ms)  # rank x stretch
         self._scale = 1.0  # for what lies outside the stages
 
     def learn(self, trials: Sequence[Trial]) -> None:
-        if timed := [trial for trial in trials if trial.stage_ms]:
+        if timed := [trial for trial in trials if trial.stage_ms and _variant(trial.plan) == self._first]:
             self._factors = _fit_factors(self._costs, timed)
             self._scale = statistics.median(
                 trial.ms / self._costs.predict(_split(trial.plan), self._factors).ms for trial in timed
             )
 
     def predicted(self, plan: PlacementPlan) -> PlacementPlan:
-        prediction = self._costs.predict(_split(plan), self._factors)
+        prediction = self._variants.get(_variant(plan), self._costs).predict(_split(plan), self._factors)
         peaks = [int(nbytes) for nbytes in prediction.peak_bytes]
         return plan.model_copy(
             update={"predicted_ms": float(prediction.ms * self._scale), "predicted_peak_bytes": peaks}
         )
 
     def propose(self, trials: Sequence[Trial]) -> PlacementPlan | None:
+        if all(_variant(trial.plan) == self._first for trial in trials) and (
+            split := self._next_split(trials)
+        ):
+            return self._plan_of(split).model_copy(update=self._first._asdict())
+        return self._next_variant(trials)
+
+    def _next_split(self, trials: Sequence[Trial]) -> Split | None:
         tried = {_split(trial.plan) for trial in trials}
         ranked = self._costs.best_splits(len(tried) + 1, self._factors, self._margin())
         split = next((split for split in ranked if tuple(split) not in tried), None)
-        if split is None:
+        if split is None or len(tried) > _MOST_SPLITS:
             return None
         reach = _REACH[len(tried) - 1] if len(tried) <= len(_REACH) else 1.0
         best_ms = min(self._costs.predict(done, self._factors).ms for done in tried)
-        return (
-            self._plan_of(split) if self._costs.predict(split, self._factors).ms < reach * best_ms else None
-        )
+        return split if self._costs.predict(split, self._factors).ms < reach * best_ms else None
+
+    def _next_variant(self, trials: Sequence[Trial]) -> PlacementPlan | None:
+        """A variant's gain is mostly its shorter waits, which only a trial can set against its overhead."""
+        best, tried = min(trials, key=lambda trial: trial.ms).plan, {_variant(t.plan) for t in trials}
+        scores = {
+            variant: costs.score(_split(best), self._factors, self._margin())
+            for variant, costs in self._variants.items()
+        }
+        limit = scores.get(_variant(best), scores[self._first])[1]
+        untried = [
+            v for v, (overflow, ms) in scores.items() if v not in tried and not overflow and ms < limit
+        ]
+        variant = min(untried, key=scores.__getitem__, default=None)
+        return None if variant is None else best.model_copy(update=variant._asdict())
+
+
+def _variant(plan: PlacementPlan) -> Variant:
+    return Variant(plan.microbatches or 1, plan.schedule or "")
 
 
 def _split(plan: PlacementPlan) -> Split:
