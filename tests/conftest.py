@@ -1,12 +1,16 @@
-import contextlib
 import gc
 import logging
 import os
+import sys
 
 import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ["PERFKIT_PLANNER_EFFORT"] = "0.1"  # Any plan that fits must be exact, the fastest or not.
+# Hundreds of processes import perfkit, and each would compile it anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers fill the cores, and OpenMP's threads would spin for others.
     os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -20,11 +24,9 @@ def _work_in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _search_briefly(request):
-    from tests.brief_search import brief_search
-
-    with contextlib.nullcontext() if request.node.get_closest_marker("full_search") else brief_search():
-        yield
+def _planner_effort(request, monkeypatch):
+    if request.node.get_closest_marker("full_search"):
+        monkeypatch.delenv("PERFKIT_PLANNER_EFFORT")
 
 
 @pytest.hookimpl(wrapper=True)

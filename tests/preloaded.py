@@ -17,6 +17,5 @@ perfkit = import_module("perfkit")
 for name in perfkit.__all__:
     getattr(perfkit, name)
 import_module("numba.core.registry").cpu_target.target_context.refresh()  # Else a first kernel does it.
-import_module("tests.brief_search").brief_search().start()
 gc.freeze()
 gc.enable()

@@ -126,7 +126,7 @@ def test_the_cuda_tests_and_the_benchmarks_load_without_mlflow(without_mlflow):
     code = (
         f"import sys; sys.path.append('benchmarks'); import pytest, {', '.join(scripts)}; sys.exit({collect})"
     )
-    assert "test_on_cuda" in python("-c", code, env=without_mlflow, cwd=ROOT)
+    assert "test_resnet18[cuda]" in python("-c", code, env=without_mlflow, cwd=ROOT)
 
 
 def test_no_dependency_has_an_upper_bound_and_each_has_a_tested_version():

@@ -38,7 +38,7 @@ def plain_trainer(**options):
 
 
 def full_trainer(**options):
-    """On one CPU the tuner has nothing to try. tests/simulated_devices/check_lifecycle.py gives it more."""
+    """On one CPU the tuner has nothing to try. tests/simulated_devices/test_lifecycle.py gives it more."""
     warnings.filterwarnings("ignore", "PlacementTuner has nothing to tune")
     callbacks = [StepProfiler(), ActivationCheckpointing(0.6), PlacementTuner()]
     ours = {"callbacks": callbacks, "strategy": PlacementStrategy({"": "cpu"}), "logger": MemoryLogger()}

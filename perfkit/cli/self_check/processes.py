@@ -1,4 +1,4 @@
-"""Runs a function in processes of its own, so that a crash or a hang costs only its result."""
+"""Runs a function in new processes, so that a crash or a hang loses only its own result."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import socket
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,12 @@ import torch
 
 from perfkit._torch import compiler
 
-_LAST_WORDS = 4000  # characters
+_OUTPUT_TAIL = 4000  # characters
 _EXIT_S = 10
 
 
 class ProcessFailed(Exception):
-    """Its text is the cause, in one line. `details` has the traceback and the last output."""
+    """A process raised, crashed or hung. `details` has its last output and its traceback."""
 
     def __init__(self, cause: str, details: str) -> None:
         super().__init__(cause)
@@ -33,17 +33,62 @@ class ProcessFailed(Exception):
 def run_apart(
     function: Callable[..., Any], *arguments: Any, seconds: float, ranks: int = 1, nodes: int = 1
 ) -> Any:
-    """Rank 0's result. Ranks find the variables that `torchrun` sets, and work in a temporary folder."""
-    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
-    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-    if can_fork:  # Only the first process then waits for the imports.
-        context.set_forkserver_preload([function.__module__, compiler.MODULE])
-    processes, waiting, results = [], {}, {}
+    """Runs `function` on new ranks, in a temporary folder, and returns rank 0's result."""
+    context = process_context([function.__module__, compiler.MODULE])
+    variables = torchrun_variables(ranks, nodes) if ranks > 1 else [{}]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        return run_ranks(context, variables, folder, function, *arguments, seconds=seconds)[0]
+
+
+def process_context(preload: list[str]) -> Any:
+    """Returns a multiprocessing context. Where it can fork, `preload` is imported once for all processes."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(preload)
+    return context
+
+
+def free_port() -> int:
+    """Returns a port on loopback that nothing listens on."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_variables(ranks: int, nodes: int = 1) -> list[dict[str, str]]:
+    """Returns the environment variables that `torchrun` would set for each rank."""
+    local = ranks // nodes
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "TORCHELASTIC_RUN_ID": "perfkit"}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(local)}
+    return [
+        shared | {"RANK": str(rank), "LOCAL_RANK": str(rank % local), "GROUP_RANK": str(rank // local)}
+        for rank in range(ranks)
+    ]
+
+
+def run_ranks(
+    context: Any,
+    variables: Sequence[Mapping[str, str]],
+    folder: str,
+    function: Callable[..., Any],
+    *arguments: Any,
+    seconds: float,
+) -> list[Any]:
+    """Runs `function` in `folder`, in one process for each item of `variables`, and returns their results.
+
+    The first failure ends all the processes, and raises `ProcessFailed`.
+    """
+    # Inside a job, Lightning would take these processes for that job's ranks.
+    launchers = ("SLURM_", "LSB_", "TORCHELASTIC_", "LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(launchers)}
+    ranks, processes, waiting, results = len(variables), [], {}, {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as log_folder:
+        logs = [Path(log_folder, f"rank{rank}.log") for rank in range(ranks)]
         try:
-            for rank, variables in enumerate(_variables(ranks, nodes)):
+            for rank, own in enumerate(variables):
                 ours, theirs = context.Pipe(duplex=False)
-                job = rank, variables, folder, theirs, function, arguments
+                job = {**inherited, **own}, folder, logs[rank], theirs, function, arguments
                 processes.append(context.Process(target=_main, args=job))
                 processes[-1].start()
                 theirs.close()
@@ -52,10 +97,10 @@ def run_apart(
             while waiting:
                 ready: Sequence[Any] = wait(list(waiting), max(0.0, deadline - time.monotonic()))
                 rank = waiting.pop(ready[0]) if ready else min(waiting.values())
-                result, cause, trace = _answer(ready, processes[rank], seconds)
+                result, cause, trace = _receive(ready, processes[rank], seconds)
                 if cause is not None:
-                    log = Path(folder, f"rank{rank}.log")
-                    output = log.read_text("utf-8", "replace")[-_LAST_WORDS:] if log.exists() else ""
+                    log = logs[rank]
+                    output = log.read_text("utf-8", "replace")[-_OUTPUT_TAIL:] if log.exists() else ""
                     raise ProcessFailed(f"rank {rank}: {cause}" if ranks > 1 else cause, output + trace)
                 results[rank] = result
         finally:
@@ -63,10 +108,11 @@ def run_apart(
                 process.join(_EXIT_S if len(results) == ranks else 0)
                 process.kill()
                 process.join()
-    return results[0]
+    return [results[rank] for rank in range(ranks)]
 
 
-def _answer(ready: Sequence[Any], process: Any, seconds: float) -> tuple[Any, str | None, str]:
+def _receive(ready: Sequence[Any], process: Any, seconds: float) -> tuple[Any, str | None, str]:
+    """Returns a process's result, the cause of its failure if it failed, and its traceback."""
     if not ready:
         return None, f"no answer within {seconds:.0f} s", ""
     try:
@@ -76,27 +122,10 @@ def _answer(ready: Sequence[Any], process: Any, seconds: float) -> tuple[Any, st
         return None, f"the process ended with status {process.exitcode}", ""
 
 
-def _variables(ranks: int, nodes: int) -> list[dict[str, str]]:
-    # Inside a job, Lightning would take these processes for that job's ranks.
-    launchers = ("SLURM_", "LSB_", "TORCHELASTIC_", "LOCAL_RANK", "NODE_RANK", "RANK", "WORLD_SIZE")
-    shared = {name: value for name, value in os.environ.items() if not name.startswith(launchers)}
-    if ranks == 1:
-        return [shared]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    local = ranks // nodes
-    shared |= {"TORCHELASTIC_RUN_ID": "perfkit", "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(local)}
-    return [
-        shared | {"RANK": str(rank), "LOCAL_RANK": str(rank % local), "GROUP_RANK": str(rank // local)}
-        for rank in range(ranks)
-    ]
-
-
 def _main(
-    rank: int,
     variables: dict[str, str],
     folder: str,
+    log: Path,
     answer: Any,
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
@@ -104,14 +133,14 @@ def _main(
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(folder)
-    log = os.open(f"rank{rank}.log", os.O_WRONLY | os.O_CREAT)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT)
     for descriptor in (1, 2):
-        os.dup2(log, descriptor)
+        os.dup2(output, descriptor)
     torch.set_num_threads(1)  # On a busy machine, OpenMP's threads would spin for each other.
     outcome: tuple[Any, str | None, str]
     try:
         outcome = function(*arguments), None, ""
-    except Exception as error:
+    except BaseException as error:
         cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         outcome = None, cause, traceback.format_exc()
     answer.send_bytes(pickle.dumps(outcome))  # Plain pickle copies tensors, so they outlive the process.

@@ -16,6 +16,8 @@ from perfkit.cli.self_check.verdicts import ROUNDING, expect, expect_same, witho
 
 _WITHOUT_DROPOUT = partial(models.transformer, 0.0)  # A pipeline draws masks of its own.
 _TIMEOUT_S = 60
+# "auto" splits by measured times, and may leave a rank's first stage with nothing to recompute.
+_FOUR_STAGES = ["net.blocks.2", "net.blocks.4", "net.blocks.5"]
 
 
 def ddp(where: dict[str, Any], backend: str) -> str:
@@ -37,7 +39,10 @@ def pipeline(where: dict[str, Any], backend: str, schedule: str, callback: str |
         perfkit.ActivationCheckpointing("min"),
     )
     callbacks = {"tuner": [tuner], "checkpointing": [checkpointing], None: []}[callback]
-    strategy = perfkit.PipelineStrategy(schedule=schedule, process_group_backend=backend, timeout=_TIMEOUT_S)
+    split = _FOUR_STAGES if callback == "checkpointing" else "auto"
+    strategy = perfkit.PipelineStrategy(
+        split, schedule=schedule, process_group_backend=backend, timeout=_TIMEOUT_S
+    )
     weights = fit(_WITHOUT_DROPOUT, steps, strategy=strategy, callbacks=callbacks, **where)
     expect(strategy.plan and len(set(strategy.plan.placement.values())) == 2, "one rank ran the whole model")
     if callback == "checkpointing":

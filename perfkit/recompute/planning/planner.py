@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from perfkit.errors import PerfkitError
 from perfkit.formats.checkpoint_plan import Hold
 from perfkit.formats.graph import StepGraph
 from perfkit.recompute.planning import kernels
@@ -27,23 +30,40 @@ CURVE_POINTS = 8
 _EVENTS_PER_SOLVE = 1.3e8
 _LARGE_GRAPH_EVENTS = 3000
 _TRIALS_PER_VALUE = 1500
-_CURVE_EFFORT, _SOLVE_EFFORT = 0.2, 0.6  # Shares of the search. They decide a plan's speed, not if one fits.
+_CURVE_SHARE, _SOLVE_SHARE, _LOWEST_SHARE = 0.2, 0.6, 0.2  # of the search, at an effort of 1
+_LOWEST_ROUNDS = 4
+_EFFORT_VARIABLE = "PERFKIT_PLANNER_EFFORT"
 _FIRST_HEAT, _COOLING = 0.25, 100  # in units of the time that an average value is worth
 _MOST_FORWARD_PASSES = 3.0  # No plan replays more than this, however little memory it would need.
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    """A recompute plan: what happens to each value, with the time that it adds and its activation peak."""
+
     states: np.ndarray
     ms: float
     activation_bytes: int
 
 
 class Planner:
-    def __init__(self, graph: StepGraph, seed: int = 0, scale: float = 1.0) -> None:
+    """Searches a traced step for recompute plans, by simulated annealing.
+
+    Args:
+        graph: The traced step.
+        seed: Fixes the search's result.
+        scale: Plans for a batch this many times as large as the traced one.
+        effort: Multiplies the length of the search for a fast plan. It never decides whether a plan fits.
+            The default is `$PERFKIT_PLANNER_EFFORT`, or 1.
+    """
+
+    def __init__(
+        self, graph: StepGraph, seed: int = 0, scale: float = 1.0, effort: float | None = None
+    ) -> None:
         self.graph = graph
         self.problem = RecomputeProblem(graph, scale)
         self._seed = seed
+        self._effort = _default_effort() if effort is None else effort
         self._model = model = self.problem.model()
         count, events = len(graph.values), len(model.events)
         self._scratch = (
@@ -52,8 +72,8 @@ class Planner:
             np.zeros(events, dtype=np.int64),
             np.zeros((4 * count + 4, 2), dtype=np.int64),
         )
-        effort = _EVENTS_PER_SOLVE * max(1.0, events / _LARGE_GRAPH_EVENTS) ** 0.8
-        self._trials = min(effort / max(events, 1), _TRIALS_PER_VALUE * len(set(self.problem.moves.free)))
+        total_events = _EVENTS_PER_SOLVE * max(1.0, events / _LARGE_GRAPH_EVENTS) ** 0.8
+        self._trials = min(total_events / max(events, 1), _TRIALS_PER_VALUE * len(set(self.problem.moves.free)))
         self.plain = self.solution(self.problem.nothing_dropped())
 
     def solution(self, states: np.ndarray) -> Solution:
@@ -61,13 +81,13 @@ class Planner:
         return Solution(states, ms, max(peak, 0))
 
     def excess(self, solution: Solution, limits: Limits) -> int:
-        """Bytes over the limit at the worst moment; 0 or less when the plan fits."""
+        """Returns the most bytes by which the plan exceeds a limit: 0 or less if it fits."""
         return self._simulate(self.problem.model(limits), solution.states)[1]
 
     def kept_bytes(self, solution: Solution) -> int:
         """Returns what a step holds from the end of its forward until its backward."""
         graph, dropped = self.graph, self.problem.recompute_of(solution.states)
-        pending = [moment.subject for moment in graph.moments if moment.event == "save"]
+        pending = [each.subject for each in graph.moments if each.event == "save"]
         sizes: dict[int, int] = {}
         while pending:
             if (index := pending.pop()) not in sizes:
@@ -86,13 +106,13 @@ class Planner:
         }
 
     def profile(self, solution: Solution) -> np.ndarray:
-        """Activation bytes at each event of the step."""
+        """Returns the activation bytes at each event of the step."""
         self._simulate(self._model, solution.states)
         trace = self._scratch[2]
         return trace[trace > NO_LEVEL // 2].clip(0)
 
     def following(self, recompute: Mapping[str, Hold]) -> Solution:
-        """What a plan made on another trace does on this one."""
+        """Returns the time and peak, on this trace, of a plan that was made for another."""
         return self.solution(self.problem.states_of(recompute))
 
     @cached_property
@@ -100,16 +120,16 @@ class Planner:
         return self.lowest(0)
 
     def lowest(self, limits: Limits) -> Solution:
-        """The plan with the lowest level. It ignores measured times, so every run finds the same one."""
+        """Returns the plan that needs the least memory. It ignores measured times, so every run agrees."""
         model = self.problem.model(limits, timed=False)
         best = min(self._starts(), key=lambda states: self._rank_by_level(model, states))
-        for _ in range(4):
+        for _ in range(_LOWEST_ROUNDS):
             level = self._simulate(model, best)[1]
             # A limit just out of reach turns the search for the lowest plan into one for a plan that fits.
             target = self.problem.model(
                 np.add(limits, level - self._peak_of(best) // 8).tolist(), timed=False
             )
-            best = self._anneal(target, best, 0.05, heat=1.0)
+            best = self._anneal(target, best, _LOWEST_SHARE / _LOWEST_ROUNDS, heat=1.0)
         return self._tidy(best, model)
 
     @cached_property
@@ -118,11 +138,11 @@ class Planner:
         points = [self.plain, self.least]
         low, high = self.least.activation_bytes, self.plain.activation_bytes
         for limit in np.geomspace(high, max(low, 1), CURVE_POINTS + 1)[1:-1] if 0 < low < high else ():
-            points.append(self._fastest(int(limit), points, _CURVE_EFFORT / CURVE_POINTS))
+            points.append(self._fastest(int(limit), points, self._effort * _CURVE_SHARE / CURVE_POINTS))
         return _frontier(points)
 
     def solve(self, limits: Limits) -> Solution:
-        """The fastest plan that fits, or the lowest where none does."""
+        """Returns the fastest plan that fits, or the one with the least memory if none does."""
         if self.excess(self.plain, limits) <= 0:
             return self.plain
         known = list(self.curve)
@@ -130,11 +150,11 @@ class Planner:
             known.append(self.lowest(limits) if np.ptp(limits) else self.least)
             if self.excess(known[-1], limits) > 0:
                 return known[-1]
-        found = self._fastest(limits, known, _SOLVE_EFFORT)
+        found = self._fastest(limits, known, self._effort * _SOLVE_SHARE)
         self.curve = _frontier([*self.curve, found])
         return found
 
-    def _fastest(self, limits: Limits, known: Sequence[Solution], effort: float) -> Solution:
+    def _fastest(self, limits: Limits, known: Sequence[Solution], share: float) -> Solution:
         model = self.problem.model(limits)
         starts = [self.problem.opened(solution.states) for solution in known] + self._starts()
         price = self._first_price(model)
@@ -147,9 +167,9 @@ class Planner:
             ms, level = self._simulate(model, states)
             return max(level, 0), ms
 
-        found = self._anneal(model, min(starts, key=penalised), effort * 0.7, heat=1.0)
+        found = self._anneal(model, min(starts, key=penalised), share * 0.7, heat=1.0)
         best = min([found, *(solution.states for solution in known), *starts], key=rank)
-        return self._tidy(self._anneal(model, best, effort * 0.3, heat=0.2), model)
+        return self._tidy(self._anneal(model, best, share * 0.3, heat=0.2), model)
 
     def _starts(self) -> list[np.ndarray]:
         return [self.problem.opened(self.plain.states), *self._segment_plans]
@@ -168,7 +188,7 @@ class Planner:
     def _first_price(self, model: StepArrays) -> float:
         return float(model.costs[:, REPLAY_MS].sum() + 1e-9) / max(self.plain.activation_bytes, 1)
 
-    def _anneal(self, model: StepArrays, start: np.ndarray, effort: float, heat: float) -> np.ndarray:
+    def _anneal(self, model: StepArrays, start: np.ndarray, share: float, heat: float) -> np.ndarray:
         free = self.problem.moves.free
         if not len(free):
             return start
@@ -177,12 +197,12 @@ class Planner:
         settings = hot, hot / _COOLING, price, 100 * price, _most_ms(model)
         best = start.copy()
         random = np.array([self._seed], dtype=np.int64)
-        trials = int(self._trials * effort) + 1
+        trials = int(self._trials * share) + 1
         kernels.anneal(model, self.problem.moves, start.copy(), best, self._scratch, trials, settings, random)
         return best
 
     def _tidy(self, states: np.ndarray, model: StepArrays) -> Solution:
-        """Dropping what is never replayed would only cost host time."""
+        """Keeps the values that are never replayed, since dropping them would only cost host time."""
         level = self._simulate(model, states)[1]
         replayed = self._scratch[0][:, kernels.REPLAYS] > 0
         for dropped in (replayed, replayed | self.problem.saved):
@@ -194,6 +214,14 @@ class Planner:
     def _simulate(self, model: StepArrays, states: np.ndarray) -> tuple[float, int]:
         ms, level, _ = kernels.simulate(model, states, *self._scratch[:3], math.inf)
         return ms, level
+
+
+def _default_effort() -> float:
+    text = os.environ.get(_EFFORT_VARIABLE, "").strip() or "1"
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise PerfkitError(f"{_EFFORT_VARIABLE} is {text!r}. Set it to a number above 0, or unset it.")
 
 
 def _most_ms(model: StepArrays) -> float:

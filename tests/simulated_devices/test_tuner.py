@@ -16,7 +16,7 @@ from perfkit.formats.device_graph import DeviceGraph
 from perfkit.measure.device_probe import DeviceProbe
 from tests.placement import nets
 from tests.placement.models import Task, assert_same, assert_same_training, fit, loader, make, residual_net
-from tests.simulated_devices.check_auto import MIB, wide_net
+from tests.simulated_devices.test_auto import MIB, wide_net
 from tests.tuning.support import MadeUpTime, trials_of
 
 pytestmark = pytest.mark.filterwarnings("error::perfkit.errors.PerfkitWarning")
