@@ -1,24 +1,52 @@
+import contextlib
 import gc
 import logging
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-os.environ.pop("MLFLOW_TRACKING_URI", None)
-os.environ["PERFKIT_PLANNER_EFFORT"] = "0.1"  # Any plan that fits must be exact, the fastest or not.
-# Hundreds of processes import perfkit, and each would compile it anew.
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-sys.dont_write_bytecode = False
-if "PYTEST_XDIST_WORKER" in os.environ:  # Workers fill the cores, and OpenMP's threads would spin for others.
-    os.environ["OMP_NUM_THREADS"] = "1"
+# These files begin first, so that no worker is left alone with one at the end. Those that mostly wait lie apart.
+LONGEST_FILES = (
+    "compatibility/test_check.py",
+    "tracking/test_outages.py",
+    "memory/test_real_training.py",
+    "cli/test_demo_and_ui.py",
+    "tracking/test_team_server.py",
+    "memory/test_architectures.py",
+    "memory/test_compiled.py",
+    "tracking/test_spool.py",
+    "tracking/test_processes.py",
+    "test_package.py",
+)
+
+
+def _set_up_this_process_and_its_children():
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    os.environ["PERFKIT_PLANNER_EFFORT"] = "0.1"  # Any plan that fits must be exact, the fastest or not.
+    if "PYTEST_XDIST_WORKER" in os.environ:  # Workers fill the cores, and OpenMP's threads would spin.
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+    # Hundreds of processes import perfkit, and each would compile it anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    paths = [str(Path(__file__).parent / "support" / "site"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+    # On busy cores, gloo's polling thread would preempt the thread whose lock it needs, and then spin.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+_set_up_this_process_and_its_children()
 
 
 @pytest.fixture(autouse=True)
-def _work_in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
+def _work_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PERFKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("PERFKIT_CACHE", f"{tmp_path}-cache")
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
 
@@ -38,8 +66,19 @@ def pytest_collection(session):
     gc.disable()  # Importing torch, Lightning and MLflow makes millions of objects and no garbage.
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Orders the files: the longest, then the others that have slow tests, then the quick ones."""
+    ranks = {item.path: len(LONGEST_FILES) for item in items if item.get_closest_marker("slow")}
+    for rank, name in enumerate(LONGEST_FILES):
+        if (path := Path(__file__).parent / name) in ranks:
+            ranks[path] = rank
+    items.sort(key=lambda item: ranks.get(item.path, len(LONGEST_FILES) + 1))
+
+
 def pytest_collection_finish(session):
     gc.freeze()
+    gc.set_threshold(700)  # Python's usual pace, which sitecustomize.py slowed in xdist's workers.
     gc.enable()
 
 

@@ -3,9 +3,8 @@
 import gc
 from importlib import import_module
 
-gc.disable()  # Imports make millions of objects and no garbage.
 for name in (
-    "torch._dynamo",
+    "perfkit.cli.self_check.preload",
     "torchvision",
     "transformers.models.gpt2.modeling_gpt2",
     "matplotlib.backends.backend_svg",
@@ -13,9 +12,5 @@ for name in (
     "pytest",
 ):
     import_module(name)
-perfkit = import_module("perfkit")
-for name in perfkit.__all__:
-    getattr(perfkit, name)
-import_module("numba.core.registry").cpu_target.target_context.refresh()  # Else a first kernel does it.
 gc.freeze()
-gc.enable()
+gc.set_threshold(700)  # Python's usual pace, which sitecustomize.py slowed for the imports.

@@ -19,7 +19,8 @@ from perfkit.cli import build_app
 from perfkit.cli.self_check import models, one_process, suite
 from perfkit.cli.self_check.verdicts import CheckFailed
 from perfkit.recompute import tape
-from tests.ranks import forking_server
+from tests.ranks import on_ranks
+from tests.tracking.support import ready_store
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,7 +28,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def without_mlflow(tmp_path):
     """The variables of a process in which MLflow cannot be found."""
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['mlflow'] = None")
+    usual = (ROOT / "tests/support/site/sitecustomize.py").read_text()
+    (tmp_path / "sitecustomize.py").write_text(f"{usual}\nimport sys; sys.modules['mlflow'] = None")
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
 
 
@@ -56,13 +58,13 @@ def test_every_check_passes_or_says_why_it_is_skipped(without_mlflow):
 def test_the_loggers_check_leaves_the_users_store_alone(monkeypatch):
     pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///" + os.path.abspath("users.db"))
+    ready_store(".")
     assert "a plan arrived" in one_process.logger() and not os.path.exists("users.db")
 
 
 @pytest.mark.slow
 def test_failures_crashes_and_hangs_get_a_line_each_and_status_1(monkeypatch):
-    with forking_server().Pool(1):  # So that the server that other tests share has their modules.
-        pass
+    on_ranks(1, str)  # Starts the forking server that other tests share, with their modules.
     checks = [
         suite.Check("raises", partial(int, "x")),
         suite.Check("crashes", partial(os._exit, 7)),
@@ -71,13 +73,13 @@ def test_failures_crashes_and_hangs_get_a_line_each_and_status_1(monkeypatch):
         suite.Check("works", partial(str, "fine")),
     ]
     monkeypatch.setattr(suite, "checks_for", lambda devices: checks)
-    monkeypatch.setattr(suite, "_TIMEOUT_S", 5)
+    monkeypatch.setattr(suite, "run", partial(suite.run, seconds=2))
     result = CliRunner().invoke(build_app(), ["check"])
     assert result.exit_code == 1
     assert result.stdout.splitlines()[3:10] == [
         "failed  raises: ValueError: invalid literal for int() with base 10: 'x'",
         "failed  crashes: the process ended with status 7",
-        "failed  hangs: rank 0: no answer within 5 s",
+        "failed  hangs: rank 0: no answer within 2 s",
         "skipped waits: it needs a GPU",
         "passed  works: fine",
         "",

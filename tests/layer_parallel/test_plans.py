@@ -37,6 +37,7 @@ from tests.layer_parallel.support import (
     with_momentum,
 )
 from tests.ranks import forking_server, free_port
+from tests.tracking.support import ready_store
 
 SEARCHED = [(net, seed) for seed, net in enumerate([*NETS, "inception"])]
 
@@ -182,6 +183,7 @@ def test_what_cannot_train_is_refused_on_every_rank(on_two, name):
 @pytest.mark.slow
 def test_a_profiled_run_logs_its_plan_and_brings_it_back_from_ranks_that_lightning_starts(monkeypatch):
     forking_server()
+    ready_store()
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     # These ranks use no GPU, whatever an earlier test did.
     monkeypatch.setattr(pl.strategies.launchers.multiprocessing, "_check_bad_cuda_fork", lambda: None)

@@ -1,7 +1,7 @@
 """Trains a task twice from one seed, and shows both halves of a plan's promise: equal bits, less memory."""
 
-import hashlib
 import warnings
+import zlib
 from dataclasses import dataclass, field
 
 import pytorch_lightning as pl
@@ -104,7 +104,7 @@ def _remembered(tensor):
     tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
     if tensor.numel() < 2**18 or tensor.layout is not torch.strided:
         return tensor.clone()
-    return torch.tensor(list(hashlib.sha256(tensor.cpu().flatten().view(torch.uint8).numpy()).digest()))
+    return torch.tensor([zlib.crc32(tensor.cpu().flatten().view(torch.uint8).numpy())])
 
 
 def train(make_task, batches, callback=None, *, measure=True, ckpt_path=None, extra=(), **options):

@@ -1,6 +1,5 @@
 """Small models, and one way to train them, for the placement tests."""
 
-import os
 import random
 
 import pytorch_lightning as pl
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-ON_CUDA = os.environ.get("PERFKIT_TEST_DEVICES") == "cuda"
+ON_CUDA = False  # The `devices` fixture of tests/simulated_devices sets it.
 QUIET = {
     "logger": False,
     "enable_checkpointing": False,

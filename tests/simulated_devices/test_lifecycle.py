@@ -28,7 +28,7 @@ def test_a_resumed_fit_searches_again_only_if_something_has_changed(devices, sim
     simulated.memory.reset(capacity=5 * MIB)
     first = PlacementStrategy(devices=devices)
     fit(make(wide_net), first).save_checkpoint("last.ckpt")
-    monkeypatch.setattr(auto, "trace_where_it_fits", search)
+    monkeypatch.setattr(auto, "_trace_where_it_fits", search)
     resumed, plain = resume(PlacementStrategy(devices=devices)), resume(None)
     assert resumed.strategy.plan == first.plan and len(set(resumed.model.weight_devices.values())) > 1
     assert_same(resumed.model.state_dict(), plain.model.state_dict())

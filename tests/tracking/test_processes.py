@@ -145,7 +145,7 @@ def test_a_full_disk_does_not_stop_the_planners_compiler():
     Path("loop.py").write_text("def double(x):\n    return 2 * x\n")
     script = """
 import resource
-from perfkit.planning.compiling import compiled
+from perfkit.core.jit import compiled
 import loop
 double = compiled(loop.double)
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))

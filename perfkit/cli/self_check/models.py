@@ -107,7 +107,7 @@ def fit(make: Callable[[], Task], steps: int = 6, data_seed: int = 0, **options:
     torch.manual_seed(0)
     task = make()
     torch.manual_seed(1 + data_seed)
-    size = 16 if options["accelerator"] == "cpu" else 128  # A GPU's workspaces would outweigh a small batch.
+    size = 8 if options["accelerator"] == "cpu" else 128  # A GPU's workspaces would outweigh a small batch.
     batches: Any = [task.new_batch(size) for _ in range(steps)]
     quiet: dict[str, Any] = {
         "enable_checkpointing": False,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import socket
 import tempfile
 import time
@@ -16,10 +18,11 @@ from typing import Any
 
 import torch
 
-from perfkit._torch import compiler
+from perfkit.errors import PerfkitError
 
 _OUTPUT_TAIL = 4000  # characters
 _EXIT_S = 10
+_PORTS = range(15_000, 32_000)  # below those that systems give to outgoing connections
 
 
 class ProcessFailed(Exception):
@@ -34,7 +37,7 @@ def run_apart(
     function: Callable[..., Any], *arguments: Any, seconds: float, ranks: int = 1, nodes: int = 1
 ) -> Any:
     """Runs `function` on new ranks, in a temporary folder, and returns rank 0's result."""
-    context = process_context([function.__module__, compiler.MODULE])
+    context = process_context(["perfkit.cli.self_check.preload", function.__module__])
     variables = torchrun_variables(ranks, nodes) if ranks > 1 else [{}]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         return run_ranks(context, variables, folder, function, *arguments, seconds=seconds)[0]
@@ -50,10 +53,12 @@ def process_context(preload: list[str]) -> Any:
 
 
 def free_port() -> int:
-    """Returns a port on loopback that nothing listens on."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Returns an unused port. One that the system chose could go to a connection before a rank binds it."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise PerfkitError(f"No port from {_PORTS.start} to {_PORTS.stop} can be opened on 127.0.0.1.")
 
 
 def torchrun_variables(ranks: int, nodes: int = 1) -> list[dict[str, str]]:

@@ -19,7 +19,6 @@ from perfkit.cli.self_check.verdicts import Skipped
 from perfkit.core.devices import accelerators
 from perfkit.tracking.installed import has_mlflow
 
-_TIMEOUT_S = 180
 _PACKAGES = ("perfkit", "torch", "pytorch-lightning", "lightning", "mlflow", "numpy", "numba")
 
 
@@ -121,12 +120,13 @@ def _on_two_ranks(gpus: int) -> Iterator[Check]:
         yield replace(last, name="The strategies over nccl", obstacle="it needs two GPUs")
 
 
-def run(check: Check) -> Result:
+def run(check: Check, seconds: float = 180) -> Result:
+    """Runs a check in processes of its own. It fails if it takes longer than `seconds`."""
     if check.obstacle:
         return Result(check.name, "skipped", check.obstacle)
     began = time.monotonic()
     try:
-        found = run_apart(_call, check.run, seconds=_TIMEOUT_S, ranks=check.ranks, nodes=check.nodes)
+        found = run_apart(_call, check.run, seconds=seconds, ranks=check.ranks, nodes=check.nodes)
     except ProcessFailed as failure:
         cause = str(failure).replace("CheckFailed: ", "")
         return Result(check.name, "failed", cause, round(time.monotonic() - began, 1), failure.details)
