@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-# These files begin first, so that no worker is left alone with one at the end. Those that mostly wait lie apart.
+# These begin first, so that no worker is left alone with one at the end. Those that mostly wait lie apart.
 LONGEST_FILES = (
     "compatibility/test_check.py",
     "tracking/test_outages.py",

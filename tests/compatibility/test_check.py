@@ -101,7 +101,8 @@ def test_a_wrong_replay_fails_its_check(monkeypatch, request):
 
 def test_one_gpu_still_gets_placement_and_two_ranks():
     one, two = (
-        [c for c in suite.checks_for(gpus) if not c.obstacle] for gpus in (["cuda:0"], ["cuda:0", "cuda:1"])
+        [c for c in suite.checks_for(gpus) if not c.skip_reason]
+        for gpus in (["cuda:0"], ["cuda:0", "cuda:1"])
     )
     assert "PlacementStrategy on cpu and cuda:0" in [check.name for check in one]
     assert {"gloo" in check.name for check in one if check.ranks == 2} == {True}

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from perfkit.errors import PerfkitError
 from perfkit.formats.graph import StepGraph
 from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.tracer import trace_step
@@ -89,3 +90,12 @@ def test_tracing_names_ops_and_leaves_no_trace(traced):
 def test_a_seed_fixes_the_plan(traced):
     plans = [Planner(traced[2]).solve(2_000_000) for _ in range(2)]
     assert plans[0].states.any() and np.array_equal(plans[0].states, plans[1].states)
+
+
+def test_effort_changes_only_how_fast_a_plan_is_and_its_variable_is_checked(traced, monkeypatch):
+    brief, full = (Planner(traced[2], effort=effort) for effort in (0.001, 1))
+    assert brief.least.activation_bytes == full.least.activation_bytes
+    assert brief.solve(2_000_000).activation_bytes <= 2_000_000
+    monkeypatch.setenv("PERFKIT_PLANNER_EFFORT", "none")
+    with pytest.raises(PerfkitError, match="PERFKIT_PLANNER_EFFORT is 'none'"):
+        Planner(traced[2])

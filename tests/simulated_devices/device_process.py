@@ -39,7 +39,9 @@ class DeviceProcess:
             answer = self._connection.recv()
         except (EOFError, OSError, pytest.fail.Exception) as error:  # The last is pytest-timeout's.
             self.close()
-            answer = f"The process with the simulated devices ended, in this test or an earlier one: {error!r}"
+            answer = (
+                f"The process with the simulated devices ended, in this test or an earlier one: {error!r}"
+            )
         if isinstance(answer, str):
             return [pytest.TestReport(item.nodeid, item.location, {}, "failed", answer, "call")]
         load = item.config.hook.pytest_report_from_serializable

@@ -29,7 +29,7 @@ def endless(environment):
 
 
 def on_two_ranks(stock, strategy):
-    uri = "sqlite:///mlruns/mlflow.db"
+    uri = f"sqlite:///{os.getcwd()}/mlruns/mlflow.db"  # MLflow keeps a connection for each URI.
     logger = (pl.loggers.MLFlowLogger if stock else mlflow_logger)("job", tracking_uri=uri)
     options = {"strategy": strategy, "devices": 2, "log_every_n_steps": 1}
     fit(StepProfiler(), model=Straggler(), data=loader(96), logger=logger, **options)

@@ -1,4 +1,4 @@
-"""Trains the demo's task on two ranks, from a lopsided split that the tuner mends."""
+"""Trains the demo's task on two ranks, from an unbalanced split that the tuner improves."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from perfkit.trainer.model_argument import without_lightnings_advice
 from perfkit.tuning.placement_tuner import PlacementTuner
 
 RANKS = 2
-LOPSIDED = ["resnet.stages.3.2"]
+UNBALANCED = ["resnet.stages.3.2"]
 
 
 class _OnEachRank(pl.Callback):
-    """Sets a rank up, and shows the trials."""
+    """Sets each rank's threads and warnings, and prints the tuner's trials."""
 
     def __init__(self, tuner: PlacementTuner, threads: int) -> None:
         self._tuner, self._threads, self._shown = tuner, threads, 0
@@ -44,7 +44,7 @@ class _OnEachRank(pl.Callback):
 
 
 class _ShowWinner(pl.Callback):
-    """It comes after the tuner, which puts the best split in force if training ends during a trial."""
+    """Prints the final split. It runs after the tuner, which restores the best one if a trial is cut off."""
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:
@@ -52,8 +52,11 @@ class _ShowWinner(pl.Callback):
 
 
 def train_in_pipeline(run: TrackedRun, steps: int) -> None:
-    """Call it before torch has computed anything, because a forked rank would hang on OpenMP's threads."""
-    typer.echo(f"{run.header.run_name}: {RANKS} ranks on the CPU, from a lopsided split")
+    """Trains as a tuned pipeline, and logs to `run`.
+
+    Call it before torch has computed anything, because a forked rank would hang on OpenMP's threads.
+    """
+    typer.echo(f"{run.header.run_name}: {RANKS} ranks on the CPU, from an unbalanced split")
     # Forked ranks need no imports. Lightning's default would run the whole command again for the second.
     may_fork = sys.platform == "linux" and not torch.cuda.device_count()
     threads, tuner = torch.get_num_threads(), PlacementTuner(trials=2, steps_per_trial=2)
@@ -63,7 +66,7 @@ def train_in_pipeline(run: TrackedRun, steps: int) -> None:
         trainer = pl.Trainer(
             accelerator="cpu",
             devices=RANKS,
-            strategy=PipelineStrategy(LOPSIDED, start_method="fork" if may_fork else "spawn"),
+            strategy=PipelineStrategy(UNBALANCED, start_method="fork" if may_fork else "spawn"),
             max_epochs=1,
             logger=BackgroundLogger(run, log_model=False),
             callbacks=[_OnEachRank(tuner, max(1, threads // RANKS)), StepProfiler(), tuner, _ShowWinner()],

@@ -10,11 +10,14 @@ EXPANSION = 4
 
 
 def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    """Returns a convolution followed by batch normalisation."""
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
 class Bottleneck(nn.Module):
+    """A residual block that narrows its input, convolves it, and widens it again."""
+
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         outputs = width * EXPANSION
@@ -33,7 +36,7 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    """By default ResNet-50's stages, at a quarter of its width."""
+    """A ResNet for small images. By default it has ResNet-50's stages, at a quarter of its width."""
 
     def __init__(self, classes: int, depths: Sequence[int] = (3, 4, 6, 3), width: int = 16) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Telling noisy stripes apart by their direction and colour."""
+"""The demo's task: to classify images of noisy stripes by their direction and colour."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ BATCH_SIZE = 16
 
 
 def striped_images(batches: int) -> DataLoader[tuple[Tensor, ...]]:
+    """Returns a loader of generated images and their labels, which are the same at every call."""
     generator = torch.Generator().manual_seed(0)
     count = batches * BATCH_SIZE
     labels = torch.randint(DIRECTIONS * COLOURS, (count,), generator=generator)
@@ -30,6 +31,8 @@ def striped_images(batches: int) -> DataLoader[tuple[Tensor, ...]]:
 
 
 class StripeClassifier(pl.LightningModule):
+    """The model that the demo trains: a ResNet on the striped images."""
+
     def __init__(self) -> None:
         super().__init__()
         self.resnet = ResNet(DIRECTIONS * COLOURS)

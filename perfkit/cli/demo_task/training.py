@@ -18,6 +18,8 @@ from perfkit.trainer.model_argument import without_lightnings_advice
 
 
 class _ShowProgress(pl.Callback):
+    """Moves a progress bar, and shows the first and the latest loss beside it."""
+
     def __init__(self, progress: Progress, name: str, steps: int) -> None:
         self._progress = progress
         self._task = progress.add_task(name, total=steps, note="")
@@ -36,7 +38,7 @@ class _ShowProgress(pl.Callback):
 
 
 def train(store: Store, budget: float | None, steps: int) -> tuple[str, dict[str, torch.Tensor]]:
-    """The run's id, and the weights and buffers that it ends with."""
+    """Trains under `budget`, or plainly if it is None. Returns the run's id and the final `state_dict`."""
     name = "plain" if budget is None else f"budget-{budget}"
     columns = [TextColumn("{task.description:<10}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
     progress = Progress(*columns, TextColumn("{task.fields[note]}"), refresh_per_second=2)

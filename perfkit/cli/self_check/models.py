@@ -1,4 +1,4 @@
-"""Small models, their batches, and a fit that gives the weights it ends with."""
+"""Small models, their batches, and a fit that returns the trained weights."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ Weights = dict[str, Tensor]
 
 
 class Task(pl.LightningModule):
+    """A classifier for the checks to train. `new_batch` makes a random batch of a given size."""
+
     def __init__(self, net: nn.Module, new_batch: Callable[[int], Batch]) -> None:
         super().__init__()
         self.net, self.new_batch = net, new_batch
@@ -52,7 +54,7 @@ class Transformer(nn.Module):
 
 
 class _NoisyLstm(nn.Module):
-    """cuDNN's own dropout, and then draws from the device's generator."""
+    """An LSTM with cuDNN's own dropout, followed by layers that draw from the device's generator."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -76,7 +78,7 @@ def resnet() -> Task:
 
 
 def convnet() -> Task:
-    """It draws nothing and has no batch statistics, so any device or split trains it alike."""
+    """Returns a convnet without dropout or batch statistics, so that any device or split trains it alike."""
     features = [
         nn.Conv2d(3, 8, 3, padding=1),
         nn.GELU(),
@@ -103,7 +105,7 @@ def lstm() -> Task:
 
 
 def fit(make: Callable[[], Task], steps: int = 6, data_seed: int = 0, **options: Any) -> Weights:
-    """Trains from the same seed each time. `options` are the Trainer's."""
+    """Trains a new model from a fixed seed, and returns its weights. `options` go to the Trainer."""
     torch.manual_seed(0)
     task = make()
     torch.manual_seed(1 + data_seed)

@@ -20,6 +20,7 @@ _BUDGET = 0.6
 
 
 def contracts() -> str:
+    """Checks what perfkit assumes of torch's private names."""
     usable = (needs for feature, needs in FEATURES.items() if not why_too_old(feature))
     names = dict.fromkeys(name for needs in usable for name in needs.contracts)
     checks = [check for name in names for check in checks_of(name)]
@@ -32,13 +33,14 @@ def contracts() -> str:
 
 
 def _same_or_unrepeatable(weights: Weights, plain: Weights, train_plainly: Callable[[], Weights]) -> str:
-    """Where two plain runs differ too, as they may without deterministic kernels, that is the tolerance."""
+    """Expects equal weights. If two plain runs differ too, as on some kernels, allows ten times that."""
     if difference(weights, plain) and (noise := difference(train_plainly(), plain)):
         return f"{expect_same(weights, plain, 10 * noise)} (two plain runs differ by {noise:.0e})"
     return expect_same(weights, plain)
 
 
 def profiler(accelerator: str) -> str:
+    """Checks that `StepProfiler` measures each figure, and changes no weight."""
     train, callback = partial(fit, models.resnet, 12, accelerator=accelerator), perfkit.StepProfiler()
     verdict = _same_or_unrepeatable(train(callbacks=[callback]), train(), train)
     for name in ("step_ms", "forward_ms", "backward_ms", "peak_mib", "activation_mib", "tflops"):
@@ -50,6 +52,7 @@ def profiler(accelerator: str) -> str:
 def checkpointing(
     accelerator: str, make: Callable[[], Task], verify: bool = False, **options: Any
 ) -> str | Skipped:
+    """Checks that `ActivationCheckpointing` meets its budget, and changes no weight."""
     if options.get("precision") and not can_autocast(torch.device(accelerator), torch.bfloat16):
         return Skipped("the device has no bfloat16")
     without_tf32()
@@ -70,6 +73,7 @@ def checkpointing(
 
 
 def placement(devices: list[str]) -> str:
+    """Checks that a given placement runs layers on both devices, and trains as one device does."""
     without_tf32()
     strategy = perfkit.PlacementStrategy({"": devices[0], "net.2": devices[-1], "net.6": devices[-1]})
     used = set()
@@ -86,6 +90,7 @@ def placement(devices: list[str]) -> str:
 
 
 def placement_search(devices: list[str]) -> str:
+    """Checks that `placement="auto"` makes a plan, and trains as one device does."""
     without_tf32()
     strategy = perfkit.PlacementStrategy("auto", devices=devices)
     weights = fit(models.convnet, accelerator="cpu", strategy=strategy)
@@ -94,6 +99,7 @@ def placement_search(devices: list[str]) -> str:
 
 
 def placement_tuner(devices: list[str]) -> str:
+    """Checks that `PlacementTuner` times placements, and trains as one device does."""
     without_tf32()
     strategy = perfkit.PlacementStrategy({"": devices[0], "net.2": devices[-1]}, devices=devices)
     tuner = perfkit.PlacementTuner(trials=2, steps_per_trial=1)
@@ -102,12 +108,14 @@ def placement_tuner(devices: list[str]) -> str:
 
 
 def trials_of(tuner: perfkit.PlacementTuner) -> str:
+    """Says how many trials the tuner ran, and fails the check if it ran none."""
     count = len(tuner.state.rows) if tuner.state else 0
     expect(count, "it timed no placement")
     return f"after {count} trial{'s' * (count > 1)}"
 
 
 def layer_benchmark(device: str) -> str:
+    """Checks that `benchmark` times a layer."""
     layer = torch.nn.Linear(256, 256, device=device)
     result = perfkit.benchmark(layer, torch.randn(64, 256, device=device), runs=3)
     expect(result.wall.median_ms > 0, "it measured no time")
@@ -115,7 +123,7 @@ def layer_benchmark(device: str) -> str:
 
 
 def logger() -> str:
-    """Into a temporary store, never the user's."""
+    """Checks that a run reaches MLflow. The store is in the check's temporary folder, never the user's."""
     from mlflow import MlflowClient
 
     uri = "sqlite:///mlflow.db"

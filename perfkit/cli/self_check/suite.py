@@ -24,26 +24,31 @@ _PACKAGES = ("perfkit", "torch", "pytorch-lightning", "lightning", "mlflow", "nu
 
 @dataclass(frozen=True)
 class Check:
+    """One line of `perfkit check`: a function that returns what it found, and the ranks it runs on."""
+
     name: str
     run: Callable[[], str | Skipped]
-    obstacle: str | None = None
+    skip_reason: str | None = None
     ranks: int = 1
     nodes: int = 1
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
+    """How a check ended."""
+
     name: str
     status: Literal["passed", "failed", "skipped"]
     detail: str
     seconds: float = 0.0
-    output: str = ""  # of a failure
+    output: str = ""  # A failure's last output and traceback.
 
     def __str__(self) -> str:
         return f"{self.status:<8}{self.name}: {self.detail}"
 
 
 def describe_machine() -> dict[str, Any]:
+    """Returns the platform, the packages' versions and the devices, for a bug report."""
     installed = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions()}
     names = {
         str(device): torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -58,7 +63,7 @@ def describe_machine() -> dict[str, Any]:
 
 
 def checks_for(devices: list[str]) -> list[Check]:
-    """`devices` are the accelerators, of which Lightning trains on CUDA and MPS."""
+    """Returns the checks for these accelerators. Unless they are CUDA or MPS, training runs on the CPU."""
     kind = torch.device(devices[0]).type if devices else "cpu"
     kind = kind if kind in ("cuda", "mps") else "cpu"
     gpus = len(devices) if kind == "cuda" else 0
@@ -85,26 +90,29 @@ def _on_one_device(kind: str) -> Iterator[Check]:
 
 
 def placement_checks(devices: list[str]) -> Iterator[Check]:
-    alone = None if devices else "it needs a second device"
+    """Yields the checks of `PlacementStrategy` and its tuner, for these accelerators."""
+    one_device = None if devices else "it needs a second device"
     with_host = ["cpu", *devices[:1]]
     for pair in [with_host, *([devices[:2]] if len(devices) > 1 else [])]:
-        yield Check(f"PlacementStrategy on {' and '.join(pair)}", partial(one_process.placement, pair), alone)
+        yield Check(
+            f"PlacementStrategy on {' and '.join(pair)}", partial(one_process.placement, pair), one_device
+        )
     some = devices[:2] if len(devices) > 1 else with_host
     where = " and ".join(some)
     yield Check(f'PlacementStrategy("auto") on {where}', partial(one_process.placement_search, some))
-    yield Check(f"PlacementTuner on {where}", partial(one_process.placement_tuner, some), alone)
+    yield Check(f"PlacementTuner on {where}", partial(one_process.placement_tuner, some), one_device)
 
 
 def _on_two_ranks(gpus: int) -> Iterator[Check]:
-    # Two ranks share one GPU as two nodes would. NCCL refuses that.
+    # With one GPU, the ranks pose as two nodes to share it, and use gloo because NCCL refuses to share.
     backend, nodes = "nccl" if gpus > 1 else "gloo", 2 if gpus == 1 else 1
     where = {"accelerator": "cuda" if gpus else "cpu", "devices": 2 // nodes, "num_nodes": nodes}
-    absent = None if torch.distributed.is_available() else "this torch has no torch.distributed"
+    no_distributed = None if torch.distributed.is_available() else "this torch has no torch.distributed"
 
     def check(feature: str, variant: str, function: Callable[..., str], *arguments: Any) -> Check:
         name = f"{feature} on 2 {where['accelerator']} ranks over {backend}, {variant}"
-        obstacle = absent or (why_too_old(feature) if feature != "DDP" else None)
-        return Check(name, partial(function, where, backend, *arguments), obstacle, 2, nodes)
+        skip_reason = no_distributed or (why_too_old(feature) if feature != "DDP" else None)
+        return Check(name, partial(function, where, backend, *arguments), skip_reason, 2, nodes)
 
     yield check("DDP", "with both callbacks", two_ranks.ddp)
     yield check("PipelineStrategy", "1f1b with the tuner", two_ranks.pipeline, "1f1b", "tuner")
@@ -117,23 +125,23 @@ def _on_two_ranks(gpus: int) -> Iterator[Check]:
     last = check("LayerParallelStrategy", "auto", two_ranks.layer_parallel, "auto")
     yield last
     if gpus < 2:
-        yield replace(last, name="The strategies over nccl", obstacle="it needs two GPUs")
+        yield replace(last, name="The strategies over nccl", skip_reason="it needs two GPUs")
 
 
-def run(check: Check, seconds: float = 180) -> Result:
+def run(check: Check, seconds: float = 180) -> CheckResult:
     """Runs a check in processes of its own. It fails if it takes longer than `seconds`."""
-    if check.obstacle:
-        return Result(check.name, "skipped", check.obstacle)
+    if check.skip_reason:
+        return CheckResult(check.name, "skipped", check.skip_reason)
     began = time.monotonic()
     try:
         found = run_apart(_call, check.run, seconds=seconds, ranks=check.ranks, nodes=check.nodes)
     except ProcessFailed as failure:
         cause = str(failure).replace("CheckFailed: ", "")
-        return Result(check.name, "failed", cause, round(time.monotonic() - began, 1), failure.details)
+        return CheckResult(check.name, "failed", cause, round(time.monotonic() - began, 1), failure.details)
     if isinstance(found, Skipped):
-        return Result(check.name, "skipped", found.reason)
-    return Result(check.name, "passed", found, round(time.monotonic() - began, 1))
+        return CheckResult(check.name, "skipped", found.reason)
+    return CheckResult(check.name, "passed", found, round(time.monotonic() - began, 1))
 
 
 def _call(function: Callable[[], str | Skipped]) -> str | Skipped:
-    return function()  # Its module is the one that `run_apart` loads ahead.
+    return function()  # `run_apart` preloads this function's module, and with it every check.

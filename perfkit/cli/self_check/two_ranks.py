@@ -21,6 +21,7 @@ _FOUR_STAGES = ["net.blocks.2", "net.blocks.4", "net.blocks.5"]
 
 
 def ddp(where: dict[str, Any], backend: str) -> str:
+    """Checks that the profiler and recompute change no weight under DDP."""
     train = partial(fit, models.transformer, 8, int(os.environ["RANK"]), **where)
     profiler, callback = perfkit.StepProfiler(), perfkit.ActivationCheckpointing(budget=0.6)
     plain = train(strategy=DDPStrategy(process_group_backend=backend))
@@ -31,6 +32,7 @@ def ddp(where: dict[str, Any], backend: str) -> str:
 
 
 def pipeline(where: dict[str, Any], backend: str, schedule: str, callback: str | None = None) -> str:
+    """Checks that a pipeline trains as DDP does. `callback` is "tuner", "checkpointing" or None."""
     without_tf32()
     steps = 12 if callback == "tuner" else 4
     plain = fit(_WITHOUT_DROPOUT, steps, strategy=DDPStrategy(process_group_backend=backend), **where)
@@ -52,6 +54,7 @@ def pipeline(where: dict[str, Any], backend: str, schedule: str, callback: str |
 
 
 def layer_parallel(where: dict[str, Any], backend: str, plan: Any) -> str:
+    """Checks that `LayerParallelStrategy` follows or makes a plan, and trains as DDP does."""
     without_tf32()
     train = partial(fit, models.convnet, 5, int(os.environ["RANK"]), **where)
     plain = train(strategy=DDPStrategy(process_group_backend=backend))

@@ -73,7 +73,9 @@ class Planner:
             np.zeros((4 * count + 4, 2), dtype=np.int64),
         )
         total_events = _EVENTS_PER_SOLVE * max(1.0, events / _LARGE_GRAPH_EVENTS) ** 0.8
-        self._trials = min(total_events / max(events, 1), _TRIALS_PER_VALUE * len(set(self.problem.moves.free)))
+        self._trials = min(
+            total_events / max(events, 1), _TRIALS_PER_VALUE * len(set(self.problem.moves.free))
+        )
         self.plain = self.solution(self.problem.nothing_dropped())
 
     def solution(self, states: np.ndarray) -> Solution:
