@@ -12,8 +12,8 @@ import perfkit.lightning
 from perfkit.formats.graph import StepGraph
 from perfkit.formats.sizes import parse_share, parse_size
 from perfkit.recompute.planning.planner import Planner
-from tests.forked import forked_python
-from tests.tracking.support import ready_store
+from tests.support.forked import forked_python
+from tests.support.tracking import ready_store
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"

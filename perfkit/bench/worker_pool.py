@@ -24,7 +24,7 @@ from perfkit.errors import PerfkitError
 _BOOTSTRAP = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-from perfkit.measure.benchmark.crews import serve
+from perfkit.bench.worker_pool import serve
 serve(*sys.argv[1:])
 """
 _GRACE_S = 0.5

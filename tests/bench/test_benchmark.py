@@ -9,7 +9,7 @@ from torch import nn
 import perfkit
 from perfkit.bench.workload import rank_shares
 from tests.bench.support import QUICK, Costly
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 
 def quick(module, *inputs, **options):

@@ -17,7 +17,7 @@ from perfkit.bench.sweep import Sweep
 from perfkit.bench.worker_pool import WorkerPool
 from perfkit.formats.bench_results import SweepResults
 from tests.bench.support import HERE, NASTY, QUICK
-from tests.tracking.support import REPOSITORY, ready_store, runs_in, wait_until
+from tests.support.tracking import REPOSITORY, ready_store, runs_in, wait_until
 
 SAMPLE = REPOSITORY / "tests" / "samples" / "bench-results-v1.json"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from perfkit import load_plan
-from tests.tracking.support import answers, free_port, python, ready_store, runs_in, serving
+from tests.support.tracking import answers, free_port, python, ready_store, runs_in, serving
 
 pytestmark = pytest.mark.slow
 

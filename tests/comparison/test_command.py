@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 
 from perfkit.cli import main
 from tests.report.support import NASTY, add_run, checkpoint_plan, placement_plan, summary
-from tests.tracking.support import ready_store
+from tests.support.tracking import ready_store
 
 
 def losses(last):

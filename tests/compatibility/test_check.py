@@ -19,8 +19,8 @@ from perfkit.cli import build_app
 from perfkit.cli.self_check import models, one_process, suite
 from perfkit.cli.self_check.verdicts import CheckFailed
 from perfkit.recompute import tape
-from tests.ranks import on_ranks
-from tests.tracking.support import ready_store
+from tests.support.ranks import on_ranks
+from tests.support.tracking import ready_store
 
 ROOT = Path(__file__).parents[2]
 

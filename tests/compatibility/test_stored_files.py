@@ -13,11 +13,11 @@ from perfkit.errors import PerfkitWarning
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.formats.tuning_state import TuningState
 from perfkit.tracking.spool import ROOT_NAME, Spool
-from tests.inputs.readers import READERS, SAMPLES
-from tests.ranks import on_ranks
 from tests.samples.write import ON_TWO_RANKS, STEPS, fit, options_of
-from tests.tracking.support import artifacts_of, deliver, only_run, ready_store, steps_of
-from tests.tracking.support import perfkit as command
+from tests.support.ranks import on_ranks
+from tests.support.readers import READERS, SAMPLES
+from tests.support.tracking import artifacts_of, deliver, only_run, ready_store, steps_of
+from tests.support.tracking import perfkit as command
 
 STORED = SAMPLES / "c6ff29c"
 FILES = {  # each with the sample whose reader it shares

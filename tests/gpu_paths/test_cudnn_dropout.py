@@ -6,7 +6,7 @@ from torch import nn
 
 from perfkit import ActivationCheckpointing
 from perfkit.core import rng
-from tests.memory.support import WIDTH, Task, assert_same_training, rows, stack, train
+from tests.support.budgets import WIDTH, Task, assert_same_training, rows, stack, train
 
 
 class CudaLike:

@@ -10,8 +10,8 @@ from perfkit import ActivationCheckpointing, BudgetError, PlacementStrategy, Ste
 from perfkit.formats.graph import StepGraph
 from perfkit.measure import cold_steps
 from perfkit.memory import controller
-from tests.memory.support import Task, assert_same_training, mean_square, rows, train
-from tests.profiler.support import MemoryLogger
+from tests.support.budgets import Task, assert_same_training, mean_square, rows, train
+from tests.support.profiling import MemoryLogger
 
 WORKSPACE = 32 * 2**20  # several times the step's activations
 ALLOCATIONS = {

@@ -7,8 +7,8 @@ import perfkit
 from perfkit.errors import PerfkitWarning
 from perfkit.measure import capacity
 from perfkit.measure.allocations import Timeline
-from tests.memory.support import Task, assert_same_training, rows, train
-from tests.profiler.support import MemoryLogger
+from tests.support.budgets import Task, assert_same_training, rows, train
+from tests.support.profiling import MemoryLogger
 
 
 @pytest.fixture(scope="module")

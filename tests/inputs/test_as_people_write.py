@@ -12,7 +12,7 @@ from perfkit import PerfkitError, PlacementStrategy, load_plan
 from perfkit.core import devices
 from perfkit.formats.sizes import parse_share, parse_size
 from perfkit.placement import request
-from tests.inputs.readers import JSON_SAMPLES, READERS, SAMPLES
+from tests.support.readers import JSON_SAMPLES, READERS, SAMPLES
 
 
 def read(sample, content):

@@ -16,7 +16,7 @@ from perfkit import PerfkitError
 from perfkit.core.devices import parse_device
 from perfkit.formats.sizes import parse_share, parse_size
 from perfkit.memory.budget import Budget
-from tests.inputs.readers import JSON_SAMPLES, READERS, SAMPLES
+from tests.support.readers import JSON_SAMPLES, READERS, SAMPLES
 
 seeded = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 60)),

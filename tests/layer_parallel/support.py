@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import perfkit
 from perfkit.formats.parallel_plan import SPLITS, ParallelPlan, PlannedLayer, Split
 from tests.layer_parallel.models import CLASSES, IMAGE
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 QUIET |= {"enable_model_summary": False, "num_sanity_val_steps": 0, "use_distributed_sampler": False}

@@ -36,8 +36,8 @@ from tests.layer_parallel.support import (
     usual_batches,
     with_momentum,
 )
-from tests.ranks import forking_server, free_port
-from tests.tracking.support import ready_store
+from tests.support.ranks import forking_server, free_port
+from tests.support.tracking import ready_store
 
 SEARCHED = [(net, seed) for seed, net in enumerate([*NETS, "inception"])]
 

@@ -6,8 +6,8 @@ import pytorch_lightning as pl
 import torch
 
 from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, StepProfiler
-from tests.memory.support import Task, loader, rows
-from tests.profiler.support import QUIET, MemoryLogger
+from tests.support.budgets import Task, loader, rows
+from tests.support.profiling import QUIET, MemoryLogger
 
 STEPS = 8
 

@@ -21,8 +21,8 @@ from torch.optim import optimizer as optimizer_hooks
 
 from perfkit import mlflow_logger
 from tests.lifecycle.support import WithData, assert_they_acted, full_trainer, plain_trainer
-from tests.profiler.support import same_weights
-from tests.tracking.support import ready_store
+from tests.support.profiling import same_weights
+from tests.support.tracking import ready_store
 
 pytestmark = pytest.mark.slow
 PATCHABLE = [torch, torch.Tensor, torch.autograd, torch.nn.functional, torch.nn.Module, torch.linalg]

@@ -13,8 +13,8 @@ import perfkit
 from perfkit import ActivationCheckpointing, StepProfiler, mlflow_logger
 from perfkit.errors import PerfkitWarning
 from tests.lifecycle.support import STEPS, WithData, assert_they_acted, full_trainer, plain_trainer, trained
-from tests.profiler.support import same_weights
-from tests.tracking.support import only_run, ready_store, spawning, spools, steps_of
+from tests.support.profiling import same_weights
+from tests.support.tracking import only_run, ready_store, spawning, spools, steps_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::perfkit.errors.PerfkitWarning")]
 CONFIG = """

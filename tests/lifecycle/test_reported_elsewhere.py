@@ -6,9 +6,9 @@ from torch import nn
 
 from perfkit import ActivationCheckpointing, StepProfiler
 from perfkit.measure import step_clock
-from tests.memory.support import ROWS, WIDTH, Task, assert_exact_within, rows, stack, train
 from tests.memory.test_real_training import Lora
-from tests.profiler.support import FakeTime, MemoryLogger, fit
+from tests.support.budgets import ROWS, WIDTH, Task, assert_exact_within, rows, stack, train
+from tests.support.profiling import FakeTime, MemoryLogger, fit
 
 pytestmark = pytest.mark.slow
 

@@ -13,8 +13,8 @@ from perfkit.layer_parallel.strategy import CHECKPOINT_KEY
 from perfkit.memory import budget, controller
 from perfkit.pipeline.checkpoints import split_in
 from perfkit.placement.saved_placement import plan_in
-from tests.inputs.readers import SAMPLES
-from tests.memory.support import Task, rows, train
+from tests.support.budgets import Task, rows, train
+from tests.support.readers import SAMPLES
 
 KEY = "ActivationCheckpointing"
 

@@ -10,7 +10,7 @@ import torch
 
 from perfkit import ActivationCheckpointing, StepProfiler
 from perfkit._torch import dispatch, profiler
-from tests.memory.support import Task, rows, stack, train
+from tests.support.budgets import Task, rows, stack, train
 
 
 class Interrupted(Task):

@@ -11,7 +11,7 @@ import torch
 from pytorch_lightning.tuner import Tuner
 
 from perfkit import ActivationCheckpointing
-from tests.memory.support import QUIET, WIDTH, Task, stack
+from tests.support.budgets import QUIET, WIDTH, Task, stack
 
 ROOM = 80 * 2**20
 

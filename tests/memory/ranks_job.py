@@ -6,7 +6,7 @@ from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
 from perfkit import ActivationCheckpointing
-from tests.memory.support import Task, assert_same_training, rows, stack, train
+from tests.support.budgets import Task, assert_same_training, rows, stack, train
 
 
 class Collective(Task):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.memory.support import Task, assert_exact_within
+from tests.support.budgets import Task, assert_exact_within
 
 torchvision = pytest.importorskip("torchvision")
 transformers = pytest.importorskip("transformers")

@@ -14,7 +14,7 @@ from perfkit import ActivationCheckpointing, BudgetError, PerfkitError, load_pla
 from perfkit.errors import PerfkitWarning
 from perfkit.memory import budget, controller
 from perfkit.recompute.planning.planner import Planner
-from tests.memory.support import (
+from tests.support.budgets import (
     QUIET,
     ROWS,
     WIDTH,

@@ -9,7 +9,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from perfkit import ActivationCheckpointing, BudgetError, PerfkitError
 from perfkit.recompute import compiler_budget
-from tests.memory.support import ROWS, WIDTH, Block, Task, assert_same_training, rows, stack, train
+from tests.support.budgets import ROWS, WIDTH, Block, Task, assert_same_training, rows, stack, train
 
 pytestmark = pytest.mark.slow
 

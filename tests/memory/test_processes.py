@@ -4,10 +4,10 @@ import sys
 import pytest
 
 from perfkit import load_plan
-from tests.forked import forked_python
 from tests.memory import ranks_job
-from tests.memory.support import Task, rows
-from tests.ranks import on_ranks
+from tests.support.budgets import Task, rows
+from tests.support.forked import forked_python
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ def small_task():
 def test_the_checkpoint_command_verifies_saves_and_logs():
     from mlflow import MlflowClient
 
-    from tests.tracking.support import ready_store
+    from tests.support.tracking import ready_store
 
     store = ready_store()
     command = (

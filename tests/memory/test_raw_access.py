@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from perfkit import ActivationCheckpointing
-from tests.memory.support import WIDTH, Task, assert_same_training, rows, train
+from tests.support.budgets import WIDTH, Task, assert_same_training, rows, train
 
 
 def through_numpy(hidden):

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 from perfkit import ActivationCheckpointing
-from tests.memory.support import (
+from tests.support.budgets import (
     ROWS,
     WIDTH,
     Task,

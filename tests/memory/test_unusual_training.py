@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from perfkit import ActivationCheckpointing, PerfkitError
 from perfkit.errors import PerfkitWarning
-from tests.memory.support import (
+from tests.support.budgets import (
     QUIET,
     WIDTH,
     Task,

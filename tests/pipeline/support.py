@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import perfkit
 from perfkit.errors import PerfkitWarning
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 QUIET = {
     "logger": False,

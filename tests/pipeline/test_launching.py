@@ -16,7 +16,7 @@ import perfkit
 from perfkit.distributed import watchdog
 from tests.pipeline.models import Gpt2, Mlp
 from tests.pipeline.support import assert_close, make, plain, trainer_for
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 CUT = ["blocks.2"]

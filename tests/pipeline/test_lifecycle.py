@@ -25,7 +25,7 @@ from tests.pipeline.support import (
     refusal,
     trainer_for,
 )
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 launch = Launch(2)

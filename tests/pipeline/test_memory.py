@@ -9,8 +9,8 @@ import perfkit
 from perfkit.measure.memory import MemoryMeter
 from tests.pipeline.models import Gpt2, Mlp, ResNet
 from tests.pipeline.support import Launch, assert_close, assert_matches, fit, make, piped, plain, refusal
-from tests.ranks import on_ranks
-from tests.tracking.support import ready_store
+from tests.support.ranks import on_ranks
+from tests.support.tracking import ready_store
 
 pytestmark = pytest.mark.slow
 launch = Launch(2)

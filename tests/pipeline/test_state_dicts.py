@@ -10,7 +10,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 from perfkit.distributed import control_group
 from perfkit.pipeline.runtime import state_dicts
 from tests.pipeline.support import Launch, refusal
-from tests.trainer.support import Net, assert_has, fit, rank, saved, trainer_for
+from tests.support.strategies import Net, assert_has, fit, rank, saved, trainer_for
 
 pytestmark = pytest.mark.slow
 launch = Launch(2)

@@ -18,8 +18,8 @@ from perfkit.cli import build_app
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.placement.commands import place
 from perfkit.tracking.run import TrackedRun
-from tests.placement import nets
-from tests.placement.models import fit, loader, make, residual_net
+from tests.support import nets
+from tests.support.placement import fit, loader, make, residual_net
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 WHOLE = {"data": 1, "stem": 1, "mix": 1, "sum": 1, "pool": 1, "scores": 1, "softmax": 1}

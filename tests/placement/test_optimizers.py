@@ -9,7 +9,7 @@ from perfkit.placement.planning.map_elites import niches_of
 from perfkit.placement.planning.optimizers import make_optimizer
 from perfkit.placement.planning.search import Search
 from perfkit.simulator.simulator import Scores
-from tests.placement import nets
+from tests.support import nets
 
 # No GPU holds the whole net.
 TIGHT = nets.problem(devices=nets.device_graph(memory=0.0012))

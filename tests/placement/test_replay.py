@@ -11,8 +11,8 @@ import torch
 
 from perfkit import PlacementPlan
 from perfkit.cli import main
-from tests.placement import nets
-from tests.placement.models import Task, loader, make
+from tests.support import nets
+from tests.support.placement import Task, loader, make
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,8 @@ from perfkit.placement.planning.problem import PlacementProblem
 from perfkit.placement.planning.step_graph import graph_of_step
 from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.tracer import trace_step
-from tests.placement import nets
-from tests.placement.models import make, residual_net
+from tests.support import nets
+from tests.support.placement import make, residual_net
 
 HARDWARE = DeviceGraph.model_validate(nets.device_graph())
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from perfkit import PerfkitError, PlacementPlan, PlacementStrategy, load_plan
 from perfkit.report.placement_picture import placement_svg
-from tests.placement.models import Task, assert_same_training, fit, make
+from tests.support.placement import Task, assert_same_training, fit, make
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "placement-plan-v1.json"
 

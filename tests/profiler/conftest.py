@@ -2,7 +2,7 @@ import pytest
 
 from perfkit.measure import step_clock
 from perfkit.profiler import fit_clock
-from tests.profiler.support import FakeTime
+from tests.support.profiling import FakeTime
 
 
 @pytest.fixture

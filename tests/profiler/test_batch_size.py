@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from perfkit import PerfkitError, StepProfiler
 from perfkit.errors import PerfkitWarning
-from tests.profiler.support import Regression, fit, loader
+from tests.support.profiling import Regression, fit, loader
 
 
 class AnyBatch(Regression):

@@ -21,12 +21,12 @@ from perfkit.profiler.cuda_peaks import CudaPeaks
 from perfkit.profiler.memory_growth import GrowthWatch
 from perfkit.profiler.report.module_groups import grouped
 from perfkit.profiler.report.module_picture import module_picture
-from tests.profiler.support import Regression, fit, loader, make_trainer, profile_of, topics
 from tests.profiler.test_lifecycle import patches_left
 from tests.profiler.test_memory import Chain, batches
 from tests.profiler.test_modules import Trained, deep
 from tests.profiler.test_time import Slow, slow_loader
-from tests.ranks import on_ranks
+from tests.support.profiling import Regression, fit, loader, make_trainer, profile_of, topics
+from tests.support.ranks import on_ranks
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "step-profile.json"
 

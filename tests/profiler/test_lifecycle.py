@@ -19,7 +19,7 @@ from perfkit.measure.memory import MemoryMeter
 from perfkit.recompute import values as replays
 from perfkit.report.statistics import Reservoir, median_interval
 from perfkit.trainer.run_log import RunLog
-from tests.profiler.support import MemoryLogger, Regression, fit, loader, make_trainer, same_weights
+from tests.support.profiling import MemoryLogger, Regression, fit, loader, make_trainer, same_weights
 
 
 def patches_left(trainer):

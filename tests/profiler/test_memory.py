@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 
 from perfkit import StepProfiler
 from perfkit.errors import PerfkitWarning
-from tests.forked import forked_python
-from tests.profiler.support import fit
+from tests.support.forked import forked_python
+from tests.support.profiling import fit
 
 SHARED = Path(__file__).parents[3] / "shared"
 

@@ -15,9 +15,9 @@ from perfkit import ActivationCheckpointing, PerfkitError, StepProfiler
 from perfkit.measure import step_clock
 from perfkit.profiler.flop_model import BatchShape, FlopModel
 from perfkit.profiler.module_profiler import ModuleProfiler
-from tests.memory.support import Block
-from tests.profiler.support import fit, make_trainer, profile_of, same_weights, topics
 from tests.profiler.test_time import QueuedDevice
+from tests.support.budgets import Block
+from tests.support.profiling import fit, make_trainer, profile_of, same_weights, topics
 
 
 class Trained(pl.LightningModule):

@@ -11,10 +11,10 @@ import torch
 from pytorch_lightning.loggers import CSVLogger
 
 from perfkit import ActivationCheckpointing, StepProfiler
-from tests.memory.support import QUIET, Task, loader, rows, train
 from tests.pipeline.models import Mlp
 from tests.pipeline.support import piped
-from tests.ranks import on_ranks
+from tests.support.budgets import QUIET, Task, loader, rows, train
+from tests.support.ranks import on_ranks
 
 
 def test_the_peak_is_the_fits_highest_with_the_steady_one_beside_it():

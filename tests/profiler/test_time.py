@@ -7,7 +7,7 @@ import torch
 from perfkit import StepProfiler
 from perfkit.measure import step_clock
 from perfkit.trainer.protocols import HasPlan
-from tests.profiler.support import PARTS, Regression, fit, loader, make_trainer
+from tests.support.profiling import PARTS, Regression, fit, loader, make_trainer
 
 
 def slow_loader(spend, samples=40):

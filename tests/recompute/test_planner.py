@@ -10,7 +10,7 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.graph import StepGraph
 from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.tracer import trace_step
-from tests.memory.support import rows, stack
+from tests.support.budgets import rows, stack
 
 pytestmark = pytest.mark.full_search
 

@@ -14,8 +14,8 @@ from perfkit._torch.release import RELEASE
 from perfkit.recompute import mode_workarounds
 from perfkit.recompute.recording import pause_recording
 from perfkit.recompute.tape import Decisions, ModulePaths, Tape
-from tests.forked import forked_python
 from tests.recompute.support import NO_MODULES, recording
+from tests.support.forked import forked_python
 
 
 def recorded():

@@ -15,7 +15,7 @@ from perfkit.report.runs import Estimate, RunRecord, frontier, ratio
 from perfkit.report.statistics import last_value_interval, median_interval
 from perfkit.report.tables import Table, print_tables
 from tests.report.support import NASTY, checkpoint_plan, summary
-from tests.tracking.support import python
+from tests.support.tracking import python
 
 
 def record(name="run", metrics=(), params=(), **plans):

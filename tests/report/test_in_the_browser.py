@@ -20,7 +20,7 @@ from perfkit.tracking.reading import read_runs
 from perfkit.tracking.store import Store
 from tests.report.browser import browser_page, why_no_browser
 from tests.report.support import add_run
-from tests.tracking.support import free_port, ready_store, serving
+from tests.support.tracking import free_port, ready_store, serving
 
 pytestmark = pytest.mark.slow
 MARKUP = "<script>ran=1</script>"

@@ -103,7 +103,7 @@ def devices(device_kind, monkeypatch):
     """Four devices, of which at least two differ."""
     if device_kind == "cuda":
         present = [f"cuda:{index}" for index in range(torch.cuda.device_count())] + ["cpu"]
-        monkeypatch.setattr("tests.placement.models.ON_CUDA", True)
+        monkeypatch.setattr("tests.support.placement.ON_CUDA", True)
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         return (present * 4)[:4]
     return [f"sim:{index}" for index in range(4)]

@@ -12,8 +12,8 @@ from perfkit import ActivationCheckpointing, BudgetError, PlacementStrategy, Ste
 from perfkit.formats.run_config import BenchmarkOptions
 from perfkit.placement.commands.sources import load_source
 from perfkit.placement.exprimo.net_benchmark import OUT_OF_MEMORY_BYTES, NetBenchmark
-from tests.placement import nets
-from tests.placement.models import Task, assert_same_training, fit, loader, make, residual_net, trainer_for
+from tests.support import nets
+from tests.support.placement import Task, assert_same_training, fit, loader, make, residual_net, trainer_for
 
 MIB = 2**20
 

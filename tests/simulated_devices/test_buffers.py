@@ -4,7 +4,7 @@ import pytorch_lightning as pl
 import torch
 
 from perfkit import PlacementStrategy
-from tests.placement.models import fit, make, residual_net
+from tests.support.placement import fit, make, residual_net
 
 
 class Holding(pl.Callback):

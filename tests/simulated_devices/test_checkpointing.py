@@ -5,7 +5,7 @@ import torch
 
 from perfkit import ActivationCheckpointing, PlacementStrategy
 from perfkit.measure.memory import MemoryMeter
-from tests.placement.models import Task, assert_same_training, fit, loader, make, residual_net, scatter
+from tests.support.placement import Task, assert_same_training, fit, loader, make, residual_net, scatter
 
 
 class Metered(Task):

@@ -9,10 +9,10 @@ import pytorch_lightning as pl
 from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, StepProfiler
 from perfkit.placement import auto
 from tests.lifecycle.test_nothing_is_left import model_state
-from tests.placement.models import assert_same, fit, loader, make, residual_net, trainer_for
-from tests.profiler.support import MemoryLogger
 from tests.simulated_devices.test_auto import MIB, wide_net
 from tests.simulated_devices.test_tuner import alike  # noqa: F401 (a fixture)
+from tests.support.placement import assert_same, fit, loader, make, residual_net, trainer_for
+from tests.support.profiling import MemoryLogger
 
 
 def test_a_resumed_fit_searches_again_only_if_something_has_changed(devices, simulated, monkeypatch):

@@ -7,8 +7,8 @@ from pytorch_lightning.callbacks import BatchSizeFinder
 from torch.utils.data import DataLoader
 
 from perfkit import PlacementStrategy
+from tests.support.strategies import Net, assert_has, fit, loader, trainer_for
 from tests.trainer import callbacks, transforms
-from tests.trainer.support import Net, assert_has, fit, loader, trainer_for
 
 
 @pytest.fixture

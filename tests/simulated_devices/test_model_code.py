@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from perfkit.placement.assignment import assign
 from perfkit.placement.placed_model import PlacedModel
-from tests.placement.models import scatter
+from tests.support.placement import scatter
 
 
 class Product(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch import nn
 
 import perfkit
 from perfkit import PerfkitError, PlacementStrategy
-from tests.placement.models import (
+from tests.support.placement import (
     QUIET,
     Task,
     assert_same,

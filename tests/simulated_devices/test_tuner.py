@@ -14,9 +14,9 @@ from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, 
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.device_graph import DeviceGraph
 from perfkit.measure.device_probe import DeviceProbe
-from tests.placement import nets
-from tests.placement.models import Task, assert_same, assert_same_training, fit, loader, make, residual_net
 from tests.simulated_devices.test_auto import MIB, wide_net
+from tests.support import nets
+from tests.support.placement import Task, assert_same, assert_same_training, fit, loader, make, residual_net
 from tests.tuning.support import MadeUpTime, trials_of
 
 pytestmark = pytest.mark.filterwarnings("error::perfkit.errors.PerfkitWarning")

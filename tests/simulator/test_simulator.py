@@ -11,7 +11,7 @@ from perfkit.formats.run_config import SimulatorOptions
 from perfkit.simulator.layer_graph import BACKWARD, FORWARD, Layer, LayerGraph
 from perfkit.simulator.schedule import Job, Schedule, one_job_at_a_time
 from perfkit.simulator.simulator import MISSING_LINK_MS, Simulator
-from tests.placement import nets
+from tests.support import nets
 
 GIB = 2**30
 

@@ -15,10 +15,10 @@ import perfkit
 from perfkit import plans
 from perfkit.cli import build_app
 from perfkit.core import devices
-from tests.inputs.readers import SAMPLES
-from tests.memory.support import Task, loader, rows
+from tests.support.budgets import Task, loader, rows
+from tests.support.readers import SAMPLES
+from tests.support.tracking import REPOSITORY, ready_store
 from tests.surface.describe import PINNED
-from tests.tracking.support import REPOSITORY, ready_store
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 

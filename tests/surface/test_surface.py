@@ -10,8 +10,8 @@ import perfkit
 import perfkit.formats
 import perfkit.lightning
 from perfkit.formats.files import Document
-from tests.inputs.readers import JSON_SAMPLES, SAMPLES
-from tests.profiler.support import PARTS, fit, loader
+from tests.support.profiling import PARTS, fit, loader
+from tests.support.readers import JSON_SAMPLES, SAMPLES
 from tests.surface.describe import PINNED, _signature, describe
 
 

@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
-from tests.tracking import servers
-from tests.tracking.support import Gateway, WriterInProcess, ready_store
+from tests.support import servers
+from tests.support.tracking import Gateway, WriterInProcess, ready_store
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,9 @@ import pytorch_lightning as pl
 
 from perfkit import ActivationCheckpointing, StepProfiler, mlflow_logger
 from perfkit.errors import PerfkitWarning
-from tests.memory.support import Task, rows
-from tests.memory.support import loader as loader_of
-from tests.profiler.support import Straggler, fit, loader
+from tests.support.budgets import Task, rows
+from tests.support.budgets import loader as loader_of
+from tests.support.profiling import Straggler, fit, loader
 
 
 class Counts(pl.Callback):

@@ -18,8 +18,8 @@ from perfkit.plans import resolve_plan
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.store import Store
 from perfkit.trainer.run_log import RunLog
-from tests.profiler.support import Regression, fit, loader, make_trainer
-from tests.tracking.support import REPOSITORY, only_run, runs_in, spools, steps_of
+from tests.support.profiling import Regression, fit, loader, make_trainer
+from tests.support.tracking import REPOSITORY, only_run, runs_in, spools, steps_of
 
 pytest.importorskip("mlflow")
 slow = pytest.mark.slow

@@ -13,8 +13,8 @@ from perfkit import mlflow_logger
 from perfkit.tracking import spare_core
 from perfkit.tracking.spool import ROOT_NAME
 from perfkit.trainer.run_keeper import CHECKPOINT_KEY
-from tests.profiler.support import Regression, fit, loader, make_trainer, same_weights
-from tests.tracking.support import only_run, steps_of
+from tests.support.profiling import Regression, fit, loader, make_trainer, same_weights
+from tests.support.tracking import only_run, steps_of
 
 mlflow = pytest.importorskip("mlflow")
 CONFIG = """

@@ -16,7 +16,7 @@ from perfkit.errors import PerfkitWarning
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import METRICS, PARAMS, STATUS, Spool, now_ms
 from perfkit.tracking.store import Store
-from tests.tracking.support import artifacts_of, deliver, only_run, perfkit, spooled, spools, steps_of
+from tests.support.tracking import artifacts_of, deliver, only_run, perfkit, spooled, spools, steps_of
 
 pytest.importorskip("mlflow")
 pytestmark = pytest.mark.usefixtures("quick_writer")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tracking.support import only_run, python, steps_of
+from tests.support.tracking import only_run, python, steps_of
 
 pytestmark = pytest.mark.slow
 # As `sitecustomize`, it reaches the writer too.
@@ -29,9 +29,9 @@ import sys
 sys.modules["mlflow"] = None
 import pytest, pytorch_lightning as pl, perfkit, perfkit.lightning
 import tests.tracking.conftest
-from tests.memory.support import Task, loader, rows
-from tests.profiler.support import fit
-from tests.tracking.support import perfkit as command
+from tests.support.budgets import Task, loader, rows
+from tests.support.profiling import fit
+from tests.support.tracking import perfkit as command
 
 for name in perfkit.__all__:
     try:

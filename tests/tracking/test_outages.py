@@ -15,9 +15,9 @@ from perfkit.errors import PerfkitWarning
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import Store
-from tests.profiler.support import fit, loader, same_weights
-from tests.tracking import support
-from tests.tracking.support import only_run, spools, steps_of, wait_until
+from tests.support import tracking as support
+from tests.support.profiling import fit, loader, same_weights
+from tests.support.tracking import only_run, spools, steps_of, wait_until
 
 mlflow = pytest.importorskip("mlflow")
 pytestmark = pytest.mark.slow

@@ -10,8 +10,8 @@ from perfkit import PerfkitError, load_plan, mlflow_logger
 from perfkit.tracking.reading import latest_experiment_id
 from perfkit.tracking.spool import METRICS, PARAMS
 from perfkit.tracking.store import Store
-from tests.profiler.support import Regression, fit, loader, make_trainer
-from tests.tracking.support import REPOSITORY, deliver, only_run, perfkit, ready_store, spooled, steps_of
+from tests.support.profiling import Regression, fit, loader, make_trainer
+from tests.support.tracking import REPOSITORY, deliver, only_run, perfkit, ready_store, spooled, steps_of
 
 pytest.importorskip("mlflow")
 pytestmark = pytest.mark.slow

@@ -15,10 +15,9 @@ from perfkit import load_plan
 from perfkit.formats.time_cache import TimeCache
 from perfkit.tracking.spool import Spool
 from perfkit.tracking.store import Store
-from tests.memory.support import Task, rows, train
-from tests.ranks import forking_server, on_ranks
-from tests.tracking import job as jobs
-from tests.tracking.support import (
+from tests.support.budgets import Task, rows, train
+from tests.support.ranks import forking_server, on_ranks
+from tests.support.tracking import (
     REPOSITORY,
     deliver,
     only_run,
@@ -29,6 +28,7 @@ from tests.tracking.support import (
     steps_of,
     wait_until,
 )
+from tests.tracking import job as jobs
 
 pytest.importorskip("mlflow")
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ from perfkit.tracking.redaction import masked, redact, redact_value
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.store import Store
 from perfkit.tracking.trouble import diagnose
-from tests.tracking.support import perfkit, spooled, spools
+from tests.support.tracking import perfkit, spooled, spools
 
 pytest.importorskip("mlflow")
 URIS = [

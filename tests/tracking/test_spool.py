@@ -21,8 +21,8 @@ from perfkit.tracking.spool import ROOT_NAME, Spool
 from perfkit.tracking.store import Store
 from perfkit.tracking.sync import deliver_leftovers
 from perfkit.trainer.run_keeper import RunKeeper
-from tests.profiler.support import Regression, make_trainer
-from tests.tracking.support import (
+from tests.support.profiling import Regression, make_trainer
+from tests.support.tracking import (
     REPOSITORY,
     deliver,
     only_run,

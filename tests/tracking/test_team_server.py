@@ -15,9 +15,9 @@ from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import METRICS, PARAMS, now_ms
 from perfkit.tracking.store import Store
 from perfkit.tracking.trouble import diagnose
-from tests.profiler.support import fit
-from tests.tracking.servers import MEMBER
-from tests.tracking.support import (
+from tests.support.profiling import fit
+from tests.support.servers import MEMBER
+from tests.support.tracking import (
     REPOSITORY,
     deliver,
     only_run,

@@ -15,9 +15,9 @@ import perfkit
 from perfkit import ActivationCheckpointing, mlflow_logger
 from perfkit.errors import PerfkitWarning
 from perfkit.trainer.run_settings import hashes, settings_of
-from tests.profiler.support import Regression, loader, make_trainer
-from tests.ranks import on_ranks
-from tests.tracking.support import WriterInProcess, artifacts_of, only_run, ready_store, runs_in, steps_of
+from tests.support.profiling import Regression, loader, make_trainer
+from tests.support.ranks import on_ranks
+from tests.support.tracking import WriterInProcess, artifacts_of, only_run, ready_store, runs_in, steps_of
 
 mlflow = pytest.importorskip("mlflow")
 pytestmark = pytest.mark.usefixtures("quick_writer")

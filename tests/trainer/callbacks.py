@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning import callbacks as stock
 from torch.optim.swa_utils import get_ema_avg_fn
 
-from tests.trainer.support import Net, assert_has, fit, loader, saved, trainer_for
+from tests.support.strategies import Net, assert_has, fit, loader, saved, trainer_for
 
 
 class Unfreezes(stock.BaseFinetuning):

@@ -4,8 +4,8 @@ import pytest
 from pytorch_lightning import callbacks as stock
 
 from tests.pipeline.support import Launch, refusal
+from tests.support.strategies import ON_RANKS, Net, assert_has, fit, trainer_for
 from tests.trainer import callbacks
-from tests.trainer.support import ON_RANKS, Net, assert_has, fit, trainer_for
 
 pytestmark = pytest.mark.slow
 launch = Launch(2)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from perfkit import ActivationCheckpointing, PerfkitError, PlacementStrategy
 from perfkit.core.snapshot import snapshot
-from tests.memory.support import WIDTH, Task, assert_same_training, rows, stack, train
+from tests.support.budgets import WIDTH, Task, assert_same_training, rows, stack, train
 
 FEATURES = {
     "placement": lambda: {"strategy": PlacementStrategy()},

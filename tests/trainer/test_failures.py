@@ -13,8 +13,8 @@ from pytorch_lightning.callbacks import OnExceptionCheckpoint
 import perfkit
 from perfkit.distributed import control_group
 from tests.pipeline.support import Launch, refusal
-from tests.ranks import on_ranks
-from tests.trainer.support import ON_RANKS, Net, assert_has, fit, rank, trainer_for
+from tests.support.ranks import on_ranks
+from tests.support.strategies import ON_RANKS, Net, assert_has, fit, rank, trainer_for
 
 pytestmark = pytest.mark.slow
 launch = Launch(2)

@@ -15,8 +15,8 @@ from torch.multiprocessing import ProcessRaisedException
 
 import perfkit
 from tests.pipeline.support import Launch
-from tests.ranks import on_ranks
-from tests.trainer.support import ON_RANKS, Net, assert_has, fit, loader, rank, trainer_for, weights_after
+from tests.support.ranks import on_ranks
+from tests.support.strategies import ON_RANKS, Net, assert_has, fit, loader, rank, trainer_for, weights_after
 
 pytestmark = pytest.mark.slow
 launch = Launch(2)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from tests.pipeline.support import Launch, refusal
+from tests.support.strategies import ON_RANKS, Net, assert_has, fit, trainer_for
 from tests.trainer import transforms
-from tests.trainer.support import ON_RANKS, Net, assert_has, fit, trainer_for
 from tests.trainer.transforms import PLACES, TRANSFORMS
 
 pytestmark = pytest.mark.slow

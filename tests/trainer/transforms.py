@@ -6,7 +6,7 @@ import torch
 from torch import func, nn
 
 import perfkit
-from tests.trainer.support import Net, assert_has, fit, trainer_for
+from tests.support.strategies import Net, assert_has, fit, trainer_for
 
 
 def _stacked(f, x):

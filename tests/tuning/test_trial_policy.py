@@ -13,8 +13,8 @@ from perfkit.placement.planning.candidates import Candidates
 from perfkit.placement.planning.correction import with_measured_times, with_proven_room
 from perfkit.tuning import rounds
 from perfkit.tuning.step_timer import StepTimer, TimedBatch
-from tests.placement import nets
-from tests.placement.models import Task, fit, make
+from tests.support import nets
+from tests.support.placement import Task, fit, make
 from tests.tuning.support import MadeUpTime
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "tuning-state-v1.json"

@@ -8,7 +8,7 @@ from perfkit.cli.self_check.processes import free_port as free_port
 
 def forking_server():
     """Returns a multiprocessing context whose processes start with torch, Lightning and perfkit loaded."""
-    return process_context(["tests.preloaded"])
+    return process_context(["tests.support.preloaded"])
 
 
 def on_ranks(count, function, *arguments, seconds=180):

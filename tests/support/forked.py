@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from subprocess import CompletedProcess
 
-from tests.ranks import forking_server
+from tests.support.ranks import forking_server
 
 
 def _main(arguments, environment, folder, outputs):

@@ -20,11 +20,11 @@ from pytorch_lightning.strategies import DDPStrategy
 from perfkit.tracking.spool import ROOT_NAME, Spool, SpoolHeader, now_ms
 from perfkit.tracking.store import Store
 from perfkit.trainer.own_weights import unshare_weights
-from tests.ranks import forking_server
-from tests.tracking.servers import REPOSITORY as REPOSITORY
-from tests.tracking.servers import answers as answers
-from tests.tracking.servers import free_port as free_port
-from tests.tracking.servers import wait_until as wait_until
+from tests.support.ranks import forking_server
+from tests.support.servers import REPOSITORY as REPOSITORY
+from tests.support.servers import answers as answers
+from tests.support.servers import free_port as free_port
+from tests.support.servers import wait_until as wait_until
 
 
 @functools.cache
