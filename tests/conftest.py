@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish(session):
+    if "lightning_fabric" in sys.modules:
+        import_module("tests.support.plugin_cache")
     gc.freeze()
     gc.set_threshold(700)  # Python's usual pace, which sitecustomize.py slowed in xdist's workers.
     gc.enable()

@@ -7,7 +7,7 @@ import itertools
 import statistics
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,8 +36,7 @@ class MemoryGrowth:
 
 
 class GrowthWatch:
-    def __init__(self, devices: Sequence[torch.device], host_bytes: Callable[[], int] | None = None) -> None:
-        self._read_host = host_bytes or self._host_bytes
+    def __init__(self, devices: Sequence[torch.device]) -> None:
         self._cuda = [device for device in devices if device.type == "cuda"]
         self._readings: dict[str, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=_READINGS))
         self.due_batch = 0
@@ -53,7 +52,7 @@ class GrowthWatch:
             return
         self.due_batch = batches + min(max(1, batches // _SPREAD), _MOST_BATCHES_BETWEEN)
         levels = {str(device): torch.cuda.memory_allocated(device) for device in self._cuda}
-        levels["cpu"] = self._read_host()
+        levels["cpu"] = self._host_bytes()
         in_batch = bytes_by_device(distinct_storages(tensors_in(batch)))  # Ever longer batches are no leak.
         for device, level in levels.items():
             self._readings[device].append((batches, level - in_batch[device]))

@@ -21,6 +21,7 @@ from tests.layer_parallel.models import CLASSES
 from tests.pipeline.models import DeepMlp, Mlp
 from tests.pipeline.support import Launch, assert_matches, fit, make, piped, plain
 
+pytestmark = pytest.mark.slow
 launch = Launch(3)
 LOOPED = {"schedule": "interleaved", "microbatches": 6, "split": [f"blocks.{at}" for at in range(1, 6)]}
 

@@ -108,9 +108,10 @@ def test_a_queue_that_fills_and_batches_that_lengthen_are_no_leak():
         assert profile_of(model=model, data=Lengthening())[1].summary["summary/batches"] == 30
 
 
-def test_a_few_bytes_after_a_queue_has_filled_are_no_rise():
-    watch = GrowthWatch([], host_bytes=lambda: min(batch, 15) * MIB + batch * 64)
+def test_a_few_bytes_after_a_queue_has_filled_are_no_rise(monkeypatch):
+    watch = GrowthWatch([])
     for batch in range(20):
+        monkeypatch.setattr(watch, "_host_bytes", lambda batch=batch: min(batch, 15) * MIB + batch * 64)
         watch.look(batch, None)
     assert watch.found is None
 

@@ -10,6 +10,7 @@ for name in (
     "matplotlib.backends.backend_svg",
     "mlflow.store.tracking.sqlalchemy_store",
     "pytest",
+    "tests.support.plugin_cache",
 ):
     import_module(name)
 gc.freeze()
