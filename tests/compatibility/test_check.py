@@ -19,7 +19,8 @@ from perfkit.cli import build_app
 from perfkit.cli.self_check import models, one_process, suite
 from perfkit.cli.self_check.verdicts import CheckFailed
 from perfkit.recompute import tape
-from tests.ranks import forking_server
+from tests.support.ranks import on_ranks
+from tests.support.tracking import ready_store
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,7 +28,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def without_mlflow(tmp_path):
     """The variables of a process in which MLflow cannot be found."""
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['mlflow'] = None")
+    usual = (ROOT / "tests/support/site/sitecustomize.py").read_text()
+    (tmp_path / "sitecustomize.py").write_text(f"{usual}\nimport sys; sys.modules['mlflow'] = None")
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
 
 
@@ -56,13 +58,13 @@ def test_every_check_passes_or_says_why_it_is_skipped(without_mlflow):
 def test_the_loggers_check_leaves_the_users_store_alone(monkeypatch):
     pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///" + os.path.abspath("users.db"))
+    ready_store(".")
     assert "a plan arrived" in one_process.logger() and not os.path.exists("users.db")
 
 
 @pytest.mark.slow
 def test_failures_crashes_and_hangs_get_a_line_each_and_status_1(monkeypatch):
-    with forking_server().Pool(1):  # So that the server that other tests share has their modules.
-        pass
+    on_ranks(1, str)  # Starts the forking server that other tests share, with their modules.
     checks = [
         suite.Check("raises", partial(int, "x")),
         suite.Check("crashes", partial(os._exit, 7)),
@@ -71,13 +73,13 @@ def test_failures_crashes_and_hangs_get_a_line_each_and_status_1(monkeypatch):
         suite.Check("works", partial(str, "fine")),
     ]
     monkeypatch.setattr(suite, "checks_for", lambda devices: checks)
-    monkeypatch.setattr(suite, "_TIMEOUT_S", 5)
+    monkeypatch.setattr(suite, "run", partial(suite.run, seconds=2))
     result = CliRunner().invoke(build_app(), ["check"])
     assert result.exit_code == 1
     assert result.stdout.splitlines()[3:10] == [
         "failed  raises: ValueError: invalid literal for int() with base 10: 'x'",
         "failed  crashes: the process ended with status 7",
-        "failed  hangs: rank 0: no answer within 5 s",
+        "failed  hangs: rank 0: no answer within 2 s",
         "skipped waits: it needs a GPU",
         "passed  works: fine",
         "",
@@ -99,7 +101,8 @@ def test_a_wrong_replay_fails_its_check(monkeypatch, request):
 
 def test_one_gpu_still_gets_placement_and_two_ranks():
     one, two = (
-        [c for c in suite.checks_for(gpus) if not c.obstacle] for gpus in (["cuda:0"], ["cuda:0", "cuda:1"])
+        [c for c in suite.checks_for(gpus) if not c.skip_reason]
+        for gpus in (["cuda:0"], ["cuda:0", "cuda:1"])
     )
     assert "PlacementStrategy on cpu and cuda:0" in [check.name for check in one]
     assert {"gloo" in check.name for check in one if check.ranks == 2} == {True}
@@ -126,7 +129,7 @@ def test_the_cuda_tests_and_the_benchmarks_load_without_mlflow(without_mlflow):
     code = (
         f"import sys; sys.path.append('benchmarks'); import pytest, {', '.join(scripts)}; sys.exit({collect})"
     )
-    assert "test_on_cuda" in python("-c", code, env=without_mlflow, cwd=ROOT)
+    assert "test_resnet18[cuda]" in python("-c", code, env=without_mlflow, cwd=ROOT)
 
 
 def test_no_dependency_has_an_upper_bound_and_each_has_a_tested_version():

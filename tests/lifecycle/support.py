@@ -6,8 +6,8 @@ import pytorch_lightning as pl
 import torch
 
 from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, StepProfiler
-from tests.memory.support import Task, loader, rows
-from tests.profiler.support import QUIET, MemoryLogger
+from tests.support.budgets import Task, loader, rows
+from tests.support.profiling import QUIET, MemoryLogger
 
 STEPS = 8
 
@@ -38,7 +38,7 @@ def plain_trainer(**options):
 
 
 def full_trainer(**options):
-    """On one CPU the tuner has nothing to try. tests/simulated_devices/check_lifecycle.py gives it more."""
+    """On one CPU the tuner has nothing to try. tests/simulated_devices/test_lifecycle.py gives it more."""
     warnings.filterwarnings("ignore", "PlacementTuner has nothing to tune")
     callbacks = [StepProfiler(), ActivationCheckpointing(0.6), PlacementTuner()]
     ours = {"callbacks": callbacks, "strategy": PlacementStrategy({"": "cpu"}), "logger": MemoryLogger()}

@@ -14,8 +14,8 @@ from torch import nn
 
 from perfkit import ActivationCheckpointing, PerfkitError
 from perfkit._torch.extensions import extension_names
-from tests.memory.support import WIDTH, Task, assert_same_training, rows, train
 from tests.memory.test_raw_access import Edited
+from tests.support.budgets import WIDTH, Task, assert_same_training, rows, train
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from perfkit.formats.run_config import BenchmarkOptions
 from perfkit.placement.exprimo.net_benchmark import OUT_OF_MEMORY_BYTES, NetBenchmark
 from perfkit.placement.exprimo.net_model import NetModel
 from tests.core.test_oom import OTHER_ERRORS, OUT_OF_MEMORY
-from tests.placement import nets
+from tests.support import nets
 
 
 def measure_failing_with(error, monkeypatch):

@@ -15,8 +15,8 @@ from perfkit import StepProfiler, mlflow_logger
 from perfkit.tracking.spool import ROOT_NAME
 from perfkit.tracking.store import Store
 from perfkit.trainer.run_resuming import CHECKPOINT_KEY
-from tests.profiler.support import Regression, fit, loader, make_trainer, same_weights
-from tests.tracking.support import only_run, steps_of
+from tests.support.profiling import Regression, fit, loader, make_trainer, same_weights
+from tests.support.tracking import only_run, steps_of
 
 mlflow = pytest.importorskip("mlflow")
 CONFIG = """

@@ -17,7 +17,7 @@ from perfkit.errors import PerfkitWarning
 from perfkit.tracking.run import TrackedRun
 from perfkit.tracking.spool import METRICS, PARAMS, STATUS, Spool, now_ms
 from perfkit.tracking.store import Store
-from tests.tracking.support import (
+from tests.support.tracking import (
     WriterInProcess,
     artifacts_of,
     deliver,

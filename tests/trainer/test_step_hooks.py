@@ -6,7 +6,7 @@ import pytest
 import pytorch_lightning as pl
 
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
-from tests.memory.support import Task, rows, train
+from tests.support.budgets import Task, rows, train
 
 
 def noting(calls, name):

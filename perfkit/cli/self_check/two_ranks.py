@@ -16,9 +16,12 @@ from perfkit.cli.self_check.verdicts import ROUNDING, expect, expect_same, witho
 
 _WITHOUT_DROPOUT = partial(models.transformer, 0.0)  # A pipeline draws masks of its own.
 _TIMEOUT_S = 60
+# "auto" splits by measured times, and may leave a rank's first stage with nothing to recompute.
+_FOUR_STAGES = ["net.blocks.2", "net.blocks.4", "net.blocks.5"]
 
 
 def ddp(where: dict[str, Any], backend: str) -> str:
+    """Checks that the profiler and recompute change no weight under DDP."""
     train = partial(fit, models.transformer, 8, int(os.environ["RANK"]), **where)
     profiler, callback = perfkit.StepProfiler(), perfkit.ActivationCheckpointing(budget=0.6)
     plain = train(strategy=DDPStrategy(process_group_backend=backend))
@@ -29,6 +32,7 @@ def ddp(where: dict[str, Any], backend: str) -> str:
 
 
 def pipeline(where: dict[str, Any], backend: str, schedule: str, callback: str | None = None) -> str:
+    """Checks that a pipeline trains as DDP does. `callback` is "tuner", "checkpointing" or None."""
     without_tf32()
     steps = 12 if callback == "tuner" else 4
     plain = fit(_WITHOUT_DROPOUT, steps, strategy=DDPStrategy(process_group_backend=backend), **where)
@@ -37,7 +41,10 @@ def pipeline(where: dict[str, Any], backend: str, schedule: str, callback: str |
         perfkit.ActivationCheckpointing("min"),
     )
     callbacks = {"tuner": [tuner], "checkpointing": [checkpointing], None: []}[callback]
-    strategy = perfkit.PipelineStrategy(schedule=schedule, process_group_backend=backend, timeout=_TIMEOUT_S)
+    split = _FOUR_STAGES if callback == "checkpointing" else "auto"
+    strategy = perfkit.PipelineStrategy(
+        split, schedule=schedule, process_group_backend=backend, timeout=_TIMEOUT_S
+    )
     weights = fit(_WITHOUT_DROPOUT, steps, strategy=strategy, callbacks=callbacks, **where)
     expect(strategy.plan and len(set(strategy.plan.placement.values())) == 2, "one rank ran the whole model")
     if callback == "checkpointing":
@@ -47,6 +54,7 @@ def pipeline(where: dict[str, Any], backend: str, schedule: str, callback: str |
 
 
 def layer_parallel(where: dict[str, Any], backend: str, plan: Any) -> str:
+    """Checks that `LayerParallelStrategy` follows or makes a plan, and trains as DDP does."""
     without_tf32()
     train = partial(fit, models.convnet, 5, int(os.environ["RANK"]), **where)
     plain = train(strategy=DDPStrategy(process_group_backend=backend))
