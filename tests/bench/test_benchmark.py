@@ -10,7 +10,7 @@ import perfkit
 from perfkit.bench.workload import rank_shares
 from tests.bench.support import QUICK, Costly
 from tests.core.test_oom import OTHER_ERRORS, OUT_OF_MEMORY
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 
 def quick(module, *inputs, **options):

@@ -13,7 +13,7 @@ from perfkit.distributed.agreement import FailedOnAllRanks, all_ranks_arrive, ru
 from perfkit.distributed.group import FIRST_FREE_TAG, Group
 from perfkit.distributed.process_groups import RankLost
 from perfkit.distributed.skeleton import CPU, Spec
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 TIMEOUT = timedelta(seconds=60)
