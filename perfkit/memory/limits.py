@@ -45,14 +45,14 @@ class StageLimits(StepLimits):
     """The limits of one micro-batch in a pipeline stage, whose rank holds `in_flight` of them at once."""
 
     in_flight: int = 1
-    crossing_bytes: int = 0  # of one micro-batch, into and out of the stage
+    fixed_bytes: int = 0  # that the rank holds beside them
 
     def for_planner(self, planner: Planner, room: MemoryHeadroom, traces: Traces) -> list[int]:
         limits = super().for_planner(planner, room, traces)
         if (share := self.budget.share or 1) < 1:
-            # The share is one of the rank's peak, where no plan shrinks what is on its way between stages.
+            # The share is one of the rank's peak, of which a plan shrinks only a part.
             plain = _plain_bytes(planner, traces) + (self.in_flight - 1) * planner.kept_bytes(planner.plain)
-            allowed = share * plain - (1 - share) * (self.in_flight + 1) * self.crossing_bytes
+            allowed = share * plain - (1 - share) * self.fixed_bytes
             limits = [min(limit, max(0, int(allowed / self.in_flight))) for limit in limits]
         if self.budget.max_bytes is None and not self.budget.fits_what_there_is:
             return limits

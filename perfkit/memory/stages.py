@@ -99,7 +99,7 @@ class StageMemory(StageMemoryPolicy):
             processes=max(1, trainer.num_devices),
             can_measure=not has_torch_profiler(trainer),
         )
-        limits = StageLimits(budget, in_flight=stage.in_flight, crossing_bytes=stage.crossing_bytes)
+        limits = StageLimits(budget, in_flight=stage.in_flight, fixed_bytes=stage.fixed_bytes)
         controller = self._controllers[stage.index] = Controller(limits, context, on_plan)
         if given is not None:
             check_made_for(given, model, given.input_shapes)

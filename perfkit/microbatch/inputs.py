@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from perfkit.core.trees import tensors_in
 from perfkit.microbatch.events import OpCall
 from perfkit.microbatch.rules import is_close
 
 Inputs = dict[Hashable, Any]  # tensors and Python values, by their place among the arguments
-_MADE_BY_AN_EVENT, _IN_AN_OBJECT = object(), "in an object"
+_MADE_BY_AN_EVENT, _AN_OBJECT = object(), object()
 
 
 class Share(NamedTuple):
@@ -49,8 +48,8 @@ def inputs_of(call: OpCall, is_input: Callable[[Tensor], bool]) -> Inputs:
             yield place, item
         elif hasattr(item, "__array_interface__"):
             yield place, item.tolist()
-        elif item is not None:  # such as a batch of graphs
-            yield from walk((_IN_AN_OBJECT, *place), tensors_in(item))
+        elif call.is_unit and hasattr(item, "__dict__"):  # such as a batch of graphs, or a cache
+            yield place, _AN_OBJECT
 
     return dict(walk((), dict(enumerate(call.args)) | call.kwargs))
 
@@ -72,15 +71,15 @@ class InputChecker:
     def compare(
         self, whole: Inputs, parts: Sequence[Inputs], is_unit: bool, sized: Collection[Hashable] = ()
     ) -> dict[Hashable, str]:
-        """Returns, for each place, "same", "rows" (the parts join to the whole) or "different"."""
+        """Returns, for each place, "same", "rows" (the parts join to the whole), "different" or "unknown"."""
         verdicts = {}
         for place in whole.keys() | {place for part in parts for place in part}:
             expected, found = whole.get(place), [part.get(place) for part in parts]
-            if place in sized or all(item is expected for item in found):
+            if expected is _AN_OBJECT:
+                verdicts[place] = "unknown"
+            elif place in sized or all(item is expected for item in found):
                 continue
-            if expected is None and place[0] == _IN_AN_OBJECT:  # type: ignore[index]
-                continue  # The units have put it there, as they do with a cache of keys.
-            if isinstance(expected, Tensor):
+            elif isinstance(expected, Tensor):
                 # A model may leave out a mask that hides nothing.
                 is_given = all(isinstance(item, Tensor) or (is_unit and item is None) for item in found)
                 verdicts[place] = self._of_tensors(expected, found) if is_given else "different"

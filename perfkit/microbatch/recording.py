@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from perfkit._torch.tensors import base_of, no_torch_function
 from perfkit.core.rng import TorchState
+from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_in
 from perfkit.distributed.skeleton import take_apart
 from perfkit.microbatch import draws, sums
@@ -49,6 +50,14 @@ class Record:
     share: Share
     entries: dict[EventId, Entry] = field(default_factory=dict)
     kept: dict[Hashable, Kept] = field(default_factory=dict)
+
+    def whole_batch_bytes(self) -> int:
+        """Returns what all micro-batches' records and the run on them hold, if the others are like this."""
+        inputs = distinct_storages(tensors_in([entry.inputs for entry in self.entries.values()]))
+        rows = [kept for kept in self.kept.values() if isinstance(kept.label, int)]
+        # Each is held in parts and joined, and some have a gradient too.
+        own = sum(2 * storage.nbytes() for storage in inputs)
+        return self.share.whole_size(own + sum((2 + k.needs_gradient) * k.tensor.nbytes for k in rows))
 
     def detach(self, needs_gradient: Callable[[Tensor], bool]) -> dict[Hashable, Tensor]:
         """Returns the kept tensors from which backward can start, and holds only their data from now on."""

@@ -183,7 +183,7 @@ class ModuleState:
 
 def _changes_in(path: Path, holder: _Holder) -> Iterator[Change]:
     entries, before, contents = holder
-    for key in before.keys() - entries.keys():
+    for key in before.keys() - entries.keys() - (_MACHINERY if len(path) == 1 else set()):
         yield Change(path, key, _GONE)
     for key, value in entries.items():
         if len(path) == 1 and key in _MACHINERY:

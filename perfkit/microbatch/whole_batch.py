@@ -104,7 +104,7 @@ class WholeBatchRun(EventMode):
         found = self._checker.compare(whole, [e.inputs for e in entries], call.is_unit, rule.sized).values()
         reads_rows = "rows" in found or any(isinstance(label, int) for label in verdict.labels)
         gives_rows = rule.sum is not None or any(isinstance(label, int) for label in rule.outputs)
-        if "different" in found or (gives_rows and not reads_rows and not rule.sized):
+        if "different" in found or (gives_rows and not (reads_rows or rule.sized or "unknown" in found)):
             raise NotExact(f"an argument of {describe(key)} depends on the whole batch", key)
         if "rows" in found and rule.outputs and not gives_rows:
             raise NotExact(f"{describe(key)} has begun to read the batch", key)

@@ -138,4 +138,5 @@ def _rank_resources(shared: SharedModel, max_bytes: int | None) -> RankResources
     capacities, shares, workspaces, passes = zip(*rows, strict=True)
     # An optimizer passes over the weights once, and about three times more for each tensor of state.
     updates = [ms * (1 + 3 * max(shares)) for ms in passes]
-    return RankResources(list(capacities), updates, link.as_channel(), max(shares), max(workspaces))
+    copies = 1 + (trainer.accumulate_grad_batches > 1)
+    return RankResources(list(capacities), updates, link.as_channel(), max(shares), max(workspaces), copies)

@@ -94,8 +94,10 @@ def _facts(calls: CallSequence, split: Split, schedule: Stages) -> list[StageFac
     crossing = [0, *(calls.positions[calls.cuts[name]].crossing_bytes for name in split), 0]
     plain_bytes = schedule.microbatches * sum(position.saved_bytes for position in calls.positions)
     count, ranks = schedule.count, len(in_flight)
+    fixed = [(in_flight[at % ranks] + 1) * sum(crossing[at : at + 2]) for at in range(count)]
+    fixed[-1] += calls.tail_bytes
     return [
-        StageFacts(at, at + ranks >= count, in_flight[at % ranks], sum(crossing[at : at + 2]), plain_bytes)
+        StageFacts(at, at + ranks >= count, in_flight[at % ranks], fixed[at], plain_bytes)
         for at in range(count)
     ]
 

@@ -158,7 +158,7 @@ def inspect_step(
 
 
 def _inspect(shared: SharedModel, division: Division, rest: tuple[Any, ...]) -> StepStructure:
-    model, glue_ms = shared.view(), 0.0
+    model, glue_ms, tail_bytes = shared.view(), 0.0, 0
 
     def step(batch: Any) -> Any:
         return shared.module.training_step(batch, *rest)
@@ -187,13 +187,16 @@ def _inspect(shared: SharedModel, division: Division, rest: tuple[Any, ...]) -> 
                     raise
             finally:
                 glue.close()
+            tail_bytes = recorder.record.whole_batch_bytes()
             glue_ms = (time.perf_counter() - started) * 1e3
     if not inspection.positions[0].call[0]:
         raise PerfkitError(
             f"training_step calls no module of {type(shared.module).__name__} that holds a weight, so "
             "there is nothing to cut. Call modules as `module(x)`, and not as `module.forward(x)`."
         )
-    return _structure(shared, model, inspection, changes, shapes_in(division.batch), glue_ms)
+    structure = _structure(shared, model, inspection, changes, shapes_in(division.batch))
+    structure.glue_ms, structure.calls.tail_bytes = glue_ms, tail_bytes
+    return structure
 
 
 def _structure(
@@ -202,7 +205,6 @@ def _structure(
     inspection: Inspection,
     changes: list[Change],
     input_shapes: list[list[int]],
-    glue_ms: float,
 ) -> StepStructure:
     weights = {
         weight.name: WeightInfo(weight.spec.shape, weight.nbytes, weight.parameter.requires_grad, False)
@@ -229,7 +231,6 @@ def _structure(
         sorted(name for name in inspection.written if not weights[name].is_buffer),
         sorted({unit_of[model.modules[path]] for path, _ in places}),
         sorted((unit_of[model.modules[path]], path, name) for path, name in places if name != BUFFERS),
-        glue_ms,
     )
 
 

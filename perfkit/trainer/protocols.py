@@ -60,7 +60,7 @@ class StageFacts:
     index: int
     is_ranks_last: bool
     in_flight: int  # the most micro-batches that its rank holds at once
-    crossing_bytes: int  # of one micro-batch, into and out of it
+    fixed_bytes: int  # that no plan shrinks, such as what is on its way between stages
     plain_step_bytes: int  # what the whole model saves for the whole batch
 
 

@@ -28,11 +28,11 @@ class Task(LightningModule):
     def training_step(self, batch, batch_idx):
         if self.accumulates is None:
             return self.loss(batch, batch_idx)
-        return sum(self.loss(part, batch_idx) * share for part, share in self.parts(batch))
+        return sum(self.loss(part, batch_idx) * share for part, share in self.parts(batch, self.accumulates))
 
-    def parts(self, batch):
+    def parts(self, batch, count):
         keys = list(batch) if isinstance(batch, dict) else range(len(batch))
-        for columns in zip(*(batch[key].tensor_split(self.accumulates) for key in keys), strict=True):
+        for columns in zip(*(batch[key].tensor_split(count) for key in keys), strict=True):
             if len(columns[0]):
                 columns = [column.clone() for column in columns]
                 part = dict(zip(keys, columns, strict=True)) if isinstance(batch, dict) else columns

@@ -55,8 +55,11 @@ def reference(kind, microbatches, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_weights_and_gradients_match(name):
     count, kind, _, options = CASES[name]
+    tolerance = 1e-5 if kind is Mixtral else 1e-9  # Its own losses are in float32.
     # With batch norm, a count that the user names means accumulation.
-    assert_matches(LAUNCHES[count][name], reference(kind, 4 if kind is ResNet else None, **options))
+    assert_matches(
+        LAUNCHES[count][name], reference(kind, 4 if kind is ResNet else None, **options), tolerance
+    )
 
 
 class Cuts(Callback):
@@ -95,6 +98,13 @@ def test_it_warns_once_where_a_named_count_differs_from_the_whole_batch():
         assert "world_size" in first.warnings[0] and not second.warnings
         return first.warnings[1:]
 
-    assert topics("vit") == topics("uneven-chunks") == topics("1f1b") == topics("rotary") == []
+    assert (
+        topics("vit")
+        == topics("uneven-chunks")
+        == topics("1f1b")
+        == topics("rotary")
+        == topics("collected-by-hooks")
+        == []
+    )
     (norm,) = topics("resnet")
     assert "net.bn1 normalises over the batch" in norm

@@ -58,7 +58,7 @@ class Generating(Gpt2):
 def evaluated(split=None):
     model, loader = make(Evaluated, None if split else 4)
     held_out = DataLoader(loader.dataset[:5], batch_size=3)
-    trainer = trainer_for(split and perfkit.PipelineStrategy(split), max_epochs=1)
+    trainer = trainer_for(split and perfkit.PipelineStrategy(split, microbatches=4), max_epochs=1)
     trainer.fit(model, loader, held_out)
     figures = [dict(trainer.callback_metrics), *trainer.test(model, held_out, verbose=False)]
     figures = {f"{at} {k}": torch.as_tensor(v) for at, row in enumerate(figures) for k, v in row.items()}
@@ -178,7 +178,7 @@ launch.add("moved-attributes", piped, Counting, ["head"], callbacks=[Mover()])
 def test_moving_the_live_model_changes_nothing_that_it_learns():
     assert launch["moved"][0].split != [H + "3"]
     assert_matches(launch["moved"], plain(Gpt2, accumulate_grad_batches=2))
-    assert_matches(launch["moved-buffers"], plain(ResNet))
+    assert_matches(launch["moved-buffers"], plain(ResNet, 4))
     assert_matches(launch["moved-attributes"], plain(Counting))
 
 

@@ -106,7 +106,7 @@ def test_each_stage_gets_its_own_plan_and_keeps_to_the_share():
         assert blocks and blocks <= {name.split(".")[3] for name in result.held if name.startswith(H)}
         assert verification.gradient_difference == verification.output_difference == 0
     assert any(plan.recompute for *_, plan, _ in launch["least"])
-    assert_matches([result for result, *_ in launch["least"]], plain(ResNet, max_epochs=1))
+    assert_matches([result for result, *_ in launch["least"]], plain(ResNet, 4, max_epochs=1))
 
 
 @launch.case

@@ -293,11 +293,23 @@ def test_a_batch_that_cannot_be_sliced_trains_as_one_microbatch():
     assert sum("split_batch=" in message for message in launch["unsliced"][0].warnings) == 1
 
 
+class InParts(Gpt2):
+    """The whole batch's loss, from layers that round as a micro-batch's do."""
+
+    def loss(self, batch, batch_idx):
+        parts = [
+            self.net(part["input_ids"], attention_mask=part["attention_mask"])
+            for part, _ in self.parts(batch, 4)
+        ]
+        logits = torch.cat([part.logits for part in parts])
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+
 def test_bf16_mixed_matches_one_process_at_that_precision(monkeypatch):
     # With the cache of casts that Lightning kept before 2.6, one process would add micro-batches in bfloat16.
     uncached = functools.partial(torch.autocast, "cpu", torch.bfloat16, cache_enabled=False)
     monkeypatch.setattr(MixedPrecision, "autocast_context_manager", staticmethod(uncached))
-    found, expected = launch["bf16"], plain(Gpt2, precision="bf16-mixed", max_epochs=1)
+    found, expected = launch["bf16"], plain(InParts, precision="bf16-mixed", max_epochs=1)
     assert_matches(found, expected, 1e-4)
     with pytest.raises(AssertionError):
-        assert_matches(found, plain(Gpt2, precision="32-true", max_epochs=1), 1e-4)
+        assert_matches(found, plain(InParts, precision="32-true", max_epochs=1), 1e-4)

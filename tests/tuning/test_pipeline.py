@@ -14,6 +14,7 @@ from perfkit import ActivationCheckpointing, PlacementTuner, StepProfiler, load_
 from perfkit.formats.device_graph import Channel
 from perfkit.pipeline import measuring
 from perfkit.pipeline.planning import split_proposer
+from perfkit.pipeline.planning.schedules import OTHER_SCHEDULES
 from perfkit.tuning import step_timer
 from tests.pipeline.models import Gpt2, Mlp
 from tests.pipeline.support import Launch, assert_matches, piped, plain
@@ -48,7 +49,9 @@ class Pace(Callback):
 def misjudged_costs(*arguments, measure=measuring.measure_costs):
     """The blocks cost the same, but the simulator takes the last for four times the first."""
     costs = measure(*arguments)
-    times = np.broadcast_to([*np.linspace(0.01, 0.04, 8), 0.002], costs.times_ms.shape)
+    times = (
+        np.broadcast_to([*np.linspace(0.01, 0.04, 8), 0.002], costs.times_ms.shape) * 4 / costs.microbatches
+    )
     machine = dataclasses.replace(costs.machine, update_ms_per_byte=[0, 0], link=Channel(bandwidth=1000))
     return dataclasses.replace(costs, times_ms=times, machine=machine, overhead_ms=0)
 
@@ -57,6 +60,7 @@ def paced(steps, slowdown=lambda rank, batch: 1, callbacks=(), **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("perfkit.report.placement_picture.placement_svg", str)  # It is slow.
         patch.setattr(measuring, "measure_costs", misjudged_costs)
+        patch.setitem(OTHER_SCHEDULES, "1f1b", ())  # The made-up times know of none.
         pace, tuner = Pace(patch, slowdown), PlacementTuner(steps_per_trial=1)
         result = piped(Deep, LOPSIDED, callbacks=[tuner, pace, *callbacks], max_epochs=steps, **options)
     return result, pace.cuts, tuner.state.rows

@@ -60,6 +60,7 @@ class CallSequence:
     positions: list[ModuleCall]
     weights: dict[str, WeightInfo]  # in the model's own order
     unit_weights: dict[str, list[str]]
+    tail_bytes: int = 0  # what the last stage holds for its runs on the whole batch
 
     @cached_property
     def cuts(self) -> dict[str, int]:

@@ -42,6 +42,7 @@ class RankResources:
     link: Channel
     state_share: float  # optimizer state for each trainable byte
     workspace_share: float  # what its step borrows for each, or 0 if it goes weight by weight
+    gradient_copies: int = 1  # Under accumulation, a batch's own stay apart until it has proved exact.
 
 
 @dataclass(frozen=True)
@@ -154,11 +155,12 @@ class PipelineCosts:
             held = {name: w for name, w in calls.weights.items() if w.is_buffer or rank in holders[name]}
             trained = [weight.nbytes for weight in held.values() if weight.trainable]
             standing = sum(weight.nbytes for weight in held.values()) + sum(trained) * (
-                1 + machine.state_share
+                machine.gradient_copies + machine.state_share
             )
             updating = sum(trained) * machine.workspace_share or max(trained, default=0) * machine.state_share
             mine = range(rank, self.stages, self.ranks)
             workspace = max(position.workspace_bytes for stage in mine for position in positions[stage])
+            workspace += calls.tail_bytes * (rank == self.ranks - 1)
             kept = list(saved)
             if self.activation_share is not None:
                 room = machine.capacity_bytes[rank] - standing - workspace
