@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 _MAX_DEPTH = 8
+_NO_TENSORS = frozenset((type(None), int, float, bool, str))
 
 
 def leaves_in(data: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
@@ -51,6 +52,8 @@ def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
     """Returns an op's tensors, with repeats. It runs for every op, so it opens only lists, tuples, dicts."""
     found: list[Tensor] = []
     for item in arguments:
+        if type(item) in _NO_TENSORS:  # Asking whether something is a tensor is slow.
+            continue
         if isinstance(item, Tensor):
             found.append(item)
         elif isinstance(item, list | tuple):

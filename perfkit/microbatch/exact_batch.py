@@ -69,10 +69,10 @@ class ExactBatch:
         self._state.rewind()
         self._model.randomness.set_all(self._start)
 
-    def recorder(self, model: ModelView, index: int, batch: Any) -> Recorder:
+    def recorder(self, model: ModelView, index: int, batch: Any, reaches_the_end: bool = True) -> Recorder:
         """Returns the observer for a run on `batch`, which is a copy of that micro-batch."""
         share, state = self._shares[index], self._state.tensor_ids
-        return Recorder(model, self._rules, batch, share, self._start[0], self._head, state)
+        return Recorder(model, self._rules, batch, share, self._start[0], self._head, state, reaches_the_end)
 
     def add(
         self,

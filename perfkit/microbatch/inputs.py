@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from numbers import Number
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from perfkit.microbatch.events import OpCall
 from perfkit.microbatch.rules import is_close
 
 Inputs = dict[Hashable, Any]  # tensors and Python values, by their place among the arguments
+_PLAIN = frozenset((int, float, bool, complex, str))
 _MADE_BY_AN_EVENT, _AN_OBJECT = object(), object()
 
 
@@ -30,28 +30,27 @@ class Share(NamedTuple):
 
 
 def inputs_of(call: OpCall, is_input: Callable[[Tensor], bool]) -> Inputs:
-    def walk(place: tuple[Any, ...], item: Any) -> Iterator[tuple[Hashable, Any]]:
-        if isinstance(item, Tensor):
-            yield place, item if is_input(item) else _MADE_BY_AN_EVENT
+    inputs: Inputs = {}
+    pending: list[tuple[Hashable, Any]] = [*enumerate(call.args), *call.kwargs.items()]
+    for place, item in pending:
+        if item is None or type(item) in _PLAIN:
+            inputs[place] = item
+        elif isinstance(item, Tensor):
+            inputs[place] = item if is_input(item) else _MADE_BY_AN_EVENT
         elif isinstance(item, dict):
-            for name, part in item.items():
-                yield from walk((*place, name), part)
+            pending += [((place, name), part) for name, part in item.items()]
         elif isinstance(item, list | tuple):
-            if item and isinstance(item[0], Number | str) and isinstance(item[-1], Number | str):
-                yield place, [part for part in item if not isinstance(part, Tensor)]
-                item = [part for part in item if isinstance(part, Tensor)]
-            for at, part in enumerate(item):
-                yield from walk((*place, at), part)
+            if all(type(part) in _PLAIN for part in item):
+                inputs[place] = list(item)
+            else:
+                pending += [((place, at), part) for at, part in enumerate(item)]
         elif isinstance(item, slice):
-            yield from walk(place, {"start": item.start, "stop": item.stop, "step": item.step})
-        elif isinstance(item, Number | str):
-            yield place, item
+            pending.append((place, (item.start, item.stop, item.step)))
         elif hasattr(item, "__array_interface__"):
-            yield place, item.tolist()
+            inputs[place] = item.tolist()
         elif call.is_unit and hasattr(item, "__dict__"):  # such as a batch of graphs, or a cache
-            yield place, _AN_OBJECT
-
-    return dict(walk((), dict(enumerate(call.args)) | call.kwargs))
+            inputs[place] = _AN_OBJECT
+    return inputs
 
 
 def differing_dim(part: Sequence[int], whole: Sequence[int]) -> int | None:

@@ -52,9 +52,9 @@ class Origins:
         self.has_unknown_events = False
 
     def of(self, tensor: Tensor) -> Origin:
-        origin, reference = self._known.get(id(tensor), (INPUT, None))
-        if reference is not None and reference() is tensor:
-            return origin
+        known = self._known.get(id(tensor))
+        if known is not None and known[1]() is tensor:
+            return known[0]
         name = self._weight_names.get(id(tensor))
         return INPUT if name is None else Origin(Kind.SHARED, name, name)
 

@@ -106,7 +106,7 @@ class Observer:
             first_lines, self._first_lines = self._first_lines, None
             self.end_first_lines(first_lines)
         for tensor in call.operands:
-            if self._origins.is_input(tensor) and tensor.grad_fn is not None:
+            if tensor.grad_fn is not None and self._origins.is_input(tensor):
                 raise NotExact(
                     f"{call.name.removesuffix('()')} reads a result that a layer stored in an attribute or "
                     "passed to a hook, as a router does with its statistics"
@@ -138,8 +138,10 @@ class Recorder(Observer):
         random_state: TorchState,
         head: Head | None,
         state_tensors: Collection[int],
+        reaches_the_end: bool,
     ) -> None:
-        """`state_tensors` has the ids of the tensors that outlive the step."""
+        """`state_tensors` has the ids of those that outlive the step. A run cut short needs no entries."""
+        self._makes_entries = reaches_the_end
         super().__init__(model, batch, share, random_state, head)
         self._rules, self._state_tensors = rules, state_tensors
         self.record = Record(share)
@@ -162,7 +164,7 @@ class Recorder(Observer):
         assert verdict.event is not None
         self._check_aliases(call, verdict)
         sources = [origin.value for origin in verdict.origins if origin.label is not Kind.INPUT]
-        inputs = inputs_of(call, self._origins.is_input)
+        inputs = inputs_of(call, self._origins.is_input) if self._makes_entries else {}
         if verdict.rule.sum is not None:
             self.record.entries[verdict.event] = Entry(sources, inputs, [], None)
             return self._as_term(call, verdict, execute)
@@ -170,7 +172,9 @@ class Recorder(Observer):
         outputs = self._origins.outputs_of(call, result)
         if len(outputs) != len(verdict.rule.outputs):
             raise NotExact(f"{describe(verdict.event[0])} gives other results than it did", verdict.event[0])
-        noted = self._skeleton(call, result, outputs) if self._share.start == 0 else None
+        noted = (
+            self._skeleton(call, result, outputs) if self._makes_entries and self._share.start == 0 else None
+        )
         specs = [(tensor.shape, tensor.dtype, tensor.device) for tensor in outputs]
         self.record.entries[verdict.event] = Entry(sources, inputs, specs, noted)
         self._origins.label_outputs(call, outputs, verdict)

@@ -25,6 +25,7 @@ _NOT_THE_USERS = ("torch.", "perfkit.microbatch.", "perfkit.pipeline.", "perfkit
 class Kind(enum.Enum):
     """A tensor's relation to the samples. One with a row for each sample is labelled by that dimension."""
 
+    __hash__ = object.__hash__  # Enum's own is slow, and every event's key holds these.
     SHARED = enum.auto()  # It has no samples in it, as a weight has none.
     TAIL = enum.auto()  # Samples have met in it, so only its value in the whole batch counts.
     INPUT = enum.auto()  # No event made it, so the whole batch's run computes its own.

@@ -58,7 +58,7 @@ class BatchResults(ABC):
     def run_of(self, stage: int) -> Any:
         """Returns a context in which the stage finds the state that its next micro-batch should see."""
 
-    def recorder(self, view: ModelView, index: int, batch: Any) -> Recorder | None:
+    def recorder(self, view: ModelView, index: int, batch: Any, is_last: bool) -> Recorder | None:
         return None
 
     @abstractmethod
@@ -179,8 +179,8 @@ class ExactResults(BatchResults):
         for weight, before in weights:
             weight.data.copy_(before)
 
-    def recorder(self, view: ModelView, index: int, batch: Any) -> Recorder:
-        return self._exact.recorder(view, index, batch)
+    def recorder(self, view: ModelView, index: int, batch: Any, is_last: bool) -> Recorder:
+        return self._exact.recorder(view, index, batch, is_last)
 
     def log(self, arguments: dict[str, Any], executor: StageExecutor | None) -> None:
         arguments["value"] = real_value(arguments["value"])

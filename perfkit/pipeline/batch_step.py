@@ -165,7 +165,7 @@ class BatchStep:
         journal, layout, rules = message.note, self._stages.layout, self._division.rules
         self._renew_saved_buffers()
         batch = fresh_copy(self._division.pieces[index].batch)  # The step may write to it.
-        recorder = self.results.recorder(self._view, index, batch)
+        recorder = self.results.recorder(self._view, index, batch, stage == self._last)
         ends_at = None if stage == self._last else lambda call: layout.stage_of(call) > stage
         arrived, sees_functions = message.tensors if stage else None, bool(rules and rules.sees_functions)
         executor = StageExecutor(self._view, journal, arrived, ends_at, recorder, sees_functions)

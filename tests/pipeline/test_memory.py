@@ -48,7 +48,7 @@ class Peaks(Callback):
 
 
 def measured(kind, split="auto", callbacks=(), **arguments):
-    strategy, peaks = perfkit.PipelineStrategy(split, **arguments), Peaks()
+    strategy, peaks = perfkit.PipelineStrategy(split, microbatches=4, **arguments), Peaks()
     result = fit(*make(kind), strategy, [peaks, *callbacks], max_epochs=1)
     return result, peaks.whole, peaks.activations, strategy.plan
 

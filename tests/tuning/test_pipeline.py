@@ -156,7 +156,7 @@ def test_a_tied_decoder_trains_as_untuned_through_every_move():
     (result, rows), (other, _) = two[real_steps]
     assert len({row["placement"] for row in rows}) > 1 and not tuner_warnings(result)
     assert all(float(row["predicted_ms"]) > 0 and float(row["measured_ms"]) > 0 for row in rows)
-    assert_matches([result, other], plain(Decoder, 2, **REAL))
+    assert_matches([result, other], plain(Decoder, **REAL))
 
 
 @two.case
