@@ -36,6 +36,11 @@ def gradient_device(node: Any, slot: int) -> torch.device:
     return node._input_metadata[slot].device
 
 
+def in_custom_function() -> bool:
+    """Whether a custom Function's forward runs. It turns forward-mode gradients off, as inference does."""
+    return not is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
     """Wraps every backward pass. `around` gets the original, then roots, gradients, retain and create."""
     patches.wrap(torch.autograd, "_engine_run_backward", around)

@@ -21,7 +21,6 @@ DATA = private("torch._C:TensorBase.data")  # the descriptor of `tensor.data`
 address_of = private("torch._C:StorageBase.data_ptr")  # whatever `UntypedStorage.data_ptr` has become
 const_address_of = private("torch._C:_data_address")  # of a tensor's storage, which stays copy-on-write
 lazy_clone = private("torch:_lazy_clone")  # The two share their memory until either may be written.
-is_copy_on_write = private("torch._C:_is_cow_tensor")
 has_storage = private("torch._C:_has_storage")
 is_alias_of = private("torch._C:_is_alias_of")
 can_assign_data = private("torch:_has_compatible_shallow_copy_type")

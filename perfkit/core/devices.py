@@ -28,7 +28,7 @@ def accelerators() -> list[torch.device]:
 
 
 def parse_device(name: Any, purpose: str) -> torch.device:
-    """The device as its tensors report it. `purpose` says, in a refusal, where the name was given."""
+    """Returns the device as its tensors report it. `purpose` tells an error where the name was given."""
     written = str(name).strip().lower()
     numbered = {str(index): device for index, device in enumerate(accelerators() or [CPU])}
     if written in numbered:
@@ -48,7 +48,7 @@ def parse_device(name: Any, purpose: str) -> torch.device:
 
 
 def can_autocast(device: torch.device, dtype: torch.dtype) -> bool:
-    """Found by trying, because a backend can claim autocast and have no kernels for it."""
+    """Whether autocast works. It tries, since a backend can claim autocast and have no kernels for it."""
     operand = torch.ones(1, 1, dtype=torch.float32).to(device)
     try:
         with torch.autocast(device.type, dtype=dtype):

@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(function: Function) -> Function:
-    """For loops that allocate nothing: without reference counts they compile and run much faster."""
+    """Compiles a loop that allocates nothing. Without reference counts it compiles and runs much faster."""
     options: dict[str, Any] = {"nogil": True, "_nrt": False}
     try:
         dispatcher: Any = numba.njit(function, cache=True, **options)

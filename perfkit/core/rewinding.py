@@ -116,7 +116,16 @@ class Rewindable:
 def _contents(holder: Any) -> Any:
     if isinstance(holder, Tensor):
         return None if holder.is_inference() else version_of(holder)
-    return dict(holder) if isinstance(holder, dict) else list(holder) if isinstance(holder, list) else None
+    if isinstance(holder, np.ndarray):
+        return holder.copy() if holder.flags.writeable and not isinstance(holder, np.memmap) else None
+    if isinstance(holder, dict):
+        return dict(holder)
+    return list(holder) if isinstance(holder, list | deque | set) else None
+
+
+def _refill(holder: Any, items: list[Any]) -> None:
+    holder.clear()
+    (holder.update if isinstance(holder, set) else holder.extend)(items)
 
 
 def _writes(holder: Any, before: Any) -> Iterator[Callable[[], Any]]:
@@ -124,9 +133,13 @@ def _writes(holder: Any, before: Any) -> Iterator[Callable[[], Any]]:
     if isinstance(holder, dict):
         changed = {key: item for key, item in holder.items() if key not in before or before[key] is not item}
         yield from [functools.partial(holder.update, changed)] if changed else []
-    elif isinstance(holder, list):
+        yield from (functools.partial(holder.pop, key, None) for key in before if key not in holder)
+    elif isinstance(holder, np.ndarray):
+        if before is not None and holder.tobytes() != before.tobytes():
+            yield functools.partial(np.copyto, holder, holder.copy())
+    elif isinstance(holder, list | deque | set):
         if len(holder) != len(before) or not all(map(operator.is_, holder, before)):
-            yield functools.partial(holder.__setitem__, slice(None), list(holder))
+            yield functools.partial(_refill, holder, list(holder))
     elif before != _contents(holder):
         yield functools.partial(holder.detach().copy_, holder.detach().clone())
 

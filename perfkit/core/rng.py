@@ -20,7 +20,7 @@ from perfkit._torch.tensors import no_dispatch, no_torch_function
 
 
 def default_generator(device: torch.device) -> torch.Generator | None:
-    """None for a kind of device that does not show its generator."""
+    """Returns the device's generator, or None for a kind of device that does not show it."""
     if device.type != "cuda":
         return torch.default_generator if device.type == "cpu" else None
     torch.cuda.init()
@@ -30,7 +30,7 @@ def default_generator(device: torch.device) -> torch.Generator | None:
 
 
 def unseen_by_cudnn(generator: torch.Generator) -> torch.Generator:
-    """A generator that shares this one's state. Setting or seeding it does not make cuDNN reseed."""
+    """Returns a generator that shares this one's state. Setting or seeding it does not reseed cuDNN."""
     return generator.graphsafe_get_state() if generator.device.type == "cuda" else generator
 
 
@@ -74,7 +74,7 @@ def _is_on_cuda(rnn: nn.RNNBase) -> bool:
 
 @contextmanager
 def without_cudnn_dropout(model: nn.Module) -> Iterator[None]:
-    """For a dry run: what cuDNN's RNN dropout draws cannot be put back, so it draws nothing."""
+    """Switches cuDNN's RNN dropout off for a dry run, since what it draws cannot be put back."""
     rates = {rnn: rnn.dropout for rnn in rnns_with_cudnn_dropout(model)}
     for rnn in rates:
         rnn.dropout = 0.0
@@ -107,7 +107,7 @@ class Randomness:
                 unseen_by_cudnn(generator).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def of_host(self) -> HostState:
-        """Python's and NumPy's."""
+        """Returns the states of Python's and NumPy's generators."""
         version, words, gauss = random.getstate()
         kind, keys, *rest = np.random.get_state()
         return version, array("I", words), gauss, kind, keys.tobytes(), rest  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from perfkit.patches import Patches
 
 
 def lift_for_transforms(hooks: torch.autograd.graph.saved_tensors_hooks, patches: Patches) -> None:
-    """The hooks do not see what a transform saves."""
+    """Lifts the hooks while a transform runs, so they do not see what it saves."""
 
     @contextmanager
     def without_hooks(disable: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:

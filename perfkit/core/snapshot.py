@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils.data import DataLoader, Dataset
 
 from perfkit._torch.compiler import is_compilers_own
-from perfkit._torch.tensors import address_of, hooks_restorer, is_copy_on_write, lazy_clone
+from perfkit._torch.tensors import address_of, const_address_of, hooks_restorer, lazy_clone
 from perfkit.core.modules import is_compiled
 from perfkit.core.rewinding import Rewindable, is_opaque_iterator
 from perfkit.core.rng import RandomState, rnns_with_cudnn_dropout
@@ -26,13 +26,13 @@ from perfkit.core.storages import PLAIN_TYPES, can_copy_on_write, distinct_stora
 
 _MAX_DEPTH = 10
 _NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
-_MACHINERY = ("logging", "threading", "queue", "torch.distributed", "perfkit", "mlflow")
-_LIGHTNING = ("pytorch_lightning", "lightning")
+_MACHINERY = ("logging.", "threading.", "queue.", "torch.distributed.", "perfkit.", "mlflow.")
+_LIGHTNING = ("pytorch_lightning.", "lightning.", "lightning_fabric.", "lightning_utilities.")
 
 
 @contextmanager
 def preserve_state(model: nn.Module, *others: object, writes_weights: bool | None = None) -> Iterator[None]:
-    """Restores all that the model and the others hold, and every random state.
+    """Restores, on exit, all that the model and the others hold, and every random state.
 
     Inside, gradients start as None. The copies wait in host memory.
     """
@@ -44,7 +44,7 @@ def preserve_state(model: nn.Module, *others: object, writes_weights: bool | Non
 
 
 def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = None) -> ExitStack:
-    """Closing it restores all but gradients that these hold, and every random state.
+    """Returns a stack whose `close` restores every random state, and all that these hold but gradients.
 
     A weight in host memory is copied only if it is written, and one on an accelerator is copied to the host.
     With `writes_weights`, all or none are copied, and the snapshot may be dropped instead of closed.
@@ -78,8 +78,8 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
 
 
 def _restore_if_written(storage: UntypedStorage, saved: list[Tensor]) -> None:
-    """The lazy clone comes in a list, so that it can be let go of here."""
-    if not is_copy_on_write(live := flat_view(storage)):
+    """Copies the lazy clone back if a write has parted them. It is in a list, so that it can be freed."""
+    if const_address_of(live := flat_view(storage)) != const_address_of(saved[0]):
         live.copy_(saved[0])
     saved.clear()
     address_of(storage)  # Ends copy-on-write, at no cost now that nothing shares it.
@@ -132,7 +132,8 @@ def _is_state(item: Any) -> bool:
         return True
     if is_opaque_iterator(item):
         return False
-    is_machinery = type(item).__module__.startswith(_MACHINERY + _LIGHTNING) or is_compilers_own(type(item))
+    kind = type(item)
+    is_machinery = f"{kind.__module__}.".startswith(_MACHINERY + _LIGHTNING) or is_compilers_own(kind)
     return not isinstance(item, _NOT_STATE) and not is_machinery
 
 
@@ -152,7 +153,7 @@ def _parts(item: Any) -> list[Any]:
 
 
 def _restorer(item: Any) -> Callable[[], Any] | None:
-    """Each writes only what changed, because some of these are read-only."""
+    """Returns a call that restores the item. It writes only what changed, as some items are read-only."""
     if isinstance(item, list | dict | set | deque):
         return _container_restorer(item)
     if isinstance(item, UntypedStorage):

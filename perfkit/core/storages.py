@@ -15,7 +15,7 @@ _STRIDED = torch.strided
 
 
 def storages_of(tensor: Tensor) -> Iterator[UntypedStorage]:
-    """The storages that hold a tensor's data, looking through wrapper subclasses and sparse layouts."""
+    """Yields the storages of a tensor's data, looking through wrapper subclasses and sparse layouts."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), Tensor):
@@ -38,7 +38,7 @@ def distinct_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
 
 
 def dense(tensor: Tensor) -> Tensor | None:
-    """The plain strided tensor that `tensor` is or merely wraps; None for any other kind."""
+    """Returns the plain strided tensor that `tensor` is or merely wraps; None for any other kind."""
     if type(tensor) in PLAIN_TYPES:
         unusual = tensor.is_nested or tensor.is_quantized or tensor.is_complex() or tensor.is_neg()
         return None if unusual or tensor.layout is not _STRIDED else tensor
@@ -57,7 +57,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def leaves_under(roots: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors that backward from `roots` would give a gradient."""
+    """Returns the tensors that backward from `roots` would give a gradient."""
     seen = {root.grad_fn for root in roots} - {None}
     pending: list[Any] = list(seen)
     while pending:
@@ -69,7 +69,7 @@ def leaves_under(roots: Iterable[Tensor]) -> list[Tensor]:
 
 
 def flat_view(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """A whole storage as one row of `dtype`."""
+    """Returns a whole storage as one row of `dtype`."""
     count = storage.nbytes() // dtype.itemsize
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (count,), (1,))
 
@@ -79,7 +79,7 @@ def copy_of(storage: UntypedStorage) -> UntypedStorage:
 
 
 def can_copy_on_write(storage: UntypedStorage) -> bool:
-    """False where an array, a file or another process shares the memory, or the backend is not torch's."""
+    """Whether torch alone owns the memory, and shares it with no array, file or other process."""
     if storage.device.type == "cpu":
         return storage.resizable() and not storage.is_shared()
     return storage.device.type == "cuda" and storage.resizable()

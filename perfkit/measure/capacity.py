@@ -1,4 +1,4 @@
-"""How much memory there is, and how much of it training takes before any activation."""
+"""How much memory is available, and how much of it training takes before any activation."""
 
 from __future__ import annotations
 

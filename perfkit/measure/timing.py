@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,12 @@ class Timing(NamedTuple):
 
     ms: float  # until the devices have done what it gave them
     host_ms: float  # until it returns
+
+
+def time_when_idle(devices: Collection[torch.device]) -> float:
+    """Returns the host's time in seconds, once the devices have finished their work."""
+    synchronize(devices)
+    return time.perf_counter()
 
 
 def time_stages(

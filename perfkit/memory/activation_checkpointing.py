@@ -29,9 +29,9 @@ class ActivationCheckpointing(ReturnsResults, MemoryPolicy, HasSettings, Callbac
     """Traces the real step, and recomputes as little as the budget allows. Results stay bit-identical.
 
     Args:
-        budget: A share of plain training's activation peak (0.4, "40%"), or "min" for the least there is.
+        budget: A share of plain training's activation peak (0.4, "40%"), or "min" for the minimum.
         max_memory: The whole peak on each device, such as "6GiB". With neither, the step is made to fit
-            the memory there is, and nothing is recomputed if it fits already.
+            the available memory, and nothing is recomputed if it fits already.
         plan: A plan to use as it is: a `CheckpointPlan`, a path or a `runs:/` URI.
         verify: Before training, run one batch with and without the plan, and log what differs.
     """
@@ -48,8 +48,8 @@ class ActivationCheckpointing(ReturnsResults, MemoryPolicy, HasSettings, Callbac
     ) -> None:
         require("ActivationCheckpointing")
         parsed = Budget.parse(budget, max_memory)
-        if plan is not None and not parsed.fits_what_there_is:
-            raise PerfkitError(f"A given plan is used as it is, so {parsed} would be ignored. Give one.")
+        if plan is not None and not parsed.fits_available_memory:
+            raise PerfkitError(f"plan= is used as it is, so {parsed} would be ignored. Give only one.")
         if not isinstance(verify, bool):
             raise PerfkitError(f"verify={verify!r} is not a truth value. Give True or False.")
         given = None if plan is None else resolve_plan(plan, CheckpointPlan)

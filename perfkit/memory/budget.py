@@ -20,7 +20,7 @@ _UNLIMITED = 2**58
 
 @dataclass(frozen=True)
 class Budget:
-    """A share of the activation peak, the least there is, a whole peak in bytes, or none of them."""
+    """A share of the activation peak, the minimum, a whole peak in bytes, or none of them."""
 
     share: float | None = None
     least: bool = False
@@ -38,7 +38,7 @@ class Budget:
         return cls(parse_share(budget, "budget"), max_bytes=max_bytes)
 
     @property
-    def fits_what_there_is(self) -> bool:
+    def fits_available_memory(self) -> bool:
         return self == Budget()
 
     def params(self) -> dict[str, object]:
@@ -49,7 +49,7 @@ class Budget:
     def __str__(self) -> str:
         parts = [f"budget={self.share:g}"] if self.share else ['budget="min"'] if self.least else []
         parts += [f"max_memory={format_size(self.max_bytes)}"] if self.max_bytes else []
-        return " with ".join(parts) or "the memory there is"
+        return " with ".join(parts) or "the available memory"
 
 
 class MemoryHeadroom:
@@ -63,7 +63,7 @@ class MemoryHeadroom:
         processes: int,
         seen: Counter[str],
     ) -> None:
-        """`seen` is what earlier steps allocated for good. Only CUDA's allocator can be asked for that."""
+        """`seen` is what earlier steps allocated and kept. Only CUDA's allocator can be asked for that."""
         self.budget, self.costs, self.batch_bytes = budget, costs, batch_bytes
         self._taken, self._seen = costs.total(), Counter[str]()
         self._capacity: dict[str, float] = {}  # for tensors, with nothing held back
@@ -82,10 +82,10 @@ class MemoryHeadroom:
                 present + usable_bytes(device, free),
             )
 
-    def take(self, standing_bytes: Counter[str]) -> None:
-        """Counts what the step allocated for good. After a dry run, a step allocates the same again."""
-        self._taken += standing_bytes - self._seen
-        self._seen |= standing_bytes
+    def take(self, lasting_bytes: Counter[str]) -> None:
+        """Counts what the step allocated and kept. After a dry run, a step allocates the same again."""
+        self._taken += lasting_bytes - self._seen
+        self._seen |= lasting_bytes
 
     def ceiling(self, device: str) -> float:
         if self.budget.max_bytes is not None:
@@ -93,7 +93,7 @@ class MemoryHeadroom:
         return self._usable.get(device, math.inf)
 
     def for_samples(self, devices: Sequence[str]) -> list[int]:
-        """Bytes for the batch and its activations."""
+        """Returns the bytes that each device has for the batch and its activations."""
         return [int(min(self.ceiling(device) - self._taken[device], _UNLIMITED)) for device in devices]
 
     def for_activations(self, devices: Sequence[str], batch_scale: float = 1.0) -> list[int]:
@@ -104,9 +104,9 @@ class MemoryHeadroom:
         return min(self.for_activations(list(self._usable)), default=_UNLIMITED)
 
     def limits(self, devices: Sequence[str], plain_bytes: float, batch_scale: float = 1.0) -> list[int]:
-        """What the budget allows each device's activations."""
+        """Returns what the budget allows each device's activations."""
         budget = self.budget
-        binds = budget.max_bytes is not None or budget.fits_what_there_is
+        binds = budget.max_bytes is not None or budget.fits_available_memory
         whole = self.for_activations(devices, batch_scale) if binds else [_UNLIMITED] * len(devices)
         if budget.share is None or budget.share == 1:
             return whole
@@ -117,8 +117,8 @@ class MemoryHeadroom:
         return math.ceil(self._taken[device] + self.batch_bytes[device] + working)
 
     def overfull_device(self, activation_bytes: Mapping[str, float]) -> str | None:
-        """A device on which even this much would break `max_memory`, or not be there at all."""
-        if self.budget.max_bytes is None and not self.budget.fits_what_there_is:
+        """Returns a device on which these activations would exceed `max_memory` or the available memory."""
+        if self.budget.max_bytes is None and not self.budget.fits_available_memory:
             return None
         overflow = {
             device: self.whole_peak(device, activation_bytes.get(device, 0))
@@ -130,8 +130,8 @@ class MemoryHeadroom:
         )
 
     def leaves_no_margin(self, activation_bytes: Mapping[str, float]) -> bool:
-        """Such a step may get through once, and yet fail in a process whose memory lies otherwise."""
-        return self.budget.fits_what_there_is and any(
+        """Whether the step fits so narrowly that it could fail in another process."""
+        return self.budget.fits_available_memory and any(
             self.whole_peak(device, activation_bytes.get(device, 0)) > usable
             for device, usable in self._usable.items()
         )
@@ -159,20 +159,19 @@ class MemoryHeadroom:
             )
         else:
             cause = (
-                f"the least plan needs {format_size(activation_bytes)} of activations beside "
+                f"even the smallest plan needs {format_size(activation_bytes)} of activations beside "
                 f"{format_size(self._taken[device])} of weights, gradients, optimizer state and workspaces, "
-                "and there is "
-                f"{format_size(limit)}. Use a smaller batch, with accumulate_grad_batches to make up for it"
+                f"and the limit is {format_size(limit)}. Use a smaller batch, with accumulate_grad_batches "
+                "to make up for it"
             )
-        return BudgetError(
-            f'{asked} on {device}: {cause}. The least that would do is max_memory="{rounded}".', least
-        )
+        return BudgetError(f'{asked} on {device}: {cause}. It needs at least max_memory="{rounded}".', least)
 
     def share_error(self, least_bytes: float, plain_bytes: int) -> BudgetError:
         share = min(1.0, math.ceil(least_bytes / plain_bytes * 100) / 100)
         return BudgetError(
-            f"{self.budget} cannot be met: the least plan's activation peak is {format_size(least_bytes)} of "
-            f'plain training\'s {format_size(plain_bytes)}. Give budget={share:g} or more, or budget="min".',
+            f"{self.budget} cannot be met: even the smallest plan has an activation peak of "
+            f"{format_size(least_bytes)}, where plain training has {format_size(plain_bytes)}. "
+            f'Give budget={share:g} or more, or budget="min".',
             math.ceil(least_bytes),
             share,
         )

@@ -59,7 +59,7 @@ def _needs_a_plan(controller: Controller, planner: Planner) -> bool:
 
 
 def _measured_shortfall(controller: Controller, dry_run: DryRun, planner: Planner) -> float:
-    """No checked step follows where nothing is dropped, and compiled code can hold what autograd let go."""
+    """Returns the measured peak over the limit, since compiled code can hold what autograd let go."""
     meter = controller.meter()
     allocations = dry_run.run(lambda: controller.step(meter=meter)).allocations
     peaks = allocations.reading().activation_bytes if allocations else {}
@@ -68,7 +68,7 @@ def _measured_shortfall(controller: Controller, dry_run: DryRun, planner: Planne
 
 
 def _shortfall(controller: Controller, planner: Planner) -> float:
-    """How many times the limit the least plan still needs."""
+    """Returns how many times the limit the smallest plan still needs."""
     limits = controller.limits_for(planner)
     if not _needs_a_plan(controller, planner):
         return 1.0
@@ -77,7 +77,7 @@ def _shortfall(controller: Controller, planner: Planner) -> float:
 
 
 def _trace(controller: Controller, dry_run: DryRun) -> tuple[Planner | None, bool]:
-    """The step's planner, or None if it ran out of memory, and whether backward drew random numbers."""
+    """Returns the step's planner, or None after an OOM, and whether backward drew random numbers."""
     devices = {torch.device("cpu"), *(p.device for p in controller.context.model.parameters())}
     draws: list[bool] = []
 

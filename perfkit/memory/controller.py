@@ -88,7 +88,7 @@ class Controller:
         self._caches = {self._model_state_key(): self.cache}
         self._is_fixed = False
         self._steps = 0
-        self._lasting_bytes = Counter[str]()  # what steps have allocated for good, such as workspaces
+        self._lasting_bytes = Counter[str]()  # what steps have allocated and kept, such as workspaces
         self._cudnn, self._warn = CudnnSearches(context.model), WarnOnce()
 
     @property
@@ -167,7 +167,11 @@ class Controller:
     def traced_step(self, batch: Any, active: ActivePlan | None = None) -> RecordedStep:
         model, budget = self.context.model, self.budget
         self._room = room = self.headroom_for(batch)
-        if self.replanner.may_refuse and budget.fits_what_there_is and (device := room.overfull_device({})):
+        if (
+            self.replanner.may_refuse
+            and budget.fits_available_memory
+            and (device := room.overfull_device({}))
+        ):
             raise room.whole_peak_error(device, 0)  # The step would only run out of memory.
         self._ops_seen_before = len(self.cache.checks.seen)
         meter = MemoryMeter(model, self.context.optimizers(), batch)
@@ -178,7 +182,7 @@ class Controller:
     # After it.
 
     def finish(self, step: RecordedStep) -> None:
-        """Call it after backward and before the optimizer, so that a refusal finds the weights unchanged."""
+        """Learns from the step. Call it before the optimizer, so that a refusal changes no weight."""
         if self.state is StepState.PLAIN:
             self._after_plain(step)
             return
@@ -197,7 +201,7 @@ class Controller:
             cache.retraces.ask_for_one()
 
     def _after_plain(self, step: RecordedStep) -> None:
-        """A step can grow while its batch's shapes stay, as when a loss term sets in or the batch is text."""
+        """Asks for a trace if the step grew while the batch's shapes stayed, as when a loss term sets in."""
         if step.allocations is not None and not self._was_cudnns_search() and not self._rebuilds_buckets():
             measured = max(self._activation_peaks(step.allocations).values(), default=0)
             if measured > _HIDDEN_GROWTH * self.cache.traces.plain_bytes:
@@ -240,7 +244,7 @@ class Controller:
             cache.retraces.ask_for_one()
 
     def _was_cudnns_search(self) -> bool:
-        return self._cudnn.count_step((id(self.cache), *map(tuple, self._shapes)))
+        return self._cudnn.count_step((self._model_state_key(), *map(tuple, self._shapes)))
 
     def _rebuilds_buckets(self) -> bool:
         return self.context.has_buckets and self._steps <= 2

@@ -60,7 +60,7 @@ class CheckpointingHooks:
         self._has_compiled = False
         if why_too_old(COMPILED_CHECKPOINTING):
             self._for_the_fit.enter_context(on_compiling(self._note_compiling))
-        if request.budget.fits_what_there_is:
+        if request.budget.fits_available_memory:
             self._for_the_fit.enter_context(unfragmented_heap())
         if isinstance(trainer.strategy, StepRunner):  # It applies the policy itself, through `StageMemory`.
             self._log.log_params(request.params())
@@ -80,7 +80,7 @@ class CheckpointingHooks:
         self._drop_controller()
 
     def _note_compiling(self, *_: Any) -> None:
-        """It finds compiled functions too, which no look at the model would."""
+        """Notes compiling in the step. It finds compiled functions too, which the model does not show."""
         self._has_compiled |= self._step is not None and self._step.recording is not None
 
     def _drop_controller(self) -> None:
@@ -229,7 +229,7 @@ class CheckpointingHooks:
             return given
         if resumed is None or self._in_trial or differences(resumed, model):
             return None
-        if self._request.budget.fits_what_there_is:  # That may be more or less now.
+        if self._request.budget.fits_available_memory:  # That may be more or less now.
             assert self.controller is not None
             room = self.controller.headroom_for(batch).tightest()
             is_needless = resumed.activation_bytes < resumed.plain_activation_bytes <= room

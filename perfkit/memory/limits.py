@@ -54,7 +54,7 @@ class StageLimits(StepLimits):
             plain = _plain_bytes(planner, traces) + (self.in_flight - 1) * planner.kept_bytes(planner.plain)
             allowed = share * plain - (1 - share) * (self.in_flight + 1) * self.crossing_bytes
             limits = [min(limit, max(0, int(allowed / self.in_flight))) for limit in limits]
-        if self.budget.max_bytes is None and not self.budget.fits_what_there_is:
+        if self.budget.max_bytes is None and not self.budget.fits_available_memory:
             return limits
         whole = room.for_activations(planner.graph.devices)
         return [min(limit, size // self.in_flight) for limit, size in zip(limits, whole, strict=True)]

@@ -30,7 +30,7 @@ def checkpoint_picture(plan: CheckpointPlan) -> str:
 
 
 def _recomputed(plan: CheckpointPlan) -> list[str]:
-    """Repeated blocks share a line, so that a model of any size takes a few."""
+    """Lists what is recomputed. Repeated blocks share a line, so a model of any size takes a few."""
     ops = (split_key(key)[0] for key in plan.recompute)
     kinds = Counter((re.sub(r"(?<![^.])\d+(?![^.])", "*", module), op) for module, op, _ in ops).most_common()
     lines = [f"Values recomputed: {len(plan.recompute)}"]

@@ -68,7 +68,7 @@ class Retraces:
         self.due = max(self.due, 1)
 
     def ask_for_new_layers(self) -> None:
-        """Layers that were skipped before have run. They may run only now and then, so it takes a few."""
+        """Asks for a few traces, since layers that were skipped before may run only now and then."""
         if self._for_new_layers < _MOST_TRACES_FOR_NEW_LAYERS:
             self.due = _TRACES_FOR_NEW_LAYERS
             self._for_new_layers += self.due
@@ -98,7 +98,7 @@ class PlanCache:
         self._fallbacks = [ActivePlan(planner.problem.recompute_of(point.states)) for point in planner.curve]
 
     def forget_decisions(self) -> None:
-        """Call it when `checks` may have changed."""
+        """Drops what was derived from `checks`, which may have changed."""
         for active in filter(None, (self.active, *self._fallbacks)):
             active.decisions = None
 

@@ -16,7 +16,7 @@ from perfkit.trainer.run_log import RunLog
 
 
 def log_plan(log: RunLog, plan: CheckpointPlan, step: int, new: NewPlan | None = None) -> None:
-    """`new` is there when the plan was made in this run."""
+    """Logs a plan's files and metrics. `new` is given if the plan was made in this run."""
 
     def files() -> Files:
         from perfkit.memory.picture import checkpoint_picture  # matplotlib is slow to import

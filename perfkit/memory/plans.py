@@ -1,15 +1,15 @@
-"""Between the planner's solutions, the stored plan and what a tape is told to drop."""
+"""Converts between the planner's solutions, the stored plan and what a tape is told to drop."""
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
 from torch import nn
 
-from perfkit.errors import PerfkitError, PerfkitWarning
+from perfkit.core.warn import warn
+from perfkit.errors import PerfkitError
 from perfkit.formats.checkpoint_plan import CheckpointPlan, Hold, TradeOff, split_key
 from perfkit.formats.sizes import format_size
 from perfkit.memory.growth import Shapes, growth
@@ -88,10 +88,6 @@ def check_made_for(plan: CheckpointPlan, model: nn.Module, shapes: Shapes) -> No
             f"{'; '.join(found)}. Give budget= or max_memory= in place of plan=, to plan for this one."
         )
     if plan.model != name:
-        message = (
-            f"The checkpoint plan was made for {plan.model}, and is used for {name}, whose layers match."
-        )
-        warnings.warn(message, PerfkitWarning, stacklevel=2)
+        warn(f"The checkpoint plan was made for {plan.model}, and is used for {name}, whose layers match.")
     if growth(shapes, plan.input_shapes).most > 1:
-        message = f"The plan was made for inputs {plan.input_shapes}, and needs more memory with {shapes}."
-        warnings.warn(message, PerfkitWarning, stacklevel=2)
+        warn(f"The plan was made for inputs {plan.input_shapes}, and needs more memory with {shapes}.")

@@ -62,7 +62,7 @@ class Replanner:
         self.may_refuse = False
 
     def _after_growth(self, cache: PlanCache, shapes: Shapes, planner: Planner, room: MemoryHeadroom) -> None:
-        """The step has outgrown the plan."""
+        """Plans again, or prepares fallbacks, because the step has outgrown the plan."""
         slacks = _SLACK_FOR_A_SHARE if self._budget.share else _SLACK_FOR_A_SIZE
         if cache.plans_for_growth < len(slacks):
             cache.plans_for_growth += 1
@@ -105,14 +105,14 @@ class Replanner:
         self._warn(f"Training goes on under the plan that needs the least memory. {error}", "unmet")
 
     def _solve(self, cache: PlanCache, planner: Planner, room: MemoryHeadroom, slack: float = 1.0) -> None:
-        """`slack` is the share of the limits to aim at."""
+        """Makes a plan, and puts it in the cache. `slack` is the share of the limits to aim at."""
         started = time.perf_counter()
         if self._budget.least:
             solution = planner.least
         elif slack == 1 and self.fits(cache, planner, planner.plain, room):
             solution = planner.plain
         else:
-            floor = 1.1 * planner.least.activation_bytes  # Slack is not worth the least plan's cost.
+            floor = 1.1 * planner.least.activation_bytes  # Slack is not worth the smallest plan's cost.
             limits = self._limits.for_planner(planner, room, cache.traces)
             solution = planner.solve([int(min(n * AIM, max(n * slack, floor))) for n in limits])
         self.refuse_or_warn(cache, planner, solution, room)

@@ -60,7 +60,7 @@ class Verification:
 
 
 def verify(controller: Controller, dry_run: DryRun) -> Verification:
-    """Plans on dry runs, so that the step compared is the one that training will run."""
+    """Compares the step with and without the plan. It plans first, on dry runs, as training would."""
     if reason := dry_run.unsupported_reason():
         raise PerfkitError(f"verify=True cannot run a step and undo it, because {reason}. Leave it out.")
 

@@ -50,7 +50,7 @@ class ReplayChecks:
     read_outside_state: set[OpKey] = field(default_factory=set)
 
     def decisions(self, wanted: Mapping[Output, bool]) -> Decisions:
-        """The part of a plan (output -> stays once replayed) that is known to be safe."""
+        """Returns the part of a plan (output -> stays once replayed) that is known to be safe."""
         drops: dict[OpKey, tuple[Drop, ...]] = dict.fromkeys(self.seen, ())
         for output in sorted(wanted, reverse=True):
             key, index = output
@@ -68,14 +68,14 @@ class _Summed:
 
 
 class CheckedTape(Tape):
-    """Drops the `wanted` outputs, or follows `rule` where there is no plan yet."""
+    """Drops the `wanted` outputs, or follows a `FirstStepPolicy`, and checks each replay."""
 
     def __init__(
         self, paths: ModulePaths, checks: ReplayChecks, wanted: Mapping[Output, bool] | FirstStepPolicy
     ) -> None:
         super().__init__(paths, Decisions({}, frozenset()))
         self.checks = checks
-        self._rule = wanted if isinstance(wanted, FirstStepPolicy) else None
+        self._policy = wanted if isinstance(wanted, FirstStepPolicy) else None
         self._wanted = {} if isinstance(wanted, FirstStepPolicy) else wanted
         self._born: set[int] = set()  # addresses of the storage objects made in this step
         self._ambient = _ambient_settings()
@@ -84,10 +84,10 @@ class CheckedTape(Tape):
     # A subclass may observe these.
 
     def _is_of_interest(self, output: Output) -> bool:
-        return self._rule is not None or output in self._wanted
+        return self._policy is not None or output in self._wanted
 
     def _overhead(self) -> AbstractContextManager[Any]:
-        """Work that a plain step would not do."""
+        """Surrounds work that a plain step would not do."""
         return no_ambient_state()
 
     def _call(self, info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
@@ -106,8 +106,8 @@ class CheckedTape(Tape):
 
     @contextmanager
     def in_backward(self, roots: Any) -> Iterator[None]:
-        if self._rule is not None:
-            self.allowance = self._rule.replay_allowance()
+        if self._policy is not None:
+            self.allowance = self._policy.replay_allowance()
         with pointer_escapes.profile_hook(None):
             yield
 
@@ -143,7 +143,7 @@ class CheckedTape(Tape):
 
     def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
         self.checks.seen.add(key)
-        if self._rule is not None and self._rule.cuts_here(sum(v.nbytes for v in self._dropped.values())):
+        if self._policy is not None and self._policy.cuts_here(sum(v.nbytes for v in self._dropped.values())):
             for value in list(self._dropped.values()):
                 if (storage := value.alive()) is not None:
                     self._keep_after_all(storage)
@@ -162,7 +162,7 @@ class CheckedTape(Tape):
                 if recipe is None:
                     continue
                 recipes[index] = recipe
-                if self._rule is not None or (key, index) in self._wanted:
+                if self._policy is not None or (key, index) in self._wanted:
                     self._drop(outputs[index], recipe, (key, index), self._wanted.get((key, index), False))
         for value in lent:
             value.storage = None
@@ -171,7 +171,7 @@ class CheckedTape(Tape):
         return result
 
     def _candidates(self, info: OpInfo, key: OpKey, read: list[UntypedStorage], args: Args) -> list[int]:
-        """The outputs that may be replayed, last first."""
+        """Returns the outputs that may be replayed, last first."""
         if not info.replayable or not torch.is_grad_enabled():  # That includes a custom Function's ops.
             return []
         indices = sorted({0, *info.shortcuts}, reverse=True)
@@ -240,7 +240,7 @@ class CheckedTape(Tape):
                 self.checks.kept.setdefault(output, reason)
 
     def _stop_at_shard_border(self, read: list[UntypedStorage], module: str) -> None:
-        """Another FSDP unit's weights are not in memory while this one runs backward."""
+        """Keeps what another FSDP unit made, since its weights are away during this one's backward."""
         for storage in read if self.paths.sharded_units else ():
             maker = self._history(storage).maker
             if maker and self.paths.unit_of(maker[0][0]) != self.paths.unit_of(module):
@@ -262,9 +262,9 @@ class CheckedTape(Tape):
                 )
             super().before_unseen_write(storage, may_come_later)
 
-    def _before_extension_call(self) -> None:
+    def before_extension_call(self) -> None:
         with self._overhead():
-            super()._before_extension_call()
+            super().before_extension_call()
 
     def _before_storage_write(self, storage: UntypedStorage) -> None:
         history = self._history(storage)
@@ -284,8 +284,8 @@ class CheckedTape(Tape):
             self._stop_at_shard_border(storages, self.paths.current())
             for storage in storages:
                 self._history(storage).saved = True
-                if self._rule is not None and (value := self._dropped.get(id(storage))) and not value.saved:
-                    self._rule.note_saved(value.nbytes)
+                if self._policy is not None and (value := self._dropped.get(id(storage))) and not value.saved:
+                    self._policy.note_saved(value.nbytes)
             packed = super().pack(tensor)
             if type(packed) is not ValueView or packed.value.recipe is None:
                 return packed
@@ -315,7 +315,7 @@ class _History:
 
 
 def _lend_overwritten(rerun: Recipe | None) -> list[LiveValue]:
-    """The op is about to destroy these dropped inputs, which trying the replay will need."""
+    """Copies the dropped inputs that the op will overwrite, since trying its replay needs them."""
     lent = []
     for source in () if rerun is None else (rerun.target, *(rerun.args[at] for at in rerun.scratch)):
         if source is not None and (storage := source.value.alive()) is not None:
@@ -325,7 +325,7 @@ def _lend_overwritten(rerun: Recipe | None) -> list[LiveValue]:
 
 
 def _ambient_settings() -> tuple[Any, ...]:
-    """Settings that choose kernels. A replay would not have them, so ops under other ones are kept."""
+    """Returns the settings that choose kernels. An op under other ones is kept, not replayed."""
     backends: Any = torch.backends
     cudnn = backends.cudnn
     stream = None
@@ -359,7 +359,7 @@ def _unseen_write(value: LiveValue) -> PerfkitError:
     (module, op, _), _ = value.name
     return PerfkitError(
         f"Recomputing {op} in module {module or '(the root)'!r} gave other values than forward did. "
-        "Something wrote to its output, or to what it was computed from, without torch's dispatcher: "
-        "a C++ kernel, most likely. No optimizer step has used these gradients. Call that kernel from a "
+        "Something that perfkit cannot see, most likely a C++ kernel, wrote to its output or its inputs. "
+        "No optimizer step has used these gradients. Call that kernel directly or from a "
         "torch.autograd.Function, or train without ActivationCheckpointing."
     )

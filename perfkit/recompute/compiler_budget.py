@@ -19,7 +19,7 @@ def compiler_budget(budget: float) -> AbstractContextManager[None]:
 
 
 def _saving_random_draws(choose: Callable[..., Any], graph: torch.fx.Graph, *args: Any, **kwargs: Any) -> Any:
-    """Below a budget of 1 the partitioner may redraw a dropout mask, which silently spoils gradients."""
+    """Makes the partitioner save random draws. Below a budget of 1 it may redraw a dropout mask."""
     for node in graph.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

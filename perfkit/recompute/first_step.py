@@ -1,4 +1,4 @@
-"""The rule for a step with no plan yet, where keeping nothing would peak as high as keeping everything."""
+"""The heuristic for a step with no plan yet. Keeping nothing would peak as high as keeping everything."""
 
 from __future__ import annotations
 

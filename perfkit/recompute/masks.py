@@ -21,7 +21,7 @@ _SELECT_BITS = 0x8040201008040201 - 2**64
 
 
 def pack_on_host(mask: Tensor) -> Packed | None:
-    """In one pass, which also checks that the storage holds only zero and one other value."""
+    """Packs in one pass, which also checks that the storage holds only zero and one other value."""
     words = flat_view(mask.untyped_storage(), _WORDS[mask.element_size()])
     count = len(words)
     lanes = min(_LANES, -(-count // 32))
@@ -77,7 +77,7 @@ def _unpack(bits: np.ndarray, other: int, words: np.ndarray) -> None:
 
 
 def pack_with_ops(mask: Tensor) -> Packed:
-    """On any device, and without waiting for it, for a storage known to hold zeros and ones."""
+    """Packs a storage of zeros and ones on any device, without waiting for that device."""
     values = flat_view(mask.untyped_storage(), mask.dtype)
     count = len(values)
     flags = torch.empty(-(-count // 8) * 8, dtype=torch.bool, device=mask.device)

@@ -1,4 +1,4 @@
-"""Mends the few results that a dispatch mode changes merely by being there.
+"""Works around the few results that a dispatch mode changes merely by being there.
 
 torch takes any mode for a tensor subclass, and some composite ops then choose other kernels. A mode's
 handler also runs with autocast off, which matters to ops that call other ops. The lists below come
@@ -35,21 +35,21 @@ _OTHER_KERNEL_WHEN: dict[str, Callable[..., bool]] = {
     "linalg_eigvalsh": _needs_no_vectors,
 }
 ALL_OPS = frozenset((*_OTHER_KERNEL_WHEN, *dispatch.OPS_THAT_CALL_OPS))
-RARE_OPS = ALL_OPS - {"matmul"}  # Mending these costs nothing to a model that does not use them.
+RARE_OPS = ALL_OPS - {"matmul"}  # These cost nothing to a model that does not use them.
 _installed: set[str] = set()
 
 
 @contextmanager
 def with_workarounds(
-    names: Collection[str], unseen: Callable[[], AbstractContextManager[Any]]
+    names: Collection[str], pause: Callable[[], AbstractContextManager[Any]]
 ) -> Iterator[None]:
-    """Runs the named ops `unseen` by the mode where it would matter."""
+    """Runs the named ops under `pause`, which lifts the mode, where the mode would change them."""
 
     def composite(name: str, *args: Any, **kwargs: Any) -> Any:
         op = dispatch.aten_op(name)
         if torch.compiler.is_compiling():
             return op.decompose(*args, **kwargs)
-        with unseen() if _OTHER_KERNEL_WHEN[name](*args, **kwargs) else nullcontext():
+        with pause() if _OTHER_KERNEL_WHEN[name](*args, **kwargs) else nullcontext():
             return dispatch.run_composite(op, *args, **kwargs)
 
     names = set(names) - _installed
@@ -62,7 +62,7 @@ def with_workarounds(
                 for backend in ("AutogradCPU", "AutogradCUDA"):
                     library.impl(name, functools.partial(composite, name), backend)
             else:
-                dispatch.wrap_under_autocast(library, name, unseen)
+                dispatch.wrap_under_autocast(library, name, pause)
         _installed.update(names)
         try:
             yield
@@ -71,7 +71,7 @@ def with_workarounds(
 
 
 def as_without_a_mode(info: OpInfo, run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run`, mended for the op where that is needed."""
+    """Returns `run`, with the workaround that this op needs, if any."""
 
     def with_the_callers_autocast(*args: Any, **kwargs: Any) -> Any:
         with dispatch.callers_autocast(info.func):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from perfkit._torch.autograd import is_forward_ad_enabled
+from perfkit._torch.autograd import in_custom_function
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.extensions import extension_names
 from perfkit._torch.tensors import tree_leaves
@@ -46,7 +46,7 @@ def _arguments_of(frame: FrameType) -> list[Any]:
 
 
 def _unwrapped(argument: Any) -> Any:
-    """Triton's tensor descriptors and reinterpreted tensors hold theirs as `base`."""
+    """Returns the tensor inside a Triton descriptor or reinterpreted tensor, or else the argument."""
     return getattr(argument, "base", None) if type(argument).__module__.startswith("triton.") else argument
 
 
@@ -80,8 +80,8 @@ class PointerEscapeWatcher:
                     self._callers.append(id(frame))
                 elif self._callers:
                     self._callers.pop()
-            # Within a custom Function, forward-mode gradients are off, and its arguments were reported.
-            elif event == "c_call" and self._is_an_extensions(callee) and is_forward_ad_enabled():
+            # Within a custom Function, its arguments have been reported already.
+            elif event == "c_call" and self._is_an_extensions(callee) and not in_custom_function():
                 self._before_extension_call()
 
     def _is_an_extensions(self, function: Any) -> bool:

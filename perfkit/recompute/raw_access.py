@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from perfkit._torch.autograd import in_backward, is_forward_ad_enabled
+from perfkit._torch.autograd import in_backward, in_custom_function
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.tensors import DATA, no_dispatch, no_torch_function
 from perfkit.core.storages import storages_of
@@ -31,15 +31,14 @@ _HANDS_OUT_MEMORY: tuple[tuple[type, str], ...] = (
 
 
 class RawAccessListener(Protocol):
-    """A tape, as it hears of raw access."""
+    """What a tape must offer to be told of raw access."""
 
     def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None: ...
     def before_new_data(self, tensor: Tensor) -> None: ...
 
 
-listeners: weakref.WeakSet[RawAccessListener] = (
-    weakref.WeakSet()
-)  # A tape listens for as long as its graph lives.
+# A tape listens for as long as its graph lives.
+listeners: weakref.WeakSet[RawAccessListener] = weakref.WeakSet()
 handed_out: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # whose address a user's code may still hold
 _ONLY_READ = ("torch.", "safetensors.", "transformers.", "perfkit.")  # They take addresses to save weights.
 _users = 0
@@ -49,7 +48,7 @@ _own = threading.local()
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """Enter it once for a whole fit, since each change to `Tensor` empties Python's caches for that class."""
+    """Wraps `Tensor`'s members. Enter it once a fit, since each change empties Python's caches."""
     global _users
     _users += 1
     try:
@@ -70,7 +69,7 @@ def watched() -> Iterator[None]:
 
 @contextmanager
 def unannounced() -> Iterator[None]:
-    """For perfkit's own reads and writes."""
+    """Hides perfkit's own raw reads and writes from the tapes."""
     _own.is_active = True
     try:
         yield
@@ -90,7 +89,7 @@ def _announcing(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
     def announcing(target: Any, *args: Any, **kwargs: Any) -> Any:
         # An address that a custom Function takes serves that call's kernels.
-        _announce(target, may_come_later := is_forward_ad_enabled())
+        _announce(target, may_come_later := not in_custom_function())
         if may_come_later and not sys._getframe(1).f_globals.get("__name__", "").startswith(_ONLY_READ):
             with no_torch_function():
                 handed_out.update(storages_of(target) if isinstance(target, Tensor) else [target])

@@ -13,7 +13,9 @@ import torch
 from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.dispatch import DispatchMode, OpOverload, TransparentMode, dispatch_modes
+from perfkit._torch.extensions import on_new_extension
 from perfkit.core.saved_hooks import lift_for_transforms
+from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_among
 from perfkit.patches import Patches
 from perfkit.recompute import mode_workarounds, ops, raw_access
@@ -38,8 +40,15 @@ class _RecordingMode(TransparentMode):
         route = (
             info.call if info.is_view else mode_workarounds.as_without_a_mode(info, self._tape.route(info))
         )
+        if info.may_write_any:
+            route = functools.partial(self._run_undeclared, route)
         self._routes[id(func)] = route
         return route
+
+    def _run_undeclared(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for storage in distinct_storages(tensors_among((args, kwargs))):
+            self._tape.before_unseen_write(storage, may_come_later=False)
+        return run(*args, **kwargs)
 
     def _run_higher_order(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._tape.before_write(tensors_among((args, kwargs)))  # It runs code that is not seen.
@@ -48,19 +57,19 @@ class _RecordingMode(TransparentMode):
 
 @contextmanager
 def ready_for_any_step() -> Iterator[None]:
-    """For a whole fit, since a step may begin to use a rare op or raw memory at any time."""
+    """Installs, for a whole fit, what a step needs once it begins to use a rare op or raw memory."""
     with mode_workarounds.with_workarounds(mode_workarounds.RARE_OPS, pause_recording), raw_access.watched():
         yield
 
 
 def with_forwards_kernels() -> AbstractContextManager[Any]:
-    """Around backward. cuDNN keeps its choice of kernels for each thread, and a replay needs forward's."""
+    """Keeps backward on forward's thread where cuDNN has chosen kernels, as a replay needs the same ones."""
     is_searched = torch.cuda.is_initialized() and torch.backends.cudnn.benchmark
     return torch.autograd.set_multithreading_enabled(False) if is_searched else nullcontext()
 
 
 class TapeRecorder:
-    """Active from `start` to `stop`, except while switched off and in any backward pass."""
+    """Shows a tape each op from `start` to `stop`, except while switched off and in backward."""
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
@@ -83,6 +92,7 @@ class TapeRecorder:
         )
         wrap_backward(patches, self._run_backward)
         lift_for_transforms(self._hooks, patches)
+        on_new_extension(patches, self._watch_new_extension)
         self._switch(on=True)
 
     def stop(self) -> None:
@@ -108,6 +118,12 @@ class TapeRecorder:
             stack, self._on = self._on, None
             stack.close()
 
+    def _watch_new_extension(self) -> None:
+        """Starts watching the calls of a C++ extension that the step itself has imported."""
+        if threading.get_ident() == self._thread and self._on is not None:
+            self.tape.before_extension_call()  # A custom Function that has begun may call it.
+            self._on.enter_context(self.tape.while_recording())
+
     def _run_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or self._on is None:
             return run(roots, *args, **kwargs)
@@ -118,7 +134,7 @@ class TapeRecorder:
 
 @contextmanager
 def _without(mode: DispatchMode) -> Iterator[None]:
-    """A mode in backward makes torch choose other formulas, and raises the peak."""
+    """Lifts the mode. In backward it would make torch choose other formulas, and raise the peak."""
     stack = dispatch_modes()
     lifted = stack[stack.index(mode) :] if mode in stack else []
     _swap(lifted, lifted[1:])

@@ -28,7 +28,7 @@ def nodes_under(roots: Iterable[Any]) -> list[Any]:
 def kept_storages(
     nodes: Iterable[Any], left_out: Iterable[UntypedStorage]
 ) -> Iterator[tuple[Any, UntypedStorage]]:
-    """Each storage once, with the first node that keeps it."""
+    """Lists each saved storage once, with the first node that keeps it."""
     seen: dict[int, Any] = {id(storage): storage for storage in left_out}
     for node in nodes:
         pending = saved_by(node)

@@ -50,7 +50,7 @@ def _apply_statistics(
 
 
 def _uneven_affine(args: Sequence[Any]) -> tuple[Any, ...]:
-    """Weights of 1 and biases of 0 round the same in any order of operations."""
+    """Returns arguments with uneven weights, since 1 and 0 would hide a difference in rounding."""
     x, weight, bias, _, _, *rest = args
 
     def uneven(like: Tensor | None) -> Tensor | None:

@@ -65,7 +65,7 @@ class RecordedStep:
 
     @contextmanager
     def optimizer_step(self) -> Iterator[None]:
-        """Under manual optimization, the optimizer steps inside the step, and is no part of it."""
+        """Pauses recording for an optimizer that steps inside the step, under manual optimization."""
         with ExitStack() as stack:
             if self.recording is not None:
                 stack.enter_context(self.recording.switched(on=False))
@@ -75,7 +75,7 @@ class RecordedStep:
 
     @contextmanager
     def closure(self, optimizer: Optimizer) -> Iterator[None]:
-        """The part of an optimizer step that is the user's, and comes before the weights change."""
+        """Resumes recording for the user's closure, which runs before the weights change."""
         with ExitStack() as stack:
             if self._meter is not None:
                 self._meter.end_optimizer()

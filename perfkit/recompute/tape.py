@@ -42,7 +42,7 @@ _NUMBERS = (int, float, bool)
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """One output of an op is dropped, in this way."""
+    """How one output of an op is dropped."""
 
     output: int
     cached: bool
@@ -52,6 +52,8 @@ class Drop:
 
 @dataclass(frozen=True)
 class Decisions:
+    """The outputs that a `Tape` drops, by op."""
+
     drops: Mapping[OpKey, tuple[Drop, ...]]  # for every op that has been seen; later outputs come first
     names: frozenset[str]  # of the ops that drop something
 
@@ -78,7 +80,7 @@ class ModulePaths:
         return ""
 
     def unit_of(self, path: str) -> str | None:
-        """The innermost FSDP unit that holds the module."""
+        """Returns the innermost FSDP unit that holds the module."""
         around = (unit for unit in self.sharded_units if not unit or f"{path}.".startswith(f"{unit}."))
         return max(around, key=len, default=None)
 
@@ -118,18 +120,18 @@ class Tape:
     def while_recording(self) -> AbstractContextManager[Any]:
         if not self._watches_calls():
             return nullcontext()
-        watcher = pointer_escapes.PointerEscapeWatcher(self._on_escape, self._before_extension_call)
+        watcher = pointer_escapes.PointerEscapeWatcher(self._on_escape, self.before_extension_call)
         return pointer_escapes.profile_hook(watcher.hook())
 
     def _watches_calls(self) -> bool:
-        """Watching Python's calls costs host time, which only a process with a C++ extension must pay."""
+        """Whether to watch Python's calls. It costs host time, so only a C++ extension turns it on."""
         return bool(extension_names())
 
     def in_backward(self, roots: Any) -> AbstractContextManager[Any]:
         return pointer_escapes.profile_hook(None) if self._watches_calls() else nullcontext()
 
     def route(self, info: OpInfo) -> Callable[..., Any]:
-        """What to call in an op's place. Most ops need nothing, and the host's time is dear."""
+        """Returns what to call in an op's place. For most ops that is the op, which saves host time."""
         if info.replayable and info.name in self._decisions.names:
             return functools.partial(self._run_deciding, info)
         if info.writes or info.statistics:
@@ -254,7 +256,7 @@ class Tape:
         return ValueView(value, tensor, inner, weak_ref(tensor))
 
     def _witness_of_kept(self, value: LiveValue, tensor: Tensor) -> Callable[[], Tensor | None]:
-        """The value holds the tensor itself until it is written, which is when that could make a cycle."""
+        """Returns a way to read the version. The value holds the tensor until a write could make a cycle."""
         if value.tensor is None and type(tensor) in PLAIN_TYPES:
             value.tensor = tensor
         if value.tensor is tensor:
@@ -292,7 +294,7 @@ class Tape:
                 self._before_storage_write(storage)
 
     def before_optimizer(self, weights: Iterable[Tensor]) -> None:
-        """An optimizer is about to step, unseen, in the middle of the step."""
+        """Copies the weights that recipes read, since an optimizer is about to step unrecorded."""
         for storage in (storage for weight in weights for storage in storages_of(weight)):
             if self._pinned_value(storage):
                 self._before_storage_write(storage)
@@ -307,8 +309,8 @@ class Tape:
         with no_dispatch():
             self.before_unseen_write(storage, may_come_later=False)
 
-    def _before_extension_call(self) -> None:
-        """Its arguments cannot be seen, so it may write any tensor that the user's code still holds."""
+    def before_extension_call(self) -> None:
+        """Prepares for a write to any tensor that the user still holds, as the arguments are unknown."""
         with no_torch_function(), no_dispatch():
             for value in list(self._dropped.values()):
                 if (storage := value.alive()) is not None and is_used_by_a_tensor(storage):
@@ -324,7 +326,7 @@ class Tape:
             self._given_new_data[id(tensor)] = tensor
 
     def _before_storage_write(self, storage: UntypedStorage) -> None:
-        """Recipes go on reading the old contents. Autograd reads the new ones, as it would without us."""
+        """Keeps the old contents for recipes. Autograd reads the new ones, as in plain training."""
         value = self._dropped.pop(id(storage), None) or self._pinned_value(storage)
         self._pinned.pop(id(storage), None)
         if value is not None:
@@ -374,7 +376,7 @@ class Tape:
         return packed.view(materialise(value, self.allowance) if value.latest is None else value.latest)
 
     def _with_new_data(self, reference: Callable[[], Tensor | None], next_node: int) -> Tensor | None:
-        """Autograd holds an op's inputs themselves, though not its outputs, so it sees their new `.data`."""
+        """Returns a saved input that has new `.data`. Autograd would see that in no saved output."""
         tensor = self._given_new_data.get(id(reference()))
         if tensor is None or (tensor.grad_fn is not None and node_number(tensor.grad_fn) == next_node - 1):
             return None
@@ -387,12 +389,12 @@ def witness_in_handler(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def could_be_small_state(tensor: Tensor, storage: UntypedStorage) -> bool:
-    """Such state changes in ways that nothing reports, such as `.data` in a hook, and is cheap to copy."""
+    """Whether it is cheap to copy, and could change in ways that nothing reports, such as in a hook."""
     return storage.nbytes() <= SNAPSHOT_BYTES and not tensor.requires_grad and not is_weight(tensor)
 
 
 def _may_be_an_arrays(tensor: Tensor, storage: UntypedStorage) -> bool:
-    """Of a fixed-size storage, as loaded weights, shared batches and some of oneDNN's outputs have too."""
+    """Whether a fixed-size storage may be NumPy's. Loaded weights and oneDNN's outputs are fixed too."""
     is_small = storage.nbytes() <= SNAPSHOT_BYTES  # and so is copied
     return not (is_small or tensor.requires_grad or is_weight(tensor) or storage.is_shared())
 
@@ -409,7 +411,7 @@ def _may_be_written_unseen(tensor: Tensor, inner: Tensor, storage: UntypedStorag
 
 
 def _modified_in_place(shape: torch.Size, version: int, expected: int) -> RuntimeError:
-    """Saved-tensor hooks switch off autograd's own check, so it is made here, with torch's error."""
+    """Returns torch's own error, because saved-tensor hooks switch off the check that raises it."""
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
         f"a tensor of shape {list(shape)} is at version {version}; expected version {expected} instead."

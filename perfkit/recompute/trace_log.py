@@ -20,6 +20,8 @@ Timing = tuple[Stamp, Stamp]
 
 @dataclass(slots=True)
 class OpEntry:
+    """One op of the traced step."""
+
     key: OpKey
     inputs: list[int]
     weights: list[int]
@@ -33,6 +35,8 @@ class OpEntry:
 
 @dataclass(slots=True)
 class ReplayEntry:
+    """What the replay of a value reads, holds and overwrites."""
+
     inputs: list[int]
     residue_bytes: int
     overwrites: int | None
@@ -41,6 +45,8 @@ class ReplayEntry:
 
 @dataclass(slots=True)
 class ValueEntry:
+    """One version of one storage in the traced step."""
+
     output: Output
     op: int | None
     nbytes: int
@@ -74,6 +80,8 @@ class NodeEntry:
 
 @dataclass
 class TraceLog:
+    """All that the tracer noted in one step."""
+
     model: str
     input_shapes: list[list[int]]
     weights: list[Weight]
@@ -85,13 +93,13 @@ class TraceLog:
     overheads: list[tuple[int, int]] = field(default_factory=list)  # marks around perfkit's own work
 
     def note_resized(self, index: int) -> None:
-        """Its owner frees and refills the storage, as FSDP does, so its memory does not follow the value."""
+        """Notes that the storage's owner frees and refills it, as FSDP does, whatever the plan."""
         while (earlier := self.values[index].overwrites) is not None:
             index = earlier
         self.values[index].resized = True
 
     def constants(self) -> set[int]:
-        """The values that depend neither on the batch nor on a trainable weight."""
+        """Returns the values that depend neither on the batch nor on a trainable weight."""
         found: set[int] = set()
         for index, value in enumerate(self.values):
             if value.op is not None:
@@ -119,7 +127,7 @@ class TraceLog:
 
 
 def weights_of(model: nn.Module) -> tuple[list[Weight], dict[int, int]]:
-    """The model's weights, and each one's index by the address of its storage object."""
+    """Returns the model's weights, and each one's index by the address of its storage object."""
     weights: list[Weight] = []
     indices: dict[int, int] = {}
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))

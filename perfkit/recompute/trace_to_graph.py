@@ -23,7 +23,7 @@ Key = TypeVar("Key")
 
 @dataclass(frozen=True)
 class ShortcutCost:
-    """For each byte of output. A shortcut is tried on its first trace only, so later traces scale this."""
+    """A shortcut's cost per byte of output. It is timed on its first trace only, and scaled after that."""
 
     ms: float
     workspace: float
@@ -35,9 +35,9 @@ def build_graph(
     checks: ReplayChecks,
     shortcut_costs: dict[Output, ShortcutCost],
 ) -> StepGraph:
-    """Without a allocations, memory comes from the tensors' sizes.
+    """Returns the traced step's graph. Without `allocations`, memory comes from the tensors' sizes.
 
-    `shortcut_costs` is read and added to, and the allocations learns what was allocated for good.
+    It adds to `shortcut_costs`, and marks in `allocations` what outlived the step.
     """
     devices = sorted(
         {*(value.device for value in log.values), *(allocations.devices if allocations else ())}
@@ -109,7 +109,7 @@ def _ms(timing: Timing) -> float:
 
 
 def _pooled(samples: Iterable[tuple[Key, float]]) -> dict[Key, float]:
-    """One step's times are noisy, and hold warm-up. Ops that do the same work share their lower median."""
+    """Gives ops that do the same work their lower median time, since one step's times are noisy."""
     groups: dict[Key, list[float]] = defaultdict(list)
     for key, ms in samples:
         groups[key].append(ms)
@@ -239,7 +239,7 @@ class _MeasuredMemory:
 
 
 class _EstimatedMemory:
-    """For a step without allocation events: its device gives none, or another profiler had them."""
+    """Memory from the tensors' sizes, where the device or another profiler hid the allocations."""
 
     def __init__(self, log: TraceLog, devices: list[str]) -> None:
         self._log, self._devices = log, devices

@@ -28,9 +28,9 @@ from perfkit.recompute import pointer_escapes
 from perfkit.recompute.checked import CheckedTape, Output, ReplayChecks
 from perfkit.recompute.first_step import FirstStepPolicy
 from perfkit.recompute.ops import Args, Kwargs, OpInfo, outputs_of
-from perfkit.recompute.recording import TapeRecorder
 from perfkit.recompute.saved_tensors import nodes_under
 from perfkit.recompute.shortcuts import Shortcut
+from perfkit.recompute.step import RecordedStep
 from perfkit.recompute.tape import ModulePaths, witness_in_handler
 from perfkit.recompute.trace_log import OpEntry, ReplayEntry, ReplayTrial, TraceLog, ValueEntry, weights_of
 from perfkit.recompute.trace_to_graph import build_graph
@@ -38,7 +38,10 @@ from perfkit.recompute.values import LiveValue, Recipe, ValueView
 
 
 def trace_step(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> StepGraph:
-    """Runs `step`, which returns the loss, and backward. The model and the random state stay as they were."""
+    """Returns the graph of `step`, which gives the loss, and its backward. It needs no trainer.
+
+    The model and the random state stay as they were.
+    """
     if starts_cold(model):
         _trace_once(model, step, batch)
     return _trace_once(model, step, batch)
@@ -48,15 +51,9 @@ def _trace_once(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> Ste
     with without_cudnn_dropout(model), preserve_state(model, batch), torch.enable_grad():
         meter = MemoryMeter(model, batch=batch)
         tape = TracingTape(model, batch, meter, ReplayChecks(), FirstStepPolicy(math.inf, share=0.5))
-        recording = TapeRecorder(tape)
-        try:
-            meter.start()
-            recording.start()
+        with RecordedStep(tape, meter) as recorded:
             step().backward()
-        finally:
-            recording.stop()
-            allocations = meter.stop_for_trace()
-    return build_graph(tape.log, allocations if allocations.is_complete else None, tape.checks, {})
+    return build_graph(tape.log, recorded.allocations, tape.checks, {})
 
 
 class _Watched:
@@ -72,6 +69,8 @@ class _Watched:
 
 
 class TracingTape(CheckedTape):
+    """A checked tape that also notes each op, each value and its lifetime in a `TraceLog`."""
+
     def __init__(
         self,
         model: nn.Module,

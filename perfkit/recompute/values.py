@@ -174,7 +174,7 @@ class Recipe:
         self.default_dtype = torch.get_default_dtype()
 
     def run(self, may_overwrite: bool = False) -> Tensor:
-        """A plain tensor over the new storage."""
+        """Runs the op again, and returns a plain tensor over its new storage."""
         args = [_resolve(argument) for argument in self.args]
         kwargs = self.kwargs and {name: _resolve(argument) for name, argument in self.kwargs.items()}
         for at in self.scratch:
@@ -216,7 +216,7 @@ def _resolve(argument: Any) -> Any:
 
 @contextmanager
 def no_ambient_state() -> Iterator[None]:
-    """Ops run as they were recorded: no gradients, autocast or modes."""
+    """Runs ops as they were recorded: with no gradients, autocast or modes."""
     with torch.no_grad(), no_autocast(), no_torch_function():
         if count_dispatch_modes():
             with no_dispatch_modes():
@@ -232,7 +232,7 @@ def _has_ambient_state() -> bool:
 
 
 def materialise(target: LiveValue, allowance: float | None = None) -> UntypedStorage:
-    """The value's storage, after replaying just the ops that it needs.
+    """Returns the value's storage, after replaying just the ops that it needs.
 
     Of the values made on the way, only the last `allowance` bytes stay, when that is given.
     """
@@ -252,7 +252,7 @@ def materialise(target: LiveValue, allowance: float | None = None) -> UntypedSto
 
 
 def _missing(target: LiveValue) -> tuple[list[LiveValue], dict[LiveValue, int]]:
-    """What must be replayed, last first, and how often each of those is read on the way."""
+    """Returns what must be replayed, last first, and how often each of those is read on the way."""
     steps = [target]
     uses: dict[LiveValue, int] = {}
     for value in steps:

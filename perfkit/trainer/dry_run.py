@@ -10,7 +10,6 @@ from __future__ import annotations
 import copy
 import gc
 import math
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -22,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from perfkit.core.devices import CPU, synchronize
+from perfkit.core.devices import CPU
 from perfkit.core.modules import has_lazy_layers, is_compiled
 from perfkit.core.rng import without_cudnn_dropout
 from perfkit.core.snapshot import preserve_state, snapshot
@@ -32,6 +31,7 @@ from perfkit.formats.sizes import format_size
 from perfkit.measure.capacity import free_bytes, usable_bytes
 from perfkit.measure.cold_steps import starts_cold
 from perfkit.measure.memory import state_tensors
+from perfkit.measure.timing import time_when_idle
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 
@@ -61,7 +61,7 @@ class StepResults:
 
 @contextmanager
 def undone(trainer: Any, batch: Any, *, writes_weights: bool | None = None) -> Iterator[StepHooks]:
-    """Whatever runs inside leaves no trace: `self.log` and optimizers do nothing, and state is put back.
+    """Undoes whatever runs inside: `self.log` and optimizers do nothing, and state is put back.
 
     `writes_weights` is for a caller who knows. Subscriptions to the hooks that it yields end with it.
     """
@@ -79,7 +79,7 @@ def undone(trainer: Any, batch: Any, *, writes_weights: bool | None = None) -> I
 
 
 def refuse_if_different(first: list[float], again: list[float], tolerance: float) -> None:
-    """Compares the norms of two dry runs' results."""
+    """Raises `UnrepeatableStep` if the norms of two dry runs' results differ."""
     noise = 1e-2 * tolerance * max(filter(math.isfinite, first), default=0.0)
     shared = min(len(again), len(first))  # A stage returns its outputs only where they are wanted.
     if not np.allclose(again[:shared], first[:shared], tolerance, noise, equal_nan=True):
@@ -117,7 +117,7 @@ class DryRun:
         return "the model has lazy layers that have not run yet" if has_lazy_layers(self._model) else None
 
     def max_over_ranks(self, figure: float) -> float:
-        """A step may communicate, so all ranks must decide alike how many dry runs to make."""
+        """Returns the ranks' largest figure. A step may communicate, so all make as many dry runs."""
         if self._trainer.world_size == 1:
             return figure
         strategy = self._trainer.strategy
@@ -126,6 +126,7 @@ class DryRun:
     def run(self, make_watcher: Callable[[], Watcher], results: StepResults | None = None) -> Watcher:
         """Returns the watcher, and fills in `results`. It raises if an earlier run gave other results."""
         is_repeatable = not self.unsupported_reason()
+        gpus = {parameter.device for parameter in self._model.parameters() if parameter.is_cuda}
 
         def closure_alone(_: Any, optimizer: Optimizer, closure: Callable[[], Any], *a: Any, **k: Any) -> Any:
             with watcher.optimizer_step():
@@ -137,10 +138,10 @@ class DryRun:
         with self.undone() as hooks:
             hooks.on(Point.BACKWARD, _plain_backward)
             hooks.on(Point.OPTIMIZER, closure_alone)
-            start = self._time_when_idle()
+            start = time_when_idle(gpus)
             with (watcher := make_watcher()):
                 output = self.forward_and_backward(keeps_outputs=results is not None)
-            self.ms = (self._time_when_idle() - start) * 1e3
+            self.ms = (time_when_idle(gpus) - start) * 1e3
             gradients = (p.grad for p in self._model.parameters() if p.grad is not None)
             norms = [norm_of(tensor) for tensor in (*gradients, *tensors_in(output))]
             if results is not None:
@@ -171,10 +172,6 @@ class DryRun:
     def _copy_gradients(self, results: StepResults | None) -> None:
         if results is not None:
             results.gradients += [_on_host(p.grad) for p in self._model.parameters() if p.grad is not None]
-
-    def _time_when_idle(self) -> float:
-        synchronize({parameter.device for parameter in self._model.parameters() if parameter.is_cuda})
-        return time.perf_counter()
 
 
 class StepSnapshot:
@@ -220,7 +217,7 @@ class StepSnapshot:
 
 
 def _schedules_restored(trainer: Any) -> ExitStack:
-    """Closing it puts back learning rates, schedulers and step counts. It may be dropped instead."""
+    """Returns a stack whose `close` puts back learning rates, schedulers and step counts."""
     loop, undo = trainer.fit_loop.epoch_loop, ExitStack()
     for optimizer in trainer.optimizers:
         for group in optimizer.param_groups:

@@ -22,7 +22,7 @@ class HasSettings(ABC):
 
     @abstractmethod
     def _run_settings(self) -> Mapping[str, object]:
-        """Its arguments. Checkpoints hold their hash, which includes these keys and dataclasses' names."""
+        """Returns its arguments. Checkpoints hold their hash, with these keys and dataclasses' names."""
 
 
 class HasPlan:
@@ -47,7 +47,7 @@ def features_with_plans(trainer: Any) -> list[HasPlan]:
 class MemoryLimits:
     """What the user asked of a memory policy, as a strategy's search needs it."""
 
-    share: float | None  # of the activation peak. 0 is the least there is, and None is whatever fits.
+    share: float | None  # of the activation peak. 0 is the minimum, and None is whatever fits.
     max_bytes: int | None  # of each device's whole peak
     is_fixed: bool  # The user gave a plan, which will not adapt to a placement.
     params: Mapping[str, object]  # as they are logged

@@ -70,7 +70,7 @@ class Order(enum.IntEnum):
 
 
 def _targets(trainer: Any, point: Point) -> list[tuple[Any, str]]:
-    """The methods behind a point, each with its owner."""
+    """Returns the methods behind a point, each with its owner."""
     strategy, precision, loop = trainer.strategy, trainer.precision_plugin, trainer.fit_loop.epoch_loop
     evaluations = loop.val_loop, trainer.validate_loop, trainer.test_loop
     owners, name = {

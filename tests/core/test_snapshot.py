@@ -1,12 +1,15 @@
 """What a snapshot copies, and what it puts back."""
 
 import ctypes
+from collections import deque
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from perfkit.core.snapshot import preserve_state
+from perfkit.core.storages import lazy_copy_of
 from perfkit.measure.memory import MemoryMeter
 
 WRITES = {
@@ -65,3 +68,49 @@ def test_what_a_generator_writes_as_it_makes_an_item_happens_in_the_real_step():
         assert (model.passes, model.served, model.count) == (0, [], 0)
     assert [next(model.items) for _ in range(2)] == [1, 2]
     assert (model.passes, model.served, model.count) == (2, [1, 2], 4)
+
+
+def test_a_written_weight_is_put_back_although_recompute_shares_it_afterwards():
+    model = nn.Linear(8, 8)
+    before = model.weight.detach().clone()
+    with preserve_state(model):
+        model.weight.detach().zero_()
+        lazy_copy_of(model.weight.untyped_storage())  # as before a C++ extension's call
+    assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize("module", ["lightning_callbacks", "logging_utils", "queues", "mlflow_hooks"])
+def test_a_users_module_may_begin_with_a_librarys_name(module):
+    counter = type("Counter", (), {"__module__": module})()
+    counter.steps = 0
+    with preserve_state(nn.Identity(), counter):
+        counter.steps += 1
+    assert counter.steps == 0
+
+
+def reversed_in_place(array):
+    array[:] = array[::-1].copy()
+    return array[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "take"),
+    [
+        (deque, deque.popleft),
+        (set, lambda items: items.remove(least := min(items)) or least),
+        (dict.fromkeys, lambda items: items.popitem()[0]),
+        (np.array, reversed_in_place),
+    ],
+)
+def test_what_an_iterator_did_to_its_container_is_done_again(make, take):
+    def with_an_iterator():
+        model = nn.Identity()
+        model.items = make(range(5))
+        model.stream = (take(model.items) for _ in range(4))
+        return model
+
+    plain, model = with_an_iterator(), with_an_iterator()
+    with preserve_state(model):
+        next(model.stream)
+    assert list(model.stream) == list(plain.stream)
+    assert list(model.items) == list(plain.items)

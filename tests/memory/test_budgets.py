@@ -114,7 +114,7 @@ def test_it_says_when_the_weights_are_what_does_not_fit():
 
 def test_a_later_batch_that_cannot_fit_warns_and_trains_on(plain):
     batches = rows(size=[ROWS, ROWS, 16 * ROWS, 16 * ROWS])
-    with pytest.warns(PerfkitWarning, match="least plan"):
+    with pytest.warns(PerfkitWarning, match="smallest plan"):
         planned = train(Task, batches, ActivationCheckpointing(max_memory=max(plain.peaks)))
     larger = train(Task, batches)
     assert_same_training(planned, larger)
@@ -273,7 +273,7 @@ def test_the_predicted_largest_batches_are_what_a_search_finds():
         ({"max_memory": 6}, "ambiguous"),
         ({"max_memory": "6 gigs"}, "not a size"),
         ({"plan": "absent.json"}, "absent.json"),
-        ({"plan": "absent.json", "budget": 0.5}, "Give one"),
+        ({"plan": "absent.json", "budget": 0.5}, "Give only one"),
         ({"verify": "no"}, "True or False"),
     ],
 )

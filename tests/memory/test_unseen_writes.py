@@ -1,6 +1,7 @@
 """Writes that no Python call announces: a C++ extension's, and those through an old address."""
 
 import ctypes
+import functools
 import importlib.util
 import shutil
 import subprocess
@@ -73,7 +74,14 @@ def in_a_custom_function(write, hidden):
     return Kernel.apply(hidden).sin() + hidden.cos()
 
 
-EDITS = before_it_is_read, after_it_was_read, after_autograd_saved_it, into_a_kept_input, in_a_custom_function
+def in_inference_mode(write, hidden):
+    with torch.inference_mode():
+        write(hidden)
+    return hidden.sin()
+
+
+EDITS = [before_it_is_read, after_it_was_read, after_autograd_saved_it, into_a_kept_input]
+EDITS += [in_a_custom_function, in_inference_mode]
 
 
 @pytest.mark.parametrize("first_step", [0, 3])
@@ -83,6 +91,42 @@ def test_an_extension_may_write_from_any_step_on(write, edit, first_step):
     plain, planned = train(make, batches), train(make, batches, ActivationCheckpointing("min"))
     assert_same_training(planned, plain)
     assert planned.activations[-1] < 0.9 * plain.activations[-1]
+
+
+def assert_same_from_step_3(edit):
+    batches, make = rows(5, 256), lambda: Edited(edit, 3)
+    planned = train(make, batches, ActivationCheckpointing("min"))
+    assert_same_training(planned, train(make, batches))
+
+
+@pytest.mark.parametrize("edit", [before_it_is_read, in_a_custom_function])
+def test_an_extension_may_be_imported_in_the_step_in_which_it_writes(built, monkeypatch, edit):
+    monkeypatch.syspath_prepend(Path(built.__file__).parent)
+    assert not extension_names()
+    try:
+        assert_same_from_step_3(lambda hidden: edit(lambda x: __import__("kernels").zero_start(x), hidden))
+    finally:
+        sys.modules.pop("kernels", None)
+
+
+def test_an_op_whose_schema_was_inferred_may_write():
+    """`m.def("zero", &zero)` in C++ gives such a schema, which cannot say what is written."""
+
+    def zero(tensor):
+        tensor.data[0] = 0
+
+    with torch.library._scoped_library("perfkit_test_inferred", "DEF") as library:
+        library.define("zero(Tensor _0) -> ()")
+        library.impl("zero", zero, "CPU")
+        assert_same_from_step_3(lambda x: before_it_is_read(torch.ops.perfkit_test_inferred.zero, x))
+
+
+def test_a_checked_step_refuses_a_write_that_python_does_not_report(write):
+    """Python's profile hook does not hear of a call that a `partial` makes."""
+    task = Edited(lambda hidden: before_it_is_read(functools.partial(write), hidden), 0)
+    with pytest.raises(PerfkitError, match="gave other values than forward did"):
+        train(lambda: task, rows(2, 256), ActivationCheckpointing("min"))
+    assert task.trainer.global_step == 0
 
 
 class WritesWeights(Task):

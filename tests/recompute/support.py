@@ -25,8 +25,8 @@ def recording(tape):
         active.stop()
 
 
-def frugal_tape(findings=None, model=NO_MODULES):
-    return CheckedTape(ModulePaths(model), findings or ReplayChecks(), FirstStepPolicy(math.inf))
+def first_step_tape(checks=None, model=NO_MODULES):
+    return CheckedTape(ModulePaths(model), checks or ReplayChecks(), FirstStepPolicy(math.inf))
 
 
 @contextmanager
@@ -68,14 +68,14 @@ def assert_same(ours, theirs):
 
 
 def assert_exact(program, choose=lambda outputs: dict.fromkeys(outputs, True), **options):
-    """With everything dropped, or what `choose` picks. Gives the findings, and the plain tape's replays."""
-    plain, findings, paths = outcome(program, **options), ReplayChecks(), ModulePaths(NO_MODULES)
-    assert_same(outcome(program, frugal_tape(findings), **options), plain)
-    wanted = choose(sorted(findings.exact))
-    assert_same(outcome(program, CheckedTape(paths, findings, wanted), **options), plain)
+    """With everything dropped, or what `choose` picks. Gives the checks, and the plain tape's replays."""
+    plain, checks, paths = outcome(program, **options), ReplayChecks(), ModulePaths(NO_MODULES)
+    assert_same(outcome(program, first_step_tape(checks), **options), plain)
+    wanted = choose(sorted(checks.exact))
+    assert_same(outcome(program, CheckedTape(paths, checks, wanted), **options), plain)
     with replays_counted() as replayed:
-        assert_same(outcome(program, Tape(paths, findings.decisions(wanted)), **options), plain)
-    return findings, [name for name, _ in replayed]
+        assert_same(outcome(program, Tape(paths, checks.decisions(wanted)), **options), plain)
+    return checks, [name for name, _ in replayed]
 
 
 def leaf(*shape, device="cpu", dtype=None):

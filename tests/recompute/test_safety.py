@@ -13,13 +13,13 @@ from perfkit import PerfkitError
 from perfkit.recompute import shortcuts
 from perfkit.recompute.checked import ReplayChecks
 from perfkit.recompute.tape import ModulePaths, Tape
-from tests.recompute.support import NO_MODULES, assert_exact, frugal_tape, leaf, outcome, recording
+from tests.recompute.support import NO_MODULES, assert_exact, first_step_tape, leaf, outcome, recording
 
 LARGE = 20_000  # elements: more than is copied on reading
 
 
-def kept_because(findings):
-    return {key[1]: reason for (key, _), reason in findings.kept.items()}
+def kept_because(checks):
+    return {key[1]: reason for (key, _), reason in checks.kept.items()}
 
 
 def unseen_doubling(tensor):
@@ -72,8 +72,8 @@ def test_a_storage_whose_address_is_handed_out_is_kept(write):
         write(y)
         return (before.sin() * (y + 1).cos()).sin().sum(), [x]
 
-    findings, replayed = assert_exact(program)
-    assert "address" in kept_because(findings)["mul"] and "sin" in replayed
+    checks, replayed = assert_exact(program)
+    assert "address" in kept_because(checks)["mul"] and "sin" in replayed
 
 
 def test_a_custom_function_may_write_its_input_and_fill_its_output():
@@ -97,8 +97,8 @@ def test_a_custom_function_may_write_its_input_and_fill_its_output():
         y = x + 1
         return (kernel(y).sin() * y).sin().sum(), [x]
 
-    findings, replayed = assert_exact(program)
-    assert "autograd.Function" in kept_because(findings)["add"] and "mul" in replayed
+    checks, replayed = assert_exact(program)
+    assert "autograd.Function" in kept_because(checks)["add"] and "mul" in replayed
 
 
 def test_any_other_unseen_write_is_an_error_that_names_the_op():
@@ -111,7 +111,7 @@ def test_any_other_unseen_write_is_an_error_that_names_the_op():
         return y.sin().sum(), [x]
 
     with pytest.raises(PerfkitError, match="softplus in module '1'"):
-        outcome(program, frugal_tape(model=layer))
+        outcome(program, first_step_tape(model=layer))
 
 
 def test_batch_norm_replays_on_copies_of_its_statistics():
@@ -159,14 +159,14 @@ def test_small_outside_state_may_change_unseen():
 
 
 def test_a_large_tensor_changed_outside_the_mode_is_an_error():
-    outside, findings = torch.ones(LARGE), ReplayChecks()
+    outside, checks = torch.ones(LARGE), ReplayChecks()
 
     def program():
         x = leaf(LARGE)
         return (x + outside).sin().sum(), [x]
 
-    outcome(program, frugal_tape(findings))
-    tape = Tape(ModulePaths(NO_MODULES), findings.decisions(dict.fromkeys(findings.exact, True)))
+    outcome(program, first_step_tape(checks))
+    tape = Tape(ModulePaths(NO_MODULES), checks.decisions(dict.fromkeys(checks.exact, True)))
     with pytest.raises(PerfkitError, match="changed or freed"):
         outcome(program, tape, between=lambda: outside.add_(1))
 
@@ -183,7 +183,7 @@ def test_autograds_in_place_check_still_raises(make, write):
         write(y)
         return loss, []
 
-    for tape in (None, frugal_tape()):
+    for tape in (None, first_step_tape()):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             outcome(program, tape)
 
@@ -231,12 +231,12 @@ def test_a_shortcut_that_differs_is_given_up_even_if_new_weights_hide_it(monkeyp
         x = leaf(4, 3, 5)
         return F.batch_norm(x, None, None, torch.ones(3), torch.zeros(3), True).sin().sum(), [x]
 
-    findings, replayed = assert_exact(program)
-    assert "native_batch_norm" in replayed and not any(findings.exact.values())
+    checks, replayed = assert_exact(program)
+    assert "native_batch_norm" in replayed and not any(checks.exact.values())
 
 
 def test_an_op_that_the_plan_does_not_know_is_kept():
-    findings, repeats = ReplayChecks(), [1]
+    checks, repeats = ReplayChecks(), [1]
 
     def program():
         y = x = leaf(50)
@@ -244,16 +244,16 @@ def test_an_op_that_the_plan_does_not_know_is_kept():
             y = y.sin()
         return y.cos().sum(), [x]
 
-    outcome(program, frugal_tape(findings))
+    outcome(program, first_step_tape(checks))
     repeats[0] = 3
-    tape = Tape(ModulePaths(NO_MODULES), findings.decisions(dict.fromkeys(findings.exact, True)))
+    tape = Tape(ModulePaths(NO_MODULES), checks.decisions(dict.fromkeys(checks.exact, True)))
     assert all(map(torch.equal, outcome(program, tape), outcome(program)))
     assert tape.unknown_bytes == 2 * 50 * 4
 
 
 def test_backward_runs_without_the_mode():
     depths = []
-    with recording(frugal_tape()):
+    with recording(first_step_tape()):
         y = leaf(5).sin()
         y.register_hook(lambda gradient: depths.append(torch._C._len_torch_dispatch_stack()))
         y.sum().backward()
@@ -263,19 +263,17 @@ def test_backward_runs_without_the_mode():
 
 @pytest.mark.parametrize("runs_backward", [True, False])
 def test_reference_counts_alone_free_a_step(runs_backward):
-    findings, storages = ReplayChecks(), []
+    checks, storages = ReplayChecks(), []
 
     def program():
         kept = leaf(50).cumsum(0)
         storages.append(weakref.ref(kept.untyped_storage()))
         return (kept.sin().exp() + kept.add(1).relu_()).cumsum(0).tanh().sum(), []
 
-    outcome(program, frugal_tape(findings))
+    outcome(program, first_step_tape(checks))
     gc.disable()
     try:
-        with recording(
-            Tape(ModulePaths(NO_MODULES), findings.decisions(dict.fromkeys(findings.exact, True)))
-        ):
+        with recording(Tape(ModulePaths(NO_MODULES), checks.decisions(dict.fromkeys(checks.exact, True)))):
             loss, _ = program()
             if runs_backward:
                 loss.backward()
@@ -330,7 +328,7 @@ def test_random_programs_under_random_plans():
             outcome(program)
         except RuntimeError:  # It writes where torch forbids that, and must do so under a tape too.
             with pytest.raises(RuntimeError):
-                outcome(program, frugal_tape())
+                outcome(program, first_step_tape())
             continue
         choose = lambda outputs: {o: dice.random() < 0.5 for o in outputs if dice.random() < 0.8}  # noqa: B023, E731
         ran, replays = ran + 1, replays + len(assert_exact(program, choose)[1])
