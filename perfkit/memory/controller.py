@@ -114,7 +114,7 @@ class Controller:
         if known is None and self._is_fixed and plan is not None:
             self.adopt(plan, fixed=True)
 
-    # Before the step.
+    # Before the step: `begin`.
 
     def begin(self, batch: Any) -> RecordedStep:
         """Returns the context in which to run this batch's forward and backward."""
@@ -155,6 +155,7 @@ class Controller:
         return RecordedStep(tape, meter, self.replanner.compiler_budget)
 
     def meter(self, batch: Any = None) -> MemoryMeter | None:
+        """Returns a memory meter, or None if the user's own profiler rules one out."""
         context = self.context
         return MemoryMeter(context.model, context.optimizers(), batch) if context.can_measure else None
 
@@ -165,6 +166,7 @@ class Controller:
         return MemoryHeadroom(self.budget, static, batch_bytes, context.processes, self._lasting_bytes)
 
     def traced_step(self, batch: Any, active: ActivePlan | None = None) -> RecordedStep:
+        """Returns a step that is traced under `active`, or else under `FirstStepPolicy`."""
         model, budget = self.context.model, self.budget
         self._room = room = self.headroom_for(batch)
         if (
@@ -179,7 +181,7 @@ class Controller:
         tape = TracingTape(model, batch, meter, self.cache.checks, active.wanted if active else policy)
         return self.step(tape, meter if self.context.can_measure else None)
 
-    # After it.
+    # After backward: `finish`.
 
     def finish(self, step: RecordedStep) -> None:
         """Learns from the step. Call it before the optimizer, so that a refusal changes no weight."""
@@ -208,6 +210,7 @@ class Controller:
                 self.cache.retraces.ask_for_one()
 
     def _after_check(self, step: RecordedStep) -> None:
+        """Notes that the plan was checked on these shapes, and gives the replanner the measured peak."""
         cache, active = self.cache, self._running
         assert active is not None and cache.plan is not None
         if self._was_cudnns_search() or self._rebuilds_buckets():
@@ -225,6 +228,7 @@ class Controller:
             self.replanner.after_measuring(cache, measured)
 
     def _after_trace(self, step: RecordedStep) -> None:
+        """Hands the trace to the replanner, unless one-off work spoiled it. Then it is made again."""
         cache, is_search = self.cache, self._was_cudnns_search()
         assert isinstance(step.tape, TracingTape)
         if not step.tape.log.nodes:  # Without backward there is nothing to plan.

@@ -96,9 +96,11 @@ class CheckpointingHooks:
 
     @property
     def _in_search(self) -> bool:
+        """Whether the trial is one of `Tuner.scale_batch_size`, which leaves no callback at all."""
         return not self._trainer.callbacks  # type: ignore[attr-defined]
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Opens the step's context. It stays open through backward, until `_finish_step`."""
         self._end_step()  # One that returned no loss, or failed before backward.
         batch = next(iter((*args, *kwargs.values())), None)
         batch = None if isinstance(batch, Iterator) else batch
@@ -132,7 +134,7 @@ class CheckpointingHooks:
         return output
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._in_training_step:
+        if self._in_training_step:  # Manual optimization, where the step ends with `training_step`.
             return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
@@ -191,6 +193,7 @@ class CheckpointingHooks:
             raise RuntimeError(f"DefaultCPUAllocator: can't allocate memory. {error}") from None
 
     def _start(self, dry_run: DryRun) -> None:
+        """Makes the controller at the first batch. It adopts a stored plan, and makes any dry runs."""
         request, trainer, model = self._request, self._trainer, self._trainer.lightning_module
         if is_compiled(model):
             require(COMPILED_CHECKPOINTING)

@@ -47,6 +47,7 @@ class Replanner:
     def after_trace(
         self, cache: PlanCache, shapes: Shapes, planner: Planner, room: MemoryHeadroom, saw_new_ops: bool
     ) -> None:
+        """Takes in a traced step, and plans if there is no plan or the step has outgrown it."""
         cache.traces.add(shapes, planner, room)
         if cache.active is None:
             self._solve(cache, planner, room)

@@ -1,4 +1,7 @@
-"""One step's record: which storages hold dropped values, and which ones recipes depend on."""
+"""The tape: sees each op of one step, drops the outputs that a plan names, and keeps their recipes valid.
+
+`recording.py` calls `route` for each op, and autograd calls `pack` and `unpack` for each saved tensor.
+"""
 
 from __future__ import annotations
 
@@ -98,11 +101,11 @@ class Tape:
         self._decisions = decisions
         self.unknown_bytes = 0  # of outputs that no decision covers
         self.saved_elements = 0  # It grows with the step, also where the batch's shapes do not.
-        self.allowance: float | None = None
+        self.allowance: float | None = None  # the bytes that a replay may leave behind, if limited
         self._occurrences: dict[tuple[str, str], int] = {}
         self._snapshots = False  # whether the op being recorded reads small outside state
-        self._dropped: dict[int, LiveValue] = {}  # These two go by id(storage).
-        self._pinned: dict[int, weakref.ref[LiveValue]] = {}
+        self._dropped: dict[int, LiveValue] = {}  # by id(storage)
+        self._pinned: dict[int, weakref.ref[LiveValue]] = {}  # kept values that a recipe reads, likewise
         self._count = 0
         self._is_closed = False
         self._exposed: dict[int, Any] = {}  # storages that code outside torch can write at any time
@@ -318,7 +321,9 @@ class Tape:
             for kept in [reference() for reference in self._pinned.values()]:
                 if kept is not None and (storage := kept.storage) is not None and kept.is_original:
                     self._pinned.pop(id(storage), None)
-                    kept.storage, kept.latest = lazy_copy_of(storage), storage if kept.saved else None
+                    # After a lazy copy, a write would move the original away from a held address.
+                    copy = copy_of if storage in raw_access.handed_out else lazy_copy_of
+                    kept.storage, kept.latest = copy(storage), storage if kept.saved else None
                     kept.forget_original()
 
     def before_new_data(self, tensor: Tensor) -> None:
@@ -337,6 +342,7 @@ class Tape:
             value.forget_original()
 
     def pack(self, tensor: Tensor) -> Any:
+        """Returns what autograd saves: a `ValueView` of a dropped value, else the tensor and its version."""
         kind = type(tensor)
         if kind is nn.Parameter:
             return tensor, version_of(tensor), None
@@ -361,6 +367,7 @@ class Tape:
         return self._dropped.get(id(storage))
 
     def unpack(self, packed: Any) -> Tensor:
+        """Returns the saved tensor, after replaying it if it was dropped."""
         if type(packed) is tuple:
             tensor, version, saved = packed
             if version_of(tensor) != version:

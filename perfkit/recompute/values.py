@@ -114,7 +114,7 @@ class ValueView:
 
     def read(self) -> Tensor:
         tensor = self._read()
-        if self.fingerprint is not None and self.value.is_original:
+        if self.fingerprint is not None:  # A copy is checked too, since a lazy one shares the old address.
             inner = tensor if self.wrapper is None else dense(tensor)
             if inner is not None and fingerprint(inner) != self.fingerprint:
                 raise PerfkitError(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import gc
 import math
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -71,6 +72,7 @@ def undone(trainer: Any, batch: Any, *, writes_weights: bool | None = None) -> I
         without_cudnn_dropout(model),
         preserve_state(model, *holders, writes_weights=writes_weights),
         _schedules_restored(trainer),
+        _without_scheduler_warnings(model),
         StepHooks(trainer, Order.DRY_RUN) as hooks,
     ):
         hooks.on(Point.MODULE_LOG, _nothing)
@@ -228,6 +230,16 @@ def _schedules_restored(trainer: Any) -> ExitStack:
     for owner in (*schedulers, *progress):
         undo.callback(owner.load_state_dict, copy.deepcopy(owner.state_dict()))
     return undo
+
+
+@contextmanager
+def _without_scheduler_warnings(model: Any) -> Iterator[None]:
+    """Silences a scheduler that the user steps, which would warn that the optimizer has not stepped."""
+    with ExitStack() as stack:
+        if not model.automatic_optimization:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", r"Seems like `optimizer\.step|Detected call of `lr_scheduler")
+        yield
 
 
 def _hook_tables(optimizers: list[Optimizer]) -> list[Any]:

@@ -188,6 +188,7 @@ class Manual(Task):
 
 
 @pytest.mark.parametrize("make", [Stateful, Manual])
+@pytest.mark.filterwarnings("error:.*lr_scheduler.step")
 def test_verify_reports_and_leaves_no_trace(make, capsys):
     logger = Logged()
     plain, planned = (

@@ -164,6 +164,24 @@ def test_an_extension_may_write_a_weight(write):
     assert_replays_exactly(lambda: WritesWeights(lambda weight: lambda: write(weight)))
 
 
+def test_an_extensions_call_does_not_hide_a_write_through_an_old_address(write):
+    def writer_of(weight):
+        through_its_address = through_an_address(weight)
+        return lambda: write(torch.ones(64)) or through_its_address()
+
+    with pytest.raises(PerfkitError, match="taken before the step"):
+        train(lambda: WritesWeights(writer_of), rows(5), ActivationCheckpointing("min"))
+
+
+def test_a_weight_whose_address_is_held_stays_there_when_an_extension_writes_it(write):
+    class HoldsAddresses(WritesWeights):
+        def on_train_start(self):
+            self.addresses = [weight.data_ptr() for weight in self.parameters()]
+
+    run = train(lambda: HoldsAddresses(lambda w: lambda: write(w)), rows(5), ActivationCheckpointing("min"))
+    assert [weight.data_ptr() for weight in run.task.parameters()] == run.task.addresses
+
+
 def test_a_small_weight_may_be_written_through_an_array_from_before_fit():
     assert_replays_exactly(lambda: WritesWeights(through_an_array))
 

@@ -40,7 +40,7 @@ def check_a_view_shares_its_bases_version_and_storage() -> None:
 def check_a_lazy_clone_is_copied_on_a_write() -> None:
     tensor = torch.zeros(4)
     address, clone = tensor.data_ptr(), tensors.lazy_clone(tensor)
-    assert tensor.sum() == 0 and tensors.const_address_of(tensor) == tensors.const_address_of(clone)
+    assert tensor.sum() == 0
     assert tensors.const_address_of(tensor) == tensors.const_address_of(clone) == address
     tensor.data.add_(1)
     assert tensors.const_address_of(tensor) != tensors.const_address_of(clone) and clone.sum() == 0
