@@ -5,11 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 import sys
-from collections.abc import Callable
-from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
-from typing import Any
-
-from perfkit.patches import Patches
+from importlib.machinery import EXTENSION_SUFFIXES
 
 _SUFFIXES = tuple(EXTENSION_SUFFIXES)
 
@@ -20,20 +16,6 @@ def extension_names() -> frozenset[str]:
     built = builder.JIT_EXTENSION_VERSIONER.entries if builder else {}  # They may not be in `sys.modules`.
     versions = tuple((name, entry.version) for name, entry in built.items())
     return _names(len(sys.modules), versions)
-
-
-def on_new_extension(patches: Patches, notify: Callable[[], None]) -> None:
-    """Calls `notify` after an import that adds to `extension_names`."""
-    known = extension_names()
-
-    def load(original: Callable[..., Any], *args: Any) -> None:
-        nonlocal known
-        original(*args)
-        if (names := extension_names()) != known:
-            known = names
-            notify()
-
-    patches.wrap(ExtensionFileLoader, "exec_module", load)
 
 
 @functools.lru_cache(maxsize=1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import ExtensionFileLoader
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,7 @@ from perfkit._torch.compiler import never_compiled
 from perfkit._torch.extensions import extension_names
 from perfkit._torch.tensors import tree_leaves
 from perfkit.core.storages import storages_of
+from perfkit.patches import Patches
 
 CUSTOM_FUNCTION = "a custom autograd.Function could write it"
 TRITON = "a Triton kernel could write it"
@@ -39,6 +41,20 @@ def profile_hook(hook: Any) -> Iterator[None]:
             previous.enable()  # type: ignore[union-attr]
         else:
             sys.setprofile(previous)
+
+
+def on_new_extension(patches: Patches, notify: Callable[[], None]) -> None:
+    """Calls `notify` after an import that adds to `extension_names`."""
+    known = extension_names()
+
+    def load(original: Callable[..., Any], *args: Any) -> None:
+        nonlocal known
+        original(*args)
+        if (names := extension_names()) != known:
+            known = names
+            notify()
+
+    patches.wrap(ExtensionFileLoader, "exec_module", load)
 
 
 def _arguments_of(frame: FrameType) -> list[Any]:

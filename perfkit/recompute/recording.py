@@ -13,12 +13,11 @@ import torch
 from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.dispatch import DispatchMode, OpOverload, TransparentMode, dispatch_modes
-from perfkit._torch.extensions import on_new_extension
 from perfkit.core.saved_hooks import lift_for_transforms
 from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_among
 from perfkit.patches import Patches
-from perfkit.recompute import mode_workarounds, ops, raw_access
+from perfkit.recompute import mode_workarounds, ops, pointer_escapes, raw_access
 from perfkit.recompute.tape import Tape
 
 
@@ -92,7 +91,7 @@ class TapeRecorder:
         )
         wrap_backward(patches, self._run_backward)
         lift_for_transforms(self._hooks, patches)
-        on_new_extension(patches, self._watch_new_extension)
+        pointer_escapes.on_new_extension(patches, self._watch_new_extension)
         self._switch(on=True)
 
     def stop(self) -> None:

@@ -38,7 +38,7 @@ def check_a_function_and_a_transform_show() -> None:
 
         @staticmethod
         def forward(ctx: Any, tensor: Tensor) -> Tensor:
-            seen.append(autograd.is_forward_ad_enabled())
+            seen.append(not autograd.in_custom_function())
             return tensor.clone()
 
     def transformed(row: Tensor) -> Tensor:
@@ -48,6 +48,8 @@ def check_a_function_and_a_transform_show() -> None:
     Watching.apply(_leaf())
     torch.vmap(transformed)(torch.ones(2))
     assert seen == [False, True] and autograd.is_forward_ad_enabled() and not autograd.in_func_transform()
+    with torch.inference_mode():
+        assert not autograd.in_custom_function()
 
 
 def check_every_backward_pass_is_wrapped() -> None:
