@@ -88,7 +88,7 @@ class Controller:
         self._caches = {self._model_state_key(): self.cache}
         self._is_fixed = False
         self._steps = 0
-        self._lasting_bytes = Counter[str]()  # what steps have allocated for good, such as workspaces
+        self._lasting_bytes = Counter[str]()  # what steps have allocated and kept, such as workspaces
         self._cudnn, self._warn = CudnnSearches(context.model), WarnOnce()
 
     @property
@@ -114,7 +114,7 @@ class Controller:
         if known is None and self._is_fixed and plan is not None:
             self.adopt(plan, fixed=True)
 
-    # Before the step.
+    # Before the step: `begin`.
 
     def begin(self, batch: Any) -> RecordedStep:
         """Returns the context in which to run this batch's forward and backward."""
@@ -155,6 +155,7 @@ class Controller:
         return RecordedStep(tape, meter, self.replanner.compiler_budget)
 
     def meter(self, batch: Any = None) -> MemoryMeter | None:
+        """Returns a memory meter, or None if the user's own profiler rules one out."""
         context = self.context
         return MemoryMeter(context.model, context.optimizers(), batch) if context.can_measure else None
 
@@ -165,9 +166,14 @@ class Controller:
         return MemoryHeadroom(self.budget, static, batch_bytes, context.processes, self._lasting_bytes)
 
     def traced_step(self, batch: Any, active: ActivePlan | None = None) -> RecordedStep:
+        """Returns a step that is traced under `active`, or else under `FirstStepPolicy`."""
         model, budget = self.context.model, self.budget
         self._room = room = self.headroom_for(batch)
-        if self.replanner.may_refuse and budget.fits_what_there_is and (device := room.overfull_device({})):
+        if (
+            self.replanner.may_refuse
+            and budget.fits_available_memory
+            and (device := room.overfull_device({}))
+        ):
             raise room.whole_peak_error(device, 0)  # The step would only run out of memory.
         self._ops_seen_before = len(self.cache.checks.seen)
         meter = MemoryMeter(model, self.context.optimizers(), batch)
@@ -175,10 +181,10 @@ class Controller:
         tape = TracingTape(model, batch, meter, self.cache.checks, active.wanted if active else policy)
         return self.step(tape, meter if self.context.can_measure else None)
 
-    # After it.
+    # After backward: `finish`.
 
     def finish(self, step: RecordedStep) -> None:
-        """Call it after backward and before the optimizer, so that a refusal finds the weights unchanged."""
+        """Learns from the step. Call it before the optimizer, so that a refusal changes no weight."""
         if self.state is StepState.PLAIN:
             self._after_plain(step)
             return
@@ -197,13 +203,14 @@ class Controller:
             cache.retraces.ask_for_one()
 
     def _after_plain(self, step: RecordedStep) -> None:
-        """A step can grow while its batch's shapes stay, as when a loss term sets in or the batch is text."""
+        """Asks for a trace if the step grew while the batch's shapes stayed, as when a loss term sets in."""
         if step.allocations is not None and not self._was_cudnns_search() and not self._rebuilds_buckets():
             measured = max(self._activation_peaks(step.allocations).values(), default=0)
             if measured > _HIDDEN_GROWTH * self.cache.traces.plain_bytes:
                 self.cache.retraces.ask_for_one()
 
     def _after_check(self, step: RecordedStep) -> None:
+        """Notes that the plan was checked on these shapes, and gives the replanner the measured peak."""
         cache, active = self.cache, self._running
         assert active is not None and cache.plan is not None
         if self._was_cudnns_search() or self._rebuilds_buckets():
@@ -221,6 +228,7 @@ class Controller:
             self.replanner.after_measuring(cache, measured)
 
     def _after_trace(self, step: RecordedStep) -> None:
+        """Hands the trace to the replanner, unless one-off work spoiled it. Then it is made again."""
         cache, is_search = self.cache, self._was_cudnns_search()
         assert isinstance(step.tape, TracingTape)
         if not step.tape.log.nodes:  # Without backward there is nothing to plan.
@@ -240,7 +248,7 @@ class Controller:
             cache.retraces.ask_for_one()
 
     def _was_cudnns_search(self) -> bool:
-        return self._cudnn.count_step((id(self.cache), *map(tuple, self._shapes)))
+        return self._cudnn.count_step((self._model_state_key(), *map(tuple, self._shapes)))
 
     def _rebuilds_buckets(self) -> bool:
         return self.context.has_buckets and self._steps <= 2
