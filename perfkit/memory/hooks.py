@@ -60,7 +60,7 @@ class CheckpointingHooks:
         self._has_compiled = False
         if why_too_old(COMPILED_CHECKPOINTING):
             self._for_the_fit.enter_context(on_compiling(self._note_compiling))
-        if request.budget.fits_what_there_is:
+        if request.budget.fits_available_memory:
             self._for_the_fit.enter_context(unfragmented_heap())
         if isinstance(trainer.strategy, StepRunner):  # It applies the policy itself, through `StageMemory`.
             self._log.log_params(request.params())
@@ -80,7 +80,7 @@ class CheckpointingHooks:
         self._drop_controller()
 
     def _note_compiling(self, *_: Any) -> None:
-        """It finds compiled functions too, which no look at the model would."""
+        """Notes compiling in the step. It finds compiled functions too, which the model does not show."""
         self._has_compiled |= self._step is not None and self._step.recording is not None
 
     def _drop_controller(self) -> None:
@@ -96,9 +96,11 @@ class CheckpointingHooks:
 
     @property
     def _in_search(self) -> bool:
+        """Whether the trial is one of `Tuner.scale_batch_size`, which leaves no callback at all."""
         return not self._trainer.callbacks  # type: ignore[attr-defined]
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Opens the step's context. It stays open through backward, until `_finish_step`."""
         self._end_step()  # One that returned no loss, or failed before backward.
         batch = next(iter((*args, *kwargs.values())), None)
         batch = None if isinstance(batch, Iterator) else batch
@@ -132,7 +134,7 @@ class CheckpointingHooks:
         return output
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._in_training_step:
+        if self._in_training_step:  # Manual optimization, where the step ends with `training_step`.
             return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
@@ -191,6 +193,7 @@ class CheckpointingHooks:
             raise RuntimeError(f"DefaultCPUAllocator: can't allocate memory. {error}") from None
 
     def _start(self, dry_run: DryRun) -> None:
+        """Makes the controller at the first batch. It adopts a stored plan, and makes any dry runs."""
         request, trainer, model = self._request, self._trainer, self._trainer.lightning_module
         if is_compiled(model):
             require(COMPILED_CHECKPOINTING)
@@ -229,7 +232,7 @@ class CheckpointingHooks:
             return given
         if resumed is None or self._in_trial or differences(resumed, model):
             return None
-        if self._request.budget.fits_what_there_is:  # That may be more or less now.
+        if self._request.budget.fits_available_memory:  # That may be more or less now.
             assert self.controller is not None
             room = self.controller.headroom_for(batch).tightest()
             is_needless = resumed.activation_bytes < resumed.plain_activation_bytes <= room

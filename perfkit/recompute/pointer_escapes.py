@@ -8,17 +8,19 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import ExtensionFileLoader
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from perfkit._torch.autograd import is_forward_ad_enabled
+from perfkit._torch.autograd import in_custom_function
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.extensions import extension_names
 from perfkit._torch.tensors import tree_leaves
 from perfkit.core.storages import storages_of
+from perfkit.patches import Patches
 
 CUSTOM_FUNCTION = "a custom autograd.Function could write it"
 TRITON = "a Triton kernel could write it"
@@ -41,12 +43,26 @@ def profile_hook(hook: Any) -> Iterator[None]:
             sys.setprofile(previous)
 
 
+def on_new_extension(patches: Patches, notify: Callable[[], None]) -> None:
+    """Calls `notify` after an import that adds to `extension_names`."""
+    known = extension_names()
+
+    def load(original: Callable[..., Any], *args: Any) -> None:
+        nonlocal known
+        original(*args)
+        if (names := extension_names()) != known:
+            known = names
+            notify()
+
+    patches.wrap(ExtensionFileLoader, "exec_module", load)
+
+
 def _arguments_of(frame: FrameType) -> list[Any]:
     return tree_leaves(list(frame.f_locals.values()))
 
 
 def _unwrapped(argument: Any) -> Any:
-    """Triton's tensor descriptors and reinterpreted tensors hold theirs as `base`."""
+    """Returns the tensor inside a Triton descriptor or reinterpreted tensor, or else the argument."""
     return getattr(argument, "base", None) if type(argument).__module__.startswith("triton.") else argument
 
 
@@ -80,8 +96,8 @@ class PointerEscapeWatcher:
                     self._callers.append(id(frame))
                 elif self._callers:
                     self._callers.pop()
-            # Within a custom Function, forward-mode gradients are off, and its arguments were reported.
-            elif event == "c_call" and self._is_an_extensions(callee) and is_forward_ad_enabled():
+            # Within a custom Function, its arguments have been reported already.
+            elif event == "c_call" and self._is_an_extensions(callee) and not in_custom_function():
                 self._before_extension_call()
 
     def _is_an_extensions(self, function: Any) -> bool:
