@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from perfkit._torch.release import private
+from perfkit.patches import Patches
 
 default_store = private("torch.distributed.distributed_c10d:_get_default_store")
 abort_group = private("torch.distributed.distributed_c10d:_abort_process_group")
@@ -59,3 +61,23 @@ def begin_all_to_all(outgoing: Tensor, sent: Sequence[int], received: Sequence[i
 
 def wait_for(incoming: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(incoming)
+
+
+def hide_collectives_from_modes(patches: Patches, is_hidden: Callable[[], bool]) -> None:
+    """While `is_hidden`, a function mode sees the ops within a collective, and not the collective as one."""
+
+    def has_torch_function(original: Callable[[Any], bool], operands: Any) -> bool:
+        return not is_hidden() and original(operands)
+
+    if hasattr(dist.distributed_c10d, "has_torch_function"):  # Older releases never show them.
+        patches.wrap(dist.distributed_c10d, "has_torch_function", has_torch_function)
+
+
+@contextmanager
+def as_default_group(group: Any) -> Iterator[None]:
+    """`get_rank`, `get_world_size` and every collective that names no group take this one for the world."""
+    before, dist.group.WORLD = dist.group.WORLD, group
+    try:
+        yield
+    finally:
+        dist.group.WORLD = before

@@ -30,6 +30,7 @@ class PlacementPlan(Document):
     split: list[str] | None = None
     schedule: str | None = None
     microbatches: PositiveInt | None = None
+    replicas: PositiveInt = 1  # copies of the pipeline, each on as many ranks as there are `devices`
     # What the simulator expects, where a search made the plan.
     predicted_ms: NonNegativeFloat | None = None
     predicted_peak_bytes: list[NonNegativeInt] | None = None
@@ -68,6 +69,7 @@ class PlacementPlan(Document):
         if self.split is not None:
             lines.append(
                 f"  split={self.split}, microbatches={self.microbatches}, schedule={self.schedule!r}"
+                + (f", replicas={self.replicas}" if self.replicas > 1 else "")
             )
         if self.shards:
             lines.append(f"  sharded layers: {len(self.shards)}")

@@ -20,7 +20,7 @@ from perfkit._torch.tensors import base_of
 from perfkit.core.rng import TorchState
 from perfkit.core.storages import leaves_under
 from perfkit.core.trees import tensors_in
-from perfkit.microbatch import draws, sums
+from perfkit.microbatch import draws, outside, sums
 from perfkit.microbatch.draws import Head
 from perfkit.microbatch.events import ModelView, OpCall
 from perfkit.microbatch.inputs import InputChecker, Inputs, Share, differing_dim, inputs_of
@@ -94,6 +94,7 @@ class _Event:
     outputs: list[_Digest] = field(default_factory=list)
     gradients: Tensor | None = None
     writes_state: bool = False
+    exchanges: bool = False  # with another process
 
 
 class Trace(Observer):
@@ -140,7 +141,9 @@ class Trace(Observer):
                 event.gradients = _gradient_digest(tensors_in(result), self._model)
             return result
 
+        exchanges = outside.exchanges()
         result = execute(call._replace(func=watched))
+        event.exchanges = outside.exchanges() > exchanges
         place = self._next(site)
         for at, tensor in enumerate(origins.outputs_of(call, result)):
             event.outputs.append(_Digest.of(tensor))
@@ -229,6 +232,8 @@ class Comparison:
             return "is logged"
         if len(parts) < len(found) or any(len(part.outputs) != len(whole.outputs) for part in parts):
             return "does not run alike on every micro-batch"
+        if whole.exchanges:
+            return "runs a collective over the replicas"
         if whole.watch.normalises_batch:
             return "normalises over the batch (batch norm in training mode)"
         verdicts = self._checker.compare(whole.inputs, [part.inputs for part in parts], call.is_unit)

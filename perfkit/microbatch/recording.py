@@ -13,7 +13,7 @@ from perfkit._torch.tensors import base_of, no_torch_function
 from perfkit.core.rng import TorchState
 from perfkit.core.trees import tensors_in
 from perfkit.distributed.skeleton import take_apart
-from perfkit.microbatch import draws, sums
+from perfkit.microbatch import draws, outside, sums
 from perfkit.microbatch.draws import FirstLines, Head, StepStream
 from perfkit.microbatch.events import ModelView, OpCall
 from perfkit.microbatch.inputs import Inputs, Share, inputs_of
@@ -157,7 +157,10 @@ class Recorder(Observer):
         if verdict.rule.sum is not None:
             self.record.entries[verdict.event] = Entry(sources, inputs, [], None)
             return self._as_term(call, verdict, execute)
+        exchanges = outside.exchanges()
         result = execute(call)
+        if outside.exchanges() > exchanges:
+            raise NotExact(f"{describe(verdict.event[0])} has begun to run a collective", verdict.event[0])
         outputs = self._origins.outputs_of(call, result)
         if len(outputs) != len(verdict.rule.outputs):
             raise NotExact(f"{describe(verdict.event[0])} gives other results than it did", verdict.event[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
@@ -48,6 +48,19 @@ class Exactness:
     def runs_whole(self) -> bool:
         """Whether every batch is one micro-batch. A count that the user named is kept where it can run."""
         return self.reason is not None and (not self.is_named or self._has_failed)
+
+    @property
+    def findings(self) -> tuple[Any, ...]:
+        """What replicas must have in common, to run one schedule and the same runs on the whole batch."""
+        return self.reason, self._has_failed, self.is_joined, self._rules.needs_head
+
+    def adopt(self, findings: Sequence[tuple[Any, ...]]) -> None:
+        """Takes the most careful of all replicas' `findings`."""
+        reasons, *flags = zip(*findings, strict=True)
+        before, self.reason = self.reason, next(filter(None, reasons), None)
+        self._has_failed, self.is_joined, self._rules.needs_head = map(any, flags)
+        if self.reason != before:
+            self._explain()
 
     def _model_state_key(self) -> tuple[bool, ...]:
         return tuple(module.training for module in self._model.module.modules())

@@ -171,15 +171,3 @@ def check_optimizers(optimizers: Sequence[Any]) -> None:
                 f"{type(optimizer).__name__} needs all the weights in one place, and each rank has only its "
                 "stage's. Use an optimizer that updates each weight by itself, such as SGD or Adam."
             )
-
-
-def check_loader(loader: Any) -> None:
-    samplers = (
-        getattr(loader, "sampler", None),
-        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
-    )
-    if any(getattr(sampler, "num_replicas", 1) > 1 for sampler in samplers):
-        raise PerfkitError(
-            "The loader's DistributedSampler gives each rank a part of the data, but every stage of a "
-            "pipeline needs the same batches, so the other parts would be lost. Remove the sampler."
-        )

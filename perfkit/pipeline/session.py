@@ -19,7 +19,10 @@ from perfkit.pipeline.checkpoints import SavedSplit
 from perfkit.pipeline.exactness import Exactness
 from perfkit.pipeline.gradients import Gradients, clip_values, norm_over_ranks
 from perfkit.pipeline.planning.call_sequence import Split
-from perfkit.pipeline.request import MOST_MICROBATCHES, PipelineRequest, check_loader
+from perfkit.pipeline.replicas.lockstep import Lockstep
+from perfkit.pipeline.replicas.predictions import log_other_layouts, shared_costs
+from perfkit.pipeline.replicas.replica_step import ReplicaStep
+from perfkit.pipeline.request import MOST_MICROBATCHES, PipelineRequest
 from perfkit.pipeline.runtime.stage import Stages
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.splitting import SplitStages
@@ -63,6 +66,8 @@ class Pipeline:
         self.current_plan: PlacementPlan | None = None
         self.last_step: StepTimes | None = None
         self._exactness = Exactness(model, request)
+        self._lockstep = Lockstep(model, self._exactness)
+        self.ranks = model.group.size  # of each replica
         self._schedule_name = request.schedule
         self._structures: dict[int, survey.StepStructure] = {}  # These two go by the count of micro-batches.
         self._costs: dict[int, PipelineCosts] = {}
@@ -88,13 +93,13 @@ class Pipeline:
     def plan(self, batch: Any, batch_idx: int) -> None:
         """Finds where the step can be cut, chooses a split, and moves the weights to their stages."""
         model, request, resumed = self._model, self._request, self._resumed
-        check_loader(self._trainer.train_dataloader)
         rest, stages = step_arguments(model.module, batch_idx), request.stages(model.group.size)
         model.share_out()
         exactness = self._exactness
         count = request.microbatches or (resumed and resumed.microbatches) or _PER_RANK * model.group.size
         exactness.count = count
         exactness.analyse(batch, rest, may_open_units=True)
+        self._lockstep.agree_on_analysis(batch, rest)
         structure = self._structure(batch, rest, count)
         survey.refuse_unless_repeatable(model, exactness.divide(batch).pieces[0].batch, rest)
         split: Split | None = None
@@ -109,13 +114,27 @@ class Pipeline:
         may_choose = not (request.microbatches or exactness.reason or (resumed and resumed.microbatches))
         if may_choose and stages > 1:
             exactness.count = count = self._fastest_count(batch, rest, count, split)
+        count, split, link = self._agree_on_costs(batch, rest, split)
         if split is None:
             split = splitting.fastest_split(self._measure(batch, rest, count), self._memory is not None)
+        split = self._lockstep.first(split)
         schedule = self._schedule(exactness.divide(batch), count)
         self._take(splitting.move_weights(model, self._structures[count], split, schedule))
         self._announce(self.plan_of(split))
+        if link is not None and self._trainer.is_global_zero:
+            log_other_layouts(self._log, self._costs[count], model.replicas.count, link, exactness.is_joined)
         for message in self._partial_views():
             self._warn_on_rank_0(message)
+
+    def _agree_on_costs(self, batch: Any, rest: tuple[Any, ...], split: Split | None) -> tuple[int, Any, Any]:
+        """Returns the first replica's count and split, and if costs are measured, the replicas' link."""
+        lockstep, replicas = self._lockstep, self._model.replicas
+        count, split, is_measured = lockstep.first((self._exactness.count, split, bool(self._costs)))
+        self._exactness.count, link = count, None
+        self._structure(batch, rest, count)
+        if is_measured or split is None or (replicas.count > 1 and self._trainer.loggers):
+            self._costs[count], link = shared_costs(replicas.column, self._measure(batch, rest, count))
+        return count, split, link
 
     def _warn_on_rank_0(self, message: str) -> None:
         if self._trainer.is_global_zero:
@@ -151,7 +170,7 @@ class Pipeline:
         return count
 
     def _announce(self, plan: PlacementPlan) -> None:
-        if self._model.group.rank == 0:
+        if self._trainer.is_global_zero:
             logging.getLogger("perfkit").info("%s", plan)
             log_placement(self._log, plan)
             if plan.predicted_ms is not None:
@@ -203,6 +222,7 @@ class Pipeline:
     def plan_of(self, split: Sequence[str]) -> PlacementPlan:
         stages, ranks = self._split_stages, self._model.group.size
         settings = {"schedule": self._schedule_name, "microbatches": stages.schedule.microbatches}
+        settings["replicas"] = self._model.replicas.count
         costs = self._costs.get(self._exactness.count)
         return splitting.describe_split(stages.structure, split, ranks, costs, **settings)
 
@@ -218,6 +238,7 @@ class Pipeline:
         keeps_old = self._overrides("optimizer_zero_grad") or self._overrides("on_before_zero_grad")
         groups = self._trainer.optimizers[0].param_groups if batch_idx % accumulated == 0 else []
         zeroed = {id(parameter) for group in groups for parameter in group["params"]}
+        division = self._lockstep.begin(division, zeroed)
         gradients = Gradients(model.weights, zeroed, keeps_old, may_discard=division.rules is not None)
         step, reports = self._run_until_exact(division, rest, gradients, 1 / accumulated)
         gradients.set_aside({name for report in reports for name in report.tied_with_gradient})
@@ -238,20 +259,20 @@ class Pipeline:
         while True:
             self._follow(division)
             self._model.weights.buffers_agree = False
-            step = BatchStep(self._model, self._split_stages, self._memory, division, rest, scale)
+            step = ReplicaStep(self._model, self._split_stages, self._memory, division, rest, scale)
+            step.buckets = self._lockstep.buckets(self._split_stages)
             own = step.run()
             own.tied_with_gradient = gradients.tied_with_gradient()
             reports: list[RankReport] = self._model.group.all_gather_object(own)
             if self._memory is not None:
                 self._memory.log({stage: plan for r in reports for stage, plan in r.checkpoint_plans.items()})
-            failure = next((report.failure for report in reports if report.failure), None)
+            failure = self._lockstep.settle(step.buckets, reports)
             if failure is None:
                 self._exactness.succeeded(division)
                 return step, reports
             step.results.undo()
             gradients.discard()
-            saw_new_events = any(report.saw_new_events for report in reports)
-            if (again := self._exactness.after(failure, division, rest, saw_new_events)) is None:
+            if (again := self._lockstep.after(failure, division, rest, reports)) is None:
                 raise step.failure or failure
             division, self._did_extra_work = again, True
 

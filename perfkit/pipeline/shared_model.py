@@ -15,9 +15,11 @@ from perfkit.core.rng import Randomness
 from perfkit.distributed.control_group import ControlGroup
 from perfkit.distributed.group import Group
 from perfkit.distributed.lost_weights import refuse_saving
+from perfkit.distributed.mesh import Mesh
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.events import ModelView
 from perfkit.microbatch.units import find_units, glue_modules, intercepted, is_metric
+from perfkit.pipeline.replicas.world import Replicas
 from perfkit.pipeline.request import compiled_whole
 from perfkit.pipeline.runtime.remote_parameter import is_remote
 from perfkit.pipeline.runtime.state_dicts import StateDicts
@@ -31,7 +33,8 @@ class SharedModel:
     by stage. When it is closed, every rank gets the whole model back.
     """
 
-    def __init__(self, module: Any, group: Group, control: ControlGroup) -> None:
+    def __init__(self, module: Any, replicas: Replicas, control: ControlGroup) -> None:
+        self.replicas, group = replicas, replicas.mesh.row
         self.module, self.trainer, self.control = module, module.trainer, control
         self.weights, self.randomness = StageWeights(module, group), Randomness(group.device)
         self.state_dicts = StateDicts(self.weights, control, lambda: self.holds_parts)
@@ -59,7 +62,7 @@ class SharedModel:
                 raise compiled_whole(name or type(self.module).__name__)
         self.state_dicts.add_hooks()
         for metric in filter(is_metric, self.module.modules()):  # Each rank's is complete, so none may sync.
-            if hasattr(metric, "distributed_available_fn"):
+            if hasattr(metric, "distributed_available_fn") and self.replicas.count == 1:
                 before = metric.distributed_available_fn
                 self._until_closed.callback(setattr, metric, "distributed_available_fn", before)
                 metric.distributed_available_fn = bool
@@ -126,7 +129,11 @@ class SharedModel:
         """Surrounds each call of `training_step`."""
         self.weights.is_in_step = True
         try:
-            with self.weights.shapes_shown(), self.trainer.precision_plugin.train_step_context():
+            with (
+                self.weights.shapes_shown(),
+                self.trainer.precision_plugin.train_step_context(),
+                self.replicas.as_world(),
+            ):
                 yield
         finally:
             self.weights.is_in_step = False
@@ -147,11 +154,12 @@ class SharedModel:
         with self.weights.lending(keeps_for_backward=True), intercepted(self.units, call_unit):
             yield
 
-    def reconnect(self, group: Group) -> bool:
-        """Takes a new group after a failure. False if that failure cut a move of the weights short."""
-        self.weights.group = group
+    def reconnect(self, mesh: Mesh) -> bool:
+        """Takes new groups after a failure. False if that failure cut a move of the weights short."""
+        self.replicas.reconnect(mesh)
+        self.weights.group = mesh.row
         own = self._is_shared_out, [weight.holders for weight in self.weights]
-        shared_out, holders = zip(*group.all_gather_object(own), strict=True)
+        shared_out, holders = zip(*mesh.world.all_gather_object(own), strict=True)
         self._is_shared_out, self.weights.buffers_agree = any(shared_out), False
         return all(theirs == holders[0] for theirs in holders)
 

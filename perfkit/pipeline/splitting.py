@@ -79,6 +79,7 @@ def move_weights(
     if len(names) != schedule.count - 1:
         raise PerfkitError(f"split={list(names)} does not make {schedule.count} stages. Correct it.")
     weights, ranks = model.weights, model.group.size
+    structure = model.replicas.column.broadcast(structure, 0)  # Another batch may take another path.
     split = structure.calls.resolve([(name, {name}) for name in names])
     layout = structure.calls.layout(split, ranks)
     weights.move({name: tuple(sorted(own)) for name, own in layout.holders.items()}, model.trainer.optimizers)

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from perfkit._torch.features import require
 from perfkit.core.rng import Randomness
-from perfkit.core.warn import warn
 from perfkit.core.weights import on_host
 from perfkit.distributed.group import Group
 from perfkit.distributed.process_groups import RankLost, is_lost_contact
@@ -26,18 +25,18 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.microbatch.slicing import Splitter
 from perfkit.patches import Patches
-from perfkit.pipeline import checkpoints, microbatch_warnings, request
+from perfkit.pipeline import checkpoints, request
+from perfkit.pipeline.replicas.step_collectives import serve_collectives
+from perfkit.pipeline.replicas.strategy_part import ReplicasMixin, read_replicas
+from perfkit.pipeline.replicas.world import Replicas
 from perfkit.pipeline.runtime import building
-from perfkit.pipeline.runtime.collectives import guard_collectives
 from perfkit.pipeline.session import Pipeline
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.user_hooks import check_callbacks, serve_hooks
 from perfkit.trainer.packages import overrides
 from perfkit.trainer.protocols import HasPlan, HasSettings, StepRunner, SupportsTuning, TunableStrategy
-from perfkit.trainer.recovery import RecoveryMixin
 from perfkit.trainer.run_log import RunLog
 from perfkit.trainer.spawning import unshare_weights
-from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -45,7 +44,7 @@ if TYPE_CHECKING:
 _CHILDRENS_LAST_WORDS_S = 2.0
 
 
-class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTuning):
+class PipelineMixin(ReplicasMixin, StepRunner, HasPlan, HasSettings, SupportsTuning):
     """Trains one model in stages over the ranks, with no change to the model. It starts as DDP does.
 
     Args:
@@ -53,6 +52,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
             begin stages 1, 2 and so on; or a plan, its path or its `runs:/` URI.
         microbatches: Into how many parts each batch is divided. "auto" is the fastest count that fits, and
             that learns what one process would.
+        replicas: How many copies of the pipeline share the ranks. They learn what DDP on that many would.
         schedule: "gpipe", "1f1b", "interleaved" or "zero-bubble".
         split_batch: For a batch that cannot plainly be sliced: a function of the batch and `microbatches`
             that returns the list of its parts.
@@ -68,6 +68,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         split: request.SplitSource = "auto",
         *,
         microbatches: int | str = "auto",
+        replicas: int = 1,
         schedule: str = "1f1b",
         split_batch: Splitter | None = None,
         timeout: float | timedelta = 1800.0,
@@ -76,6 +77,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
     ) -> None:
         require("PipelineStrategy")
         self._request = request.read_request(split, microbatches, schedule, split_batch, timeout)
+        self._replica_count = read_replicas(replicas)
         super().__init__(
             timeout=self._request.timeout,
             process_group_backend=process_group_backend,
@@ -114,7 +116,9 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         return self.pipeline
 
     def _run_settings(self) -> Mapping[str, object]:
-        return {"request": self._request}
+        return {"request": self._request} | (
+            {"replicas": self._replica_count} if self._replica_count > 1 else {}
+        )
 
     def busy_ms(self) -> float | None:
         times = self.pipeline.last_step if self.pipeline else None
@@ -123,11 +127,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
     def tunable(self) -> TunableStrategy:
         from perfkit.pipeline.tuning import TunablePipeline  # numba and SciPy are slow to import
 
-        return TunablePipeline(self._training, self._active.group)
-
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": 1, "rank": 0}
+        return TunablePipeline(self._training, self._copies.mesh.world)
 
     # Setting up.
 
@@ -137,11 +137,12 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         # DDP seeds anew, so the loader would shuffle otherwise than in one process. A spawned rank needs it.
         with Randomness(self.root_device).forked() if self._start_method == "popen" else ExitStack():
             super().setup_environment()
-        group = Group(self.root_device, self._request.timeout)
+        replicas = Replicas(self._new_mesh())
+        group = replicas.mesh.world
         name = group.broadcast(f"perfkit/{uuid.uuid4().hex}", 0)
         control = self._watch_ranks(f"{name}/control")
         self._shared, self._uninitialised, self._resumed = (
-            SharedModel(self.lightning_module, group, control),
+            SharedModel(self.lightning_module, replicas, control),
             [],
             None,
         )
@@ -149,13 +150,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         stack.callback(self._stop_watching)
         if group.size > 1:
             self._watchdog = Watchdog(name, group.rank, self._end_children)
-        # The sampler that Lightning would put in shuffles, whatever the user's loader does.
-        connector = self._shared.trainer._accelerator_connector
-        stack.callback(setattr, connector, "use_distributed_sampler", connector.use_distributed_sampler)
-        connector.use_distributed_sampler = False
-        hooks = stack.enter_context(StepHooks(self._shared.trainer, Order.STRATEGY))
-        hooks.on(Point.LOG, _log_without_reducing)
-        hooks.on(Point.EVALUATION_LOG, _log_without_reducing)
+        self._begin_replicas(replicas, self._shared.trainer, stack)
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -192,14 +187,16 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         with shared.weights.lending() if shared.weights.may_not_be_whole else contextlib.nullcontext():
             self.precision_plugin.convert_module(module)
         is_fit, ranks = trainer.state.fn == "fit", shared.group.size
+        if is_fit and self._layer_sync and self._replica_count > 1:
+            self._layer_sync.apply(module)
         shared.prepare(self._request.named_modules(module), self._request.stages(ranks) if is_fit else ranks)
+        self._copies.copy_first(shared.weights)
+        self._sync_metrics(shared.on_close)
         RunLog(trainer)
         patches = Patches()
         shared.on_close(patches.undo)
         serve_hooks(shared, patches)
-        guard_collectives(patches, lambda: shared.weights.is_in_step and not shared.group.is_talking)
-        if ranks > 1 and self.is_global_zero:
-            warn(microbatch_warnings.counts_stages(ranks))
+        serve_collectives(patches, self._copies, shared.weights)
         if is_fit:
             self.setup_optimizers(trainer)
             request.check_optimizers(self.optimizers)
@@ -240,15 +237,15 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         )
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._active.weights_on_loan():
+        with self._active.weights_on_loan(), self._copies.as_world():
             return super().validation_step(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._active.weights_on_loan():
+        with self._active.weights_on_loan(), self._copies.as_world():
             return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._active.weights_on_loan():
+        with self._active.weights_on_loan(), self._copies.as_world():
             return super().predict_step(*args, **kwargs)
 
     # Checkpoints are those of the plain model.
@@ -317,14 +314,10 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         return self.world_size > 1 and self._active.holds_parts
 
     def _end_groups(self) -> None:
-        self._active.group.close(after_failure=True)
+        self._copies.mesh.close(after_failure=True)
 
     def _recover_weights(self, first_failed: int | None) -> bool:
-        return (
-            not self._holds_parts()
-            if first_failed is None
-            else self._active.reconnect(Group(self.root_device, self._request.timeout))
-        )
+        return not self._holds_parts() if first_failed is None else self._active.reconnect(self._new_mesh())
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -356,16 +349,8 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
             if watchdog is not None:
                 stack.callback(watchdog.stop)
             if shared is not None:
-                stack.callback(shared.group.close, after_failure=self._is_alone)
+                stack.callback(shared.replicas.mesh.close, after_failure=self._is_alone)
                 shared.close(self._weights_are_lost)
-        self._layer_sync = None  # It was never applied: there is one copy of the model.
+        if self._replica_count == 1:
+            self._layer_sync = None  # It was never applied: there is one copy of the model.
         super().teardown()
-
-
-def _log_without_reducing(log: Any, *args: Any, **kwargs: Any) -> Any:
-    """All ranks log the same values, so each is in sync as it is, and a sum over ranks would be wrong."""
-    return log(*args, **kwargs | {"sync_dist": True, "sync_dist_fn": _as_it_is})
-
-
-def _as_it_is(value: Any, *_: Any, **__: Any) -> Any:
-    return value

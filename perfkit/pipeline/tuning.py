@@ -30,6 +30,8 @@ class TunablePipeline(TunableStrategy):
         self._pipeline, self._group, self.devices = pipeline, group, [group.device]
 
     def unsupported_reason(self) -> str | None:
+        if self._group.size > 1 and self._pipeline.ranks == 1:
+            return "each replica has one rank. Give the Trainer more devices, or the strategy fewer replicas"
         return None if self._group.size > 1 else "there is one rank. Give the Trainer more devices"
 
     def current_plan(self) -> PlacementPlan | None:

@@ -60,7 +60,7 @@ def serve_hooks(model: SharedModel, patches: Patches) -> None:
     trainer, module_kind = model.trainer, type(model.module).__qualname__
     # A rank may have a callback of its own, whose hooks no other rank waits in.
     own = {hook for owner in (model.module, *trainer.callbacks) for hook in _users_hooks(owner)}
-    everyones = own.intersection(*model.group.all_gather_object(own))
+    everyones = own.intersection(*model.replicas.mesh.world.all_gather_object(own))
     if any(kind == module_kind for kind, _ in everyones):
         # Not on the module, whose copies would take the wrappers along.
         around_module_hooks(trainer, patches, of_module)
@@ -74,7 +74,7 @@ def serve_hooks(model: SharedModel, patches: Patches) -> None:
             patches.wrap(callback._average_model, "update_parameters", with_loans)
         if "ThroughputMonitor" in kinds:  # It would count each sample once for each rank.
             for throughput in callback._throughputs.values():
-                throughput.world_size = 1
+                throughput.world_size = model.replicas.count
 
 
 def _users_hooks(owner: object) -> set[tuple[str, str]]:

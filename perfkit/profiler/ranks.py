@@ -29,8 +29,9 @@ class Ranks:
     Gathering is collective, so when it happens depends only on a count of batches that all ranks share.
     """
 
-    def __init__(self, share_batch: bool) -> None:
-        self._share_batch = share_batch
+    def __init__(self, per_batch: int) -> None:
+        """`per_batch` neighbouring ranks work on each batch, whose samples count once."""
+        self._per_batch = per_batch
         self._group = Group(CPU, world_timeout())
         self._own: list[MeasuredBatch] = []
         self._waiting: list[deque[MeasuredBatch]] = [deque() for _ in range(self._group.size)]
@@ -86,10 +87,11 @@ class Ranks:
     def _merge(self, steps: dict[int, MeasuredBatch]) -> MeasuredBatch:
         """Rank 0's times, all ranks' samples, and the fullest device's memory."""
 
-        def total(counts: list[Any]) -> Any:
+        def total(counts: list[Any], ranks_each: int = 1) -> Any:
             known = [count for count in counts if count is not None]
-            return sum(known) if len(known) == len(self._waiting) else None
+            return sum(known) if len(known) == len(self._waiting) // ranks_each else None
 
+        firsts = [step for rank, step in steps.items() if rank % self._per_batch == 0]
         memory: dict[str, float] = {}
         for rank, step in steps.items():
             keep_highest(memory, step.memory)
@@ -99,10 +101,8 @@ class Ranks:
             steps[0],
             steady=all(step.steady for step in steps.values()),
             metered=any(step.metered for step in steps.values()),
-            samples=steps[0].samples
-            if self._share_batch
-            else total([step.samples for step in steps.values()]),
-            tokens=steps[0].tokens if self._share_batch else total([step.tokens for step in steps.values()]),
+            samples=total([step.samples for step in firsts], self._per_batch),
+            tokens=total([step.tokens for step in firsts], self._per_batch),
             flops=total([step.flops for step in steps.values()]),
             peak_tflops=total([step.peak_tflops for step in steps.values()]),
             memory=memory,

@@ -15,7 +15,7 @@ from perfkit.profiler.ranks import Ranks, several_ranks
 from perfkit.profiler.steps import MeasuredBatch, keep_highest
 from perfkit.profiler.summary import Summary
 from perfkit.tracking.run import Point
-from perfkit.trainer.protocols import ranks_share_batch
+from perfkit.trainer.protocols import ranks_per_batch
 from perfkit.trainer.run_log import RunLog
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class StepLog:
 
     def connect_ranks(self) -> None:
         if several_ranks(self._trainer.world_size):
-            self._ranks = Ranks(ranks_share_batch(self._trainer))
+            self._ranks = Ranks(ranks_per_batch(self._trainer))
 
     def add(self, step: MeasuredBatch) -> None:
         if self._ranks:

@@ -110,6 +110,10 @@ class StepRunner:
         """Each call of `training_step` goes through here, so that a step hook can surround it."""
         return run()
 
+    def ranks_per_batch(self) -> int:
+        """Returns how many neighbouring ranks work on each batch."""
+        raise NotImplementedError
+
     def busy_ms(self) -> float | None:
         """Returns how long this rank computed in the last batch, without its waits for other ranks."""
         raise NotImplementedError
@@ -118,6 +122,10 @@ class StepRunner:
 def ranks_share_batch(trainer: Any) -> bool:
     """True in a pipeline, and False where each rank has samples of its own."""
     return isinstance(trainer.strategy, StepRunner)
+
+
+def ranks_per_batch(trainer: Any) -> int:
+    return trainer.strategy.ranks_per_batch() if ranks_share_batch(trainer) else 1
 
 
 class CandidateProposer(Protocol):

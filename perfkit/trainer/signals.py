@@ -40,6 +40,7 @@ class DeferredSignals:
         hooks.on(Point.EPOCH_END, self._end_epoch)
         hooks.on(Point.RUN, self._then_act)
         hooks.on(Point.EVALUATION_STEP, self._evaluate)
+        hooks.on(Point.LOADER_END, self._end_evaluation)
         hooks.on(Point.EVALUATION_END, self._end_evaluation)
         if hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):  # It tells only of rank 0's.
             hooks.on(Point.SIGTERM_BROADCAST, lambda _: None)

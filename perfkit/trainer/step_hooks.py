@@ -7,7 +7,7 @@
                   │                   ├ BACKWARD
                   │                   └ BEFORE_UPDATE ─ CLIP_BY_NORM, CLIP_BY_VALUE
                   └ BATCH_END
-          VALIDATION ─ EVALUATION_STEP, EVALUATION_END
+          VALIDATION ─ EVALUATION_STEP, LOADER_END, EVALUATION_END
           EPOCH_END
 
 Under manual optimization, BACKWARD and OPTIMIZER lie inside FORWARD. Callback hooks would not do: none
@@ -54,6 +54,7 @@ class Point(enum.Enum):
     SIGTERM_BROADCAST = enum.auto()  # Only recent releases have it.
     VALIDATION = enum.auto()  # within a fit
     EVALUATION_STEP = enum.auto()  # of validate, test or predict
+    LOADER_END = enum.auto()  # of validate or test, where the ranks sync that loader's metrics
     EVALUATION_END = enum.auto()
     EPOCH_END = enum.auto()
     SAVE = enum.auto()
@@ -99,6 +100,7 @@ def _targets(trainer: Any, point: Point) -> list[tuple[Any, str]]:
         Point.SIGTERM_BROADCAST: ([loop], "_broadcast_sigterm_tensor"),
         Point.VALIDATION: ([loop.val_loop], "run"),
         Point.EVALUATION_STEP: (evaluations, "_evaluation_step"),
+        Point.LOADER_END: (evaluations, "_store_dataloader_outputs"),
         Point.EVALUATION_END: ([*evaluations, trainer.predict_loop], "on_run_end"),
         Point.EPOCH_END: ([trainer.fit_loop], "on_advance_end"),
         Point.SAVE: ([trainer], "save_checkpoint"),

@@ -73,7 +73,7 @@ def fit(model, loader, strategy=None, callbacks=(), ckpt_path=None, validation=N
         trainer.fit(model, loader, validation, ckpt_path=ckpt_path)
     result.warnings = [str(warning.message) for warning in caught if warning.category is PerfkitWarning]
     result.weights = {name: value.clone() for name, value in model.state_dict().items()}
-    result.split = strategy and strategy.plan.split
+    result.split = getattr(strategy, "plan", None) and strategy.plan.split
     return result
 
 

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, DistributedSampler
 
 import perfkit
 import perfkit.lightning
@@ -23,16 +22,11 @@ from tests.pipeline.support import Launch, assert_close, fit, make, refusal
 launch = Launch(2)
 
 
-class Gathers(Mlp):
-    def loss(self, batch, batch_idx):
-        return self.all_gather(super().loss(batch, batch_idx), sync_grads=True).mean()
-
-
 class WaitsLater(Mlp):
     def loss(self, batch, batch_idx):
         loss = super().loss(batch, batch_idx)
         if batch_idx:
-            dist.barrier()
+            dist.irecv(torch.ones(1))
         return loss
 
     def configure_optimizers(self):
@@ -108,8 +102,7 @@ REFUSED = {
     "count": (Mlp, ["blocks.1", "blocks.2"], {}, "makes 3 stages, which 2 ranks cannot share"),
     "first": (Mlp, ["blocks.0"], {}, f"stage 0 would be empty. {ALL_CUTS}"),
     "order": (Mlp, ["blocks.1", "head", "blocks.2"], {}, "cannot begin at 'blocks.2': it does not run after"),
-    "collective": (Gathers, CUT, {}, "a collective (torch.distributed.all_gather)"),
-    "later-collective": (WaitsLater, CUT, {}, "a collective (torch.distributed.barrier)"),
+    "later-collective": (WaitsLater, CUT, {}, "a collective (torch.distributed.irecv)"),
     "later-read": (ReadsLater, CUT, {}, "reads blocks.0.0.weight in a stage that does not hold it"),
     "hook": (ReadsInAHook, CUT, {}, ".0.weight is held by another rank"),
     "statistics": (
@@ -124,15 +117,12 @@ REFUSED = {
     "manual": (Manual, CUT, {}, "automatic_optimization=False"),
     "lbfgs": (SecondOrder, CUT, {}, "LBFGS needs all the weights"),
     "time-first": (TimeFirst, CUT, {}, "Give PipelineStrategy split_batch="),
-    "sampler": (Mlp, CUT, {}, "DistributedSampler gives each rank a part"),
 }
 
 
 def refused(name):
     kind, split, options, _ = REFUSED[name]
     model, loader = make(kind)
-    if name == "sampler":
-        loader = DataLoader(loader.dataset, 5, sampler=DistributedSampler(loader.dataset, 2, 0))
     before = {key: value.clone() for key, value in model.double().state_dict().items()}
     message = refusal(fit, model, loader, perfkit.PipelineStrategy(split, timeout=60), **options)
     assert_close(model.state_dict(), before, 0)

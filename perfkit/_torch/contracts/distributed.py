@@ -90,3 +90,23 @@ def check_each_collective_ends_in_a_listed_method() -> None:
         finally:
             patches.undo()
     assert len(calls) == len(collectives)
+
+
+def check_another_group_can_stand_for_the_world() -> None:
+    patches, groups, seen = Patches(), [], []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    with one_rank() as world:
+        group = dist.new_group()
+        try:
+            patches.wrap(dist.ProcessGroup, "allreduce", lambda _, used, *rest: groups.append(used))
+            distributed.hide_collectives_from_modes(patches, lambda: True)
+            with distributed.as_default_group(group), Watch():
+                dist.all_reduce(torch.ones(1))
+        finally:
+            patches.undo()
+        assert groups == [group] and dist.group.WORLD is world and dist.all_reduce not in seen

@@ -1,0 +1,1 @@
+"""Several copies of a pipeline, which learn together what DDP does."""
