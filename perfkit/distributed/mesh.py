@@ -23,6 +23,8 @@ class Mesh:
         # Each has a process group of its own, so that its messages cannot pair with the column's others.
         self.for_gradients = self.column.form_group(range(rows), "gradients" if rows > 1 else "")
         self.for_user = self.column.form_group(range(rows), "user" if rows > 1 else "")
+        if rows > 1 and not self.column.uses_gloo:  # NCCL connects at the first use, which blocks the host.
+            dist.all_reduce(torch.zeros(1, device=device), group=self.for_gradients)
 
     @property
     def is_talking(self) -> bool:

@@ -27,7 +27,7 @@ from perfkit.microbatch.slicing import Splitter
 from perfkit.patches import Patches
 from perfkit.pipeline import checkpoints, request
 from perfkit.pipeline.replicas.step_collectives import serve_collectives
-from perfkit.pipeline.replicas.strategy_part import ReplicasMixin, read_replicas
+from perfkit.pipeline.replicas.strategy import ReplicasMixin, read_replicas
 from perfkit.pipeline.replicas.world import Replicas
 from perfkit.pipeline.runtime import building
 from perfkit.pipeline.session import Pipeline

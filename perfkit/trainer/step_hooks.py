@@ -33,6 +33,7 @@ class Point(enum.Enum):
     """A call of Lightning's that a feature can surround or replace."""
 
     RUN = enum.auto()  # the whole of fit, validate, test or predict, between setup and teardown
+    TRAINING_DATA = enum.auto()  # The loaders are made, perhaps early for `estimated_stepping_batches`.
     ADVANCE = enum.auto()  # one turn of the training loop
     FETCH_START = enum.auto()  # The loop reads these two as an epoch begins.
     FETCH_END = enum.auto()
@@ -76,6 +77,7 @@ def _targets(trainer: Any, point: Point) -> list[tuple[Any, str]]:
     evaluations = loop.val_loop, trainer.validate_loop, trainer.test_loop
     owners, name = {
         Point.RUN: ([trainer], "_run_stage"),
+        Point.TRAINING_DATA: ([trainer.fit_loop], "setup_data"),
         Point.ADVANCE: ([loop], "advance"),
         Point.FETCH_START: ([loop], "_on_before_fetch"),
         Point.FETCH_END: ([loop], "_on_after_fetch"),

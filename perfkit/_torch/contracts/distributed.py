@@ -96,6 +96,8 @@ def check_another_group_can_stand_for_the_world() -> None:
     patches, groups, seen = Patches(), [], []
 
     class Watch(torch.overrides.TorchFunctionMode):
+        """Notes each function that it sees."""
+
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             seen.append(func)
             return func(*args, **kwargs or {})

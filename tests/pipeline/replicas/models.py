@@ -41,6 +41,12 @@ class Logs(Small):
         self.log("val", F.cross_entropy(self(batch[0]), batch[1]), sync_dist=True)
 
 
+class StartsApart(Small):
+    def setup(self, stage):
+        with torch.no_grad():
+            self.head.bias += self.global_rank
+
+
 class Tied(Small):
     def build(self):
         super().build()
@@ -209,6 +215,10 @@ class Numbered(Small):
 
     def data(self):
         return [(*sample, number) for number, sample in enumerate(super().data())]
+
+    def configure_optimizers(self):
+        self.steps = self.trainer.estimated_stepping_batches  # It sets the loaders up.
+        return super().configure_optimizers()
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.trained += batch[2].tolist()

@@ -32,6 +32,13 @@ LOOPED = ["blocks.1", "blocks.2", "head"]
 # The model, the strategy's arguments and the trainer's.
 CASES = {
     "logs": (models.Logs, {}, {}),
+    "starts-apart": (models.StartsApart, {}, ONCE),
+    "recomputes": (
+        models.Contrastive,
+        {},
+        ONCE | {"callbacks": [perfkit.ActivationCheckpointing(budget="min")]},
+    ),
+    "counts-whole": (models.Counts, {"microbatches": 1}, ONCE),
     "tied": (models.Tied, {}, CLIPPED),
     "zero-bubble": (models.Tied, {"split": LOOPED, "schedule": "zero-bubble"}, CLIPPED),
     "buffers": (models.Normalised, {}, {"accumulate_grad_batches": 2}),
@@ -46,19 +53,19 @@ CASES = {
     "in-a-layer": (models.ReducesInALayer, {}, ONCE),
     "gives-up": (models.CountsAndCouples, {}, ONCE),
 }
-WHOLE = {"buffers", "in-a-layer"}
+WHOLE = {"buffers", "in-a-layer", "counts-whole"}
 COLLECTIVES = ["counts", "dice", "contrastive", "without-gradient", "in-a-layer"]
 
 
 def piped(name, replicas):
     kind, arguments, options = CASES[name]
     count = "auto" if name in WHOLE else 2
-    return run(kind, pipeline(replicas, microbatches=count, **arguments), **options)
+    return run(kind, pipeline(replicas, **{"microbatches": count} | arguments), **options)
 
 
 def under_ddp(name):
     kind, _, options = CASES[name]
-    return run(kind, ddp(), **options)
+    return run(kind, ddp(), **options | {"callbacks": ()})
 
 
 for name in CASES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +16,6 @@ from perfkit.distributed.control_group import ControlGroup
 from perfkit.distributed.mesh import Mesh
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.units import is_metric
-from perfkit.patches import Patches
 from perfkit.pipeline.data.loaders import Loaders
 from perfkit.pipeline.replicas.world import MetricGather, Replicas
 from perfkit.trainer.recovery import RecoveryMixin
@@ -50,7 +50,7 @@ class ReplicasMixin(RecoveryMixin):
     @property
     def device_mesh(self) -> DeviceMesh | None:
         """The ranks by "replica" and "stage", while the trainer runs."""
-        return self._replicas and self._replicas.mesh.as_device_mesh()
+        return None if self._replicas is None else self._replicas.mesh.as_device_mesh()
 
     @property
     def world_size(self) -> int:
@@ -128,10 +128,11 @@ class ReplicasMixin(RecoveryMixin):
     def _sync_metrics(self, on_close: Callable[[Callable[[], None]], None]) -> None:
         """A replica's ranks have equal metrics, so each may sync only with other replicas."""
         assert self.lightning_module is not None
-        for metric in filter(is_metric, self.lightning_module.modules()):
+        metrics: list[Any] = list(filter(is_metric, self.lightning_module.modules()))
+        for metric in metrics:
             if hasattr(metric, "dist_sync_fn"):
                 before = metric.dist_sync_fn
-                on_close(lambda metric=metric, before=before: setattr(metric, "dist_sync_fn", before))  # type: ignore[misc]
+                on_close(functools.partial(setattr, metric, "dist_sync_fn", before))
                 metric.dist_sync_fn = MetricGather(before)
 
     def _log_over_replicas(self, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -175,11 +176,8 @@ class ReplicasMixin(RecoveryMixin):
             with self._copies.as_world(False):
                 setup_data()
 
-        with ExitStack() as stack:
-            patches = Patches()
-            stack.callback(patches.undo)
-            patches.wrap(trainer.fit_loop, "setup_data", among_ranks)
-            stack.enter_context(self._copies.as_world())
+        with StepHooks(trainer, Order.STRATEGY) as hooks, self._copies.as_world():
+            hooks.on(Point.TRAINING_DATA, among_ranks)
             super().setup_optimizers(trainer)
 
     def on_validation_start(self) -> None:
