@@ -31,8 +31,8 @@ def as_over_nccl():
     """Tensors get a group of their own, and every group claims to be NCCL's."""
     create = Group.__init__
 
-    def creating(group, device, timeout):
-        create(group, device, timeout)
+    def creating(group, *arguments):
+        create(group, *arguments)
         group.uses_gloo = False
         group.tensors = group._new_group(range(group.size))
 
@@ -99,15 +99,19 @@ class TiedAndFailing(Tied):
 def groups_life(kind):
     made, ended, new_group = [], [], dist.new_group
 
-    def making(*args, **kwargs):
-        made.append(new_group(*args, **kwargs))
-        return made[-1]
+    def making(ranks, *args, **kwargs):
+        group = new_group(ranks, *args, **kwargs)
+        made.extend([group] if len(ranks) > 1 else [])  # The order matters only for groups that ranks share.
+        return group
 
     def noting(owner, name):
         end = getattr(owner, name)
-        return mock.patch.object(
-            owner, name, lambda group: (ended.append((name, made.index(group))), end(group))
-        )
+
+        def ending(group):
+            ended.extend([(name, made.index(group))] if group in made else [])
+            end(group)
+
+        return mock.patch.object(owner, name, ending)
 
     with as_over_nccl(), mock.patch.object(dist, "new_group", making):  # noqa: SIM117
         with noting(dist, "destroy_process_group"), noting(process_groups, "abort_group"):
