@@ -177,4 +177,5 @@ def name_of(func: Callable[..., Any]) -> str:
 
 def real_value(value: Any) -> Any:
     """Returns a copy of a tensor, by an op that always belongs to the tail, and so gives no placeholder."""
-    return torch.detach_copy(value) if isinstance(value, Tensor) else value
+    with torch.no_grad():  # Otherwise the copy has a backward, which raises.
+        return torch.detach_copy(value) if isinstance(value, Tensor) else value

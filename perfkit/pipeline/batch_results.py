@@ -184,7 +184,7 @@ class ExactResults(BatchResults):
 
     def log(self, arguments: dict[str, Any], executor: StageExecutor | None) -> None:
         arguments["value"] = real_value(arguments["value"])
-        if executor is None and self._exact.is_final:
+        if executor is None and hasattr(self, "_exact") and self._exact.is_final:
             self._logs.append(logged(self._view, arguments, on_host=False))
 
     def add(

@@ -135,7 +135,8 @@ class PipelineMixin(ReplicasMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         check_callbacks(self.lightning_module and self.lightning_module.trainer)
         unshare_weights(self.lightning_module, self._start_method)
         # DDP seeds anew, so the loader would shuffle otherwise than in one process. A spawned rank needs it.
-        with Randomness(self.root_device).forked() if self._start_method == "popen" else ExitStack():
+        is_like_one_process = self._start_method == "popen" and self._replica_count == 1
+        with Randomness(self.root_device).forked() if is_like_one_process else ExitStack():
             super().setup_environment()
         replicas = Replicas(self._new_mesh())
         group = replicas.mesh.world

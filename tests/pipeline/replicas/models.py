@@ -47,6 +47,21 @@ class StartsApart(Small):
             self.head.bias += self.global_rank
 
 
+class BuiltLate(Small):
+    """DDP seeds anew before it builds the model and draws the noise."""
+
+    def build(self):
+        pass
+
+    def configure_model(self):
+        Small.build(self)
+        self.total = SumMetric(dist_sync_on_step=True)
+
+    def loss(self, batch, batch_idx):
+        self.log("total", self.total(batch[1].sum()))
+        return super().loss([batch[0] + torch.randn_like(batch[0]), batch[1]], batch_idx)
+
+
 class Tied(Small):
     def build(self):
         super().build()

@@ -39,6 +39,7 @@ CASES = {
         ONCE | {"callbacks": [perfkit.ActivationCheckpointing(budget="min")]},
     ),
     "counts-whole": (models.Counts, {"microbatches": 1}, ONCE),
+    "built-late": (models.BuiltLate, {}, ONCE),
     "tied": (models.Tied, {}, CLIPPED),
     "zero-bubble": (models.Tied, {"split": LOOPED, "schedule": "zero-bubble"}, CLIPPED),
     "buffers": (models.Normalised, {}, {"accumulate_grad_batches": 2}),
@@ -241,7 +242,7 @@ def tuned():
     callbacks = [perfkit.PlacementTuner(1, steps_per_trial=1), perfkit.StepProfiler(), mesh]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("perfkit.report.placement_picture.placement_svg", str)  # It is slow.
-        found = run(models.Small, pipeline(2, "auto"), callbacks, logger=logger)
+        found = run(models.Logs, pipeline(2, "auto"), callbacks, logger=logger)
     dist.barrier()
     rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
     return found, mesh.found, mesh.splits, {key: float(row[key]) for row in rows for key in row if row[key]}
@@ -249,7 +250,7 @@ def tuned():
 
 def test_one_plan_and_one_tuner_serve_all_replicas():
     runs, places, splits, (logged, *_) = zip(*four[tuned], strict=True)
-    assert_like_ddp(runs, two[straight])
+    assert_like_ddp(runs, two["logs"])
     assert places == ((0, 2), (0, 4), (1, 2), (1, 4))
     assert all(own == splits[0] for own in splits) and len(set(splits[0])) > 1
     assert {key for key in logged if "replicas" in key} == {
