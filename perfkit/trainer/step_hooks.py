@@ -7,7 +7,7 @@
                   │                   ├ BACKWARD
                   │                   └ BEFORE_UPDATE ─ CLIP_BY_NORM, CLIP_BY_VALUE
                   └ BATCH_END
-          VALIDATION ─ EVALUATION_STEP, EVALUATION_END
+          VALIDATION ─ EVALUATION_STEP, LOADER_END, EVALUATION_END
           EPOCH_END
 
 Under manual optimization, BACKWARD and OPTIMIZER lie inside FORWARD. Callback hooks would not do: none
@@ -33,6 +33,7 @@ class Point(enum.Enum):
     """A call of Lightning's that a feature can surround or replace."""
 
     RUN = enum.auto()  # the whole of fit, validate, test or predict, between setup and teardown
+    TRAINING_DATA = enum.auto()  # The loaders are made, perhaps early for `estimated_stepping_batches`.
     ADVANCE = enum.auto()  # one turn of the training loop
     FETCH_START = enum.auto()  # The loop reads these two as an epoch begins.
     FETCH_END = enum.auto()
@@ -54,6 +55,7 @@ class Point(enum.Enum):
     SIGTERM_BROADCAST = enum.auto()  # Only recent releases have it.
     VALIDATION = enum.auto()  # within a fit
     EVALUATION_STEP = enum.auto()  # of validate, test or predict
+    LOADER_END = enum.auto()  # of validate or test, where the ranks sync that loader's metrics
     EVALUATION_END = enum.auto()
     EPOCH_END = enum.auto()
     SAVE = enum.auto()
@@ -75,6 +77,7 @@ def _targets(trainer: Any, point: Point) -> list[tuple[Any, str]]:
     evaluations = loop.val_loop, trainer.validate_loop, trainer.test_loop
     owners, name = {
         Point.RUN: ([trainer], "_run_stage"),
+        Point.TRAINING_DATA: ([trainer.fit_loop], "setup_data"),
         Point.ADVANCE: ([loop], "advance"),
         Point.FETCH_START: ([loop], "_on_before_fetch"),
         Point.FETCH_END: ([loop], "_on_after_fetch"),
@@ -99,6 +102,7 @@ def _targets(trainer: Any, point: Point) -> list[tuple[Any, str]]:
         Point.SIGTERM_BROADCAST: ([loop], "_broadcast_sigterm_tensor"),
         Point.VALIDATION: ([loop.val_loop], "run"),
         Point.EVALUATION_STEP: (evaluations, "_evaluation_step"),
+        Point.LOADER_END: (evaluations, "_store_dataloader_outputs"),
         Point.EVALUATION_END: ([*evaluations, trainer.predict_loop], "on_run_end"),
         Point.EPOCH_END: ([trainer.fit_loop], "on_advance_end"),
         Point.SAVE: ([trainer], "save_checkpoint"),
