@@ -62,3 +62,12 @@ def hook_first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> Re
 def wrap_total_norm(patches: Patches, around: Callable[..., Any]) -> None:
     """Wraps the norm that `clip_grad_norm_` computes."""
     patches.wrap(torch.nn.utils.clip_grad, "_get_total_norm", around)
+
+
+def wrap_overflow_check(patches: Patches, scaler: Any, around: Callable[..., Any]) -> None:
+    """Wraps a `GradScaler`'s search for overflows, which returns a flag for each device."""
+    patches.wrap(scaler, "_unscale_grads_", around)
+
+
+def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -48,6 +48,7 @@ class ModelView:
     modules: Mapping[str, nn.Module]
     device: torch.device
     randomness: Randomness
+    filter: Callable[..., Any] | None = None  # `filter(view, call, proceed)` sees each op before a mode does
 
 
 class OpCall(NamedTuple):
@@ -115,6 +116,10 @@ class EventMode(TorchFunctionMode):
     def on_call(self, call: OpCall) -> Any:
         raise NotImplementedError
 
+    def _route(self, call: OpCall) -> Any:
+        model = self.model
+        return self.on_call(call) if model.filter is None else model.filter(model, call, self.on_call)
+
     @contextmanager
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -128,19 +133,19 @@ class EventMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if self.in_event or (name := name_of(func)) in _QUERIES:
             return func(*args, **kwargs or {})
-        return self.on_call(OpCall.of(name, func, args, kwargs))
+        return self._route(OpCall.of(name, func, args, kwargs))
 
     def _on_unit(self, name: str, unit: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self.in_event:
             return unit(*args, **kwargs)
         with self._lifted():
-            return with_captures(unit, lambda func: self.on_call(OpCall.of(f"{name}()", func, args, kwargs)))
+            return with_captures(unit, lambda func: self._route(OpCall.of(f"{name}()", func, args, kwargs)))
 
     def _on_function(self, kind: type, apply: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self.in_event or kind is CheckpointFunction or top_function_mode() is not self:
             return apply(*args, **kwargs)
         with self._lifted():
-            return self.on_call(OpCall.of(f"{kind.__name__}.apply", apply, args, kwargs))
+            return self._route(OpCall.of(f"{kind.__name__}.apply", apply, args, kwargs))
 
     def _lifted(self) -> Any:
         return without_top_function_mode() if top_function_mode() is self else nullcontext()

@@ -75,7 +75,7 @@ class BatchStep:
 
     def _step(self, batch: Any) -> Any:
         with self._model.in_step():
-            return self._model.module.training_step(batch, *self._rest)
+            return self._model.step(batch, *self._rest)
 
     def run(self) -> RankReport:
         start, report = self._stamp(), RankReport()
@@ -176,7 +176,7 @@ class BatchStep:
             stack.callback(self._after_run, recorder)
             stack.enter_context(self._model.in_step())
             self._executor = executor
-            output = executor.run(lambda: self._model.module.training_step(batch, *self._rest))
+            output = executor.run(lambda: self._model.step(batch, *self._rest))
         if stage == self._last:
             roots = self.results.add(index, output, journal, recorder, is_dry)
             return Graph(executor.anchors, roots), StageMessage(None, roots), output

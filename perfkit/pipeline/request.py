@@ -138,7 +138,7 @@ def check_model(model: Any) -> None:
             )
 
 
-def check_training(model: Any, precision: str) -> None:
+def check_training(model: Any) -> None:
     if not model.automatic_optimization:
         raise PerfkitError(
             "PipelineStrategy runs backward itself, in turn with other micro-batches, so it cannot run a "
@@ -148,11 +148,6 @@ def check_training(model: Any, precision: str) -> None:
         raise PerfkitError(
             "PipelineStrategy divides each batch into micro-batches, so training_step cannot take "
             "dataloader_iter. Let it take the batch."
-        )
-    if precision == "16-mixed":
-        raise PerfkitError(
-            'precision="16-mixed" needs one loss scale that all stages agree on, which PipelineStrategy does '
-            'not keep. Use precision="bf16-mixed", which needs no scale.'
         )
     if getattr(model, "_compiler_ctx", None) is not None:
         raise compiled_whole(type(model).__name__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from perfkit.pipeline.batch_step import BatchStep, RankReport
 from perfkit.pipeline.checkpoints import SavedSplit
 from perfkit.pipeline.exactness import Exactness
 from perfkit.pipeline.gradients import Gradients, clip_values, norm_over_ranks
+from perfkit.pipeline.loss_scale import LossScale
 from perfkit.pipeline.planning.call_sequence import Split
 from perfkit.pipeline.request import MOST_MICROBATCHES, PipelineRequest, check_loader
 from perfkit.pipeline.runtime.stage import Stages
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
 _PER_RANK = 2  # micro-batches, to begin with
 _WORTH_DOUBLING = 0.97
-_GRADIENT_HOOKS = ("configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward")
 
 
 class StepTimes(NamedTuple):
@@ -67,6 +67,7 @@ class Pipeline:
         self._structures: dict[int, survey.StepStructure] = {}  # These two go by the count of micro-batches.
         self._costs: dict[int, PipelineCosts] = {}
         self._did_extra_work = False
+        self._loss_scale = LossScale(model, patches)
         use_total_norm(patches, self._total_norm)
         patches.wrap(torch.nn.utils, "clip_grad_value_", clip_values)
 
@@ -76,7 +77,7 @@ class Pipeline:
         return self.stages
 
     def _total_norm(self, gradients: list[Tensor], order: float, local_norm: LocalNorm) -> Tensor:
-        if self.stages is None or self._model.weights.is_in_step:
+        if self.stages is None or self._model.weights.is_in_step or self._model.weights.lockstep:
             return local_norm(gradients)
         return norm_over_ranks(self._model.weights, gradients, order, local_norm)
 
@@ -114,8 +115,6 @@ class Pipeline:
         schedule = self._schedule(exactness.divide(batch), count)
         self._take(splitting.move_weights(model, self._structures[count], split, schedule))
         self._announce(self.plan_of(split))
-        for message in self._partial_views():
-            self._warn_on_rank_0(message)
 
     def _warn_on_rank_0(self, message: str) -> None:
         if self._trainer.is_global_zero:
@@ -156,16 +155,6 @@ class Pipeline:
             log_placement(self._log, plan)
             if plan.predicted_ms is not None:
                 self._log.log_metrics({"placement/predicted_ms": plan.predicted_ms})
-
-    def _partial_views(self) -> Iterator[str]:
-        """Yields warnings about the user's code that may take one rank's gradients for the whole model's."""
-        if self._model.group.size == 1:
-            return
-        if hook := next(filter(self._overrides, _GRADIENT_HOOKS), None):
-            yield microbatch_warnings.own_gradients(hook)
-        for kind in map(type, self._trainer.optimizers):
-            if not kind.__module__.startswith(("torch.", "pytorch_lightning.", "lightning.")):
-                yield microbatch_warnings.foreign_optimizer(kind.__name__)
 
     def costs(self, batch: Any, batch_idx: int = 0) -> PipelineCosts:
         """Returns the cost model, which all ranks measure together the first time."""
@@ -219,14 +208,16 @@ class Pipeline:
         groups = self._trainer.optimizers[0].param_groups if batch_idx % accumulated == 0 else []
         zeroed = {id(parameter) for group in groups for parameter in group["params"]}
         gradients = Gradients(model.weights, zeroed, keeps_old, may_discard=division.rules is not None)
-        step, reports = self._run_until_exact(division, rest, gradients, 1 / accumulated)
+        scale = self._loss_scale.factor() / accumulated
+        step, reports = self._run_until_exact(division, rest, gradients, scale)
         gradients.set_aside({name for report in reports for name in report.tied_with_gradient})
         self._note_times(reports)
         result = reports[-1].result
         assert result is not None
         step.results.apply(result)
         output = torch.zeros((), device=model.group.device) if result.output is None else result.output
-        expected = 1 / accumulated if self._overrides("backward") else None
+        self._loss_scale.has_loss = result.output is not None
+        expected = scale if self._overrides("backward") else None
         if isinstance(output, Mapping):
             return {**output, "loss": gradients.stand_in_for(output["loss"], expected)}
         return gradients.stand_in_for(output, expected)

@@ -35,6 +35,8 @@ class SharedModel:
         self.module, self.trainer, self.control = module, module.trainer, control
         self.weights, self.randomness = StageWeights(module, group), Randomness(group.device)
         self.state_dicts = StateDicts(self.weights, control, lambda: self.holds_parts)
+        self.step: Callable[..., Any] = lambda *args: module.training_step(*args)  # or an evaluation step
+        self.filter: Callable[..., Any] | None = None  # as in `ModelView`
         self.units: dict[str, nn.Module] = {}
         self.glue: dict[str, nn.Module] = {}
         self._is_shared_out = False
@@ -119,7 +121,7 @@ class SharedModel:
         in_units = {id(buffer) for unit in self.units.values() for buffer in unit.buffers()}
         weights |= {name: buffer for name, buffer in self.module.named_buffers() if id(buffer) in in_units}
         names = {id(item): name for items in (modules, weights) for name, item in items.items()}
-        return ModelView(self.units, weights, names, modules, self.group.device, self.randomness)
+        return ModelView(self.units, weights, names, modules, self.group.device, self.randomness, self.filter)
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

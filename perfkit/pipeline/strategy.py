@@ -27,11 +27,15 @@ from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.microbatch.slicing import Splitter
 from perfkit.patches import Patches
 from perfkit.pipeline import checkpoints, microbatch_warnings, request
+from perfkit.pipeline.evaluation import Evaluation
+from perfkit.pipeline.optimizer_trial import refuse_coupled_optimizers
 from perfkit.pipeline.runtime import building
 from perfkit.pipeline.runtime.collectives import guard_collectives
 from perfkit.pipeline.session import Pipeline
 from perfkit.pipeline.shared_model import SharedModel
+from perfkit.pipeline.step_updates import StepUpdates
 from perfkit.pipeline.user_hooks import check_callbacks, serve_hooks
+from perfkit.trainer.batches import step_arguments
 from perfkit.trainer.packages import overrides
 from perfkit.trainer.protocols import HasPlan, HasSettings, StepRunner, SupportsTuning, TunableStrategy
 from perfkit.trainer.recovery import RecoveryMixin
@@ -84,6 +88,8 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         self._plan = self._request.plan
         self._shared: SharedModel | None = None
         self.pipeline: Pipeline | None = None  # during a fit
+        self.evaluation: Evaluation | None = None
+        self._updates: StepUpdates | None = None
         self._resumed: checkpoints.SavedSplit | None = None
         self._batch_idx = 0
         self._watchdog: Watchdog | None = None
@@ -91,7 +97,9 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         self._uninitialised: list[str] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        running = dict.fromkeys(("_shared", "pipeline", "_watchdog", "_until_the_end"))
+        running = dict.fromkeys(
+            ("_shared", "pipeline", "evaluation", "_updates", "_watchdog", "_until_the_end")
+        )
         return super().__getstate__() | running | {"_plan": self.plan}
 
     @property
@@ -181,7 +189,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         shared, module = self._active, self._active.module
         request.check_model(module)
         if trainer.state.fn == "fit":
-            request.check_training(module, self.precision_plugin.precision)
+            request.check_training(module)
         self._leave_meta_device()
         if self._uninitialised:
             raise PerfkitError(
@@ -203,7 +211,9 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         if is_fit:
             self.setup_optimizers(trainer)
             request.check_optimizers(self.optimizers)
+            refuse_coupled_optimizers(shared)
             self.pipeline = Pipeline(shared, self._request, self._resumed, patches)
+        self.evaluation, self._updates = Evaluation(shared, self._request), StepUpdates(shared)
         self.setup_precision_plugin()
 
     def model_to_device(self) -> None:
@@ -216,6 +226,8 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         if shared is None or shared.trainer.state.stage is None or not shared.glue:
             return super().batch_to_device(batch, device, dataloader_idx)
         shared.share_out()
+        if self.evaluation is not None:
+            self.evaluation.loader_index = dataloader_idx
         with ExitStack() as stack:
             if overrides(type(shared.module), "on_after_batch_transfer"):  # It may call a frozen encoder.
                 stack.enter_context(shared.weights_on_loan())
@@ -225,11 +237,15 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._batch_idx = batch_idx
         if self._training.stages is None:
+            assert self._updates is not None
+            self._updates.plan(batch, step_arguments(self._active.module, batch_idx))
             self._training.plan(batch, batch_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         batch, *rest = *args, *kwargs.values()
-        return self._training.train(batch, tuple(rest), self._batch_idx)
+        assert self._updates is not None
+        with self._updates.around_batch(batch, tuple(rest)):
+            return self._training.train(batch, tuple(rest), self._batch_idx)
 
     def backward(self, closure_loss: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """A stage's backward comes through here too, as a function, so that a profiler charges it rightly."""
@@ -240,16 +256,18 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
         )
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._active.weights_on_loan():
-            return super().validation_step(*args, **kwargs)
+        return self._evaluate("validation_step", super().validation_step, *args, *kwargs.values())
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._active.weights_on_loan():
-            return super().test_step(*args, **kwargs)
+        return self._evaluate("test_step", super().test_step, *args, *kwargs.values())
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._active.weights_on_loan():
-            return super().predict_step(*args, **kwargs)
+        return self._evaluate("predict_step", super().predict_step, *args, *kwargs.values())
+
+    def _evaluate(self, name: str, whole: Any, *arguments: Any) -> Any:
+        assert self.evaluation is not None
+        is_split = self.pipeline is not None and self.pipeline.stages is not None
+        return self.evaluation.run(name, lambda: whole(*arguments), arguments, is_split)
 
     # Checkpoints are those of the plain model.
 
@@ -349,6 +367,7 @@ class PipelineMixin(RecoveryMixin, StepRunner, HasPlan, HasSettings, SupportsTun
 
     def teardown(self) -> None:
         self._plan, self.pipeline = self.plan, None
+        self.evaluation = self._updates = None
         shared, self._shared = self._shared, None
         watchdog, self._watchdog = self._watchdog, None
         with self._until_the_end or ExitStack() as stack:

@@ -74,7 +74,7 @@ def dry_run(shared: SharedModel) -> Iterator[None]:
 def step_on(shared: SharedModel, batch: Any, rest: tuple[Any, ...]) -> Callable[[], Any]:
     """Returns a call of `training_step` on a copy of the batch."""
     copy = fresh_copy(batch)
-    return lambda: shared.module.training_step(copy, *rest)
+    return lambda: shared.step(copy, *rest)
 
 
 # Where samples meet.
@@ -109,7 +109,7 @@ def _compare_runs(
     in_units = {name: module for name, module in model.modules.items() if name not in shared.glue}
 
     def step(batch: Any) -> Any:
-        return shared.module.training_step(batch, *rest)
+        return shared.step(batch, *rest)
 
     for _ in range(2):  # The first run takes the items of the step's own iterators.
         with dry_run(shared):
@@ -161,7 +161,7 @@ def _inspect(shared: SharedModel, division: Division, rest: tuple[Any, ...]) -> 
     model, glue_ms = shared.view(), 0.0
 
     def step(batch: Any) -> Any:
-        return shared.module.training_step(batch, *rest)
+        return shared.step(batch, *rest)
 
     with dry_run(shared):
         state, batch = (

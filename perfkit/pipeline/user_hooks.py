@@ -7,7 +7,9 @@ from typing import Any
 
 from perfkit.errors import PerfkitError
 from perfkit.patches import Patches
+from perfkit.pipeline.runtime.lockstep import out_of_lockstep
 from perfkit.pipeline.shared_model import SharedModel
+from perfkit.pipeline.whole_model_hooks import WholeModelHooks
 from perfkit.trainer.packages import lightning_classes, overrides
 from perfkit.trainer.step_hooks import around_module_hooks
 
@@ -46,11 +48,12 @@ def serve_hooks(model: SharedModel, patches: Patches) -> None:
     def with_loans(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not model.holds_parts or model.weights.is_lending:
             return hook(*args, **kwargs)
-        model.state_dicts.serve()
-        model.control.barrier()
-        model.weights.agree_on_buffers()
-        with model.weights.lending():
-            return hook(*args, **kwargs)
+        with out_of_lockstep(model.weights):
+            model.state_dicts.serve()
+            model.control.barrier()
+            model.weights.agree_on_buffers()
+            with model.weights.lending():
+                return hook(*args, **kwargs)
 
     def of_module(call: Callable[..., Any], caller: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         if (module_kind, name) in everyones and caller is trainer:
@@ -61,6 +64,8 @@ def serve_hooks(model: SharedModel, patches: Patches) -> None:
     # A rank may have a callback of its own, whose hooks no other rank waits in.
     own = {hook for owner in (model.module, *trainer.callbacks) for hook in _users_hooks(owner)}
     everyones = own.intersection(*model.group.all_gather_object(own))
+    if trainer.state.fn == "fit" and model.group.size > 1:
+        WholeModelHooks(model, patches)
     if any(kind == module_kind for kind, _ in everyones):
         # Not on the module, whose copies would take the wrappers along.
         around_module_hooks(trainer, patches, of_module)

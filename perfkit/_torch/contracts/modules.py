@@ -68,3 +68,19 @@ def check_clipping_uses_the_wrapped_norm() -> None:
         assert nn.utils.clip_grad_norm_([weight], 2.0) == 4 and abs(weight.grad - 0.5) < 1e-3
     finally:
         patches.undo()
+
+
+def check_a_scaler_follows_the_wrapped_overflow_check() -> None:
+    weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", 4.0)
+    modules.wrap_overflow_check(Patches(), scaler, lambda *_: {weight.device: torch.ones(())})
+    scaler.scale(weight.sum()).backward()
+    scaler.step(torch.optim.SGD([weight], 1.0))
+    scaler.update()
+    assert weight == 1 and scaler.get_scale() == 2
+
+
+def check_forward_hooks_are_listed() -> None:
+    module = nn.Identity()
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(print)
+    assert modules.forward_hooks_of(module) == [print, print]

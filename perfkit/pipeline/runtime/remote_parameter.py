@@ -15,7 +15,7 @@ from perfkit.core.trees import tensors_among
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.events import KIND_QUERIES, SHAPE_QUERIES, name_of
 
-_BOOKKEEPING = frozenset(
+READS_NO_VALUES = frozenset(
     {"requires_grad", "requires_grad=", "requires_grad_", "grad", "grad=", "grad_fn", "is_leaf"}
     | {"nbytes", "itemsize", "untyped_storage", "is_contiguous", "stride", "names"}
     | {"register_hook", "register_post_accumulate_grad_hook", "is_inference", "is_neg", "is_conj"}
@@ -30,6 +30,7 @@ class Keeper(Protocol):
     is_lending: bool
     is_in_step: bool
     shows_shapes: bool
+    lockstep: Any
     fetch: Callable[[Iterable[str]], dict[str, Tensor]] | None
 
     def lent(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]: ...
@@ -54,7 +55,7 @@ class RemoteParameter(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        if name in KIND_QUERIES or name in _BOOKKEEPING:
+        if name in KIND_QUERIES or name in READS_NO_VALUES:
             with no_torch_function():
                 return func(*args, **kwargs)
         absent = [tensor for tensor in tensors_among((args, kwargs)) if isinstance(tensor, RemoteParameter)]
@@ -80,6 +81,9 @@ class RemoteParameter(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         keeper = self.absence.keeper
+        if keeper is not None and keeper.lockstep and id(self) in keeper.by_id:  # as on its holder
+            data = self.data.clone(memory_format=torch.preserve_format)
+            return memo.setdefault(id(self), nn.Parameter(data, self.requires_grad))
         if keeper is not None and keeper.fetch and not keeper.is_lending and id(self) in keeper.by_id:
             (data,) = keeper.fetch([self.absence.name]).values()
             return memo.setdefault(id(self), nn.Parameter(data.to(self.device), self.requires_grad))

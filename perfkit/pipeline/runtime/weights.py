@@ -51,6 +51,7 @@ class StageWeights:
         self.is_lending = self.is_in_step = False
         self.may_not_be_whole = False
         self.fetch: Callable[[Iterable[str]], dict[str, Tensor]] | None = None  # while the ranks serve it
+        self.lockstep: Any = None  # the `Lockstep` of the hook that is running in one
         self._lends_copies = False
         self._long_loans: list[StageWeight] | None = None
 
@@ -97,8 +98,8 @@ class StageWeights:
         """Each weight goes to its new holders' devices, with its gradient and optimizer state."""
         group, rank = self.group, self.group.rank
         self.agree_on_buffers()
-        for ranks in sorted({ranks for ranks in holders.values() if len(ranks) > 1}):
-            group.form_group(ranks)
+        for ranks in sorted({ranks for ranks in holders.values() if len(ranks) > 1 and optimizers}):
+            group.form_group(ranks)  # for the sum of a tied weight's gradients
         with _plainly():
             for weight in self:
                 parameter, source = weight.parameter, weight.holders[0]
