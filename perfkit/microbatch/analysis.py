@@ -225,7 +225,7 @@ class Comparison:
     def _rule(self, whole: _Event, found: list[_Event | None], labels: list[Label]) -> Rule | str:
         """Returns the event's rule, or why it has none."""
         parts, call = [part for part in found if part is not None], whole.call
-        if call.name == "detach_copy":
+        if call.name == "alias_copy":
             return "is logged"
         if len(parts) < len(found) or any(len(part.outputs) != len(whole.outputs) for part in parts):
             return "does not run alike on every micro-batch"

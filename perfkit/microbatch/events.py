@@ -182,4 +182,4 @@ def name_of(func: Callable[..., Any]) -> str:
 
 def real_value(value: Any) -> Any:
     """Returns a copy of a tensor, by an op that always belongs to the tail, and so gives no placeholder."""
-    return torch.detach_copy(value) if isinstance(value, Tensor) else value
+    return torch.alias_copy(value) if isinstance(value, Tensor) else value

@@ -69,7 +69,7 @@ class Origins:
         """Looks the event up, and raises if samples would meet where only one micro-batch can be had."""
         origins = [self.of(tensor) for tensor in call.operands]
         verdict, labels = Verdict(origins, None, None), [origin.label for origin in origins]
-        if Kind.TAIL not in labels and call.func is not torch.detach_copy:
+        if Kind.TAIL not in labels and call.func is not torch.alias_copy:
             key = key_of(site_of(call), labels, dims_named(call))
             occurrence = self._occurrences[key]
             self._occurrences[key] += 1

@@ -81,8 +81,27 @@ class _ForwardProbe(Probe):
 class _ForwardStep(BatchStep):
     """A batch whose stages run no backward pass."""
 
+    def run(self) -> RankReport:
+        with torch.enable_grad():  # Torch's schedules insist on it.
+            return super().run()
+
+    def _step(self, batch: Any) -> Any:
+        with torch.no_grad():
+            return super()._step(batch)
+
+    def forward(self, stage: int, index: int, message: Any) -> Any:
+        with torch.no_grad():
+            return super().forward(stage, index, message)
+
     def backward(self, stage: int, index: int, message: Any, whole: bool) -> None:
         return None
+
+
+class _ForwardStages(SplitStages):
+    """Stages that may begin at a module's later calls, and so have positions for their `split`."""
+
+    def written_weights(self, stage: int) -> list[str]:
+        return []
 
 
 @dataclass
@@ -107,7 +126,7 @@ class Evaluation:
         self._is_placed = False
         self._no_loss = torch.zeros(())
         self.loader_index = 0  # of the batch under way
-        self.staged_batches = self.lent_batches = 0
+        self.microbatches = 0  # in which the last batch went through the stages, or 0 if it ran on loan
         # The stages follow writes by tensors' versions, of which inference mode keeps none.
         for loop in (model.trainer.validate_loop, model.trainer.test_loop, model.trainer.predict_loop):
             model.on_close(partial(setattr, loop, "inference_mode", loop.inference_mode))
@@ -131,7 +150,7 @@ class Evaluation:
                 if route is None or route.failures >= _PATIENCE:
                     self._routes[key] = None
                     self._explain(name, reason)
-        self.lent_batches += 1
+        self.microbatches = 0
         with model.weights_on_loan():
             return whole()
 
@@ -178,6 +197,7 @@ class Evaluation:
         model, ranks = self._model, self._model.group.size
         names = user_code.mentions(getattr(model.module, name), model.module)
         sign = "generate" if "generate" in names else user_code.outside_effect(names)
+        sign = sign or user_code.outer_state_of_layers(model.module)
         if reason := self._agreed(f"its code uses {sign}" if sign else self._unseen_state(names)):
             raise _NeedsLoans(reason)
         divider = _Divider(model, replace(self._request, microbatches=None))
@@ -246,7 +266,7 @@ class Evaluation:
                 raise _NeedsLoans("it does not use the weights in the order of the stages")
             split, layout = tuple(map(str, starts)), forward_layout.layout_of(calls, starts, holders)
             schedule = Stages("gpipe", len(starts) + 1, count, model.group)
-            stages = SplitStages(route.structure, split, layout, schedule, [])
+            stages = _ForwardStages(route.structure, split, layout, schedule, [])
         elif stages.schedule.microbatches != count:
             stages = replace(stages, schedule=Stages("gpipe", stages.count, count, model.group))
         route.holders, route.stages = placed, stages
@@ -281,7 +301,7 @@ class Evaluation:
         assert result is not None
         divider.succeeded(division)
         step.results.apply(result)
-        route.failures, self.staged_batches = 0, self.staged_batches + 1
+        route.failures, self.microbatches = 0, len(division.pieces)
         return result.output["output"]
 
     def _run_once(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Iterator
 from numbers import Real
 from typing import Any, NamedTuple
@@ -40,8 +40,8 @@ def refuse_coupled_optimizers(model: SharedModel) -> None:
         if cause := next(filter(None, model.group.all_gather_object(own)), None):
             raise PerfkitError(
                 f"{type(optimizer).__name__} {cause}, and under PipelineStrategy each rank has only its "
-                "stages' weights. Use an optimizer that updates each weight by itself, such as AdamW, with "
-                "gradient_clip_val for a global clip, or use PlacementStrategy."
+                "stages' weights. Use an optimizer, or a setting of it, that updates each weight by itself, "
+                "with gradient_clip_val for a global clip. Or use PlacementStrategy."
             )
 
 
@@ -89,6 +89,8 @@ def _trial(model: SharedModel, optimizer: Optimizer, present: dict[StageWeight, 
     for group in trial.param_groups:
         if group.get("lr") == 0:  # A warm-up starts there.
             group["lr"] = group.get("initial_lr") or 1e-3
+    if callable(getattr(trial, "train", None)):  # A schedule-free optimizer steps only in this mode.
+        trial.train()
     model.randomness.seed_torch(0)
     before = model.randomness.of_all()
     for size in _SIZES:
@@ -121,9 +123,7 @@ def _copy_of(optimizer: Optimizer, memo: dict[int, Any]) -> Any:
                 vars(memo[id(each)])[name] = OrderedDict()
             elif not (callable(item) and hasattr(type(each), name)):
                 vars(memo[id(each)])[name] = copy.deepcopy(item, memo)
-    twin = memo[id(optimizer)]
-    vars(twin).setdefault("state", defaultdict(dict))
-    return twin
+    return memo[id(optimizer)]
 
 
 def _optimizers_in(optimizer: Optimizer, found: dict[int, Optimizer]) -> Iterator[Optimizer]:

@@ -77,7 +77,7 @@ class Pipeline:
         return self.stages
 
     def _total_norm(self, gradients: list[Tensor], order: float, local_norm: LocalNorm) -> Tensor:
-        if self.stages is None or self._model.weights.is_in_step or self._model.weights.lockstep:
+        if self.stages is None or self._model.weights.is_in_step or self._model.weights.joint_run:
             return local_norm(gradients)
         return norm_over_ranks(self._model.weights, gradients, order, local_norm)
 

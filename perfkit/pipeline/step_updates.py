@@ -2,7 +2,7 @@
 
 Left in the step, such an update would need both models in one stage. So every run of the step only notes it.
 Each rank first *scouts* the step, by a replay that computes nothing, and the updates then run once, in
-lockstep: before the batch if the step has not used their weights yet, and otherwise after it.
+a joint run: before the batch if the step has not used their weights yet, and otherwise after it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from perfkit.pipeline import survey, user_code
 from perfkit.pipeline.probe import Probe
 from perfkit.pipeline.runtime import tensor_ops
 from perfkit.pipeline.runtime.executor import Journal, StageExecutor
-from perfkit.pipeline.runtime.lockstep import in_lockstep
+from perfkit.pipeline.runtime.joint_run import jointly
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
@@ -339,7 +339,7 @@ class StepUpdates:
         if any(not isinstance(view.weights[name], nn.Parameter) for term in terms for name in term.sources()):
             weights.agree_on_buffers()
             view = self._model.view()
-        with torch.no_grad(), in_lockstep(weights, "training_step"):
+        with torch.no_grad(), jointly(weights, "training_step"):
             for term in terms:
                 _evaluate(term, view, _run_update, is_update=True)
 
@@ -350,7 +350,7 @@ def _description(run: _Run) -> list[Hashable]:
 
 
 def _run_update(call: OpCall) -> Any:
-    if call.name == "data=":  # The descriptor's own method would go past the lockstep.
+    if call.name == "data=":  # The descriptor's own method would go past the joint run.
         call.args[0].data = call.args[1]
         return None
     return call.run()

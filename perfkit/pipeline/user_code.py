@@ -20,11 +20,12 @@ _LIBRARIES = frozenset(
 )
 _MOST_FUNCTIONS = 200
 # What `mentions` adds to the names. An attribute that is assigned comes with "=" too, as "data=".
-_MULTIPLIES, _SETS_ITEM, _OUTER_STATE = "<multiplies>", "<sets an item>", "<outer state>"
+# Operators come as they are written, as "*" and "+=".
+_SETS_ITEM, _OUTER_STATE = "<sets an item>", "<outer state>"
 
 _NO_READS = ("requires_grad", "no_grad", "enable_grad", "zero_grad", "grad_enabled", "accumulate_grad")
 _LISTS_WEIGHTS = frozenset({"parameters", "named_parameters", "state_dict", "buffers", "named_buffers"})
-_BLENDS = frozenset({"mul_", "add_", "sub_", "lerp_", "copy_", "addcmul_", "data="})
+_BLENDS = frozenset({"mul_", "add_", "sub_", "lerp_", "copy_", "addcmul_", "data=", "*="})
 _COPIES = frozenset(
     {"parameters", "named_parameters", "clone", "detach", "cpu", "append", "items", "data", "grad"}
 )
@@ -112,8 +113,8 @@ def _names_in(code: CodeType) -> frozenset[str]:
             names.add(_OUTER_STATE)
         elif step.opname == "STORE_SUBSCR":
             names.add(_SETS_ITEM)
-        elif step.opname == "BINARY_OP" and step.argrepr in ("*", "*="):
-            names.add(_MULTIPLIES)
+        elif step.opname == "BINARY_OP":
+            names.add(step.argrepr)
     return frozenset(names)
 
 
@@ -124,8 +125,9 @@ def reads_gradients(names: Iterable[str]) -> bool:
 
 def blends_weights(names: frozenset[str]) -> bool:
     """Whether it may write weights from other weights, as a teacher's update does."""
-    writes = names & _BLENDS or any(name.startswith("_foreach_") for name in names)
-    loads_a_blend = "load_state_dict" in names and bool(names & {_MULTIPLIES, "lerp"})
+    writes: object = names & _BLENDS or any(name.startswith("_foreach_") for name in names)
+    writes = writes or ("*" in names and names & {"+=", "-=", _SETS_ITEM} and names & {"zip", "state_dict"})
+    loads_a_blend = "load_state_dict" in names and bool(names & {"*", "lerp"})
     return "update_parameters" in names or loads_a_blend or bool(writes and names & _LISTS_WEIGHTS)
 
 
@@ -161,4 +163,12 @@ def keeps_something(hook: Any) -> bool:
     """Whether a module's forward hook may store what it sees. A library's hook is taken not to."""
     is_object = not (inspect.isroutine(hook) or isinstance(hook, functools.partial))
     names = mentions(type(hook).__call__ if is_object else hook)
-    return fills_containers(names) or any(name[-1] == "=" for name in names) or bool(outside_effect(names))
+    return fills_containers(names) or any("=" in name for name in names) or bool(outside_effect(names))
+
+
+def outer_state_of_layers(model: nn.Module) -> str | None:
+    """Returns a sign that a module's `forward` writes a global or a closure's variable."""
+    for kind in dict.fromkeys(type(module) for module in model.modules() if is_users(type(module))):
+        if _OUTER_STATE in mentions(kind.forward):
+            return f"state outside the module, in {kind.__name__}.forward"
+    return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from perfkit.errors import PerfkitError
 from perfkit.patches import Patches
-from perfkit.pipeline.runtime.lockstep import out_of_lockstep
+from perfkit.pipeline.runtime.joint_run import separately
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.whole_model_hooks import WholeModelHooks
 from perfkit.trainer.packages import lightning_classes, overrides
@@ -48,7 +48,7 @@ def serve_hooks(model: SharedModel, patches: Patches) -> None:
     def with_loans(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not model.holds_parts or model.weights.is_lending:
             return hook(*args, **kwargs)
-        with out_of_lockstep(model.weights):
+        with separately(model.weights):
             model.state_dicts.serve()
             model.control.barrier()
             model.weights.agree_on_buffers()

@@ -1,4 +1,4 @@
-"""Chooses the user's hooks that need the whole model's gradients or weights, and runs them in lockstep."""
+"""Chooses the user's hooks that need the whole model's gradients or weights, and runs them jointly."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from perfkit._torch.distributed import collective_methods
 from perfkit.errors import PerfkitError
 from perfkit.patches import Patches
 from perfkit.pipeline import user_code
-from perfkit.pipeline.runtime.lockstep import in_lockstep, out_of_lockstep
+from perfkit.pipeline.runtime.joint_run import jointly, separately
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.trainer.packages import overrides
 from perfkit.trainer.step_hooks import Order, Point, StepHooks, around_module_hooks
 
-# These exist for gradients. Any other hook runs in lockstep only if its code shows a need.
+# These exist for gradients. Any other hook runs jointly only if its code shows a need.
 _FOR_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 _HOOKS = (
     *_FOR_GRADIENTS,
@@ -90,7 +90,7 @@ class WholeModelHooks:
 
     def _run(self, owner: Any, name: str, hook: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         model = self._model
-        if not model.holds_parts or model.weights.is_lending or model.weights.lockstep is not None:
+        if not model.holds_parts or model.weights.is_lending or model.weights.joint_run is not None:
             return hook(*args, **kwargs)
         if (id(owner), name) not in self._needs:  # Not before, since `on_train_start` may make its helpers.
             names = self._mentions(owner, name)
@@ -103,16 +103,16 @@ class WholeModelHooks:
             return hook(*args, **kwargs)
         if blends:
             model.weights.agree_on_buffers()
-        with in_lockstep(model.weights, ".".join(_label(owner, name))):
+        with jointly(model.weights, ".".join(_label(owner, name))):
             return hook(*args, **kwargs)
 
     def _on_own_part(self, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with out_of_lockstep(self._model.weights):
+        with separately(self._model.weights):
             return proceed(*args, **kwargs)
 
     def _collective(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (lockstep := self._model.weights.lockstep) is not None and not self._model.group.is_talking:
-            lockstep.before_collective()
+        if (joint_run := self._model.weights.joint_run) is not None and not self._model.group.is_talking:
+            joint_run.before_collective()
         return original(*args, **kwargs)
 
 

@@ -111,11 +111,7 @@ class Outputs(Callback):
     def on_validation_batch_end(self, trainer, model, outputs, *_, **__):
         self.outputs.append(outputs)
         if evaluation := getattr(trainer.strategy, "evaluation", None):
-            self.staged.append(evaluation.staged_batches > self.count)
-            self.count = evaluation.staged_batches
-
-    def setup(self, trainer, model, stage):
-        self.count = 0
+            self.staged.append(min(evaluation.microbatches, 2))
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
@@ -134,16 +130,16 @@ def evaluated(kind, calls, split=None):
     return [found, seen.outputs, state, getattr(getattr(model, "last", None), "size", None)], seen.staged
 
 
-ALL, NONE = [True] * 3, [False] * 3
+ALL, NONE = [2, 2, 1], [0] * 3
 CUT = ["blocks.2"]
-# The calls, the split, and which batches go through the stages.
+# The calls, the split, and how each batch goes: on loan (0), or through the stages whole (1) or divided.
 CASES = {
     Scored: (("fit", "validate", "test", "predict"), CUT, ALL * 4),
-    SamplesMeet: (("validate",), "auto", ALL),
+    SamplesMeet: (("validate",), "auto", [1] * 3),
     Twice: (("fit", "predict"), CUT, ALL * 2),
     FirstLayers: (("fit",), CUT, ALL),
-    Noisy: (("validate",), CUT, [True, True, False]),
-    OtherPath: (("validate",), CUT, [True, False, True]),
+    Noisy: (("validate",), CUT, [2, 2, 0]),
+    OtherPath: (("validate",), CUT, [2, 0, 1]),
     Sampling: (("validate",), CUT, NONE),
     ActsOutside: (("test",), CUT, NONE),
     KeepsObjects: (("validate",), CUT, NONE),

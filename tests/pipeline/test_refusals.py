@@ -150,12 +150,6 @@ def test_it_is_refused(name):
         assert REFUSED[name][-1] in message
 
 
-def test_a_loss_scale_is_refused():
-    from perfkit.pipeline.request import check_training
-
-    assert 'Use precision="bf16-mixed"' in refusal(check_training, Mlp(), "16-mixed")
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

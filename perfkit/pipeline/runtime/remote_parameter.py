@@ -30,7 +30,7 @@ class Keeper(Protocol):
     is_lending: bool
     is_in_step: bool
     shows_shapes: bool
-    lockstep: Any
+    joint_run: Any
     fetch: Callable[[Iterable[str]], dict[str, Tensor]] | None
 
     def lent(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]: ...
@@ -81,7 +81,7 @@ class RemoteParameter(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         keeper = self.absence.keeper
-        if keeper is not None and keeper.lockstep and id(self) in keeper.by_id:  # as on its holder
+        if keeper is not None and keeper.joint_run and id(self) in keeper.by_id:  # as on its holder
             data = self.data.clone(memory_format=torch.preserve_format)
             return memo.setdefault(id(self), nn.Parameter(data, self.requires_grad))
         if keeper is not None and keeper.fetch and not keeper.is_lending and id(self) in keeper.by_id:

@@ -50,7 +50,7 @@ class StateDicts:
     @property
     def _applies(self) -> bool:
         weights = self._weights
-        is_elsewhere = self._is_off or weights.is_in_step or weights.is_lending or weights.lockstep
+        is_elsewhere = self._is_off or weights.is_in_step or weights.is_lending or weights.joint_run
         return not is_elsewhere and weights.group.size > 1 and self._is_shared_out()
 
     @contextmanager
@@ -70,7 +70,7 @@ class StateDicts:
 
     def serve(self) -> None:
         """Also before any other collective within `serving`, which a rank that asks would never reach."""
-        if self._weights.lockstep:  # There, no rank asks in this way.
+        if self._weights.joint_run:  # There, no rank asks in this way.
             return
         while self._is_serving and Status.READS_WEIGHTS in self._control.exchange(Status.NONE):
             self._weights.send_copies(())
@@ -92,8 +92,8 @@ class StateDicts:
         if self._outermost is not None and len(prefix) > len(self._outermost[1]):
             return
         self._outermost, self._fetched = None, {}
-        if self._weights.lockstep:
-            self._weights.lockstep.need_buffers()
+        if self._weights.joint_run:
+            self._weights.joint_run.need_buffers()
         if self._applies:
             absent = [
                 parameter for parameter in module.parameters() if isinstance(parameter, RemoteParameter)
@@ -132,7 +132,7 @@ def _leave_to_holders(module: nn.Module, state: dict[str, Any], prefix: str, *_:
     for name, parameter in module.named_parameters(prefix.removesuffix("."), False, False):
         if not isinstance(parameter, RemoteParameter) or (keeper := parameter.absence.keeper) is None:
             continue
-        # On loan, it is absent on its holder too. In lockstep or in a step, all ranks make the same calls.
-        is_elsewhere = keeper.is_open and not (keeper.is_lending or keeper.lockstep or keeper.is_in_step)
+        # On loan, it is absent on its holder too. In a joint run or in a step, all ranks make the same calls.
+        is_elsewhere = keeper.is_open and not (keeper.is_lending or keeper.joint_run or keeper.is_in_step)
         if is_elsewhere and getattr(state.get(name), "shape", ()) == parameter.absence.shape:
             state[name] = parameter

@@ -51,7 +51,7 @@ class StageWeights:
         self.is_lending = self.is_in_step = False
         self.may_not_be_whole = False
         self.fetch: Callable[[Iterable[str]], dict[str, Tensor]] | None = None  # while the ranks serve it
-        self.lockstep: Any = None  # the `Lockstep` of the hook that is running in one
+        self.joint_run: Any = None  # the `JointRun` that is under way
         self._lends_copies = False
         self._long_loans: list[StageWeight] | None = None
 

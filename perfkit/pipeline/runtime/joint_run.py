@@ -58,8 +58,8 @@ class _Turn(NamedTuple):
     writes: int
 
 
-class Lockstep(TorchFunctionMode):
-    """One run of a hook on one rank. Use it through `in_lockstep`."""
+class JointRun(TorchFunctionMode):
+    """One run of a hook on one rank. Use it through `jointly`."""
 
     def __init__(self, weights: StageWeights, hook: str) -> None:
         super().__init__()
@@ -350,30 +350,30 @@ def _answer(call: OpCall, result: Any) -> tuple[str, Any]:
 
 
 @contextmanager
-def in_lockstep(weights: StageWeights, hook: str) -> Iterator[None]:
+def jointly(weights: StageWeights, hook: str) -> Iterator[None]:
     """Collective. Within it, code may read and write every rank's weights and gradients."""
-    if weights.lockstep is not None or weights.is_lending or weights.group.size == 1:
+    if weights.joint_run is not None or weights.is_lending or weights.group.size == 1:
         yield
         return
-    weights.lockstep = lockstep = Lockstep(weights, hook)
+    weights.joint_run = joint_run = JointRun(weights, hook)
     try:
-        with weights.shapes_shown(), lockstep:
+        with weights.shapes_shown(), joint_run:
             yield
     finally:
-        weights.lockstep = None
-    lockstep.finish()
+        weights.joint_run = None
+    joint_run.finish()
 
 
 @contextmanager
-def out_of_lockstep(weights: StageWeights) -> Iterator[None]:
+def separately(weights: StageWeights) -> Iterator[None]:
     """Collective. Surrounds work that a hook starts and that each rank does on its own part."""
-    if (lockstep := weights.lockstep) is None:
+    if (joint_run := weights.joint_run) is None:
         yield
         return
-    weights.lockstep, weights.shows_shapes = None, False
+    weights.joint_run, weights.shows_shapes = None, False
     try:
-        lockstep.finish()
-        with without_top_function_mode() if top_function_mode() is lockstep else nullcontext():
+        joint_run.finish()
+        with without_top_function_mode() if top_function_mode() is joint_run else nullcontext():
             yield
     finally:
-        weights.lockstep, weights.shows_shapes = lockstep, True
+        weights.joint_run, weights.shows_shapes = joint_run, True
