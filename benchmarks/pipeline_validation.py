@@ -3,8 +3,8 @@
     python benchmarks/pipeline_validation.py   # target: 1.4 times one process
 
 Each rank has one thread. The contestants take turns batch by batch, with the same weights, so that the
-machine's drift hits both alike. PipelineStrategy's turn is all that Lightning does from one batch's end to the
-next. The single process is a bare loop. CPU times are shown too, since they hold on a busy machine.
+machine's drift hits both alike. PipelineStrategy's turn is all that Lightning does from one batch's end to
+the next. The single process is a bare loop. CPU times are shown too, since they hold on a busy machine.
 """
 
 import copy

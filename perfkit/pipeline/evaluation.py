@@ -38,6 +38,8 @@ from perfkit.pipeline.splitting import SplitStages
 from perfkit.trainer.batches import collated_shapes
 
 _PER_RANK = 2  # micro-batches, for the analysis
+_TIMED_RUNS = 2
+_MESSAGE_MS = 0.5
 _PATIENCE = 3  # batches in a row that the stages could not run, before none is tried
 _LARGE_TABLE = 512  # `ModuleState` does not look into a larger dict.
 
@@ -207,20 +209,30 @@ class Evaluation:
         structure, pieces = divider.inspect(batch, rest, divider.count), divider.divide(batch).pieces
         if written := (*structure.written_weights, *structure.writing_units):
             raise _NeedsLoans(f"it changes {written[0]}")
-        with survey.dry_run(model):
-            before, probe = model.randomness.of_all(), _ForwardProbe(model.view(), model.weights, timed=True)
-            probe.run(survey.step_on(model, pieces[0].batch, rest))
-            draws = model.randomness.of_all() != before
-        if probe.events_draw:
-            raise _NeedsLoans("the model draws random numbers, which would differ in micro-batches")
-        times = {position.call: position.forward_ms for position in probe.positions}
-        own = [times.get(position.call, 0.0) for position in structure.calls.positions]
-        ms = [min(each) for each in zip(*model.group.all_gather_object(own), strict=True)]
-        fastest = forward_layout.fastest_count(sum(ms) * len(pieces), structure.glue_ms, ranks)
+        ms, draws = self._measure(structure, pieces[0].batch, rest)
+        run_ms = 2 * structure.glue_ms + _MESSAGE_MS  # A stage both replays and records.
+        fastest = forward_layout.fastest_count(sum(ms) * len(pieces), run_ms, ranks)
         divider.count = self._request.microbatches or fastest
         if not self._is_placed:
             self._place(structure, ms)
         return _Route(divider, structure, names, draws)
+
+    def _measure(
+        self, structure: survey.StepStructure, batch: Any, rest: tuple[Any, ...]
+    ) -> tuple[list[float], bool]:
+        """Returns each position's time on a micro-batch, and whether the step draws random numbers."""
+        model, positions, runs = self._model, structure.calls.positions, []
+        for _ in range(1 if self._is_placed else _TIMED_RUNS):
+            with survey.dry_run(model):
+                before = model.randomness.of_all()
+                probe = _ForwardProbe(model.view(), model.weights, timed=True)
+                probe.run(survey.step_on(model, batch, rest))
+                draws = model.randomness.of_all() != before
+            if probe.events_draw:
+                raise _NeedsLoans("the model draws random numbers, which would differ in micro-batches")
+            times = {position.call: position.forward_ms for position in probe.positions}
+            runs += model.group.all_gather_object([times.get(position.call, 0.0) for position in positions])
+        return forward_layout.least_times(positions, runs, structure.glue_ms), draws
 
     def _agreed(self, reason: str | None) -> str | None:
         return next(filter(None, self._model.group.all_gather_object(reason)), None)
@@ -265,10 +277,12 @@ class Evaluation:
                 route.failures = _PATIENCE
                 raise _NeedsLoans("it does not use the weights in the order of the stages")
             split, layout = tuple(map(str, starts)), forward_layout.layout_of(calls, starts, holders)
-            schedule = Stages("gpipe", len(starts) + 1, count, model.group)
+            schedule = Stages("gpipe", len(starts) + 1, count, model.group).forward_only()
             stages = _ForwardStages(route.structure, split, layout, schedule, [])
         elif stages.schedule.microbatches != count:
-            stages = replace(stages, schedule=Stages("gpipe", stages.count, count, model.group))
+            stages = replace(
+                stages, schedule=Stages("gpipe", stages.count, count, model.group).forward_only()
+            )
         route.holders, route.stages = placed, stages
         return stages
 

@@ -97,6 +97,10 @@ class Hooked(Scored):
 
 
 class Text(Gpt2):
+    def build(self):
+        super().build()
+        self.net.config.use_cache = False
+
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.log("loss", self.loss(batch, batch_idx), batch_size=len(batch["labels"]))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from perfkit.pipeline.planning.call_sequence import CallSequence, StageLayout
+from perfkit.pipeline.planning.call_sequence import CallSequence, ModuleCall, StageLayout
 
 Holders = Mapping[str, tuple[int, ...]]  # ranks, by weight
 _MOST_LAPS = 4  # of the ranks, as by a model that is called several times
@@ -35,6 +35,20 @@ def starts_along(calls: CallSequence, holders: Holders, ranks: int) -> list[int]
 def layout_of(calls: CallSequence, starts: Sequence[int], holders: Holders) -> StageLayout:
     stages = {p.call: sum(start <= at for start in starts) for at, p in enumerate(calls.positions)}
     return StageLayout(stages, {call[0]: stage for call, stage in stages.items()}, dict(holders))
+
+
+def least_times(
+    positions: Sequence[ModuleCall], runs: Sequence[Sequence[float]], glue_ms: float
+) -> list[float]:
+    """Returns each position's time without noise. The last also gets the replay that its stage must do."""
+    own = [min(times) for times in zip(*runs, strict=True)]
+    least: dict[object, float] = {}
+    for position, ms in zip(positions, own, strict=True):
+        least[position.likeness] = min(ms, least.get(position.likeness, ms))
+    # Identical blocks get one time, unless the code after one of them makes it much longer.
+    alike = [least[position.likeness] for position in positions]
+    times = [usual if ms < 2 * usual else ms for ms, usual in zip(own, alike, strict=True)]
+    return [*times[:-1], times[-1] + glue_ms / 2]
 
 
 def balanced_starts(

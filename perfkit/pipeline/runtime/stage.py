@@ -73,6 +73,7 @@ class _Stage(BareStage):
         self._late = late
         self.ranks = group
         self.work: Any = None
+        self.directions = {1, -1}
         # Both go by direction, which is 1 for forward and -1 for backward, and micro-batch.
         self._inbox: dict[tuple[int, int], Any] = {}
         self._outbox: dict[tuple[int, int], StageMessage | None] = {}
@@ -82,7 +83,7 @@ class _Stage(BareStage):
 
     def _sends(self, direction: int, index: int) -> list[dist.P2POp]:
         message, receiver = self._outbox.pop((direction, index), None), self.stage_index + direction
-        if not 0 <= receiver < self.num_stages:
+        if not 0 <= receiver < self.num_stages or direction not in self.directions:
             return []
         group, peer = self.ranks, self.stage_index_to_group_rank[receiver]
         tag = self._tag(self.stage_index, direction, index)
@@ -100,7 +101,7 @@ class _Stage(BareStage):
 
     def _receipts(self, direction: int, index: int) -> list[dist.P2POp]:
         sender = self.stage_index - direction
-        if not 0 <= sender < self.num_stages:
+        if not 0 <= sender < self.num_stages or direction not in self.directions:
             return []
         group, peer = self.ranks, self.stage_index_to_group_rank[sender]
         tag = self._tag(sender, direction, index)
@@ -184,6 +185,12 @@ class Stages:
         self._stages = [_Stage(index, count, group, late) for index in range(group.rank, count, group.size)]
         self._schedule = new_schedule(kind, self._stages[0] if is_single else self._stages, slots)
         self._slots, self.microbatches = slots, microbatches
+
+    def forward_only(self) -> Stages:
+        """Leaves out the messages of backward, and returns itself."""
+        for stage in self._stages:
+            stage.directions = {1}
+        return self
 
     def orders(self) -> list[list[Action]]:
         """What each rank does, in order."""
