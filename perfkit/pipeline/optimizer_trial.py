@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.trees import tensors_in
 from perfkit.errors import PerfkitError
+from perfkit.pipeline import user_code
 from perfkit.pipeline.runtime.weights import StageWeight
 from perfkit.pipeline.shared_model import SharedModel
 
@@ -33,6 +34,7 @@ class _Outcome(NamedTuple):
 def refuse_coupled_optimizers(model: SharedModel) -> None:
     """Collective. Raises on all ranks if an optimizer would act otherwise on one rank's weights alone."""
     for optimizer in model.trainer.optimizers if model.group.size > 1 else ():
+        _refuse_hooks_on_gradients(model, optimizer)
         if type(optimizer).__module__.startswith(_KNOWN):
             continue
         with model.randomness.forked(), warnings.catch_warnings(action="ignore"):
@@ -43,6 +45,20 @@ def refuse_coupled_optimizers(model: SharedModel) -> None:
                 "stages' weights. Use an optimizer, or a setting of it, that updates each weight by itself, "
                 "with gradient_clip_val for a global clip. Or use PlacementStrategy."
             )
+
+
+def _refuse_hooks_on_gradients(model: SharedModel, optimizer: Optimizer) -> None:
+    tables = (item for name, item in vars(optimizer).items() if _is_hook_table(name, item))
+    for hook in (hook for table in tables for hook in table.values()):
+        if user_code.reads_gradients(user_code.mentions(hook, model.module)):
+            raise PerfkitError(
+                f"The optimizer's hook {getattr(hook, '__name__', hook)} uses gradients, of which each rank "
+                "of a pipeline holds a part. Move that code to on_before_optimizer_step, which sees them all."
+            )
+
+
+def _is_hook_table(name: str, item: Any) -> bool:
+    return type(item) is OrderedDict and name.endswith("_hooks")
 
 
 def _objection(model: SharedModel, optimizer: Optimizer) -> str | None:
@@ -119,7 +135,7 @@ def _copy_of(optimizer: Optimizer, memo: dict[int, Any]) -> Any:
         memo[id(each)] = object.__new__(type(each))
     for each in found.values():
         for name, item in vars(each).items():
-            if type(item) is OrderedDict and name.endswith("_hooks"):
+            if _is_hook_table(name, item):
                 vars(memo[id(each)])[name] = OrderedDict()
             elif not (callable(item) and hasattr(type(each), name)):
                 vars(memo[id(each)])[name] = copy.deepcopy(item, memo)

@@ -134,6 +134,36 @@ def test_a_teacher_follows_its_student(at):
     assert_close(second.metrics[-1], expected.metrics[-1])
 
 
+class TwoViews(Distilled):
+    """As BYOL and DINO: both models run twice, and the teacher's outputs move a centre."""
+
+    place, way = "first", staticmethod(assigned)
+
+    def build(self):
+        super().build()
+        self.register_buffer("centre", torch.zeros(6))
+
+    def loss(self, batch, batch_idx):
+        self.follow("first")
+        views = batch[0], batch[0].flip(1)
+        ours = [self.student(view) for view in views]
+        with torch.no_grad():
+            theirs = [self.teacher(view) - self.centre for view in views]
+        self.centre = self.centre + 0.1 * theirs[0].mean(0)
+        return F.mse_loss(ours[0], theirs[1]) + F.mse_loss(ours[1], theirs[0])
+
+
+@launch.case
+def two_views():
+    return fit(*make(TwoViews), perfkit.PipelineStrategy(timeout=20), accumulate_grad_batches=2)
+
+
+def test_the_search_divides_a_student_and_its_teacher():
+    first, second = launch[two_views]
+    assert_matches([first, second], fit(*make(TwoViews), accumulate_grad_batches=2))
+    assert first.held and second.held and not first.held & second.held
+
+
 class Validated(Mlp):
     def validation_step(self, batch, batch_idx):
         self.log("held_out", self.loss(batch, batch_idx))

@@ -91,6 +91,12 @@ class LogsOnRank0(Small):
         self.log("figure", self.trainer.strategy.broadcast(getattr(self, "figure", None)))
 
 
+class Tied(ClipsByHand):
+    def build(self):
+        super().build()
+        self.blocks[3][0].weight = self.blocks[0][0].weight
+
+
 class KeepsGradients(Small):
     def on_after_backward(self):
         self.kept = [p.grad.detach() * 2 for p in self.parameters()]
@@ -161,7 +167,7 @@ def with_optimizer(kind):
 
 
 MODELS = (LogsNorms, ClipsByHand, ClipsAsUsual, SkipsOverflows, SkipsInOptimizerStep, BeginsLate, LogsOnRank0)
-CASES = {kind.__name__: kind for kind in (*MODELS, KeepsGradients, Small, with_optimizer(Lion))}
+CASES = {kind.__name__: kind for kind in (*MODELS, Tied, KeepsGradients, Small, with_optimizer(Lion))}
 
 
 def trained(name, is_piped):
@@ -209,7 +215,15 @@ class WritesOnRank0(Small):
             self.head.weight.grad.zero_()
 
 
+class HooksItsOptimizer(Small):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        optimizer.register_step_post_hook(lambda *_: self.log_dict(grad_norm(self, 2)))
+        return optimizer
+
+
 REFUSED = {
+    "optimizer's hook": (HooksItsOptimizer, "Move that code to on_before_optimizer_step"),
     **{
         kind.__name__: (with_optimizer(kind), "a statistic over all weights")
         for kind in (Lamb, Adapting, Sam)
