@@ -15,6 +15,8 @@ from perfkit.microbatch.events import ModelView
 
 
 class Logged(NamedTuple):
+    """One call of `self.log`."""
+
     name: str
     value: Any  # of a metric, that of its last forward, if it had one
     options: dict[str, Any]

@@ -25,6 +25,8 @@ READS_NO_VALUES = frozenset(
 
 
 class Keeper(Protocol):
+    """What an absent parameter needs of `StageWeights`."""
+
     is_open: bool
     by_id: dict[int, Any]
     is_lending: bool
@@ -39,6 +41,8 @@ class Keeper(Protocol):
 
 @dataclass(frozen=True)
 class Absence:
+    """What a rank knows of a parameter that it does not hold."""
+
     name: str
     shape: torch.Size
     keeper: Keeper | None

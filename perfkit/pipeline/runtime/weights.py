@@ -25,6 +25,8 @@ Ranks = tuple[int, ...]
 
 @dataclass(eq=False)
 class StageWeight:
+    """One parameter, and the ranks that hold it."""
+
     parameter: Any
     name: str
     holders: Ranks
