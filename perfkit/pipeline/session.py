@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,11 +14,12 @@ from perfkit.core.warn import WarnOnce
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.microbatch.exact_batch import Division
 from perfkit.patches import Patches
-from perfkit.pipeline import microbatch_warnings, splitting, survey
+from perfkit.pipeline import splitting, survey
 from perfkit.pipeline.batch_step import BatchStep, RankReport
 from perfkit.pipeline.checkpoints import SavedSplit
 from perfkit.pipeline.exactness import Exactness
 from perfkit.pipeline.gradients import Gradients, clip_values, norm_over_ranks
+from perfkit.pipeline.loss_scale import LossScale
 from perfkit.pipeline.planning.call_sequence import Split
 from perfkit.pipeline.planning.schedules import OTHER_SCHEDULES, Variant
 from perfkit.pipeline.replicas.lockstep import Lockstep
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
 
 _PER_RANK = 2  # micro-batches, to begin with
 _WORTH_DOUBLING = 0.97
-_GRADIENT_HOOKS = ("configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward")
 
 
 class StepTimes(NamedTuple):
@@ -74,6 +74,7 @@ class Pipeline:
         self._structures: dict[int, survey.StepStructure] = {}  # These two go by the count of micro-batches.
         self._costs: dict[int, PipelineCosts] = {}
         self._did_extra_work = False
+        self._loss_scale = LossScale(model, patches)
         use_total_norm(patches, self._total_norm)
         patches.wrap(torch.nn.utils, "clip_grad_value_", clip_values)
 
@@ -83,7 +84,7 @@ class Pipeline:
         return self.stages
 
     def _total_norm(self, gradients: list[Tensor], order: float, local_norm: LocalNorm) -> Tensor:
-        if self.stages is None or self._model.weights.is_in_step:
+        if self.stages is None or self._model.weights.is_in_step or self._model.weights.joint_run:
             return local_norm(gradients)
         return norm_over_ranks(self._model.weights, gradients, order, local_norm)
 
@@ -125,8 +126,6 @@ class Pipeline:
         self._announce(self.plan_of(split))
         if link is not None and self._trainer.is_global_zero:
             log_other_layouts(self._log, self._costs[count], model.replicas.count, link, exactness.is_joined)
-        for message in self._partial_views():
-            self._warn_on_rank_0(message)
 
     def _agree_on_costs(self, batch: Any, rest: tuple[Any, ...], split: Split | None) -> tuple[int, Any, Any]:
         """Returns the first replica's count and split, and if costs are measured, the replicas' link."""
@@ -177,16 +176,6 @@ class Pipeline:
             log_placement(self._log, plan)
             if plan.predicted_ms is not None:
                 self._log.log_metrics({"placement/predicted_ms": plan.predicted_ms})
-
-    def _partial_views(self) -> Iterator[str]:
-        """Yields warnings about the user's code that may take one rank's gradients for the whole model's."""
-        if self._model.group.size == 1:
-            return
-        if hook := next(filter(self._overrides, _GRADIENT_HOOKS), None):
-            yield microbatch_warnings.own_gradients(hook)
-        for kind in map(type, self._trainer.optimizers):
-            if not kind.__module__.startswith(("torch.", "pytorch_lightning.", "lightning.")):
-                yield microbatch_warnings.foreign_optimizer(kind.__name__)
 
     def costs(self, batch: Any, batch_idx: int = 0) -> PipelineCosts:
         """Returns the cost model, which all ranks measure together the first time."""
@@ -245,7 +234,11 @@ class Pipeline:
         self.stages, self._did_extra_work = stages, True
         self.current_plan = self.plan_of(stages.split)
         if (rank := splitting.rank_with_all_weights(self._model)) is not None:
-            self._warn_on_rank_0(microbatch_warnings.whole_on(rank))
+            self._warn_on_rank_0(
+                f"Rank {rank} holds nearly all the weights, because its stage reads those of other stages, "
+                "as when a module is called twice or the loss penalises every weight. The results are "
+                "right, but it saves no memory."
+            )
         if self._memory is not None:
             self._memory.forget()
 
@@ -270,14 +263,16 @@ class Pipeline:
         zeroed = {id(parameter) for group in groups for parameter in group["params"]}
         division = self._lockstep.begin(division, zeroed)
         gradients = Gradients(model.weights, zeroed, keeps_old, may_discard=division.rules is not None)
-        step, reports = self._run_until_exact(division, rest, gradients, 1 / accumulated)
+        scale = self._loss_scale.factor() / accumulated
+        step, reports = self._run_until_exact(division, rest, gradients, scale)
         gradients.set_aside({name for report in reports for name in report.tied_with_gradient})
         self._note_times(reports)
         result = reports[-1].result
         assert result is not None
         step.results.apply(result)
         output = torch.zeros((), device=model.group.device) if result.output is None else result.output
-        expected = 1 / accumulated if self._overrides("backward") else None
+        self._loss_scale.has_loss = result.output is not None
+        expected = scale if self._overrides("backward") else None
         if isinstance(output, Mapping):
             return {**output, "loss": gradients.stand_in_for(output["loss"], expected)}
         return gradients.stand_in_for(output, expected)
