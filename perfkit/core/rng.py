@@ -6,6 +6,7 @@ cuDNN keeps the state of that dropout to itself. It seeds it anew, from the devi
 
 from __future__ import annotations
 
+import functools
 import random
 from array import array
 from collections.abc import Callable, Iterator
@@ -139,3 +140,17 @@ class Randomness:
             yield
         finally:
             self.set_all(states)
+
+
+def generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """Returns the getter and setter of any kind of random generator's state, or None for another object."""
+    if isinstance(item, np.random.Generator):
+        return lambda: item.bit_generator.state, functools.partial(setattr, item.bit_generator, "state")
+    if isinstance(item, torch.Generator):
+        state = RandomState(item, item.device)
+        return state.get, state.set
+    if item is np.random or isinstance(item, np.random.RandomState):
+        return item.get_state, item.set_state
+    if item is random or type(item) is random.Random:
+        return item.getstate, item.setstate
+    return None

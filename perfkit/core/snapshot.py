@@ -21,7 +21,7 @@ from perfkit._torch.compiler import is_compilers_own
 from perfkit._torch.tensors import address_of, const_address_of, hooks_restorer, lazy_clone
 from perfkit.core.modules import is_compiled
 from perfkit.core.rewinding import Rewindable, is_opaque_iterator
-from perfkit.core.rng import RandomState, rnns_with_cudnn_dropout
+from perfkit.core.rng import RandomState, generator_access, rnns_with_cudnn_dropout
 from perfkit.core.storages import PLAIN_TYPES, can_copy_on_write, distinct_storages, flat_view
 
 _MAX_DEPTH = 10
@@ -169,20 +169,6 @@ def _restorer(item: Any) -> Callable[[], Any] | None:
         return lambda: np.copyto(item, array)
     if pair := generator_access(item):
         return functools.partial(pair[1], pair[0]())
-    return None
-
-
-def generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    """How to get and set the state of a random generator of any kind."""
-    if isinstance(item, np.random.Generator):
-        return lambda: item.bit_generator.state, functools.partial(setattr, item.bit_generator, "state")
-    if isinstance(item, torch.Generator):
-        state = RandomState(item, item.device)
-        return state.get, state.set
-    if item is np.random or isinstance(item, np.random.RandomState):
-        return item.get_state, item.set_state
-    if item is random or type(item) is random.Random:
-        return item.getstate, item.setstate
     return None
 
 

@@ -185,7 +185,7 @@ def _gradient_digest(outputs: list[Tensor], model: ModelView) -> Tensor | None:
     return figures
 
 
-class Comparison:
+class RunComparison:
     """Derives rules from the traces of a union and of its parts."""
 
     def __init__(self, union: Trace, parts: Sequence[Trace], tolerance: float) -> None:

@@ -18,7 +18,7 @@ from perfkit.distributed.skeleton import fresh_copy
 from perfkit.microbatch.draws import Head
 from perfkit.microbatch.events import ModelView
 from perfkit.microbatch.inputs import Share
-from perfkit.microbatch.recording import Record, Recorder
+from perfkit.microbatch.recording import RecordedRun, Recorder
 from perfkit.microbatch.rules import NotExact, NotLinear, Rules
 from perfkit.microbatch.slicing import Microbatch
 from perfkit.microbatch.state import ModuleState
@@ -53,7 +53,7 @@ class ExactBatch:
         self._model, self._division, self._rules = model, division, division.rules
         self._step, self._state, self._scale = step, state, scale
         self._shares, self._start = shares_of(division.pieces), model.randomness.of_all()
-        self._records: list[Record] = []
+        self._records: list[RecordedRun] = []
         self._head: Head | None = None
         self._gradients: Gradients | None = None
         self._is_finished = False
@@ -109,7 +109,7 @@ class ExactBatch:
                 check_estimate(self._gradients, true)
         self._model.randomness.set_all(self._end)
 
-    def _run_whole(self, records: list[Record]) -> Gradients:
+    def _run_whole(self, records: list[RecordedRun]) -> Gradients:
         self.rewind()
         run, batch = WholeBatchRun(self._model, self._rules, records), fresh_copy(self._division.batch)
         self.is_final = len(records) == len(self._shares)

@@ -44,7 +44,7 @@ class Kept:
 
 
 @dataclass
-class Record:
+class RecordedRun:
     """What the whole batch's run needs of one micro-batch."""
 
     share: Share
@@ -127,7 +127,7 @@ class Observer:
 
 
 class Recorder(Observer):
-    """Makes one micro-batch's `Record`. The tail runs too, so that the step goes on, but is not used."""
+    """Makes one micro-batch's `RecordedRun`. The tail runs too, so that the step goes on, but is not used."""
 
     def __init__(
         self,
@@ -144,7 +144,7 @@ class Recorder(Observer):
         self._makes_entries = reaches_the_end
         super().__init__(model, batch, share, random_state, head)
         self._rules, self._state_tensors = rules, state_tensors
-        self.record = Record(share)
+        self.record = RecordedRun(share)
         self._in_the_tail: dict[int, Tensor] = {}  # bases of which the tail has a view, or has written one
 
     @property

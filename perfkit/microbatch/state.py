@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from perfkit._torch.modules import BUFFERS, buffers_of
 from perfkit._torch.tensors import lazy_clone, version_of
 from perfkit.core.rewinding import Rewindable, is_opaque_iterator, is_same_state
-from perfkit.core.snapshot import generator_access
+from perfkit.core.rng import generator_access
 from perfkit.core.storages import can_copy_on_write
 from perfkit.distributed.skeleton import is_dense
 

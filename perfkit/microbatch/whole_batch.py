@@ -22,7 +22,7 @@ from perfkit.microbatch.draws import FirstLines, Head
 from perfkit.microbatch.events import EventMode, ModelView, OpCall, PlaceholderTensor
 from perfkit.microbatch.inputs import InputChecker, inputs_of
 from perfkit.microbatch.labels import TAIL, Origin, Origins, Verdict
-from perfkit.microbatch.recording import Entry, Kept, Record
+from perfkit.microbatch.recording import Entry, Kept, RecordedRun
 from perfkit.microbatch.rules import Kind, Label, NotExact, NotKept, NotLinear, Rules, Sum, describe, is_close
 
 Gradients = dict[Hashable, Tensor]  # of the loss, by the key of the kept tensor
@@ -55,7 +55,7 @@ class HeadRun(EventMode):
 class WholeBatchRun(EventMode):
     """With the first record alone it gives an estimate, whose gradients are right if the loss is linear."""
 
-    def __init__(self, model: ModelView, rules: Rules, records: Sequence[Record]) -> None:
+    def __init__(self, model: ModelView, rules: Rules, records: Sequence[RecordedRun]) -> None:
         super().__init__(model, rules.sees_functions)
         self._rules, self._records = rules, records
         self._is_estimate = records[-1].share.stop < records[-1].share.total
@@ -268,7 +268,7 @@ def check_estimate(estimated: Gradients, true: Gradients) -> None:
         raise NotLinear
 
 
-def share_of(gradients: Gradients, records: Sequence[Record]) -> Gradients:
+def share_of(gradients: Gradients, records: Sequence[RecordedRun]) -> Gradients:
     """Returns the gradients from which backward starts in the last of these micro-batches."""
     *earlier, record = records
     own = {}

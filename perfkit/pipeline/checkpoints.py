@@ -65,7 +65,7 @@ def whole_state(state: dict[str, Any], group: Group, to_host: Callable[[Tensor],
 
 def _is_real(entry: Any) -> bool:
     values = entry.values() if isinstance(entry, dict) else [entry]
-    return bool(values) and not any(hasattr(value, "absence") for value in values)
+    return bool(values) and not any(hasattr(value, "remote_info") for value in values)
 
 
 def load_own_state(optimizers: Sequence[Optimizer], states: Sequence[Any], own: list[Any] | None) -> None:

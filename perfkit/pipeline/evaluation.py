@@ -26,7 +26,7 @@ from perfkit.microbatch.events import OpCall
 from perfkit.microbatch.exact_batch import Division
 from perfkit.microbatch.slicing import CannotSlice, Microbatch, sliced
 from perfkit.microbatch.state import ModuleState, is_data
-from perfkit.pipeline import splitting, survey, user_code
+from perfkit.pipeline import inspection, splitting, user_code
 from perfkit.pipeline.batch_step import BatchStep, RankReport
 from perfkit.pipeline.exactness import Exactness
 from perfkit.pipeline.planning import forward_layout
@@ -111,7 +111,7 @@ class _Route:
     """How one step runs on one loader's batches."""
 
     divider: _Divider
-    structure: survey.StepStructure
+    structure: inspection.StepStructure
     names: frozenset[str]  # that the step's code mentions
     draws: bool  # outside its events
     holders: Hashable = None  # for which `stages` were laid out
@@ -218,15 +218,15 @@ class Evaluation:
         return _Route(divider, structure, names, draws)
 
     def _measure(
-        self, structure: survey.StepStructure, batch: Any, rest: tuple[Any, ...]
+        self, structure: inspection.StepStructure, batch: Any, rest: tuple[Any, ...]
     ) -> tuple[list[float], bool]:
         """Returns each position's time on a micro-batch, and whether the step draws random numbers."""
         model, positions, runs = self._model, structure.calls.positions, []
         for _ in range(1 if self._is_placed else _TIMED_RUNS):
-            with survey.dry_run(model):
+            with inspection.dry_run(model):
                 before = model.randomness.of_all()
                 probe = _ForwardProbe(model.view(), model.weights, timed=True)
-                probe.run(survey.step_on(model, batch, rest))
+                probe.run(inspection.step_on(model, batch, rest))
                 draws = model.randomness.of_all() != before
             if probe.events_draw:
                 raise _NeedsLoans("the model draws random numbers, which would differ in micro-batches")
@@ -249,7 +249,7 @@ class Evaluation:
                         return f"it may write to the large dict {name}"
         return None
 
-    def _place(self, structure: survey.StepStructure, ms: list[float]) -> None:
+    def _place(self, structure: inspection.StepStructure, ms: list[float]) -> None:
         """Moves the weights to the named split, or else to one that balances this step."""
         model, calls, ranks = self._model, structure.calls, self._model.group.size
         starts: list[int] | None = None

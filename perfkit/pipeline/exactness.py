@@ -15,10 +15,10 @@ from perfkit.microbatch.analysis import SamplesMeetInUnit
 from perfkit.microbatch.exact_batch import Division
 from perfkit.microbatch.rules import NotExact, NotKept, NotLinear, Rules
 from perfkit.microbatch.slicing import CannotSlice, Microbatch, sliced, split_by
-from perfkit.pipeline import survey
+from perfkit.pipeline import inspection
+from perfkit.pipeline.inspection import StepStructure
 from perfkit.pipeline.request import PipelineRequest
 from perfkit.pipeline.shared_model import SharedModel
-from perfkit.pipeline.survey import StepStructure
 from perfkit.trainer.batches import evident_batch_size
 
 _MOST_ANALYSES = 16  # in one fit, besides those for a new model state
@@ -91,7 +91,7 @@ class Exactness:
         pieces, opened = self.pieces_of(batch, self.count), 0
         if len(pieces) == 1:
             return
-        while failure := survey.learn_rules(self._model, self._rules, batch, pieces, rest):
+        while failure := inspection.learn_rules(self._model, self._rules, batch, pieces, rest):
             unit = failure.key[0][0].removesuffix("()") if isinstance(failure, SamplesMeetInUnit) else None  # type: ignore[index]
             is_last = isinstance(failure, SamplesMeetInUnit) and failure.units_after < _LAST_UNITS
             if not opened:
@@ -107,7 +107,7 @@ class Exactness:
         """Returns the step's structure, from a dry run of its first micro-batch."""
         for _ in range(_MOST_RETRIES):
             division = self.divide(batch, count)
-            structure, failure = survey.inspect_step(self._model, division, rest)
+            structure, failure = inspection.inspect_step(self._model, division, rest)
             if failure is None and structure is not None:
                 return structure
             if not self._adapt(failure):

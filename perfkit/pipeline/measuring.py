@@ -17,12 +17,12 @@ from perfkit.measure.capacity import free_bytes, static_memory, update_workspace
 from perfkit.measure.links import probe_link
 from perfkit.measure.timing import time_calls
 from perfkit.microbatch.slicing import Microbatch
+from perfkit.pipeline.inspection import StepStructure, dry_run, step_on
 from perfkit.pipeline.planning.call_sequence import CallSequence, ModuleCall
 from perfkit.pipeline.planning.costs import PipelineCosts, RankResources
 from perfkit.pipeline.probe import Probe
 from perfkit.pipeline.runtime.stage import Stages
 from perfkit.pipeline.shared_model import SharedModel
-from perfkit.pipeline.survey import StepStructure, dry_run, step_on
 from perfkit.recompute.tracer import trace_step
 from perfkit.trainer.protocols import MemoryLimits
 
@@ -51,17 +51,17 @@ def measure_costs(
         times = {position.call: (position.forward_ms, position.backward_ms) for position in probe.positions}
         runs.append([times.get(position.call, (0.0, 0.0)) for position in calls.positions])
     own = _evened_out(np.min(runs, axis=0).T, calls.positions)
-    everyones = np.array(shared.group.all_gather_object(own))
-    totals = everyones.sum(axis=(1, 2))
+    gathered = np.array(shared.group.all_gather_object(own))
+    totals = gathered.sum(axis=(1, 2))
     alike = (totals < _ALIKE * np.median(totals)) & (totals * _ALIKE > np.median(totals))
     if alike.any():
-        everyones[alike] = everyones[alike].mean(axis=0)
+        gathered[alike] = gathered[alike].mean(axis=0)
     share = None if limits is None else 1.0 if limits.share is None else limits.share
     if share is not None:
         _find_drops(shared, calls, piece, rest)
     resources = _rank_resources(shared, limits.max_bytes if limits else None)
     return PipelineCosts(
-        calls, everyones.transpose(1, 0, 2), schedule.orders(), resources, share, 2 * structure.glue_ms
+        calls, gathered.transpose(1, 0, 2), schedule.orders(), resources, share, 2 * structure.glue_ms
     )
 
 
@@ -114,8 +114,8 @@ def _rank_resources(shared: SharedModel, max_bytes: int | None) -> RankResources
 
     group, trainer = shared.group, shared.trainer
     device = str(group.device) if group.device.type == "cuda" else "cpu"
-    standing = static_memory(shared.module, trainer.optimizers, has_buckets=False)
-    capacity = standing.present[device] + usable_bytes(device, free_bytes(device, trainer.num_devices))
+    static = static_memory(shared.module, trainer.optimizers, has_buckets=False)
+    capacity = static.present[device] + usable_bytes(device, free_bytes(device, trainer.num_devices))
     sample = torch.ones(_SAMPLE_BYTES // 4, dtype=torch.float32, device=group.device)
 
     def least_ms(action: Callable[[], object]) -> float:
@@ -134,7 +134,7 @@ def _rank_resources(shared: SharedModel, max_bytes: int | None) -> RankResources
     link = link._replace(latency_ms=2 * link.latency_ms)  # A stage sends a note before its tensors.
     workspace = update_workspace_share(trainer.optimizers, group.device)
     pass_ms = least_ms(lambda: sample + sample) / _SAMPLE_BYTES
-    rows = group.all_gather_object((int(max_bytes or capacity), standing.state_share, workspace, pass_ms))
+    rows = group.all_gather_object((int(max_bytes or capacity), static.state_share, workspace, pass_ms))
     capacities, shares, workspaces, passes = zip(*rows, strict=True)
     # An optimizer passes over the weights once, and about three times more for each tensor of state.
     updates = [ms * (1 + 3 * max(shares)) for ms in passes]

@@ -100,7 +100,9 @@ def _trial(model: SharedModel, optimizer: Optimizer, present: dict[StageWeight, 
             starts[weight], goals[weight] = drawn[0] * 1e-2, drawn[1]
             values = starts[weight].clone()
         twin = memo[id(weight.parameter)] = nn.Parameter(values, weight.parameter.requires_grad)
-        vars(twin).update({name: item for name, item in vars(weight.parameter).items() if name != "absence"})
+        vars(twin).update(
+            {name: item for name, item in vars(weight.parameter).items() if name != "remote_info"}
+        )
     trial = _copy_of(optimizer, memo)
     for group in trial.param_groups:
         if group.get("lr") == 0:  # A warm-up starts there.

@@ -224,7 +224,7 @@ class Inspection(Probe):
             self._obstacles.append((min(users), max(users), cause))
         for first, last, cause in self._obstacles:
             for position in self.positions[first + 1 : last + 1]:
-                position.obstacle = position.obstacle or cause
+                position.why_no_cut = position.why_no_cut or cause
         return result
 
     def admits_vmap(self) -> bool:
@@ -238,7 +238,7 @@ class Inspection(Probe):
         if in_custom_function():
             self.positions[
                 -1
-            ].obstacle = (
+            ].why_no_cut = (
                 "it runs inside an autograd Function, as under torch.utils.checkpoint with use_reentrant=True"
             )
         counts = Counter(storage for tensor in self.held_values().values() for storage in storages_of(tensor))

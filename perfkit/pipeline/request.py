@@ -129,7 +129,7 @@ def check_model(model: Any) -> None:
                 "on an example before fit, or give the layer its sizes."
             )
         if isinstance(tensor, RemoteParameter):
-            if tensor.absence.keeper is None or not tensor.absence.keeper.is_open:
+            if tensor.remote_info.store is None or not tensor.remote_info.store.is_open:
                 tensor.sum()  # It refuses, by name.
         elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_sparse:
             raise PerfkitError(

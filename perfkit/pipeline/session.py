@@ -14,7 +14,7 @@ from perfkit.core.warn import WarnOnce
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.microbatch.exact_batch import Division
 from perfkit.patches import Patches
-from perfkit.pipeline import splitting, survey
+from perfkit.pipeline import inspection, splitting
 from perfkit.pipeline.batch_step import BatchStep, RankReport
 from perfkit.pipeline.checkpoints import SavedSplit
 from perfkit.pipeline.exactness import Exactness
@@ -71,7 +71,9 @@ class Pipeline:
         self._lockstep = Lockstep(model, self._exactness)
         self.ranks = model.group.size  # of each replica
         self._schedule_name = request.schedule
-        self._structures: dict[int, survey.StepStructure] = {}  # These two go by the count of micro-batches.
+        self._structures: dict[
+            int, inspection.StepStructure
+        ] = {}  # These two go by the count of micro-batches.
         self._costs: dict[int, PipelineCosts] = {}
         self._did_extra_work = False
         self._loss_scale = LossScale(model, patches)
@@ -104,7 +106,7 @@ class Pipeline:
         exactness.analyse(batch, rest, may_open_units=True)
         self._lockstep.agree_on_analysis(batch, rest)
         structure = self._structure(batch, rest, count)
-        survey.refuse_unless_repeatable(model, exactness.divide(batch).pieces[0].batch, rest)
+        inspection.refuse_unless_repeatable(model, exactness.divide(batch).pieces[0].batch, rest)
         split: Split | None = None
         if request.split is not None:
             split = splitting.given_split(model, structure, request, stages)
@@ -141,7 +143,7 @@ class Pipeline:
         if self._trainer.is_global_zero:
             self._warn(message)
 
-    def _structure(self, batch: Any, rest: tuple[Any, ...], count: int) -> survey.StepStructure:
+    def _structure(self, batch: Any, rest: tuple[Any, ...], count: int) -> inspection.StepStructure:
         if count not in self._structures:
             self._structures[count] = self._exactness.inspect(batch, rest, count)
         return self._structures[count]

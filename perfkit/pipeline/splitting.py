@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from perfkit.errors import BudgetError, PerfkitError
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.sizes import format_size
+from perfkit.pipeline.inspection import StepStructure
 from perfkit.pipeline.planning.call_sequence import CallSequence, Split, StageLayout
 from perfkit.pipeline.planning.schedules import most_in_flight
 from perfkit.pipeline.request import PipelineRequest
 from perfkit.pipeline.runtime.stage import Stages
 from perfkit.pipeline.shared_model import SharedModel
-from perfkit.pipeline.survey import StepStructure
 from perfkit.trainer.protocols import StageFacts
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ from perfkit.distributed.skeleton import fresh_copy
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.events import ModelView, OpCall, PlaceholderTensor, real_value
 from perfkit.microbatch.state import ModuleState
-from perfkit.pipeline import survey, user_code
+from perfkit.pipeline import inspection, user_code
 from perfkit.pipeline.probe import Probe
 from perfkit.pipeline.runtime import tensor_ops
 from perfkit.pipeline.runtime.executor import Journal, StageExecutor
@@ -292,9 +292,9 @@ class StepUpdates:
     def _probe(self, batch: Any, rest: tuple[Any, ...]) -> None:
         """Scouts by a dry run, for which all weights are lent."""
         model, self._scouted = self._model, None
-        with survey.dry_run(model):
+        with inspection.dry_run(model):
             probe = Probe(model.view(), model.weights)
-            probe.run(survey.step_on(model, batch, rest))
+            probe.run(inspection.step_on(model, batch, rest))
         targets = {name for update in self._last.updates for name in update.term.sources()}
         counters = {name for name in targets if not isinstance(model.view().weights[name], nn.Parameter)}
         if counters.isdisjoint(self._last.read_by_glue):  # A replay would give their old values.
@@ -306,7 +306,7 @@ class StepUpdates:
         try:
             with StepHooks(model.trainer, Order.DRY_RUN) as hooks, model.randomness.forked(), model.in_step():
                 hooks.on(Point.MODULE_LOG, lambda _, name, value, *args, **kwargs: real_value(value))
-                _Replay(model.view(), copy.copy(journal), {}).run(survey.step_on(model, batch, rest))
+                _Replay(model.view(), copy.copy(journal), {}).run(inspection.step_on(model, batch, rest))
         finally:
             state.rewind()
             state.close()

@@ -26,11 +26,11 @@ from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.microbatch.slicing import Splitter
 from perfkit.patches import Patches
 from perfkit.pipeline import checkpoints, request
+from perfkit.pipeline.evaluation import Evaluation
+from perfkit.pipeline.optimizer_trial import refuse_coupled_optimizers
 from perfkit.pipeline.replicas.step_collectives import serve_collectives
 from perfkit.pipeline.replicas.strategy import ReplicasMixin, read_replicas
 from perfkit.pipeline.replicas.world import Replicas
-from perfkit.pipeline.evaluation import Evaluation
-from perfkit.pipeline.optimizer_trial import refuse_coupled_optimizers
 from perfkit.pipeline.runtime import building
 from perfkit.pipeline.session import Pipeline
 from perfkit.pipeline.shared_model import SharedModel

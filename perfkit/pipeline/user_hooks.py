@@ -10,7 +10,7 @@ from perfkit.patches import Patches
 from perfkit.pipeline.runtime.joint_run import separately
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.whole_model_hooks import WholeModelHooks
-from perfkit.trainer.packages import lightning_classes, overrides
+from perfkit.trainer.packages import averaged_model_of, lightning_classes, overrides, throughputs_of
 from perfkit.trainer.step_hooks import around_module_hooks
 
 # They run seldom, so the ranks can afford to wait for each other after them.
@@ -56,30 +56,29 @@ def serve_hooks(model: SharedModel, patches: Patches) -> None:
                 return hook(*args, **kwargs)
 
     def of_module(call: Callable[..., Any], caller: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        if (module_kind, name) in everyones and caller is trainer:
+        if (module_kind, name) in shared_hooks and caller is trainer:
             return served(call, caller, name, *args, **kwargs)
         return call(caller, name, *args, **kwargs)
 
     trainer, module_kind = model.trainer, type(model.module).__qualname__
     # A rank may have a callback of its own, whose hooks no other rank waits in.
     own = {hook for owner in (model.module, *trainer.callbacks) for hook in _users_hooks(owner)}
-    everyones = own.intersection(*model.replicas.mesh.world.all_gather_object(own))
+    shared_hooks = own.intersection(*model.replicas.mesh.world.all_gather_object(own))
     if trainer.state.fn == "fit" and model.group.size > 1:
         WholeModelHooks(model, patches)
-    if any(kind == module_kind for kind, _ in everyones):
+    if any(kind == module_kind for kind, _ in shared_hooks):
         # Not on the module, whose copies would take the wrappers along.
         around_module_hooks(trainer, patches, of_module)
     for callback in trainer.callbacks:
         kinds = lightning_classes(callback)
-        for _, name in _users_hooks(callback) & everyones:
+        for _, name in _users_hooks(callback) & shared_hooks:
             patches.wrap(callback, name, served)
         for name in (name for kind in kinds for name in _BORROWERS.get(kind, ())):
             patches.wrap(callback, name, with_loans)
-        if "WeightAveraging" in kinds and callback._average_model is not None:
-            patches.wrap(callback._average_model, "update_parameters", with_loans)
-        if "ThroughputMonitor" in kinds:  # It would count each sample once for each rank.
-            for throughput in callback._throughputs.values():
-                throughput.world_size = model.replicas.count
+        if (averaged := averaged_model_of(callback)) is not None:
+            patches.wrap(averaged, "update_parameters", with_loans)
+        for throughput in throughputs_of(callback):  # It would count each sample once for each rank.
+            throughput.world_size = model.replicas.count
 
 
 def _users_hooks(owner: object) -> set[tuple[str, str]]:

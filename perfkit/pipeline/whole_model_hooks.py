@@ -37,8 +37,8 @@ class WholeModelHooks:
         module, trainer = model.module, model.trainer
         hooks = [(owner, name) for owner in (module, *trainer.callbacks) for name in _users_hooks(owner)]
         own = {_label(owner, name): self._reads_gradients(owner, name) for owner, name in hooks}
-        everyones = self._check(model.group.all_gather_object(own))
-        hooks = [(owner, name) for owner, name in hooks if _label(owner, name) in everyones]
+        shared_hooks = self._check(model.group.all_gather_object(own))
+        hooks = [(owner, name) for owner, name in hooks if _label(owner, name) in shared_hooks]
         self._modules_hooks = {name for owner, name in hooks if owner is module}
         if self._modules_hooks:
             around_module_hooks(trainer, patches, self._of_module)
@@ -66,9 +66,9 @@ class WholeModelHooks:
 
     def _check(self, by_rank: list[dict[Hook, bool]]) -> set[Hook]:
         """Returns the hooks that all ranks have, and refuses those that cannot be served."""
-        module, everyones = self._model.module, set(by_rank[0]).intersection(*by_rank)
+        module, shared_hooks = self._model.module, set(by_rank[0]).intersection(*by_rank)
         for rank, hooks in enumerate(by_rank):
-            for kind, name in (hook for hook, reads in hooks.items() if reads and hook not in everyones):
+            for kind, name in (hook for hook, reads in hooks.items() if reads and hook not in shared_hooks):
                 raise PerfkitError(
                     f"{kind}.{name} reads gradients, but only some ranks, such as rank {rank}, have that "
                     "callback, and each holds a part of the gradients. Give it to the Trainer on every "
@@ -79,7 +79,7 @@ class WholeModelHooks:
                 f"{type(module).__name__}.backward uses gradients, of which each rank of a pipeline holds a "
                 "part. Move that code to on_after_backward, which sees them all."
             )
-        return everyones
+        return shared_hooks
 
     def _of_module(self, call: Callable[..., Any], caller: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         if name not in self._modules_hooks or caller is not self._model.trainer:

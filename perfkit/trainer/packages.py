@@ -38,6 +38,16 @@ def overrides(kind: type, hook: str) -> bool:
     return not _is_lightnings(next(base for base in kind.__mro__ if hook in vars(base)))
 
 
+def averaged_model_of(callback: Any) -> Any:
+    """Returns a `WeightAveraging` callback's `AveragedModel`, or None."""
+    return callback._average_model if "WeightAveraging" in lightning_classes(callback) else None
+
+
+def throughputs_of(callback: Any) -> list[Any]:
+    """Returns a `ThroughputMonitor`'s counters, and none for another callback."""
+    return list(callback._throughputs.values()) if "ThroughputMonitor" in lightning_classes(callback) else []
+
+
 def set_module_device(module: Any, device: Any) -> None:
     """Sets `LightningModule.device`, which only a move of the whole module would."""
     if "_device" in vars(module) and hasattr(module, "training_step"):

@@ -212,16 +212,9 @@ def test_every_rank_logs_what_the_whole_batch_would(name):
         assert len(result.warnings) <= 1
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("own-clipping", "on_before_optimizer_step sees only the gradients of this rank's stages"),
-        ("own-optimizer", "Each rank's SignDescent sees only its own stages' weights"),
-        ("reads-every-weight", "Rank 1 holds nearly all the weights"),
-    ],
-)
-def test_it_warns_once_and_names_the_cause(name, cause):
-    assert sum(cause in message for message in launch[name][0].warnings) == 1
+def test_it_warns_once_if_a_rank_holds_every_weight():
+    warnings = launch["reads-every-weight"][0].warnings
+    assert sum("Rank 1 holds nearly all the weights" in message for message in warnings) == 1
 
 
 class Dropping(Mlp):

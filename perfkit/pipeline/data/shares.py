@@ -73,9 +73,9 @@ class Shares:
                 owners, _ = self._start(
                     copy.copy(self.loader) if isinstance(self.loader, DataLoader) else self.loader
                 )
-        everyones = self.pool.all_gather_object(own)
+        gathered = self.pool.all_gather_object(own)
         leaders = range(0, self.pool.size, self.row.size)
-        return [everyones[rank] if rank in owners else 0 for rank in sorted({*owners, *leaders})]
+        return [gathered[rank] if rank in owners else 0 for rank in sorted({*owners, *leaders})]
 
 
 def samplers_of(loader: Any) -> list[Any]:

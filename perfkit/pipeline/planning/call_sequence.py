@@ -24,7 +24,7 @@ class ModuleCall:
 
     call: Call
     reads: set[str] = field(default_factory=set)  # weights
-    obstacle: str | None = None  # why there can be no cut here
+    why_no_cut: str | None = None
     crossing_bytes: int = 0
     gradient_bytes: int = 0  # what crosses back
     held: tuple[int, frozenset[int]] = (0, frozenset())  # how many values there are, and those that cross
@@ -38,6 +38,8 @@ class ModuleCall:
 
 @dataclass(frozen=True)
 class WeightInfo:
+    """The size and kind of one parameter or buffer."""
+
     shape: tuple[int, ...]
     nbytes: int
     trainable: bool
@@ -46,8 +48,10 @@ class WeightInfo:
 
 @dataclass(frozen=True)
 class StageLayout:
+    """Which stage runs each module call, and which ranks hold each weight."""
+
     stages: dict[Call, int]
-    homes: dict[str, int]  # the stage of a unit's call that the outline lacks
+    homes: dict[str, int]  # the stage of a unit's call that is not in the sequence
     holders: dict[str, tuple[int, ...]]  # ranks, by weight
 
     def stage_of(self, call: Call) -> int:
@@ -56,6 +60,8 @@ class StageLayout:
 
 @dataclass
 class CallSequence:
+    """The step's module calls in order, between which a pipeline may be cut."""
+
     model: str
     positions: list[ModuleCall]
     weights: dict[str, WeightInfo]  # in the model's own order
@@ -68,7 +74,7 @@ class CallSequence:
         return {
             position.call[0]: at
             for at, position in enumerate(self.positions)
-            if at and not position.call[1] and position.obstacle is None
+            if at and not position.call[1] and position.why_no_cut is None
         }
 
     def valid_cuts(self) -> str:
@@ -89,7 +95,7 @@ class CallSequence:
             elif starts and at <= starts[-1]:
                 cause = "it does not run after the cut before it, and cuts go in the order of the step"
             else:
-                cause = self.positions[at].obstacle or ""
+                cause = self.positions[at].why_no_cut or ""
             if cause or at is None:
                 raise PerfkitError(f"A stage cannot begin at {name!r}: {cause}. {self.valid_cuts()}")
             starts.append(at)
@@ -97,8 +103,8 @@ class CallSequence:
 
     def check_room_for(self, stages: int) -> None:
         if len(self.cuts) < stages - 1:
-            obstacles = [f"before {p.call[0]!r}, {p.obstacle}" for p in self.positions[1:] if p.obstacle]
-            why = f" There can be none {obstacles[0]}." if obstacles else ""
+            reasons = [f"before {p.call[0]!r}, {p.why_no_cut}" for p in self.positions[1:] if p.why_no_cut]
+            why = f" There can be none {reasons[0]}." if reasons else ""
             raise PerfkitError(
                 f"{stages} stages need {stages - 1} cuts, and {self.model} has {len(self.cuts)}.{why} "
                 f"{self.valid_cuts()} Use fewer ranks, or name modules inside its blocks with split=."

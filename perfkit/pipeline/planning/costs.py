@@ -27,6 +27,8 @@ _REACH = 3  # how far the local search moves a cut at a time
 
 
 class Prediction(NamedTuple):
+    """The predicted time and memory of one split."""
+
     ms: float
     peak_bytes: list[int]  # by rank
     stage_ms: list[float]  # compute, over all micro-batches
@@ -154,7 +156,7 @@ class PipelineCosts:
         for rank, order in enumerate(self.orders):
             held = {name: w for name, w in calls.weights.items() if w.is_buffer or rank in holders[name]}
             trained = [weight.nbytes for weight in held.values() if weight.trainable]
-            standing = sum(weight.nbytes for weight in held.values()) + sum(trained) * (
+            static = sum(weight.nbytes for weight in held.values()) + sum(trained) * (
                 machine.gradient_copies + machine.state_share
             )
             updating = sum(trained) * machine.workspace_share or max(trained, default=0) * machine.state_share
@@ -163,13 +165,13 @@ class PipelineCosts:
             workspace += calls.tail_bytes * (rank == self.ranks - 1)
             kept = list(saved)
             if self.activation_share is not None:
-                room = machine.capacity_bytes[rank] - standing - workspace
+                room = machine.capacity_bytes[rank] - static - workspace
                 share = max(0.0, min(self.activation_share, room / max(_most_held(order, saved), 1)))
                 for stage in mine:
                     drops = [drop for position in positions[stage] for drop in position.drops]
                     kept[stage], recompute_ms[stage] = GreedyEstimate(saved[stage], drops).at_share(share)
             working = max(_most_held(order, kept) + workspace, updating)
-            peaks.append(round(standing + working))
+            peaks.append(round(static + working))
             tied = sum(w.nbytes for name, w in held.items() if w.trainable and len(holders[name]) > 1)
             summing_ms = 2 * tied * 8 / 2**30 / machine.link.bandwidth * 1000
             closing_ms = max(closing_ms, summing_ms + sum(trained) * machine.update_ms_per_byte[rank])

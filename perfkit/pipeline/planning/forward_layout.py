@@ -23,9 +23,9 @@ def starts_along(calls: CallSequence, holders: Holders, ranks: int) -> list[int]
         while not holds(len(starts), at):
             # The cut comes here, or else at the last place from which the next rank can take over.
             cut = at
-            while positions[cut].obstacle and cut > max(starts, default=0):
+            while positions[cut].why_no_cut and cut > max(starts, default=0):
                 cut -= 1
-            is_stuck = positions[cut].obstacle or not all(holds(len(starts) + 1, p) for p in range(cut, at))
+            is_stuck = positions[cut].why_no_cut or not all(holds(len(starts) + 1, p) for p in range(cut, at))
             if is_stuck or len(starts) + 1 >= _MOST_LAPS * ranks:
                 return None
             starts.append(cut)

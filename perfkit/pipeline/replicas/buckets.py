@@ -153,8 +153,8 @@ class Buckets:
     def _sparse_average(self, weight: StageWeight) -> Tensor:
         column, shape = self._mesh.column, weight.parameter.shape
         own = [term.to_sparse(1).coalesce() for term in self._terms(weight)]
-        everyones = column.all_gather_object([(term.indices(), term.values()) for term in own])
-        indices, values = zip(*(term for terms in everyones for term in terms), strict=True)
+        gathered = column.all_gather_object([(term.indices(), term.values()) for term in own])
+        indices, values = zip(*(term for terms in gathered for term in terms), strict=True)
         total = torch.sparse_coo_tensor(
             torch.cat(indices, 1), torch.cat(values), shape, check_invariants=False
         )

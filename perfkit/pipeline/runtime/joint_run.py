@@ -202,9 +202,9 @@ class JointRun(TorchFunctionMode):
         own = {w.name: w.parameter.grad for w in partial if rank in w.holders}
         # A sparse gradient goes to all ranks as it is.
         notes = {name: Spec.of(g) if g is not None and is_dense(g) else g for name, g in own.items()}
-        everyones = self._group.all_gather_object(notes)
+        gathered = self._group.all_gather_object(notes)
         for weight in partial:
-            key, note = ("grad", weight.name), everyones[weight.holders[0]][weight.name]
+            key, note = ("grad", weight.name), gathered[weight.holders[0]][weight.name]
             if isinstance(note, Spec):
                 self._values[key] = _Value(weight.holders, note, own.get(weight.name))
                 self._gradients[weight.name] = self._handle(key, own.get(weight.name))

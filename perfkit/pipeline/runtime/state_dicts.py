@@ -95,12 +95,12 @@ class StateDicts:
         if self._weights.joint_run:
             self._weights.joint_run.need_buffers()
         if self._applies:
-            absent = [
+            remote = [
                 parameter for parameter in module.parameters() if isinstance(parameter, RemoteParameter)
             ]
-            if copies := [parameter for parameter in absent if id(parameter) not in self._weights.by_id]:
-                raise WeightsLost(f"The copy of {copies[0].absence.name}")
-            self._fetched = self._ask(parameter.absence.name for parameter in absent)
+            if copies := [parameter for parameter in remote if id(parameter) not in self._weights.by_id]:
+                raise WeightsLost(f"The copy of {copies[0].remote_info.name}")
+            self._fetched = self._ask(parameter.remote_info.name for parameter in remote)
             self._outermost = module, prefix
 
     def _fill_in(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -108,13 +108,13 @@ class StateDicts:
             return
         for name, parameter in module.named_parameters(prefix.removesuffix("."), False, False):
             if isinstance(parameter, RemoteParameter) and name in state:
-                state[name] = self._fetched[parameter.absence.name]
+                state[name] = self._fetched[parameter.remote_info.name]
         if self._outermost == (module, prefix):
             self._outermost, self._fetched = None, {}
 
 
 class _Hook:
-    """A copy of a module has no ranks to ask, so its `state_dict` is refused if a weight is absent."""
+    """A copy of a module has no ranks to ask, so its `state_dict` is refused if a weight is remote."""
 
     def __init__(self, hook: Callable[..., None] | None = None, refuses: bool = False) -> None:
         self._hook, self._refuses = hook, refuses
@@ -128,11 +128,11 @@ class _Hook:
 
 
 def _leave_to_holders(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """An absent weight is loaded from itself, which passes the check of its shape and does nothing."""
+    """A remote weight is loaded from itself, which passes the check of its shape and does nothing."""
     for name, parameter in module.named_parameters(prefix.removesuffix("."), False, False):
-        if not isinstance(parameter, RemoteParameter) or (keeper := parameter.absence.keeper) is None:
+        if not isinstance(parameter, RemoteParameter) or (store := parameter.remote_info.store) is None:
             continue
-        # On loan, it is absent on its holder too. In a joint run or in a step, all ranks make the same calls.
-        is_elsewhere = keeper.is_open and not (keeper.is_lending or keeper.joint_run or keeper.is_in_step)
-        if is_elsewhere and getattr(state.get(name), "shape", ()) == parameter.absence.shape:
+        # On loan, it is remote on its holder too. In a joint run or in a step, all ranks make the same calls.
+        is_elsewhere = store.is_open and not (store.is_lending or store.joint_run or store.is_in_step)
+        if is_elsewhere and getattr(state.get(name), "shape", ()) == parameter.remote_info.shape:
             state[name] = parameter

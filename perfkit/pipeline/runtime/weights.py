@@ -18,7 +18,7 @@ from perfkit.core.weights import move_optimizer_state
 from perfkit.distributed.group import Group
 from perfkit.distributed.skeleton import CPU, Spec
 from perfkit.microbatch.state import is_data
-from perfkit.pipeline.runtime.remote_parameter import Absence, RemoteParameter
+from perfkit.pipeline.runtime.remote_parameter import RemoteInfo, RemoteParameter
 
 Ranks = tuple[int, ...]
 
@@ -32,7 +32,7 @@ class StageWeight:
     holders: Ranks
     spec: Spec
     kind: type
-    content: Tensor | None = None  # the holder's, while the parameter is absent on every rank
+    content: Tensor | None = None  # the holder's, while the parameter is remote on every rank
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +65,7 @@ class StageWeights:
 
     @contextmanager
     def shapes_shown(self) -> Iterator[None]:
-        """An absent weight tells the shape that it has on its holder."""
+        """A remote weight tells the shape that it has on its holder."""
         before, self.shows_shapes = self.shows_shapes, True
         try:
             yield
@@ -81,7 +81,7 @@ class StageWeights:
             )
             weight.name, self.by_id[id(parameter)] = name, weight
             if isinstance(parameter, RemoteParameter):
-                parameter.absence = Absence(name, parameter.absence.shape, self)
+                parameter.remote_info = RemoteInfo(name, parameter.remote_info.shape, self)
 
     def adopt(self, parameter: nn.Parameter, name: str) -> None:
         """While the weights are lent, gives a parameter that was just made to the rank that holds least."""
@@ -144,7 +144,7 @@ class StageWeights:
                 0, dtype=weight.spec.dtype, device=weight.spec.home(self.group.device)
             )
         parameter.__class__ = RemoteParameter
-        parameter.absence = Absence(weight.name, torch.Size(weight.spec.shape), self)
+        parameter.remote_info = RemoteInfo(weight.name, torch.Size(weight.spec.shape), self)
 
     def agree_on_buffers(self) -> None:
         if self.buffers_agree:
@@ -301,7 +301,7 @@ def _plainly() -> Iterator[None]:
 def _fill(weight: StageWeight, data: Tensor) -> None:
     parameter = weight.parameter
     parameter.__class__ = weight.kind
-    vars(parameter).pop("absence", None)
+    vars(parameter).pop("remote_info", None)
     with _plainly():
         parameter.data = data
 

@@ -22,7 +22,7 @@ from perfkit.pipeline.replicas import buckets, world
 from tests.pipeline.replicas import models
 from tests.pipeline.replicas.support import CUT, ddp, four, pipeline, rank, run, two
 from tests.pipeline.support import assert_close, fit, make, ranks, refusal, trainer_for
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 ONCE = {"max_epochs": 1}

@@ -21,7 +21,7 @@ from perfkit.distributed.agreement import portable_error
 from perfkit.distributed.process_groups import is_lost_contact
 from perfkit.distributed.skeleton import fresh_copy
 from perfkit.errors import PerfkitError
-from perfkit.microbatch.analysis import Comparison, Trace, tolerance_of
+from perfkit.microbatch.analysis import RunComparison, Trace, tolerance_of
 from perfkit.microbatch.events import ModelView, real_value
 from perfkit.microbatch.exact_batch import Division, ExactBatch, shares_of
 from perfkit.microbatch.inputs import Share
@@ -126,7 +126,7 @@ def _compare_runs(
             probe.run(partial(step, batch))
             traces.append(trace)
             written.append({change.name: change.value for change in units.changes()})
-    Comparison(traces[0], traces[1:], tolerance_of(shared.module, shared.trainer.precision)).teach(rules)
+    RunComparison(traces[0], traces[1:], tolerance_of(shared.module, shared.trainer.precision)).teach(rules)
     for name, value in written[0].items():
         if not all(_is_same(value, other.get(name)) for other in written[1:]):
             raise NotExact(f"a layer writes {name} from the samples that it sees")
