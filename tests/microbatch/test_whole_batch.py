@@ -14,7 +14,7 @@ from tests.pipeline.support import Launch, assert_close, assert_matches, piped, 
 
 pytestmark = pytest.mark.slow
 launch = Launch(2)
-SCHEDULES = {"gpipe": CUT, "zero-bubble": CUT, "interleaved": ["blocks.1", "blocks.2", "head"]}
+SCHEDULES = {"gpipe": CUT, "zero-bubble": CUT, "interleaved": ["blocks.1", "blocks.2", "blocks.3"]}
 UNDER_EACH = [steps.SeveralTerms, steps.Contrastive, steps.WritesState, steps.LateCoupling, steps.Counts]
 OPTIONS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
 

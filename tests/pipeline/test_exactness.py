@@ -95,8 +95,8 @@ def test_a_rank_holds_only_its_stage_and_a_tied_weight():
 def test_it_warns_once_where_a_named_count_differs_from_the_whole_batch():
     def topics(name):
         first, second = LAUNCHES[2][name]
-        assert "world_size" in first.warnings[0] and not second.warnings
-        return first.warnings[1:]
+        assert not second.warnings
+        return first.warnings
 
     assert (
         topics("vit")

@@ -41,6 +41,13 @@ class Logs(Small):
         self.log("val", F.cross_entropy(self(batch[0]), batch[1]), sync_dist=True)
 
 
+class ReducesInValidation(Small):
+    def validation_step(self, batch, batch_idx):
+        total = self(batch[0]).sum()
+        dist.all_reduce(total)
+        self.log("val", total / world())
+
+
 class StartsApart(Small):
     def setup(self, stage):
         with torch.no_grad():

@@ -32,6 +32,7 @@ LOOPED = ["blocks.1", "blocks.2", "head"]
 # The model, the strategy's arguments and the trainer's.
 CASES = {
     "logs": (models.Logs, {}, {}),
+    "reduces-in-validation": (models.ReducesInValidation, {}, ONCE),
     "starts-apart": (models.StartsApart, {}, ONCE),
     "recomputes": (
         models.Contrastive,
