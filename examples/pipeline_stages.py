@@ -18,7 +18,7 @@ class Regressor(pl.LightningModule):
         for block in self.blocks:
             features = features + block(features)
         loss = nn.functional.mse_loss(self.head(features), targets)
-        self.log("loss", loss)  # Once for each micro-batch, and averaged.
+        self.log("loss", loss)  # The whole batch's.
         return loss
 
     def configure_optimizers(self):
@@ -28,7 +28,7 @@ class Regressor(pl.LightningModule):
 if __name__ == "__main__":
     inputs = torch.randn(256, 32)
     samples = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True))
-    strategy = perfkit.PipelineStrategy("auto", microbatches=4)
+    strategy = perfkit.PipelineStrategy()
     trainer = pl.Trainer(
         strategy=strategy,
         accelerator="cuda" if torch.cuda.device_count() > 1 else "cpu",

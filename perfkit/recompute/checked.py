@@ -70,6 +70,8 @@ class _Summed:
 class CheckedTape(Tape):
     """Drops the `wanted` outputs, or follows a `FirstStepPolicy`, and checks each replay."""
 
+    is_checked = True
+
     def __init__(
         self, paths: ModulePaths, checks: ReplayChecks, wanted: Mapping[Output, bool] | FirstStepPolicy
     ) -> None:

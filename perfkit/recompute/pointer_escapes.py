@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from perfkit._torch.autograd import in_custom_function
 from perfkit._torch.compiler import never_compiled
-from perfkit._torch.extensions import extension_names
+from perfkit._torch.extensions import extension_names, is_from
 from perfkit._torch.tensors import tree_leaves
 from perfkit.core.storages import storages_of
 from perfkit.patches import Patches
@@ -97,12 +97,8 @@ class PointerEscapeWatcher:
                 elif self._callers:
                     self._callers.pop()
             # Within a custom Function, its arguments have been reported already.
-            elif event == "c_call" and self._is_an_extensions(callee) and not in_custom_function():
+            elif event == "c_call" and is_from(self._extensions, callee) and not in_custom_function():
                 self._before_extension_call()
-
-    def _is_an_extensions(self, function: Any) -> bool:
-        module = function.__module__ if self._extensions else None
-        return module is not None and any(f"{module}.".startswith(f"{name}.") for name in self._extensions)
 
     def _expose(self, candidates: list[Any], reason: str) -> None:
         if torch.compiler.is_compiling():

@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ from perfkit.core.trees import tensors_among
 from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.recompute import pointer_escapes, raw_access
 from perfkit.recompute.checksums import fingerprint
+from perfkit.recompute.indirect_calls import indirect_calls_shown
 from perfkit.recompute.ops import Args, Kwargs, OpInfo, outputs_of
 from perfkit.recompute.shortcuts import Call, Shortcut
 from perfkit.recompute.values import LiveValue, Recipe, ValueView, lasting_witness, materialise
@@ -96,6 +97,8 @@ def _is_fsdp_unit(module: nn.Module) -> bool:
 class Tape:
     """Applies decisions that a `CheckedTape` has already tried. This is the path of almost every step."""
 
+    is_checked = False
+
     def __init__(self, paths: ModulePaths, decisions: Decisions) -> None:
         self.paths = paths
         self._decisions = decisions
@@ -121,10 +124,13 @@ class Tape:
         self._is_closed = True
 
     def while_recording(self) -> AbstractContextManager[Any]:
-        if not self._watches_calls():
-            return nullcontext()
+        return self._watching_calls() if self._watches_calls() else nullcontext()
+
+    @contextmanager
+    def _watching_calls(self) -> Iterator[None]:
         watcher = pointer_escapes.PointerEscapeWatcher(self._on_escape, self.before_extension_call)
-        return pointer_escapes.profile_hook(watcher.hook())
+        with indirect_calls_shown(search_again=self.is_checked), pointer_escapes.profile_hook(watcher.hook()):
+            yield
 
     def _watches_calls(self) -> bool:
         """Whether to watch Python's calls. It costs host time, so only a C++ extension turns it on."""

@@ -51,7 +51,7 @@ def test_nor_does_it_notice_a_pipeline_stages_own_seed(generator):
     states, draws = rng.Randomness(generator.device), []
     for _ in range(2):
         with states.forked():
-            states.seed(5)
+            states.seed_torch(5)
             draws.append(generator.draw())
     assert draws[0] == draws[1] != generator.draw() and not generator.cudnn_reseeds
 

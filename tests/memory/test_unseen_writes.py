@@ -121,8 +121,17 @@ def test_an_op_whose_schema_was_inferred_may_write():
         assert_same_from_step_3(lambda x: before_it_is_read(torch.ops.perfkit_test_inferred.zero, x))
 
 
+def test_an_extension_may_be_called_by_a_partial_or_by_map(built, write):
+    early = functools.partial(write)
+    ways = early, lambda x: functools.partial(built.zero_start)(x), lambda x: list(map(built.zero_start, [x]))
+    for way in ways:
+        assert_same_from_step_3(functools.partial(after_autograd_saved_it, way))
+        assert_same_from_step_3(functools.partial(before_it_is_read, way))
+    assert early.func is write is built.zero_start
+
+
 def test_a_checked_step_refuses_a_write_that_python_does_not_report(write):
-    """Python's profile hook does not hear of a call that a `partial` makes."""
+    """The `partial` is made in the step, from a function that a closure holds."""
     task = Edited(lambda hidden: before_it_is_read(functools.partial(write), hidden), 0)
     with pytest.raises(PerfkitError, match="gave other values than forward did"):
         train(lambda: task, rows(2, 256), ActivationCheckpointing("min"))

@@ -1,5 +1,6 @@
 """What a pipeline cannot run is refused on every rank, by name, with the model whole and unchanged."""
 
+import itertools
 import json
 from datetime import timedelta
 from pathlib import Path
@@ -79,6 +80,14 @@ class GradientPenalty(Mlp):
         return torch.autograd.grad(self(x).sum(), x, create_graph=True)[0].square().mean()
 
 
+CALLS = itertools.count()
+
+
+class CountsInAGlobal(Mlp):
+    def loss(self, batch, batch_idx):
+        return super().loss(batch, batch_idx) * (1 + next(CALLS))
+
+
 class Manual(Mlp):
     def build(self):
         super().build()
@@ -109,6 +118,7 @@ REFUSED = {
     "side-channel": (SideChannel, CUT, {}, "can cross a cut. These cuts would work: 'blocks.1'."),
     "region": (OneRegion, CUT, {}, "region of torch.utils.checkpoint. These cuts would work: 'head'."),
     "penalty": (GradientPenalty, CUT, {}, "as for a gradient penalty"),
+    "unrepeatable": (CountsInAGlobal, CUT, {}, "Two dry runs of training_step on one batch gave different"),
     "manual": (Manual, CUT, {}, "automatic_optimization=False"),
     "lbfgs": (SecondOrder, CUT, {}, "LBFGS needs all the weights"),
 }
