@@ -39,6 +39,10 @@ RARE_OPS = ALL_OPS - {"matmul"}  # These cost nothing to a model that does not u
 _installed: set[str] = set()
 
 
+def are_all_installed() -> bool:
+    return _installed == ALL_OPS
+
+
 @contextmanager
 def with_workarounds(
     names: Collection[str], pause: Callable[[], AbstractContextManager[Any]]

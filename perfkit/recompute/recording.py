@@ -54,11 +54,27 @@ class _RecordingMode(TransparentMode):
         return func(*args, **kwargs)
 
 
+# For each running fit, the workarounds that stay from one recorded step to the next. torch leaks a little
+# with each registration of a kernel.
+_between_steps: list[ExitStack] = []
+
+
 @contextmanager
 def ready_for_any_step() -> Iterator[None]:
     """Installs, for a whole fit, what a step needs once it begins to use a rare op or raw memory."""
     with mode_workarounds.with_workarounds(mode_workarounds.RARE_OPS, pause_recording), raw_access.watched():
-        yield
+        _between_steps.append(stack := ExitStack())
+        try:
+            yield
+        finally:
+            _between_steps.remove(stack)
+            stack.close()
+
+
+def before_unrecorded_step() -> None:
+    """Removes the workarounds that would cost such a step host time."""
+    if _between_steps and not dispatch_modes():
+        _between_steps[-1].close()
 
 
 def with_forwards_kernels() -> AbstractContextManager[Any]:
@@ -86,9 +102,9 @@ class TapeRecorder:
         self._installed.callback(self.tape.close)
         self._installed.callback(patches.undo)
         self._installed.enter_context(raw_access.watched())
-        self._installed.enter_context(
-            mode_workarounds.with_workarounds(mode_workarounds.ALL_OPS, pause_recording)
-        )
+        if not mode_workarounds.are_all_installed():
+            owner = _between_steps[-1] if _between_steps else self._installed
+            owner.enter_context(mode_workarounds.with_workarounds(mode_workarounds.ALL_OPS, pause_recording))
         wrap_backward(patches, self._run_backward)
         lift_for_transforms(self._hooks, patches)
         pointer_escapes.on_new_extension(patches, self._watch_new_extension)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from perfkit.core.interrupts import uninterrupted
 from perfkit.measure.memory import AllocationTrace, MemoryMeter
 from perfkit.recompute.compiler_budget import compiler_budget
-from perfkit.recompute.recording import TapeRecorder
+from perfkit.recompute.recording import TapeRecorder, before_unrecorded_step
 from perfkit.recompute.tape import Tape
 
 
@@ -53,6 +53,8 @@ class RecordedStep:
             if self.recording is not None:
                 stack.callback(self.recording.stop)
                 self.recording.start()
+            else:
+                before_unrecorded_step()
 
     def __exit__(self, *exception: object) -> None:
         with uninterrupted():

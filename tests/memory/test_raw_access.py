@@ -1,6 +1,7 @@
 """Code that reaches a tensor's memory without the dispatcher, from any step on."""
 
 import ctypes
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from perfkit import ActivationCheckpointing
+from perfkit._torch import dispatch
 from tests.support.budgets import WIDTH, Task, assert_same_training, rows, train
 
 
@@ -148,3 +150,14 @@ def test_an_op_that_a_mode_changes_may_begin_late():
 
     batches, make = rows(5, 256), lambda: Edited(broadcast, 3)
     assert_same_training(train(make, batches, ActivationCheckpointing("min")), train(make, batches))
+
+
+def test_kernels_are_not_registered_anew_for_each_step():
+    """torch leaks memory with each registration."""
+
+    def registrations(steps):
+        with mock.patch.object(dispatch, "aten_overrides", wraps=dispatch.aten_overrides) as made:
+            assert train(Task, rows(steps), ActivationCheckpointing("min")).callback.plan.recompute
+        return made.call_count
+
+    assert registrations(6) == registrations(3) > 0
