@@ -6,7 +6,6 @@ import functools
 import mmap
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
-from typing import Any
 
 _SUFFIXES = tuple(EXTENSION_SUFFIXES)
 
@@ -17,12 +16,6 @@ def extension_names() -> frozenset[str]:
     built = builder.JIT_EXTENSION_VERSIONER.entries if builder else {}  # They may not be in `sys.modules`.
     versions = tuple((name, entry.version) for name, entry in built.items())
     return _names(len(sys.modules), versions)
-
-
-def is_from(extensions: frozenset[str], function: Any) -> bool:
-    """Whether a built-in function belongs to one of the extensions, or to a submodule of one."""
-    module = function.__module__ if extensions else None
-    return module is not None and any(f"{module}.".startswith(f"{name}.") for name in extensions)
 
 
 @functools.lru_cache(maxsize=1)

@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from types import BuiltinFunctionType
 from typing import Any
 
-from perfkit._torch.extensions import extension_names, is_from
+from perfkit._torch.extensions import extension_names
+from perfkit.recompute.pointer_escapes import is_from
 
 
 class _Holders:

@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from perfkit._torch.autograd import in_custom_function
 from perfkit._torch.compiler import never_compiled
-from perfkit._torch.extensions import extension_names, is_from
+from perfkit._torch.extensions import extension_names
 from perfkit._torch.tensors import tree_leaves
 from perfkit.core.storages import storages_of
 from perfkit.patches import Patches
@@ -55,6 +55,12 @@ def on_new_extension(patches: Patches, notify: Callable[[], None]) -> None:
             notify()
 
     patches.wrap(ExtensionFileLoader, "exec_module", load)
+
+
+def is_from(extensions: frozenset[str], function: Any) -> bool:
+    """Whether a built-in function belongs to one of the extensions, or to a submodule of one."""
+    module = function.__module__ if extensions else None
+    return module is not None and any(f"{module}.".startswith(f"{name}.") for name in extensions)
 
 
 def _arguments_of(frame: FrameType) -> list[Any]:
