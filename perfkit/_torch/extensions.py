@@ -15,11 +15,11 @@ def extension_names() -> frozenset[str]:
     builder = sys.modules.get("torch.utils.cpp_extension")
     built = builder.JIT_EXTENSION_VERSIONER.entries if builder else {}  # They may not be in `sys.modules`.
     versions = tuple((name, entry.version) for name, entry in built.items())
-    return _names(len(sys.modules), versions)
+    return _names((len(sys.modules), next(reversed(sys.modules))), versions)
 
 
 @functools.lru_cache(maxsize=1)
-def _names(_module_count: int, built: tuple[tuple[str, int], ...]) -> frozenset[str]:
+def _names(_modules: tuple[int, str], built: tuple[tuple[str, int], ...]) -> frozenset[str]:
     names = {f"{name}_v{version}" if version else name for name, version in built}
     for name, module in list(sys.modules.items()):
         path = getattr(module, "__dict__", {}).get("__file__")

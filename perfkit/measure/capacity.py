@@ -186,7 +186,7 @@ def _probe(
             step(stand_in)
             meter.start()
             step(stand_in)
-        except (RuntimeError, TypeError, AttributeError):  # It needs a closure, or sparse gradients.
+        except Exception:  # It needs a closure, sparse gradients, or state from its constructor.
             return _ADAMS_STATE, _ADAMS_TEMPORARIES
         finally:
             trace = meter.stop_for_trace()
