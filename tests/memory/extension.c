@@ -14,5 +14,5 @@ static PyObject* zero_start(PyObject* self, PyObject* tensor) {
 }
 
 static PyMethodDef methods[] = {{"zero_start", zero_start, METH_O, NULL}, {NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernels", NULL, 0, methods};
-PyMODINIT_FUNC PyInit_kernels(void) { return PyModuleDef_Init(&definition); }
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "writing_extension", NULL, 0, methods};
+PyMODINIT_FUNC PyInit_writing_extension(void) { return PyModuleDef_Init(&definition); }

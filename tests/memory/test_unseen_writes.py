@@ -24,21 +24,21 @@ def built(tmp_path_factory):
     headers, compiler = sysconfig.get_path("include"), shutil.which("cc")
     if not (compiler and sys.platform == "linux" and Path(headers, "Python.h").exists()):
         pytest.skip("needs a C compiler and Python's headers")
-    library = tmp_path_factory.mktemp("extension") / "kernels.so"
+    library = tmp_path_factory.mktemp("extension") / "writing_extension.so"
     linking = [f"-L{Path(torch.__file__).parent / 'lib'}", "-Wl,--no-as-needed", "-ltorch_python"]
     source = Path(__file__).with_name("extension.c")
     subprocess.run(
         [compiler, "-shared", "-fPIC", f"-I{headers}", source, "-o", library, *linking], check=True
     )
-    spec = importlib.util.spec_from_file_location("kernels", library)
+    spec = importlib.util.spec_from_file_location("writing_extension", library)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
 
 
 @pytest.fixture
 def write(built, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", built)
-    assert "kernels" in extension_names()
+    monkeypatch.setitem(sys.modules, "writing_extension", built)
+    assert "writing_extension" in extension_names()
     return built.zero_start
 
 
@@ -104,9 +104,11 @@ def test_an_extension_may_be_imported_in_the_step_in_which_it_writes(built, monk
     monkeypatch.syspath_prepend(Path(built.__file__).parent)
     assert not extension_names()
     try:
-        assert_same_from_step_3(lambda hidden: edit(lambda x: __import__("kernels").zero_start(x), hidden))
+        assert_same_from_step_3(
+            lambda hidden: edit(lambda x: __import__("writing_extension").zero_start(x), hidden)
+        )
     finally:
-        sys.modules.pop("kernels", None)
+        sys.modules.pop("writing_extension", None)
 
 
 def test_an_op_whose_schema_was_inferred_may_write():
