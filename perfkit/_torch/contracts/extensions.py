@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import types
+from importlib.util import find_spec
 
 from perfkit._torch import extensions
 
 
 def check_built_extensions_are_listed() -> None:
+    if find_spec("setuptools") is None:  # Then torch can build none.
+        return
     from torch.utils import cpp_extension
 
     entries, name = cpp_extension.JIT_EXTENSION_VERSIONER.entries, "perfkit_contract"
