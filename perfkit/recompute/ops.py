@@ -73,7 +73,7 @@ class OpInfo:
     random: bool
     fills: bool  # Writes its first argument without reading it.
     writes: tuple[tuple[int, str], ...]  # position and name
-    may_write_any: bool  # Its schema was inferred from a C++ function, and so declares no write.
+    may_write_any: bool  # It declares no write, but its schema was inferred, or it returns nothing.
     statistics: tuple[int, ...]  # positions of running statistics
     training_flag: int | None
     shortcuts: dict[int, Shortcut]  # by output
@@ -112,7 +112,7 @@ def describe(func: Any) -> OpInfo:
         random=torch.Tag.nondeterministic_seeded in func.tags,
         fills=name in _FILLS,
         writes=writes,
-        may_write_any=not is_aten and not writes and names[:1] == ["_0"],
+        may_write_any=not is_aten and not writes and (names[:1] == ["_0"] or not schema.returns),
         statistics=tuple(names.index(n) for n in _RUNNING_STATISTICS if updates_statistics and n in names),
         training_flag=names.index("training") if updates_statistics and "training" in names else None,
         shortcuts=SHORTCUTS.get(name, {}) if is_aten else {},

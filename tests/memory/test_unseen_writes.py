@@ -111,14 +111,16 @@ def test_an_extension_may_be_imported_in_the_step_in_which_it_writes(built, monk
         sys.modules.pop("writing_extension", None)
 
 
-def test_an_op_whose_schema_was_inferred_may_write():
-    """`m.def("zero", &zero)` in C++ gives such a schema, which cannot say what is written."""
+@pytest.mark.parametrize("schema", ["(Tensor _0) -> int", "(Tensor out) -> ()"])
+def test_an_op_may_write_if_its_schema_was_inferred_or_it_returns_nothing(schema):
+    """`m.def("zero", &zero)` in C++ gives the first schema, which cannot say what is written."""
 
     def zero(tensor):
         tensor.data[0] = 0
+        return 0 if "int" in schema else None
 
     with torch.library._scoped_library("perfkit_test_inferred", "DEF") as library:
-        library.define("zero(Tensor _0) -> ()")
+        library.define("zero" + schema)
         library.impl("zero", zero, "CPU")
         assert_same_from_step_3(lambda x: before_it_is_read(torch.ops.perfkit_test_inferred.zero, x))
 
