@@ -29,12 +29,12 @@ from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.measure.capacity import static_memory
 from perfkit.measure.cold_steps import CudnnSearches, starts_cold
 from perfkit.measure.memory import AllocationTrace, MemoryMeter, bytes_by_device
+from perfkit.memory.active_plan import ActivePlan
 from perfkit.memory.budget import MemoryHeadroom
 from perfkit.memory.growth import Shapes, growth
 from perfkit.memory.limits import StepLimits
-from perfkit.memory.plan_cache import ActivePlan, PlanCache
+from perfkit.memory.plan_cache import PlanCache
 from perfkit.memory.replanning import NEW_LAYERS_SHARE, NewPlan, Replanner
-from perfkit.recompute.checked import CheckedTape
 from perfkit.recompute.first_step import FirstStepPolicy
 from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.step import RecordedStep
@@ -128,13 +128,11 @@ class Controller:
         if active is None or state is StepState.RETRACE:
             return self.traced_step(batch, active)
         if state is StepState.CHECK:
-            return self.step(CheckedTape(cache.paths, cache.checks, active.wanted), self.meter(batch))
+            return self.step(active.checked_tape(cache.paths, cache.checks), self.meter(batch))
         if state is StepState.PLAIN:
             self.is_planning = self._steps.bit_count() == 1 or self._steps % _MEASURE_EVERY == 0
             return self.step(None, self.meter(batch) if self.is_planning and not self._is_fixed else None)
-        if active.decisions is None:
-            active.decisions = cache.checks.decisions(active.wanted)
-        return self.step(Tape(cache.paths, active.decisions))
+        return self.step(active.planned_tape(cache.paths, cache.checks))
 
     def _state_for(self, active: ActivePlan | None, shapes: Shapes) -> StepState:
         cache = self.cache

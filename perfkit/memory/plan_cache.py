@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from perfkit.formats.checkpoint_plan import CheckpointPlan, Hold
+from perfkit.formats.checkpoint_plan import CheckpointPlan
+from perfkit.memory.active_plan import ActivePlan
 from perfkit.memory.budget import MemoryHeadroom
 from perfkit.memory.growth import Growth, Shapes, growth
-from perfkit.memory.plans import wanted_by
 from perfkit.recompute.checked import Output, ReplayChecks
 from perfkit.recompute.planning.planner import Planner
-from perfkit.recompute.tape import Decisions, ModulePaths
+from perfkit.recompute.tape import ModulePaths
 from perfkit.recompute.trace_to_graph import ShortcutCost
 
 _TRACES_FOR_NEW_LAYERS, _MOST_TRACES_FOR_NEW_LAYERS = 4, 24
-
-
-@dataclass(eq=False)
-class ActivePlan:
-    """The values that a plan drops, and the batch shapes on which it has been checked."""
-
-    recompute: Mapping[str, Hold]
-    wanted: dict[Output, bool] = field(init=False)
-    decisions: Decisions | None = None  # the part of it that is known to replay exactly
-    checked: list[Shapes] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.wanted = wanted_by(self.recompute)
 
 
 @dataclass
@@ -100,7 +86,7 @@ class PlanCache:
     def forget_decisions(self) -> None:
         """Drops what was derived from `checks`, which may have changed."""
         for active in filter(None, (self.active, *self._fallbacks)):
-            active.decisions = None
+            active.forget_decisions()
 
     def cover(self, shapes: Shapes) -> None:
         """Notes that the plan fits these shapes."""

@@ -1,0 +1,37 @@
+"""A recompute plan in use: it makes the tape for each step that follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from perfkit.formats.checkpoint_plan import Hold
+from perfkit.memory.growth import Shapes
+from perfkit.memory.plans import wanted_by
+from perfkit.recompute.checked import CheckedTape, Output, ReplayChecks
+from perfkit.recompute.tape import Decisions, ModulePaths, Tape
+
+
+@dataclass(eq=False)
+class ActivePlan:
+    """The values that a plan drops, and the batch shapes on which it has been checked."""
+
+    recompute: Mapping[str, Hold]
+    wanted: dict[Output, bool] = field(init=False)
+    decisions: Decisions | None = None  # the part of it that is known to replay exactly
+    checked: list[Shapes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.wanted = wanted_by(self.recompute)
+
+    def checked_tape(self, paths: ModulePaths, checks: ReplayChecks) -> CheckedTape:
+        return CheckedTape(paths, checks, self.wanted)
+
+    def planned_tape(self, paths: ModulePaths, checks: ReplayChecks) -> Tape:
+        if self.decisions is None:
+            self.decisions = checks.decisions(self.wanted)
+        return Tape(paths, self.decisions)
+
+    def forget_decisions(self) -> None:
+        """Drops what was derived from the checks, which may have changed."""
+        self.decisions = None
