@@ -25,6 +25,7 @@ from perfkit.core.rng import RandomState, generator_access, rnns_with_cudnn_drop
 from perfkit.core.storages import PLAIN_TYPES, can_copy_on_write, distinct_storages, flat_view
 
 _MAX_DEPTH = 10
+_SMALL_BYTES = 64 * 2**10
 _NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
 _MACHINERY = ("logging.", "threading.", "queue.", "torch.distributed.", "perfkit.", "mlflow.")
 _LIGHTNING = ("pytorch_lightning.", "lightning.", "lightning_fabric.", "lightning_utilities.")
@@ -46,22 +47,24 @@ def preserve_state(model: nn.Module, *others: object, writes_weights: bool | Non
 def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = None) -> ExitStack:
     """Returns a stack whose `close` restores every random state, and all that these hold but gradients.
 
-    A weight in host memory is copied only if it is written, and one on an accelerator is copied to the host.
-    With `writes_weights`, all or none are copied, and the snapshot may be dropped instead of closed.
+    A weight or a large tensor in host memory is copied only if it is written, and one on an accelerator is
+    copied to the host. With `writes_weights`, all weights or none are copied, and the snapshot may be
+    dropped instead of closed.
     """
-    found = _reachable([*model.modules(), *model.parameters(), *model.buffers(), *others])
+    found = reachable([*model.modules(), *model.parameters(), *model.buffers(), *others])
     tensors = [item for item in found if isinstance(item, Tensor) and not item.is_meta]
     undo = ExitStack()
     _rewind_iterators(undo, found)
-    copied = [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]
+    weights = {id(s) for s in distinct_storages(t for t in tensors if isinstance(t, nn.Parameter))}
     # Compiled kernels ask for a writable address of all that they read.
-    is_lazy = writes_weights is None and not is_compiled(model)
-    for weight in distinct_storages(tensor for tensor in tensors if isinstance(tensor, nn.Parameter)):
-        if is_lazy and weight.device.type == "cpu" and can_copy_on_write(weight):
-            undo.callback(_restore_if_written, weight, [lazy_clone(flat_view(weight))])
-        elif writes_weights is not False:
-            copied.append(flat_view(weight))
-    for item in (*found, *distinct_storages(copied), random, np.random):
+    is_lazy, copied = writes_weights is None and not is_compiled(model), []
+    for storage in distinct_storages(tensors):
+        is_large = id(storage) in weights or storage.nbytes() > _SMALL_BYTES
+        if is_lazy and is_large and storage.device.type == "cpu" and can_copy_on_write(storage):
+            undo.callback(_restore_if_written, storage, [lazy_clone(flat_view(storage))])
+        elif writes_weights is not False or id(storage) not in weights:
+            copied.append(storage)
+    for item in (*found, *copied, random, np.random):
         if restore := _restorer(item):
             undo.callback(restore)
     for tensor in tensors:
@@ -120,7 +123,8 @@ def _rewind_iterators(undo: ExitStack, found: list[Any]) -> None:
     undo.callback(if_dropped.detach)
 
 
-def _reachable(roots: list[Any]) -> list[Any]:
+def reachable(roots: list[Any]) -> list[Any]:
+    """Returns all that these hold, as far as it could be a step's state."""
     found: dict[int, Any] = {}
     for _ in range(_MAX_DEPTH):
         new = {id(item): item for item in roots if id(item) not in found and _is_state(item)}
@@ -157,7 +161,7 @@ def _parts(item: Any) -> list[Any]:
 def _restorer(item: Any) -> Callable[[], Any] | None:
     """Returns a call that restores the item. It writes only what changed, as some items are read-only."""
     if isinstance(item, list | dict | set | deque):
-        return _container_restorer(item)
+        return container_restorer(item)
     if isinstance(item, UntypedStorage):
         content = flat_view(item).to("cpu", copy=True)
         return lambda: torch.equal(flat_view(item).cpu(), content) or flat_view(item).copy_(content)
@@ -172,7 +176,7 @@ def _restorer(item: Any) -> Callable[[], Any] | None:
     return None
 
 
-def _container_restorer(container: Any) -> Callable[[], None]:
+def container_restorer(container: Any) -> Callable[[], None]:
     def members() -> list[Any]:
         return [*container, *container.values()] if isinstance(container, dict) else list(container)
 

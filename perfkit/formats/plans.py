@@ -7,10 +7,11 @@ from typing import Any, get_args
 from perfkit.errors import PerfkitError
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.files import format_of
+from perfkit.formats.memory_plan import MemoryPlan
 from perfkit.formats.parallel_plan import ParallelPlan
 from perfkit.formats.placement_plan import PlacementPlan
 
-Plan = CheckpointPlan | PlacementPlan | ParallelPlan
+Plan = CheckpointPlan | MemoryPlan | PlacementPlan | ParallelPlan
 _KINDS: dict[str | None, type[Plan]] = {kind.format_name(): kind for kind in get_args(Plan)}
 
 

@@ -6,9 +6,9 @@ import copy
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +101,10 @@ class StaticMemory:
     optimizer_workspace: Counter[str]  # only during its step, when the activations are gone
     present: Counter[str]  # how much of all this is allocated now
     state_share: float  # optimizer state for each trainable byte
+    others: Counter[str] = field(default_factory=Counter)  # such as a callback's averaged copy of the weights
 
     def total(self) -> Counter[str]:
-        return self.weights + self.gradients + self.optimizer_state
+        return self.weights + self.gradients + self.optimizer_state + self.others
 
 
 def static_memory(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets: bool) -> StaticMemory:
@@ -159,6 +160,11 @@ def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
     return state, workspace
 
 
+def step_below_hooks(optimizer: Optimizer) -> Callable[[Optimizer], Any]:
+    """Returns the `step` of one of torch's optimizers, which then calls no hook and tells no scheduler."""
+    return type(optimizer).step.__wrapped__  # type: ignore[attr-defined]
+
+
 def _probe(
     optimizer: Optimizer, group: dict, device: torch.device, dtype: torch.dtype
 ) -> tuple[float, float]:
@@ -179,7 +185,7 @@ def _probe(
     )
     stand_in = copy.copy(optimizer)
     stand_in.param_groups, stand_in.state = [{**settings, "params": list(weights)}], defaultdict(dict)
-    step: Any = kind.step.__wrapped__  # type: ignore[attr-defined]  # below the user's hooks
+    step = step_below_hooks(optimizer)
     meter = MemoryMeter(weights, [stand_in])
     with uninterrupted():
         try:

@@ -41,6 +41,12 @@ def free_heap_bytes() -> int:
     return int(_glibc().mallinfo2().fordblks) if _glibc() else 0
 
 
+def used_heap_bytes() -> int | None:
+    """Returns what the process has allocated through glibc, or None with another allocator."""
+    heap = _glibc() and _glibc().mallinfo2()
+    return int(heap.uordblks + heap.hblkhd) if heap and heap.arena else None
+
+
 @contextmanager
 def tensors_mapped_apart(room: float) -> Iterator[None]:
     """Lowers glibc's mmap threshold within the block, so that freed tensors leave no holes in the heap.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
+from perfkit._torch.autograd import in_backward, wrap_backward
 from perfkit._torch.tensors import address_of, const_address_of, no_dispatch, no_torch_function
 from perfkit.core.storages import distinct_storages, flat_view, storages_of
 from perfkit.core.trees import tensors_in
 from perfkit.errors import PerfkitError
 from perfkit.measure.allocations import Allocation, AllocationLog, Timeline
+from perfkit.patches import Patches
 
 Span = tuple[int, int | None, int]
 
@@ -42,6 +44,8 @@ class AllocationTrace:
     optimizer_spans: list[tuple[int, int | None]] = field(default_factory=list)
     static_bytes: Counter[str] = field(default_factory=Counter)  # allocated once, such as a workspace
     unreported: set[str] = field(default_factory=set)  # devices whose allocator gives no events
+    gradients: list[tuple[str, Span]] = field(default_factory=list)  # new ones, from their accumulation on
+    backward_start: int = 0  # of the last backward pass
 
     @property
     def is_complete(self) -> bool:
@@ -110,7 +114,7 @@ class MemoryMeter:
         self._optimizer_marks: list[int] = []
         self._undo: list[Any] = []
         self._probed: set[str] = set()
-        self._after_probes = -1
+        self._after_probes = self._before_backward = -1
 
     def start(self) -> bool:
         """Starts measuring. Returns False, and measures nothing, if another torch profiler is running."""
@@ -133,7 +137,14 @@ class MemoryMeter:
             if parameter.requires_grad and parameter.is_leaf:
                 hook = parameter.register_post_accumulate_grad_hook(self._on_accumulate)
                 self._undo.append(hook.remove)
+        wrap_backward(patches := Patches(), self._on_backward)
+        self._undo.append(patches.undo)
         return True
+
+    def _on_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not in_backward():  # A reentrant checkpoint starts passes of its own.
+            self._before_backward = self.log.mark()
+        return run(*args, **kwargs)
 
     def _probe_allocators(self) -> None:
         """Allocates a byte on each device. MPS and `cudaMallocAsync` report nothing to the profiler."""
@@ -188,6 +199,7 @@ class MemoryMeter:
         )
         trace.unreported = set() if timeline.has_gaps else unreported
         edges = [timeline.marks[mark] for mark in self._optimizer_marks if mark in timeline.marks]
+        trace.backward_start = timeline.marks.get(self._before_backward, 0)
         trace.optimizer_spans = list(itertools.zip_longest(edges[::2], edges[1::2]))
         self._classify_gradients(trace)
         for storage in distinct_storages(state_tensors(self._model, self._optimizers)):
@@ -210,4 +222,5 @@ class MemoryMeter:
             block = timeline.block_at(address, position)
             if block and block not in classified:
                 classified.add(block)
-                trace.activations[block] = position if position < timeline.length else block.born
+                trace.activations[block] = since = position if position < timeline.length else block.born
+                trace.gradients.append((block.device, (since, None, block.nbytes)))

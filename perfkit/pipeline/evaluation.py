@@ -26,7 +26,8 @@ from perfkit.microbatch.events import OpCall
 from perfkit.microbatch.exact_batch import Division
 from perfkit.microbatch.slicing import CannotSlice, Microbatch, sliced
 from perfkit.microbatch.state import ModuleState, is_data
-from perfkit.pipeline import inspection, splitting, user_code
+from perfkit.pipeline import inspection, splitting
+from perfkit.trainer import user_code
 from perfkit.pipeline.batch_step import BatchStep, RankReport
 from perfkit.pipeline.exactness import Exactness
 from perfkit.pipeline.planning import forward_layout

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.trees import tensors_in
 from perfkit.errors import PerfkitError
-from perfkit.pipeline import user_code
+from perfkit.trainer import user_code
 from perfkit.pipeline.runtime.weights import StageWeight
 from perfkit.pipeline.shared_model import SharedModel
 

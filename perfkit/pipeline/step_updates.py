@@ -25,7 +25,8 @@ from perfkit.distributed.skeleton import fresh_copy
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.events import ModelView, OpCall, PlaceholderTensor, real_value
 from perfkit.microbatch.state import ModuleState
-from perfkit.pipeline import inspection, user_code
+from perfkit.pipeline import inspection
+from perfkit.trainer import user_code
 from perfkit.pipeline.probe import Probe
 from perfkit.pipeline.runtime import tensor_ops
 from perfkit.pipeline.runtime.executor import Journal, StageExecutor

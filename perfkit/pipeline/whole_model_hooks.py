@@ -11,7 +11,7 @@ import torch.distributed as dist
 from perfkit._torch.distributed import collective_methods
 from perfkit.errors import PerfkitError
 from perfkit.patches import Patches
-from perfkit.pipeline import user_code
+from perfkit.trainer import user_code
 from perfkit.pipeline.runtime.joint_run import jointly, separately
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.trainer.packages import overrides

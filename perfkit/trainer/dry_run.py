@@ -150,7 +150,7 @@ class DryRun:
                 results.outputs += [_on_host(tensor) for tensor in tensors_in(output)]
             self._copy_gradients(results)
         if is_repeatable:
-            first = self._first_norms.setdefault(watcher.kind, norms)
+            first = self._first_norms.setdefault(self.kind_of(watcher), norms)
             refuse_if_different(first, norms, tolerance_for(self._model))
         return watcher
 
@@ -158,7 +158,10 @@ class DryRun:
         """Compares no later run with an earlier one, for when the code is compiled anew."""
         self._first_norms.clear()
 
-    # A pipeline stage overrides these two.
+    # A pipeline stage and a memory budget override these.
+
+    def kind_of(self, watcher: StepWatcher) -> Hashable:
+        return watcher.kind
 
     def undone(self) -> AbstractContextManager[StepHooks]:
         return undone(self._trainer, self.batch)

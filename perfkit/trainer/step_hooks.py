@@ -2,9 +2,9 @@
 
     RUN ─ ADVANCE ┬ FETCH_START, FETCH_END
                   ├ TRANSFER
-                  ├ BATCH ─ OPTIMIZER ┬ FORWARD ─ FORWARD_PASS ─ MODULE_LOG ─ LOG
+                  ├ BATCH ─ OPTIMIZER ┬ FORWARD ─ FORWARD_PASS ─ MODULE_STEP ─ MODULE_LOG ─ LOG
                   │                   ├ ZERO_GRAD
-                  │                   ├ BACKWARD
+                  │                   ├ BACKWARD ─ AUTOGRAD
                   │                   └ BEFORE_UPDATE ─ CLIP_BY_NORM, CLIP_BY_VALUE
                   └ BATCH_END
           VALIDATION ─ EVALUATION_STEP, LOADER_END, EVALUATION_END
@@ -42,11 +42,13 @@ class Point(enum.Enum):
     OPTIMIZER = enum.auto()
     FORWARD = enum.auto()
     FORWARD_PASS = enum.auto()  # one call of `training_step`, of which a pipeline makes several a batch
+    MODULE_STEP = enum.auto()  # the module's own `training_step`, inside DDP's forward. Patch it only for a while.
     MODULE_LOG = enum.auto()  # While it is patched, the module cannot be copied or pickled.
     LOG = enum.auto()  # where a training step's `self.log` arrives
     EVALUATION_LOG = enum.auto()
     ZERO_GRAD = enum.auto()
     BACKWARD = enum.auto()
+    AUTOGRAD = enum.auto()  # the backward pass itself, between the hooks around it
     BEFORE_UPDATE = enum.auto()  # `on_before_optimizer_step` and clipping
     CLIP_BY_NORM = enum.auto()
     CLIP_BY_VALUE = enum.auto()
@@ -89,11 +91,13 @@ def _targets(trainer: Any, point: Point) -> list[tuple[Any, str]]:
             [strategy],
             "forward_pass" if isinstance(strategy, StepRunner) else "training_step",
         ),
+        Point.MODULE_STEP: ([trainer.lightning_module], "training_step"),
         Point.MODULE_LOG: ([trainer.lightning_module], "log"),
         Point.LOG: ([loop._results], "log"),
         Point.EVALUATION_LOG: ([each._results for each in evaluations], "log"),
         Point.ZERO_GRAD: (trainer.optimizers, "zero_grad"),
         Point.BACKWARD: ([strategy], "backward"),
+        Point.AUTOGRAD: ([precision], "backward"),
         Point.BEFORE_UPDATE: ([precision], "_after_closure"),
         Point.CLIP_BY_NORM: ([precision], "clip_grad_by_norm"),
         Point.CLIP_BY_VALUE: ([precision], "clip_grad_by_value"),

@@ -144,8 +144,3 @@ def _on_real_tensors(func: Any, args: Any, kwargs: Any, own: list[DeferredTensor
             func(*args, **kwargs)
         written.steps = (lambda _: result,)
     return written
-
-
-def real_tensors_in(data: Any) -> Any:
-    """Returns the data with each deferred tensor computed."""
-    return tree_map_only(DeferredTensor, DeferredTensor.computed, data)

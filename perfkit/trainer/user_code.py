@@ -19,6 +19,7 @@ _LIBRARIES = frozenset(
     | sys.stdlib_module_names
 )
 _MOST_FUNCTIONS = 200
+CONTAINERS = (list, dict, set, deque)
 # What `mentions` adds to the names. An attribute that is assigned comes with "=" too, as "data=".
 # Operators come as they are written, as "*" and "+=".
 _SETS_ITEM, _OUTER_STATE = "<sets an item>", "<outer state>"
@@ -49,25 +50,44 @@ def mentions(function: Any, *owners: object) -> frozenset[str]:
 
     Methods are looked for on the `owners`, on their modules and on what these hold.
     """
+    names = set[str]()
+    for current in reachable_functions(function, *owners):
+        names |= (own := _names_in(current.__code__))
+        if own & _MUTATES and any(isinstance(item, CONTAINERS) for item in outer_objects(current)):
+            names.add(_OUTER_STATE)
+    return frozenset(names)
+
+
+def reachable_functions(function: Any, *owners: object) -> list[FunctionType]:
+    """Returns the user's functions that it may call, and itself."""
     holders = [inner for o in owners for inner in (o.modules() if isinstance(o, nn.Module) else [o])]
     kinds = {type(item) for holder in holders for item in (holder, *_attributes(holder).values())}
     spaces: list[Any] = [vars(base) for base in {b for k in kinds for b in k.__mro__} if is_users(base)]
     spaces += map(_attributes, owners)
-    names, seen, pending = set[str](), set[FunctionType](), list(_functions_in(function))
+    seen, pending = dict[FunctionType, None](), list(_functions_in(function))
     while pending and len(seen) < _MOST_FUNCTIONS:
         if (current := pending.pop()) in seen:
             continue
-        seen.add(current)
-        own = _names_in(current.__code__)
-        outer = [current.__globals__[name] for name in own if name in current.__globals__]
-        outer += _closed_over(current)
-        if own & _MUTATES and any(isinstance(item, list | dict | set | deque) for item in outer):
-            names.add(_OUTER_STATE)
+        seen[current] = None
+        own, outer = _names_in(current.__code__), outer_objects(current)
         near = [vars(item) for item in outer if isinstance(item, ModuleType | type)]
         found = [space[name] for space in (*spaces, *near) for name in own if name in space]
         pending += [each for item in (*outer, *found) for each in _functions_in(item)]
-        names |= own
-    return frozenset(names)
+    return list(seen)
+
+
+def outer_objects(function: FunctionType) -> list[Any]:
+    """Returns the globals that a function names, and what its closure holds."""
+    space = function.__globals__
+    return [*(space[name] for name in _names_in(function.__code__) if name in space), *_closed_over(function)]
+
+
+def assigned_globals(function: FunctionType) -> set[str]:
+    return {step.argval for step in _instructions(function.__code__) if step.opname == "STORE_GLOBAL"}
+
+
+def may_fill_containers(function: FunctionType) -> bool:
+    return bool(_names_in(function.__code__) & (_MUTATES | {"pop", "popleft", "clear", "remove"}))
 
 
 def _attributes(item: object) -> dict[str, Any]:

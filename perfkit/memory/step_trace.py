@@ -1,0 +1,141 @@
+"""A traced step, with all that its whole peak needs besides the graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from perfkit.formats.graph import MemoryEvent, StepGraph
+from perfkit.measure.memory import AllocationTrace
+from perfkit.memory.gradients import GradientLifetime, accumulated_bytes
+from perfkit.memory.growth import Shapes
+from perfkit.memory.techniques.tiled_loss.contents import Tiling
+from perfkit.recompute.trace_log import TraceLog
+
+
+@dataclass
+class LossMemory:
+    """What a tiled loss did in a traced step. The arrays have a row for each moment and a column for each device."""
+
+    untiled: np.ndarray  # what plain training would hold of the logits and their like
+    logits: np.ndarray  # one copy of the logits, from the projection until its backward
+    tiles: np.ndarray  # about what the tiles took
+    projection_ms: float  # for all rows, once
+    passes: float  # how often each row was projected
+    forward_ms: float  # of the other ops, which backward repeats
+    has_rounded: bool
+
+
+@dataclass(eq=False)
+class StepTrace:
+    """The graph of a step's activations, and for each of its moments and devices the gradients made so far."""
+
+    graph: StepGraph
+    shapes: Shapes
+    accumulated: np.ndarray
+    in_backward: np.ndarray
+    saw_new_ops: bool = False
+    loss: LossMemory | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(
+        cls, graph: StepGraph, shapes: Shapes, log: TraceLog, allocations: AllocationTrace | None
+    ) -> StepTrace:
+        size = len(graph.moments), len(graph.devices)
+        if allocations is None:  # Only the graph's own order is known.
+            last_op = max((at for at, moment in enumerate(graph.moments) if moment.event == "op"), default=0)
+            in_backward, accumulated = np.arange(size[0]) > last_op, np.zeros(size, dtype=np.int64)
+            accumulated[in_backward] = sum(weight.nbytes for weight in graph.weights if weight.trainable)
+            return cls(graph, shapes, accumulated, in_backward)
+        starts = _starts(log, allocations)
+        accumulated = np.stack([accumulated_bytes(allocations, d)[starts] for d in graph.devices], axis=1)
+        return cls(graph, shapes, accumulated.reshape(size), starts >= allocations.backward_start)
+
+    def add_loss(
+        self, tiling: Tiling, changes: list[tuple[int, str, int]], log: TraceLog, allocations: AllocationTrace
+    ) -> None:
+        """`changes` has the marks at which plain training's memory would have changed, by device."""
+        timeline, starts = allocations.timeline, _starts(log, allocations)
+        untiled, logits, tiles = (np.zeros_like(self.accumulated) for _ in range(3))
+        for column, device in enumerate(self.graph.devices):
+            own = ((timeline.marks[m], None, n) for m, where, n in changes if where == device and m in timeline.marks)
+            untiled[:, column] = np.maximum.reduceat(timeline.levels(own), starts)
+            is_live = untiled[:, column] > 0
+            of_device = [each for each in tiling.logits if each.device == device]
+            logits[:, column] = is_live * sum(each.nbytes for each in of_device)
+            tiles[:, column] = is_live * max((each.tile_bytes for each in of_device), default=0)
+        projected = [each for each in tiling.logits if each.rows_computed]
+        ms = [sum(start.ms_until(end) for start, end in each.timings or ()) for each in projected]
+        once = sum(total / each.rows_computed for total, each in zip(ms, projected, strict=True))
+        passes = sum(ms) / once if once else 1.0
+        in_forward = sum(start.ms_until(end) for start, end in tiling.forward_timings)
+        forward_ms = max(0.0, in_forward - (passes - 1) * once)
+        self.loss = LossMemory(untiled, logits, tiles, once, passes, forward_ms, tiling.has_rounded)
+
+    @cached_property
+    def op_ms(self) -> float:
+        return sum(op.forward_ms + op.backward_ms for op in self.graph.ops)
+
+    def gradient_levels(self, gradients: GradientLifetime) -> np.ndarray:
+        columns = enumerate(self.graph.devices)
+        levels = [gradients.levels(device, self.accumulated[:, at], self.in_backward) for at, device in columns]
+        return np.stack(levels, axis=1)
+
+    def graph_with(self, fixed: np.ndarray, growing: np.ndarray | int = 0) -> StepGraph:
+        """Returns the graph with more memory at each moment, of which only `growing` goes with the batch."""
+        if not fixed.any() and not np.any(growing):
+            return self.graph
+        start, peak, of_weights = self._rest
+        peak = np.maximum(peak + growing, of_weights) + fixed
+        columns = (each.tolist() for each in (np.minimum(start + growing + fixed, peak), peak, of_weights + fixed))
+        moments = [
+            MemoryEvent.model_construct(
+                event=moment.event, subject=moment.subject, start_bytes=a, peak_bytes=b, fixed_bytes=c
+            )
+            for moment, a, b, c in zip(self.graph.moments, *columns, strict=True)
+        ]
+        return self.graph.model_copy(update={"moments": moments})
+
+    @cached_property
+    def _rest(self) -> list[np.ndarray]:
+        return [
+            np.array([getattr(moment, name) for moment in self.graph.moments], np.int64).reshape(
+                self.accumulated.shape
+            )
+            for name in ("start_bytes", "peak_bytes", "fixed_bytes")
+        ]
+
+    def workspace_levels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the memory that is no value's: what goes with the batch, and what goes with the weights."""
+        _, peak, of_weights = self._rest
+        return peak - of_weights, of_weights
+
+    @cached_property
+    def value_levels(self) -> dict[str, np.ndarray]:
+        """Plain training's live values at each moment: "activations", and "casts" of frozen weights."""
+        graph = self.graph
+        born = {moment.subject: at for at, moment in enumerate(graph.moments) if moment.event == "op"}
+        holders, ends = Counter[int](), dict[int, int]()
+        for at, moment in enumerate(graph.moments):
+            if change := {"save": 1, "release": -1, "forget": -1}.get(moment.event):
+                holders[moment.subject] += change
+                ends[moment.subject] = at if holders[moment.subject] < 0 else len(graph.moments)
+        ends |= {v.overwrites: born[v.op] for v in graph.values if v.overwrites is not None and v.op in born}
+        changes = {name: np.zeros((len(graph.moments) + 1, len(graph.devices)), np.int64) for name in _KINDS}
+        for index, value in enumerate(graph.values):
+            if value.op is not None and value.op in born:
+                op = graph.ops[value.op]
+                is_cast = bool(op.weights) and not op.inputs and not any(graph.weights[w].trainable for w in op.weights)
+                changes[_KINDS[is_cast]][born[value.op], value.device] += value.nbytes
+                changes[_KINDS[is_cast]][ends.get(index, -1), value.device] -= value.nbytes
+        return {name: np.cumsum(each, axis=0)[:-1] for name, each in changes.items()}
+
+
+_KINDS = ("activations", "casts")
+
+
+def _starts(log: TraceLog, allocations: AllocationTrace) -> np.ndarray:
+    return np.sort(np.array([allocations.timeline.marks[mark] for *_, mark in log.events], dtype=np.int64))
