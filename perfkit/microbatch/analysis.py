@@ -7,7 +7,7 @@ are, as when a layer starts from zero.
 
 from __future__ import annotations
 
-import math
+import functools
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from perfkit._torch.dispatch import no_autocast, no_dispatch_modes
 from perfkit._torch.tensors import base_of
 from perfkit.core.rng import TorchState
 from perfkit.core.storages import leaves_under
@@ -25,7 +26,7 @@ from perfkit.microbatch.draws import Head
 from perfkit.microbatch.events import ModelView, OpCall
 from perfkit.microbatch.inputs import InputChecker, Inputs, Share, differing_dim, inputs_of
 from perfkit.microbatch.labels import Origin
-from perfkit.microbatch.op_watch import OpWatch, meeting_op
+from perfkit.microbatch.op_watch import FIRST_ROWS, OpWatch, meeting_op
 from perfkit.microbatch.recording import Execute, Observer
 from perfkit.microbatch.rules import (
     SHAPE_OPS,
@@ -42,6 +43,7 @@ from perfkit.microbatch.rules import (
     site_of,
 )
 
+_DIGEST_ELEMENTS = 2**17
 _HALF_TOLERANCE = 1e-1
 _REDUCED_TOLERANCE = {"tf32": 1e-2, "bf16": _HALF_TOLERANCE}  # where float32 kernels round their operands
 # They read no value of an operand with samples in it.
@@ -66,21 +68,44 @@ class _Digest(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> _Digest:
+        with no_autocast(), no_dispatch_modes():
+            return cls._of(tensor)
+
+    @classmethod
+    def _of(cls, tensor: Tensor) -> _Digest:
         data = tensor.detach()
         data = (torch.view_as_real(data).sum(-1) if data.is_complex() else data).to_dense()
-        data = (
-            data.to(torch.promote_types(data.dtype, torch.float32)).nan_to_num(0.0, 0.0, 0.0).clamp(-1e9, 1e9)
-        )
+        dtype, shape = torch.promote_types(data.dtype, torch.float32), tuple(data.shape)
+        if not data.numel():
+            return cls(shape, [torch.zeros(2, n).double() for n in shape], torch.zeros(2, 1).double())
+        sizes = shape or (1,)
+        *leading, last = (_pattern(size, dim, data.device).to(dtype) for dim, size in enumerate(sizes))
+        of_rows = functools.reduce(lambda a, b: (a[:, None] * b).flatten(), leading, last.new_ones(1))
+        rows, columns, step = [], last.new_zeros(2, len(last)), max(_DIGEST_ELEMENTS // len(last), 1)
+        # A few rows at a time, since a copy of the logits could be the peak.
+        for part, weights in zip(data.reshape(-1, len(last)).split(step), of_rows.split(step), strict=True):
+            part = part.to(dtype).nan_to_num(0.0, 0.0, 0.0).clamp_(-1e9, 1e9)
+            columns[0] += weights @ part
+            projections = part @ last
+            columns[1] += part.square_().sum(0)
+            rows.append(torch.stack([projections, part.sum(1)]))
+        grid = torch.cat(rows, 1).cpu().double()
+        grid[0] *= of_rows.cpu()
+        grid, slices = grid.view(2, *sizes[:-1]), []
+        for dim, pattern in enumerate(leading):
+            slices.append(grid.movedim(dim + 1, 1).reshape(2, len(pattern), -1).sum(2))
+            slices[-1][0] /= pattern.cpu()  # A slice's figures must not depend on its place.
+        slices.append(columns.cpu().double())
+        whole = grid.reshape(2, -1).sum(1, keepdim=True)
+        for figures in (*slices, whole):
+            figures[1].sqrt_()
+        return cls(shape, slices[: len(shape)], whole)
 
-        def of_rows(rows: Tensor) -> Tensor:
-            pattern = (
-                torch.arange(rows.size(1), device=rows.device).remainder(1009).to(rows.dtype).add(1).sin()
-            )
-            return torch.stack([(rows * pattern).sum(1), rows.norm(dim=1)]).cpu().double()
 
-        rest = [math.prod(data.shape[:dim] + data.shape[dim + 1 :]) for dim in range(data.dim())]
-        slices = [of_rows(data.movedim(dim, 0).reshape(data.size(dim), n)) for dim, n in enumerate(rest)]
-        return cls(tuple(data.shape), slices, of_rows(data.reshape(1, data.numel())))
+def _pattern(size: int, dim: int, device: torch.device) -> Tensor:
+    """Returns the weights of a projection along one dimension, which are all near 1 or -1."""
+    wave = torch.arange(size, device=device).remainder(1009).float().add(dim + 1).square().sin()
+    return wave / 2 + torch.where(wave < 0, -0.5, 0.5)
 
 
 @dataclass
@@ -170,7 +195,7 @@ def _gradient_digest(outputs: list[Tensor], model: ModelView) -> Tensor | None:
     if not leaves:
         return None
     leaves.sort(key=lambda leaf: model.names.get(id(leaf), ""))
-    seeds = [tensor.detach().nan_to_num(0.0, 0.0, 0.0).tanh() + 0.5 for tensor in outputs]
+    seeds = [tensor.detach().nan_to_num(0.0, 0.0, 0.0).tanh_().add_(0.5) for tensor in outputs]
     try:
         with torch.autocast(model.device.type, enabled=False):
             gradients = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
@@ -179,7 +204,7 @@ def _gradient_digest(outputs: list[Tensor], model: ModelView) -> Tensor | None:
     figures = torch.zeros(2, 1, dtype=torch.float64)
     for leaf, gradient in zip(leaves, gradients, strict=True):
         if gradient is not None and id(leaf) in model.names:
-            figures += _Digest.of(gradient.to_dense().flatten()[None]).whole if gradient.numel() else 0
+            figures += _Digest.of(gradient).whole
         elif gradient is not None:
             figures += torch.stack([gradient.sum(), gradient.norm()]).cpu().double()[:, None]
     return figures
@@ -250,6 +275,8 @@ class RunComparison:
         ):
             return Rule(sum=kind)
         if op := meeting_op(whole.watch.ops, parts[0].watch.ops):
+            if op == FIRST_ROWS:
+                return "takes as many rows of a stored tensor as there are samples, as of a mask for the batch"
             return f"computes a statistic over the samples ({op}), as a router does"
         outputs = [
             self._label(digest, [p.outputs[at] for p in parts]) for at, digest in enumerate(whole.outputs)

@@ -34,6 +34,7 @@ KIND_QUERIES = frozenset(
     {"dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_quantized"}
     | {"is_floating_point", "is_complex", "element_size", "get_device"}
 )
+BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _QUERIES = SHAPE_QUERIES | KIND_QUERIES
 _WRITES = frozenset(("__setitem__", "data=", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ior__"))
 
@@ -49,6 +50,22 @@ class ModelView:
     device: torch.device
     randomness: Randomness
     filter: Callable[..., Any] | None = None  # `filter(view, call, proceed)` sees each op before a mode does
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        units: Mapping[str, nn.Module],
+        parameters: Mapping[str, Tensor],
+        device: torch.device,
+        randomness: Randomness,
+        filter: Callable[..., Any] | None = None,
+    ) -> ModelView:
+        modules, buffers = dict(model.named_modules()), dict(model.named_buffers())
+        in_units = {id(buffer) for unit in units.values() for buffer in unit.buffers()} if buffers else ()
+        weights = {**parameters, **{name: buffer for name, buffer in buffers.items() if id(buffer) in in_units}}
+        names = {id(item): name for items in (modules, weights) for name, item in items.items()}
+        return cls(units, weights, names, modules, device, randomness, filter)
 
 
 class OpCall(NamedTuple):

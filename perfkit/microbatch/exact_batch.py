@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from perfkit.core.oom import is_out_of_memory
 from perfkit.distributed.skeleton import fresh_copy
 from perfkit.microbatch.draws import Head
 from perfkit.microbatch.events import ModelView
@@ -86,6 +87,12 @@ class ExactBatch:
         self._host_state = self._model.randomness.of_host()
         return recorder.record.detach(needs_gradient)
 
+    def add_again(self, recorder: Recorder, output: Any) -> dict[Hashable, Tensor]:
+        """As `add`, for a joined loss's second forward pass, after which `finish` writes the state anew."""
+        recorder.keep_escaped((output, self._state.written_values()))
+        self.output, self._is_finished = None, False
+        return recorder.record.detach(lambda tensor: tensor.requires_grad)
+
     def gradients_for(self, index: int) -> Gradients:
         """Returns the loss's gradients for those tensors. A joined loss needs every micro-batch added."""
         if self._gradients is None:
@@ -99,13 +106,15 @@ class ExactBatch:
         except (NotExact, NotLinear):
             raise
         except Exception as error:  # The tail ran on made-up rows, which it may reject.
+            if is_out_of_memory(error):
+                raise
             raise NotLinear from error
 
     def finish(self) -> None:
         """Leaves the whole batch's output, state and random state."""
         if not self._is_finished:
             true = self._run_whole(self._records)
-            if self._gradients is not None:
+            if self._gradients is not None and not self._division.is_joined:
                 check_estimate(self._gradients, true)
         self._model.randomness.set_all(self._end)
 

@@ -21,6 +21,7 @@ _ALONG_A_DIM = frozenset(
 )
 _GENERATORS = ("bernoulli", "rand", "rand_like", "randn", "randn_like", "uniform", "normal", "exponential")
 _OPEN_END = 2**62
+FIRST_ROWS = "first rows"  # of a tensor that every run has whole, as in `self.mask[: len(x)]`
 
 
 class AtenOp(NamedTuple):
@@ -96,10 +97,14 @@ def meeting_op(whole: Sequence[AtenOp], part: Sequence[AtenOp]) -> str | None:
     A step whose ops depend on the data, as a mixture of experts' do, is compared as far as they agree.
     """
     for large, small in zip(whole, part, strict=False):
+        if {large.name, small.name} == {"mm", "bmm"}:  # A product of one sample may take the other kernel.
+            continue
         if large.name != small.name or len(large.shape) != len(small.shape):
             return None
         if large.name in _REDUCTIONS and large.shape != small.shape and large.result == small.result:
             return large.name
+        if large.name == "slice" and large.shape == small.shape and large.result != small.result:
+            return FIRST_ROWS
         if any(large.shape[dim] != small.shape[dim] for dim in large.dims if large.shape):
             return large.name
     return None

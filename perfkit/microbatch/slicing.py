@@ -24,7 +24,14 @@ _REMEDY = (
 
 
 class CannotSlice(Exception):
-    """A batch has no evident row for each sample. The message names the remedy."""
+    """A batch has no evident row for each sample. The message names a pipeline's remedy."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason  # It can follow "because".
+
+    def __str__(self) -> str:
+        return f"{self.reason[0].upper()}{self.reason[1:]}. {_REMEDY}"
 
 
 class Microbatch(NamedTuple):
@@ -40,8 +47,8 @@ def sliced(batch: Any, samples: int | None, count: int) -> list[Microbatch]:
     if not samples:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(batch)[:8]) or "no tensors"
         raise CannotSlice(
-            f"The batch ({type(batch).__name__} with {shapes}) cannot plainly be sliced into micro-batches: "
-            f"its parts do not all begin with the loader's batch size. {_REMEDY}"
+            f"the batch ({type(batch).__name__} with {shapes}) cannot plainly be sliced into micro-batches: "
+            "its parts do not all begin with the loader's batch size"
         )
     count = min(count, samples)
     sizes = [samples // count + (at < samples % count) for at in range(count)]
@@ -71,8 +78,7 @@ def rows_of(data: Any, rows: slice | list[int]) -> Any:
             object.__setattr__(twin, field.name, rows_of(getattr(data, field.name), rows))
         return twin
     raise CannotSlice(
-        f"The batch holds a {type(data).__name__}, which cannot plainly be sliced into micro-batches. "
-        f"{_REMEDY}"
+        f"the batch holds a {type(data).__name__}, which cannot plainly be sliced into micro-batches"
     )
 
 

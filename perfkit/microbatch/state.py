@@ -116,6 +116,10 @@ class ModuleState:
     def written_values(self) -> list[Any]:
         return [change.value for change in self._all_changes()]
 
+    def filled(self) -> set[Path]:
+        """Returns the places of the tensors and arrays that were written in place."""
+        return {(*change.holder, change.key) for change in self._all_changes() if change.kind == "fill"}
+
     def changes(self) -> list[Change]:
         """Returns copies of those that are plain data, and so can go to another rank."""
         return [

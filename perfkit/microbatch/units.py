@@ -88,6 +88,31 @@ def glue_modules(model: nn.Module, units: Mapping[str, nn.Module]) -> dict[str, 
     return {name: module for name, module in model.named_modules() if module not in inside}
 
 
+class Units:
+    """A model's units and glue. A unit can be opened, which makes its own code glue."""
+
+    def __init__(self, model: nn.Module, named: Collection[nn.Module] = (), stages: int = 1) -> None:
+        self._model, self._named, self._stages = model, named, stages
+        self.close()
+
+    def open(self, name: str) -> bool:
+        """Lets a unit's code be part of the tail. False if it must stay whole."""
+        unit = self.by_name.get(name)
+        if unit is None or unit in self._named or is_compiled(unit):
+            return False
+        self._opened.add(unit)
+        self.find()
+        return True
+
+    def close(self) -> None:
+        self._opened: set[nn.Module] = set()
+        self.find()
+
+    def find(self) -> None:
+        self.by_name = find_units(self._model, self._named, self._stages, self._opened)
+        self.glue = glue_modules(self._model, self.by_name)
+
+
 @contextmanager
 def intercepted(units: Mapping[str, nn.Module], handler: Handler) -> Iterator[None]:
     """Each call of a unit, its hooks included, becomes `handler(name, call, args, kwargs)`."""

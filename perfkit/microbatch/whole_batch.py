@@ -255,9 +255,10 @@ class WholeBatchRun(EventMode):
         if self._is_estimate and any(isinstance(self._records[0].kept[key].label, int) for key in leaves):
             raise NotLinear
         seed = torch.ones_like(loss) * scale
-        found = torch.autograd.grad(
-            loss, list(leaves.values()), seed, create_graph=self._is_estimate, allow_unused=True
-        )
+        with torch.autocast(self.model.device.type, enabled=False):
+            found = torch.autograd.grad(
+                loss, list(leaves.values()), seed, create_graph=self._is_estimate, allow_unused=True
+            )
         if any(gradient is not None and gradient.requires_grad for gradient in found):
             raise NotLinear
         return {key: gradient for key, gradient in zip(leaves, found, strict=True) if gradient is not None}

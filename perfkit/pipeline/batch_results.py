@@ -14,9 +14,10 @@ from torch import Tensor
 
 from perfkit.microbatch.events import ModelView, real_value
 from perfkit.microbatch.exact_batch import Division, ExactBatch, Step
+from perfkit.microbatch.logs import Logged, logged, replay_logs
 from perfkit.microbatch.recording import Recorder
 from perfkit.microbatch.state import Change, ModuleState
-from perfkit.pipeline.logs import Logged, logged, merged_logs, merged_outputs, replay_logs
+from perfkit.pipeline.logs import merged_logs, merged_outputs
 from perfkit.pipeline.runtime.executor import Journal, StageExecutor
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.splitting import SplitStages

@@ -7,13 +7,9 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
 
-from perfkit.core.oom import is_out_of_memory
 from perfkit.core.warn import WarnOnce
-from perfkit.distributed.process_groups import is_lost_contact
-from perfkit.errors import PerfkitError
-from perfkit.microbatch.analysis import SamplesMeetInUnit
 from perfkit.microbatch.exact_batch import Division
-from perfkit.microbatch.rules import NotExact, NotKept, NotLinear, Rules
+from perfkit.microbatch.learning import MOST_RETRIES, Learner, is_fatal, reason_of
 from perfkit.microbatch.slicing import CannotSlice, Microbatch, sliced, split_by
 from perfkit.pipeline import inspection
 from perfkit.pipeline.inspection import StepStructure
@@ -21,24 +17,19 @@ from perfkit.pipeline.request import PipelineRequest
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.trainer.batches import evident_batch_size
 
-_MOST_ANALYSES = 16  # in one fit, besides those for a new model state
-_MOST_RETRIES = 16  # of one batch
 _PATIENCE = 3  # batches in a row that had to run whole, before all do
-_LAST_UNITS = 2  # A loss with weights of its own is a unit among the last few.
 
 
-class Exactness:
+class Exactness(Learner):
     """Knows where the step's samples meet, and what to do when a batch shows otherwise. All ranks agree."""
 
     def __init__(self, model: SharedModel, request: PipelineRequest) -> None:
+        super().__init__(model.module)
         self._model, self._request, self._warn = model, request, WarnOnce()
         self.count = 1
-        self.is_joined = False
         self.reason: str | None = None  # why micro-batches cannot be exact
         self._has_failed = False  # on real batches, and not just in the analysis
-        self._rules = Rules()
-        self._model_state = self._model_state_key()
-        self._analyses = self._whole_in_a_row = self._retries = 0
+        self._whole_in_a_row = 0
 
     @property
     def is_named(self) -> bool:
@@ -52,18 +43,15 @@ class Exactness:
     @property
     def findings(self) -> tuple[Any, ...]:
         """What replicas must have in common, to run one schedule and the same runs on the whole batch."""
-        return self.reason, self._has_failed, self.is_joined, self._rules.needs_head
+        return self.reason, self._has_failed, self.is_joined, self.rules.needs_head
 
     def adopt(self, findings: Sequence[tuple[Any, ...]]) -> None:
         """Takes the most careful of all replicas' `findings`."""
         reasons, *flags = zip(*findings, strict=True)
         before, self.reason = self.reason, next(filter(None, reasons), None)
-        self._has_failed, self.is_joined, self._rules.needs_head = map(any, flags)
+        self._has_failed, self.is_joined, self.rules.needs_head = map(any, flags)
         if self.reason != before:
             self._explain()
-
-    def _model_state_key(self) -> tuple[bool, ...]:
-        return tuple(module.training for module in self._model.module.modules())
 
     def pieces_of(self, batch: Any, count: int) -> list[Microbatch]:
         trainer, splitter = self._model.trainer, self._request.split_batch
@@ -82,36 +70,32 @@ class Exactness:
             return Division(batch, [Microbatch(batch, 1)])
         pieces = self.pieces_of(batch, count or self.count)
         is_exact = self.reason is None and len(pieces) > 1
-        return Division(batch, pieces, self._rules if is_exact else None, self.is_joined and is_exact)
+        return Division(batch, pieces, self.rules if is_exact else None, self.is_joined and is_exact)
 
     # Planning.
 
     def analyse(self, batch: Any, rest: tuple[Any, ...], *, may_open_units: bool = False) -> None:
         """Learns where samples meet, from dry runs on this batch."""
-        pieces, opened = self.pieces_of(batch, self.count), 0
+        model, pieces = self._model, self.pieces_of(batch, self.count)
         if len(pieces) == 1:
             return
-        while failure := inspection.learn_rules(self._model, self._rules, batch, pieces, rest):
-            unit = failure.key[0][0].removesuffix("()") if isinstance(failure, SamplesMeetInUnit) else None  # type: ignore[index]
-            is_last = isinstance(failure, SamplesMeetInUnit) and failure.units_after < _LAST_UNITS
-            if not opened:
-                self.reason = failure.reason
-            if not (may_open_units and is_last and opened < _LAST_UNITS and self._model.open_unit(unit)):
-                if opened:
-                    self._model.close_units()
-                return self._explain()
-            opened, self._rules = opened + 1, Rules()
-        self.reason = None
+        self.reason = self.learn(
+            lambda rules: inspection.learn_rules(model, rules, batch, pieces, rest),
+            model.open_unit if may_open_units else None,
+            model.close_units,
+        )
+        if self.reason is not None:
+            self._explain()
 
     def inspect(self, batch: Any, rest: tuple[Any, ...], count: int) -> StepStructure:
         """Returns the step's structure, from a dry run of its first micro-batch."""
-        for _ in range(_MOST_RETRIES):
+        for _ in range(MOST_RETRIES):
             division = self.divide(batch, count)
             structure, failure = inspection.inspect_step(self._model, division, rest)
             if failure is None and structure is not None:
                 return structure
-            if not self._adapt(failure):
-                self.reason = _reason_of(failure)
+            if not self.adapt(failure):
+                self.reason = reason_of(failure)
                 self._explain()
         raise AssertionError("The step's structure did not settle.")
 
@@ -119,10 +103,7 @@ class Exactness:
 
     def begin(self, batch: Any, rest: tuple[Any, ...]) -> Division:
         """Returns how to try a batch first."""
-        self._retries, self._is_analysed = 0, False
-        # Switching a layer to training mode may switch on its batch statistics.
-        if (key := self._model_state_key()) != self._model_state:
-            self._model_state, self._is_analysed = key, True
+        if self.begin_batch():
             self.analyse(batch, rest)
         return self.divide(batch)
 
@@ -134,36 +115,16 @@ class Exactness:
         self, failure: BaseException, division: Division, rest: tuple[Any, ...], saw_new_events: bool
     ) -> Division | None:
         """Returns how to run a batch again, or None if the failure is not the micro-batches' fault."""
-        if division.rules is None or _is_fatal(failure):
+        if division.rules is None or is_fatal(failure):
             return None
-        batch, self._retries = division.batch, self._retries + 1
-        is_news = isinstance(failure, NotExact) or (isinstance(failure, NotLinear) and saw_new_events)
-        if is_news and not self._is_analysed and self._analyses < _MOST_ANALYSES:
-            self._analyses, self._is_analysed = self._analyses + 1, True
-            self.analyse(batch, rest)
-            return self.divide(batch)
-        if self._retries < _MOST_RETRIES and self._adapt(failure):
+        batch = division.batch
+        if self.retry(failure, saw_new_events, lambda: self.analyse(batch, rest)):
             return self.divide(batch)
         self._whole_in_a_row += 1
         if self._whole_in_a_row >= _PATIENCE:
-            self.reason, self._has_failed = _reason_of(failure), True
+            self.reason, self._has_failed = reason_of(failure), True
             self._explain()
         return Division(batch, [Microbatch(batch, 1)])
-
-    def _adapt(self, failure: BaseException | None) -> bool:
-        """Moves the event to blame into the tail, or joins the tail. False if neither can help."""
-        if isinstance(failure, NotKept) and failure.value not in self._rules.always_kept:
-            self._rules.always_kept.add(failure.value)
-            return True
-        if isinstance(failure, NotExact) and failure.key is not None:
-            if not self._rules.needs_head:
-                self._rules.needs_head = True
-                return True
-            if not failure.key[0][0].endswith("()"):
-                return self._rules.bar(failure.key)
-        was_joined = self.is_joined
-        self.is_joined |= isinstance(failure, NotLinear)
-        return self.is_joined and not was_joined
 
     def _explain(self) -> None:
         ranks, count = self._model.group.size, max(self.count, 2)
@@ -185,13 +146,3 @@ class Exactness:
         if self._model.trainer.is_global_zero:
             say: Callable[[str], None] | None = None if self.is_named else rank_zero_info
             self._warn(message, topic, say)
-
-
-def _is_fatal(failure: BaseException) -> bool:
-    return isinstance(failure, PerfkitError) or is_out_of_memory(failure) or is_lost_contact(failure)
-
-
-def _reason_of(failure: BaseException | None) -> str:
-    if isinstance(failure, NotExact):
-        return failure.reason
-    return f"the step fails on a part of the batch ({type(failure).__name__}: {str(failure)[:200]})"

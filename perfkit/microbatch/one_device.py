@@ -1,0 +1,232 @@
+"""Trains a batch in micro-batches on one device, or on one rank of DDP, with the whole batch's result."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from perfkit._torch import compiler
+from perfkit.core.oom import is_out_of_memory
+from perfkit.core.rng import Randomness, rnns_with_cudnn_dropout
+from perfkit.microbatch.analysis import Trace, tolerance_of
+from perfkit.microbatch.attempt import Around, Attempt
+from perfkit.microbatch.events import ModelView
+from perfkit.microbatch.exact_batch import Division, Step
+from perfkit.microbatch.forward import DetachedForward, WrittenWeights
+from perfkit.microbatch.hand_over import loss_scale, stand_in
+from perfkit.microbatch.learning import MOST_RETRIES, Learner, compare_runs, reason_of
+from perfkit.microbatch.logs import replay_logs
+from perfkit.microbatch.obstacles import DryRunGuard, obstacle_in, refusing_collectives
+from perfkit.microbatch.rules import NotExact, NotLinear, Rules
+from perfkit.microbatch.slicing import CannotSlice, rows_of, sliced
+from perfkit.microbatch.state import Path
+from perfkit.microbatch.units import Units
+from perfkit.trainer.batches import collated_shapes, evident_batch_size, loss_of, skips_backward
+from perfkit.trainer.dry_run import undone
+from perfkit.trainer.step_hooks import Point
+from perfkit.microbatch.events import real_value
+
+_CUDNN_DROPOUT = "the loss needs a second forward pass, in which cuDNN's RNN dropout would draw other masks"
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What dry runs show of a step in micro-batches."""
+
+    reason: str | None  # why they cannot be exact, as words that can follow "because"
+    rows: int = 0  # of the batch, if it can be sliced
+    draws: bool = False  # The layers draw random numbers, so dropout's masks would be other ones.
+    is_joined: bool = False  # Forward runs twice.
+    tail_bytes: int = 0  # what the records and the whole batch's run hold
+    least_rows: int = 1  # of a micro-batch. A step that squeezes its tensors may need 2.
+
+
+class MicrobatchRunner:
+    """Runs a trainer's step in micro-batches, for one fit. It sends nothing to other ranks."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._randomness = Randomness(trainer.strategy.root_device)
+        self.findings: Findings | None = None  # the latest, which `run` may have changed
+        self._forget()
+
+    def _forget(self) -> None:
+        self._units, self._learner = Units(self._module), Learner(self._module)
+        self._filled: set[Path] = set()
+
+    def _view(self) -> ModelView:
+        module, device = self._module, self._trainer.strategy.root_device
+        parameters = dict(module.named_parameters())
+        return ModelView.of(module, self._units.by_name, parameters, device, self._randomness)
+
+    def _rows_in(self, batch: Any) -> int | None:
+        rows = evident_batch_size(batch, self._trainer)
+        if rows is None and self.findings is not None:  # A loader's workers may each end on a short batch.
+            sizes = {shape[0] for shape in collated_shapes(batch) if shape}
+            return min(sizes) if len(sizes) == 1 and min(sizes) < self.findings.rows else None
+        return rows
+
+    def _divide(self, batch: Any, rows: int | None, count: int) -> Division:
+        try:
+            pieces = sliced(batch, rows, count)
+        except CannotSlice as error:
+            raise NotExact(error.reason) from None
+        if len(pieces) == 1:
+            return Division(batch, pieces)
+        return Division(batch, pieces, self._learner.rules, self._learner.is_joined)
+
+    # Analysis.
+
+    def analyse(self, step: Step, batch: Any) -> Findings:
+        """Learns the step afresh, from dry runs on two rows of the batch, or else four. It changes nothing."""
+        self.findings = None
+        rows, reason = self._rows_in(batch), obstacle_in(self._trainer)
+        if reason is not None or rows == 1:
+            self.findings = Findings(reason or "the batch has only one row", rows or 0)
+            return self.findings
+        for least_rows in (1, 2) if rows and rows >= 4 else (1,):
+            self._forget()
+            self.findings = self._learn(step, batch, rows, least_rows)
+            if self.findings.reason is None:
+                break
+        assert self.findings is not None
+        return self.findings
+
+    def _learn(self, step: Step, batch: Any, rows: int | None, least_rows: int) -> Findings:
+        """Adds to the rules, and tries them."""
+        try:
+            self._divide(batch, rows, 1)
+        except NotExact as error:
+            return Findings(error.reason)
+        assert rows is not None
+        # Neighbours are more often alike, as in a batch that is sorted by length.
+        ends = sorted({*range(min(least_rows, rows)), *range(max(rows - least_rows, 0), rows)})
+        sample, units, learner = rows_of(batch, ends), self._units, self._learner
+        units.find()
+        division = self._divide(sample, len(ends), 2)
+        reason = learner.learn(lambda rules: self._compare(rules, step, division), units.open, units.close)
+        for _ in range(MOST_RETRIES if reason is None else 0):
+            try:
+                attempt = self._try_dry(step, self._divide(sample, len(ends), 2))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                reason = reason_of(error)
+                if learner.adapt(error):
+                    continue
+                break
+            self._filled |= attempt.filled
+            has_cudnn_dropout = bool(rnns_with_cudnn_dropout(self._module))
+            reason = _CUDNN_DROPOUT if has_cudnn_dropout and learner.is_joined else None
+            draws, tail_bytes = attempt.draws or has_cudnn_dropout, attempt.tail_bytes * rows // len(ends)
+            return Findings(reason, rows, draws, learner.is_joined, tail_bytes, least_rows)
+        return Findings(reason, rows)
+
+    def _compare(self, rules: Rules, step: Step, division: Division) -> NotExact | None:
+        model = self._view()
+        written, tolerance = WrittenWeights(model), tolerance_of(self._module, self._trainer.precision)
+
+        def run(trace: Trace, call: Callable[[], Any]) -> None:
+            DetachedForward(model, trace, written).run(call)
+
+        learnt, failure = compare_runs(
+            model, self._units.glue, division, step, lambda: self._dry_run(written), run, tolerance
+        )
+        rules.update(learnt)
+        return failure
+
+    def _try_dry(self, step: Step, division: Division) -> Attempt:
+        model = self._view()
+        with self._dry_run(written := WrittenWeights(model)):
+            with Attempt(self._trainer, model, self._units.glue, division, step, None, written) as attempt:
+                attempt.run(1.0, None)
+            return attempt
+
+    @contextmanager
+    def _dry_run(self, written: WrittenWeights) -> Iterator[None]:
+        """Copies only the weights that the step writes, since a copy of all could be the peak."""
+
+        def log(_: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+            real_value(value)
+
+        with ExitStack() as stack:
+            stack.enter_context(undone(self._trainer, None, writes_weights=False)).on(Point.MODULE_LOG, log)
+            stack.callback(written.rewind)
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            if compiler.is_loaded():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._trainer.precision_plugin.train_step_context())
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(refusing_collectives())
+            stack.enter_context(DryRunGuard(written))
+            yield
+
+    # Training.
+
+    def run(self, step: Step, batch: Any, count: int, around: Around) -> Any:
+        """Takes the place of `training_step`, and returns its output, whose loss hands over the gradients.
+
+        `around(piece)` surrounds each micro-batch's forward and backward, and
+        `around(piece, with_backward=False)` a joined loss's first forward pass. Before it raises `NotExact`
+        or anything else, it undoes the batch.
+        """
+        rows = self._rows_in(batch)
+        if rows != 1 and (self.findings is None or self.findings.rows == 1):
+            self.analyse(step, batch)
+        count = max(1, min(count, (rows or 1) // (self.findings.least_rows if self.findings else 1)))
+        if count > 1 and self._learner.begin_batch():
+            self._learn_again(step, batch, rows)
+        while True:
+            if self.findings is not None and self.findings.reason is not None and self.findings.rows != 1:
+                raise NotExact(self.findings.reason)
+            model, division = self._view(), self._divide(batch, rows, count)
+            glue, written = self._units.glue, WrittenWeights(model)
+            attempt = Attempt(self._trainer, model, glue, division, step, self._filled, written)
+            try:
+                with attempt:
+                    return self._train(attempt, model, around)
+            except (NotExact, NotLinear) as error:
+                failure = _without_frames(error)
+            saw_new_events = attempt.saw_new_events
+            del attempt
+            if count == 1 or not self._learner.retry(
+                failure, saw_new_events, lambda: self._learn_again(step, batch, rows)
+            ):
+                raise NotExact(reason_of(failure))
+            assert self.findings is not None
+            self.findings = replace(self.findings, is_joined=self._learner.is_joined)
+            if self.findings.is_joined and rnns_with_cudnn_dropout(self._module):
+                raise NotExact(_CUDNN_DROPOUT)
+
+    def _learn_again(self, step: Step, batch: Any, rows: int | None) -> None:
+        assert self.findings is not None
+        before, self.findings = self.findings, self._learn(step, batch, rows, self.findings.least_rows)
+        self.findings = replace(self.findings, draws=before.draws, least_rows=before.least_rows)
+
+    def _train(self, attempt: Attempt, model: ModelView, around: Around) -> Any:
+        scale = loss_scale(self._trainer)
+        output = attempt.run(scale, None if skips_backward(self._trainer) else around)
+        if attempt.draws and self.findings is not None and not self.findings.draws:
+            raise NotExact("the layers have begun to draw random numbers, and would draw other ones")
+        loss, output = loss_of(output), apply_to_collection(output, Tensor, Tensor.detach)
+        replay_logs(self._module, model, attempt.logs)
+        if loss is None:
+            return None
+        loss = stand_in(loss, scale, attempt.gradients.take())
+        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """Frees what the failed run's variables hold, before the batch runs again."""
+    traceback.clear_frames(error.__traceback__)
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
