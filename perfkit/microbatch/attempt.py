@@ -94,8 +94,6 @@ class Attempt:
                 exact.gradients_for(0)
             for index in indices if around is not None else ():
                 self._run_piece(exact, index, around, with_backward=True)
-            if around is not None or not self._division.is_joined:
-                self.logs.clear()
             exact.finish()
         for device in {CPU, self._model.device} if self.draws else ():
             torch.rand((), device=device)  # The next batch's seeds follow from the state.
@@ -165,13 +163,12 @@ class Attempt:
         """Runs a micro-batch forward, and returns the tensors at which its backward may start."""
         recorder, randomness = exact.recorder(self._model, index, batch), self._model.randomness
         randomness.seed_torch(self._seed + index)  # for the layers, whose masks must differ among the pieces
-        seeded = randomness.of_torch()
         try:
             output = self._forward(recorder, batch)
         finally:
             self.saw_new_events |= recorder.has_unknown_events
-        self.draws |= randomness.of_torch() != seeded
         if is_again:
+            self.logs.clear()
             return exact.add_again(recorder, output)
         roots = exact.add(recorder, output)
         with pause_recording():
@@ -185,5 +182,8 @@ class Attempt:
 
     def _forward(self, recorder: Recorder | None, batch: Any) -> Any:
         sees_functions = self._division.rules is not None and self._division.rules.sees_functions
+        forward = Forward(self._model, recorder, sees_functions, self._written)
         with self.gradients.refusing_new_hooks():
-            return Forward(self._model, recorder, sees_functions, self._written).run(partial(self._step, batch))
+            output = forward.run(partial(self._step, batch))
+        self.draws |= forward.draws
+        return output

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from perfkit._torch.tensors import storage_id
 from perfkit._torch.transforms import may_be_transformed, running_transforms
+from perfkit.core.rng import TorchState
 from perfkit.core.saved_hooks import lift_for_transforms
 from perfkit.core.storages import storages_of
 from perfkit.core.trees import tensors_among
@@ -57,10 +58,14 @@ class Forward(EventMode):
     ) -> None:
         super().__init__(model, sees_functions)
         self._observer, self._written = observer, written
+        self._random_state: TorchState | None = None  # at the first event
+        self.draws = False  # whether an event drew. The step's own draws come from the observer's stream.
 
     def run(self, step: Callable[[], Any]) -> Any:
         with self.active():
-            return step()
+            output = step()
+        self.draws = self._random_state not in (None, self.model.randomness.of_torch())
+        return output
 
     def on_call(self, call: OpCall) -> Any:
         observer = self._observer
@@ -74,6 +79,7 @@ class Forward(EventMode):
             return observer.on_input_op(call)
         if may_be_transformed() and (transforms := running_transforms()):
             raise NotExact(f"the step applies torch.func.{transforms[0]} between the model's blocks")
+        self._random_state = self._random_state or self.model.randomness.of_torch()
         return observer.on_event(call, self._event)
 
     def _event(self, call: OpCall) -> Any:

@@ -49,13 +49,16 @@ class Findings:
     least_rows: int = 1  # of a micro-batch. A step that squeezes its tensors may need 2.
 
 
+_UNKNOWN = Findings("the step has not been analysed")
+
+
 class MicrobatchRunner:
     """Runs a trainer's step in micro-batches, for one fit. It sends nothing to other ranks."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._randomness = Randomness(trainer.strategy.root_device)
-        self.findings: Findings | None = None  # the latest, which `run` may have changed
+        self.findings = _UNKNOWN  # the latest, which `run` may have changed
         self._forget()
 
     def _forget(self) -> None:
@@ -69,7 +72,7 @@ class MicrobatchRunner:
 
     def _rows_in(self, batch: Any) -> int | None:
         rows = evident_batch_size(batch, self._trainer)
-        if rows is None and self.findings is not None:  # A loader's workers may each end on a short batch.
+        if rows is None:  # A loader's workers may each end on a short batch.
             sizes = {shape[0] for shape in collated_shapes(batch) if shape}
             return min(sizes) if len(sizes) == 1 and min(sizes) < self.findings.rows else None
         return rows
@@ -87,18 +90,22 @@ class MicrobatchRunner:
 
     def analyse(self, step: Step, batch: Any) -> Findings:
         """Learns the step afresh, from dry runs on two rows of the batch, or else four. It changes nothing."""
-        self.findings = None
+        self.findings = _UNKNOWN
         rows, reason = self._rows_in(batch), obstacle_in(self._trainer)
         if reason is not None or rows == 1:
             self.findings = Findings(reason or "the batch has only one row", rows or 0)
             return self.findings
         for least_rows in (1, 2) if rows and rows >= 4 else (1,):
             self._forget()
-            self.findings = self._learn(step, batch, rows, least_rows)
+            self._update(self._learn(step, batch, rows, least_rows))
             if self.findings.reason is None:
                 break
-        assert self.findings is not None
         return self.findings
+
+    def _update(self, findings: Findings) -> None:
+        self.findings = replace(findings, is_joined=self._learner.is_joined)
+        if findings.reason is None and self._learner.is_joined and rnns_with_cudnn_dropout(self._module):
+            self.findings = replace(self.findings, reason=_CUDNN_DROPOUT)
 
     def _learn(self, step: Step, batch: Any, rows: int | None, least_rows: int) -> Findings:
         """Adds to the rules, and tries them."""
@@ -124,10 +131,9 @@ class MicrobatchRunner:
                     continue
                 break
             self._filled |= attempt.filled
-            has_cudnn_dropout = bool(rnns_with_cudnn_dropout(self._module))
-            reason = _CUDNN_DROPOUT if has_cudnn_dropout and learner.is_joined else None
-            draws, tail_bytes = attempt.draws or has_cudnn_dropout, attempt.tail_bytes * rows // len(ends)
-            return Findings(reason, rows, draws, learner.is_joined, tail_bytes, least_rows)
+            draws = attempt.draws or bool(rnns_with_cudnn_dropout(self._module))
+            tail_bytes = attempt.tail_bytes * rows // len(ends)
+            return Findings(None, rows, draws, learner.is_joined, tail_bytes, least_rows)
         return Findings(reason, rows)
 
     def _compare(self, rules: Rules, step: Step, division: Division) -> NotExact | None:
@@ -180,14 +186,10 @@ class MicrobatchRunner:
         or anything else, it undoes the batch.
         """
         rows = self._rows_in(batch)
-        if rows != 1 and (self.findings is None or self.findings.rows == 1):
-            self.analyse(step, batch)
-        count = max(1, min(count, (rows or 1) // (self.findings.least_rows if self.findings else 1)))
-        if count > 1 and self._learner.begin_batch():
+        count = max(1, min(count, (rows or 1) // self.findings.least_rows))
+        if count > 1 and self.findings.reason is None and self._learner.begin_batch():
             self._learn_again(step, batch, rows)
-        while True:
-            if self.findings is not None and self.findings.reason is not None and self.findings.rows != 1:
-                raise NotExact(self.findings.reason)
+        while self.findings.reason is None:
             model, division = self._view(), self._divide(batch, rows, count)
             glue, written = self._units.glue, WrittenWeights(model)
             attempt = Attempt(self._trainer, model, glue, division, step, self._filled, written)
@@ -202,20 +204,17 @@ class MicrobatchRunner:
                 failure, saw_new_events, lambda: self._learn_again(step, batch, rows)
             ):
                 raise NotExact(reason_of(failure))
-            assert self.findings is not None
-            self.findings = replace(self.findings, is_joined=self._learner.is_joined)
-            if self.findings.is_joined and rnns_with_cudnn_dropout(self._module):
-                raise NotExact(_CUDNN_DROPOUT)
+            self._update(self.findings)
+        raise NotExact(self.findings.reason)
 
     def _learn_again(self, step: Step, batch: Any, rows: int | None) -> None:
-        assert self.findings is not None
-        before, self.findings = self.findings, self._learn(step, batch, rows, self.findings.least_rows)
-        self.findings = replace(self.findings, draws=before.draws, least_rows=before.least_rows)
+        found = self._learn(step, batch, rows, self.findings.least_rows)
+        self._update(replace(self.findings, reason=found.reason, tail_bytes=found.tail_bytes))
 
     def _train(self, attempt: Attempt, model: ModelView, around: Around) -> Any:
         scale = loss_scale(self._trainer)
         output = attempt.run(scale, None if skips_backward(self._trainer) else around)
-        if attempt.draws and self.findings is not None and not self.findings.draws:
+        if attempt.draws and not self.findings.draws:
             raise NotExact("the layers have begun to draw random numbers, and would draw other ones")
         loss, output = loss_of(output), apply_to_collection(output, Tensor, Tensor.detach)
         replay_logs(self._module, model, attempt.logs)
