@@ -16,6 +16,7 @@ from perfkit._torch.release import RELEASE, private
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 gradient_hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+accumulation_hooks_of: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 storage_id: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # the address of its C++ object
 DATA = private("torch._C:TensorBase.data")  # the descriptor of `tensor.data`
 address_of = private("torch._C:StorageBase.data_ptr")  # whatever `UntypedStorage.data_ptr` has become

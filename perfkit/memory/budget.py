@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +14,7 @@ import torch
 from perfkit.errors import BudgetError, PerfkitError
 from perfkit.formats.sizes import MIB, format_size, parse_share, parse_size
 from perfkit.measure.capacity import StaticMemory, free_bytes, usable_bytes
+from perfkit.memory.gradients import GradientLifetime
 
 # Plans aim this far under the limit, for what lives outside tensors and for allocators' rounding.
 AIM = 0.99
@@ -52,6 +55,11 @@ class Budget:
         return " with ".join(parts) or "the available memory"
 
 
+def as_argument(size: int) -> str:
+    """Returns a size as `max_memory` takes it, rounded up."""
+    return f"{math.ceil(size / MIB * 100) / 100:g}MiB" if size < 1000 * MIB else f"{-(-size // MIB)}MiB"
+
+
 class MemoryHeadroom:
     """One step's memory on each device: what is taken whatever the plan, and what that leaves."""
 
@@ -87,6 +95,13 @@ class MemoryHeadroom:
         self._taken += lasting_bytes - self._seen
         self._seen |= lasting_bytes
 
+    def under(self, gradients: GradientLifetime, beside: Counter[str]) -> MemoryHeadroom:
+        """Returns the room for a step that counts these gradients itself, and holds `beside` throughout."""
+        room, costs = copy.copy(self), gradients.beside_the_step(self.costs)
+        room.costs = dataclasses.replace(costs, others=costs.others + beside)
+        room._taken = self._taken + room.costs.total() - self.costs.total()
+        return room
+
     def ceiling(self, device: str) -> float:
         if self.budget.max_bytes is not None:
             return self.budget.max_bytes
@@ -116,6 +131,14 @@ class MemoryHeadroom:
         working = max(activation_bytes, self.costs.optimizer_workspace[device])
         return math.ceil(self._taken[device] + self.batch_bytes[device] + working)
 
+    def least_limit(self, device: str, activation_bytes: float) -> int:
+        """Returns a limit that these activations meet, with the room that a plan aims to leave."""
+        return math.ceil(self.whole_peak(device, activation_bytes) / AIM)
+
+    def other_bytes(self, device: str) -> int:
+        """Returns what is taken besides weights, gradients and optimizer state."""
+        return self._taken[device] - self.costs.total()[device] + self.costs.others[device]
+
     def overfull_device(self, activation_bytes: Mapping[str, float]) -> str | None:
         """Returns a device on which these activations would exceed `max_memory` or the available memory."""
         if self.budget.max_bytes is None and not self.budget.fits_available_memory:
@@ -139,14 +162,11 @@ class MemoryHeadroom:
     def whole_peak_error(self, device: str, activation_bytes: float) -> BudgetError:
         costs = self.costs
         limit = self.budget.max_bytes or self._capacity[device]
-        least = self.whole_peak(device, activation_bytes)
-        rounded = (
-            f"{math.ceil(least / MIB * 100) / 100:g}MiB" if least < 1000 * MIB else f"{-(-least // MIB)}MiB"
-        )
+        least = self.least_limit(device, activation_bytes)
         asked = f"{self.budget} cannot be met" if self.budget.max_bytes else "The step cannot fit in memory"
         if self.whole_peak(device, 0) > limit:
-            other_bytes = self._taken[device] - costs.total()[device]
-            others = f"workspaces ({format_size(other_bytes)}) and " if other_bytes else ""
+            other_bytes = self.other_bytes(device)
+            others = f"workspaces and callbacks ({format_size(other_bytes)}) and " if other_bytes else ""
             cause = (
                 f"weights ({format_size(costs.weights[device])}), their gradients "
                 f"({format_size(costs.gradients[device])}) and optimizer state "
@@ -164,7 +184,7 @@ class MemoryHeadroom:
                 f"and the limit is {format_size(limit)}. Use a smaller batch, with accumulate_grad_batches "
                 "to make up for it"
             )
-        return BudgetError(f'{asked} on {device}: {cause}. It needs at least max_memory="{rounded}".', least)
+        return BudgetError(f'{asked} on {device}: {cause}. It needs at least max_memory="{as_argument(least)}".', least)
 
     def share_error(self, least_bytes: float, plain_bytes: int) -> BudgetError:
         share = min(1.0, math.ceil(least_bytes / plain_bytes * 100) / 100)

@@ -97,4 +97,4 @@ def _trace(controller: Controller, dry_run: DryRun) -> tuple[Planner | None, boo
         return None, False
     finally:
         patches.undo()
-    return controller.planner_for(step), any(draws)
+    return controller.planner_for(controller.trace_of(step)), any(draws)

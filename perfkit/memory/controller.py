@@ -8,11 +8,13 @@
     between train and eval      ▲                                   RETRACE
                                 └─ the plan still fits, or a new one ──┘
 
+With `learns_in_dry_runs`, the traces and checks are dry runs, and each real step is PLANNED or PLAIN.
 `Replanner` makes the plans. Each model state has its own `PlanCache`, so returning to one costs nothing.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -31,9 +33,13 @@ from perfkit.measure.cold_steps import CudnnSearches, starts_cold
 from perfkit.measure.memory import AllocationTrace, MemoryMeter, bytes_by_device
 from perfkit.memory.active_plan import ActivePlan
 from perfkit.memory.budget import MemoryHeadroom
-from perfkit.memory.growth import Shapes, growth
+from perfkit.memory.gradients import GradientLifetime
+from perfkit.memory.growth import growth
+from perfkit.memory.step_trace import StepTrace
+from perfkit.memory.watched_step import WatchedStep, most_held_by, watchable_devices
+from perfkit.recompute.lean_tracer import LeanTracingTape
 from perfkit.memory.limits import StepLimits
-from perfkit.memory.plan_cache import PlanCache
+from perfkit.memory.plan_cache import PlanCache, StepSize
 from perfkit.memory.replanning import NEW_LAYERS_SHARE, NewPlan, Replanner
 from perfkit.recompute.first_step import FirstStepPolicy
 from perfkit.recompute.planning.planner import Planner
@@ -44,6 +50,7 @@ from perfkit.recompute.tracer import TracingTape
 
 _RETRACE_GROWTH = 1.1
 _HIDDEN_GROWTH = 1.25  # more than a batch that was not traced can have grown
+_NOISE = 1.005
 _MODEL_STATES_KEPT = 8
 _MEASURE_EVERY = 256  # plain steps, after measuring at each power of two
 
@@ -64,9 +71,10 @@ class TrainingContext:
 
     model: nn.Module
     optimizers: Callable[[], Sequence[Optimizer]] = tuple
-    has_buckets: bool = False  # DDP's, which are rebuilt during the second step
+    has_buckets: bool = False  # DDP's, besides the gradients
     processes: int = 1  # on this host
     can_measure: bool = True  # False while a profiler of the user's may start
+    held_bytes: Callable[[], Counter[str]] = Counter  # by callbacks, on each device
 
 
 class Controller:
@@ -83,10 +91,14 @@ class Controller:
         self.replanner, self._on_measured = Replanner(context.model, limits, on_plan), on_measured
         self.state = StepState.FIRST_TRACE
         self.is_planning = False  # whether the step does more than the plan needs
+        self.learns_in_dry_runs = False
+        self.gradients, self.beside = GradientLifetime(), Counter[str]()  # as other techniques make them
         self._parameters, self._modules = list(context.model.parameters()), list(context.model.modules())
         self.cache = PlanCache(context.model)
-        self._caches = {self._model_state_key(): self.cache}
-        self._is_fixed = False
+        self._caches = {self.model_state_key(): self.cache}
+        self._is_fixed = self._is_dry = self._knows_batch = False
+        self._running: ActivePlan | None = None
+        self._caution = 1.0  # the share of the room that a first trace may use, which an OOM lowers
         self._steps = 0
         self._lasting_bytes = Counter[str]()  # what steps have allocated and kept, such as workspaces
         self._cudnn, self._warn = CudnnSearches(context.model), WarnOnce()
@@ -101,12 +113,12 @@ class Controller:
         self.cache.traces.plain_bytes, self._is_fixed = plan.plain_activation_bytes, fixed
         self.replanner.compiler_budget, self.replanner.may_refuse = plan.compiler_budget, False
 
-    def _model_state_key(self) -> tuple[bool, ...]:
+    def model_state_key(self) -> tuple[bool, ...]:
         return *(p.requires_grad for p in self._parameters), *(module.training for module in self._modules)
 
     def _follow_model_state(self) -> None:
         """Switches caches, since freezing a layer or changing its mode changes what a step saves."""
-        key, plan = self._model_state_key(), self.plan
+        key, plan = self.model_state_key(), self.plan
         known = self._caches.pop(key, None)
         self.cache = self._caches[key] = known or PlanCache(self.context.model)
         if len(self._caches) > _MODEL_STATES_KEPT:
@@ -116,38 +128,52 @@ class Controller:
 
     # Before the step: `begin`.
 
-    def begin(self, batch: Any) -> RecordedStep:
+    def needs_dry_run(self, batch: Any) -> bool:
+        return self._look_at(batch, is_dry=True) not in (StepState.PLANNED, StepState.PLAIN)
+
+    def expect_new_batch(self) -> None:
+        """Notes that the next dry run is on a batch that none has seen."""
+        self._knows_batch = False
+
+    def begin(self, batch: Any, is_dry: bool = False) -> RecordedStep:
         """Returns the context in which to run this batch's forward and backward."""
         self._steps += 1
-        self._shapes = shapes_in(batch)
-        self._follow_model_state()
-        cache = self.cache
-        self._running = active = cache.active if self._is_fixed else cache.choose(self._shapes)
-        self.state = state = self._state_for(active, self._shapes)
-        self.is_planning = state is not StepState.PLANNED
+        self.state = state = self._look_at(batch, is_dry)
+        cache, active = self.cache, self._running
+        self._is_dry, self.is_planning = is_dry, state is not StepState.PLANNED
         if active is None or state is StepState.RETRACE:
-            return self.traced_step(batch, active)
+            # Under the plan, a step that is looked for would break the limit again.
+            return self.traced_step(batch, None if cache.retraces.sought else active, is_dry)
         if state is StepState.CHECK:
             return self.step(active.checked_tape(cache.paths, cache.checks), self.meter(batch))
-        if state is StepState.PLAIN:
-            self.is_planning = self._steps.bit_count() == 1 or self._steps % _MEASURE_EVERY == 0
-            return self.step(None, self.meter(batch) if self.is_planning and not self._is_fixed else None)
-        return self.step(active.planned_tape(cache.paths, cache.checks))
+        if state is StepState.PLANNED:
+            return self.step(active.planned_tape(cache.paths, cache.checks))
+        self.is_planning = False
+        if self._is_fixed:
+            return self.step()
+        if self.budget.share is None and (devices := watchable_devices(cache.traces)):
+            return WatchedStep(devices, self.replanner.compiler_budget)
+        self.is_planning = self._steps.bit_count() == 1 or self._steps % _MEASURE_EVERY == 0
+        return self.step(None, self.meter(batch) if self.is_planning else None)
 
-    def _state_for(self, active: ActivePlan | None, shapes: Shapes) -> StepState:
+    def _look_at(self, batch: Any, is_dry: bool) -> StepState:
+        self._shapes = shapes = shapes_in(batch)
+        self._follow_model_state()
         cache = self.cache
-        if active is None:
+        self._running, should_fit = (cache.active, True) if self._is_fixed else cache.choose(shapes)
+        if (active := self._running) is None:
             return StepState.FIRST_TRACE
-        if not self._is_fixed and (
-            cache.retraces.due
-            or (not cache.covers(shapes) and cache.traces.growth(shapes).most > _RETRACE_GROWTH)
-        ):
-            return StepState.RETRACE
-        if not active.recompute:
-            return StepState.PLAIN
-        is_checked = any(growth(shapes, checked).most <= _RETRACE_GROWTH for checked in active.checked)
+        may_learn = not self._knows_batch if is_dry else not self.learns_in_dry_runs
+        is_due = may_learn and cache.retraces.due > 0
+        if may_learn and not self._is_fixed:
+            is_larger = not cache.covers(shapes) and cache.traces.growth(shapes).most > _RETRACE_GROWTH
+            if is_due or is_larger or (is_dry and not should_fit):
+                return StepState.RETRACE
         # A fixed plan is never traced, so its new layers are checked instead.
-        return StepState.PLANNED if is_checked and not cache.retraces.due else StepState.CHECK
+        is_checked = not is_due and any(growth(shapes, seen).most <= _RETRACE_GROWTH for seen in active.checked)
+        if not active.recompute:  # One dry run still measures it.
+            return StepState.CHECK if is_dry and not active.checked else StepState.PLAIN
+        return StepState.PLANNED if is_checked else StepState.CHECK
 
     def step(self, tape: Tape | None = None, meter: MemoryMeter | None = None) -> RecordedStep:
         return RecordedStep(tape, meter, self.replanner.compiler_budget)
@@ -158,65 +184,85 @@ class Controller:
         return MemoryMeter(context.model, context.optimizers(), batch) if context.can_measure else None
 
     def headroom_for(self, batch: Any) -> MemoryHeadroom:
+        """Returns the room with the gradients counted as always allocated."""
         context = self.context
-        static = static_memory(context.model, context.optimizers(), context.has_buckets)
+        static, held = static_memory(context.model, context.optimizers(), context.has_buckets), context.held_bytes()
+        static = dataclasses.replace(static, others=held, present=static.present + held)
         batch_bytes = bytes_by_device(distinct_storages(tensors_in(batch)))
         return MemoryHeadroom(self.budget, static, batch_bytes, context.processes, self._lasting_bytes)
 
-    def traced_step(self, batch: Any, active: ActivePlan | None = None) -> RecordedStep:
-        """Returns a step that is traced under `active`, or else under `FirstStepPolicy`."""
-        model, budget = self.context.model, self.budget
-        self._room = room = self.headroom_for(batch)
-        if (
-            self.replanner.may_refuse
-            and budget.fits_available_memory
-            and (device := room.overfull_device({}))
-        ):
+    def traced_step(self, batch: Any, active: ActivePlan | None = None, is_lean: bool = False) -> RecordedStep:
+        """Returns a step that is traced under `active`, or else under `FirstStepPolicy`.
+
+        A lean one takes less memory than either, and gives no gradients worth having.
+        """
+        model, budget, checks = self.context.model, self.budget, self.cache.checks
+        self._room, self._shapes = self.headroom_for(batch), shapes_in(batch)
+        room = self._room.under(self.gradients, self.beside)
+        may_refuse = self.replanner.may_refuse and budget.fits_available_memory and not is_lean
+        if may_refuse and (device := room.overfull_device({})):
             raise room.whole_peak_error(device, 0)  # The step would only run out of memory.
-        self._ops_seen_before = len(self.cache.checks.seen)
+        self._ops_seen_before = len(checks.seen)
         meter = MemoryMeter(model, self.context.optimizers(), batch)
-        policy = FirstStepPolicy(room.tightest(), 0.0 if budget.least else budget.share or 1.0)
-        tape = TracingTape(model, batch, meter, self.cache.checks, active.wanted if active else policy)
+        share = 0.0 if budget.least else budget.share or 1.0
+        policy = FirstStepPolicy(room.tightest(), share * self._caution)
+        tape = (
+            LeanTracingTape(model, batch, meter, checks)
+            if is_lean
+            else TracingTape(model, batch, meter, checks, active.wanted if active else policy)
+        )
         return self.step(tape, meter if self.context.can_measure else None)
 
     # After backward: `finish`.
 
     def finish(self, step: RecordedStep) -> None:
         """Learns from the step. Call it before the optimizer, so that a refusal changes no weight."""
-        if self.state is StepState.PLAIN:
-            self._after_plain(step)
-            return
         tape, cache = step.tape, self.cache
-        assert tape is not None
-        if self.state is StepState.PLANNED:
+        if tape is None:
+            self._after_plain(step)
+        elif self.state is StepState.PLANNED:
             if tape.unknown_bytes > NEW_LAYERS_SHARE * cache.traces.plain_bytes:
                 cache.retraces.ask_for_new_layers()
         else:
             if self.state is not StepState.CHECK or cache.traces.largest is None:
                 cache.traces.saved_elements = max(cache.traces.saved_elements, tape.saved_elements)
-            cache.retraces.count_one()
+            if self.state is not StepState.CHECK or self._is_fixed or not self._is_dry:
+                cache.retraces.count_one()
+                self._knows_batch = True
             cache.forget_decisions()
             self._after_check(step) if self.state is StepState.CHECK else self._after_trace(step)
-        if not self._is_fixed and tape.saved_elements > _HIDDEN_GROWTH * cache.traces.saved_elements > 0:
-            cache.retraces.ask_for_one()
+        if tape is not None and not self._is_fixed:
+            is_strict = self.budget.max_bytes is not None and cache.covers(self._shapes)
+            if tape.saved_elements > (_NOISE if is_strict else _HIDDEN_GROWTH) * cache.traces.saved_elements > 0:
+                self._after_hidden_growth(StepSize(saved_elements=tape.saved_elements))
+        if cache.active is not None and not self._is_dry:
+            self.replanner.may_refuse = False
+
+    def _after_hidden_growth(self, size: StepSize) -> None:
+        retraces = self.cache.retraces
+        retraces.look_for(size) if self.budget.max_bytes is not None else retraces.ask_for_one()
 
     def _after_plain(self, step: RecordedStep) -> None:
         """Asks for a trace if the step grew while the batch's shapes stayed, as when a loss term sets in."""
-        if step.allocations is not None and not self._was_cudnns_search() and not self._rebuilds_buckets():
-            measured = max(self._activation_peaks(step.allocations).values(), default=0)
-            if measured > _HIDDEN_GROWTH * self.cache.traces.plain_bytes:
-                self.cache.retraces.ask_for_one()
+        traces = self.cache.traces
+        if isinstance(step, WatchedStep):
+            if traces.has_outgrown_its_room(step.held_bytes):
+                self._after_hidden_growth(StepSize(held_bytes=step.held_bytes))
+        elif step.allocations is not None and not self._was_cudnns_search():
+            measured = max(self._peaks(step.allocations).values(), default=0)
+            if measured > _HIDDEN_GROWTH * traces.plain_bytes:
+                self._after_hidden_growth(StepSize(held_bytes=measured))
 
     def _after_check(self, step: RecordedStep) -> None:
         """Notes that the plan was checked on these shapes, and gives the replanner the measured peak."""
         cache, active = self.cache, self._running
         assert active is not None and cache.plan is not None
-        if self._was_cudnns_search() or self._rebuilds_buckets():
+        if self._was_cudnns_search():
             return
         active.checked.append(self._shapes)
         if step.allocations is None:
             return
-        measured = self._activation_peaks(step.allocations)
+        measured = self._peaks(step.allocations)
         peak = max(measured.values(), default=0)
         self._on_measured(peak)
         if cache.traces.largest is None:  # The plan is a stored one.
@@ -232,55 +278,82 @@ class Controller:
         if not step.tape.log.nodes:  # Without backward there is nothing to plan.
             return
         if not is_search:
-            planner = self.planner_for(step)
+            trace = self.trace_of(step)
+            planner, room = self.planner_for(trace), trace.room.under(self.gradients, self.beside)
+            size = StepSize(step.tape.saved_elements, most_held_by(planner))
+            if (cache.retraces.finds(size) or not self._is_dry) and self._running is not None:
+                self.replanner.warn_if_over(planner, planner.following(self._running.recompute), room)
             if self._steps > 1 or not starts_cold(self.context.model):
-                saw_new_ops = len(cache.checks.seen) > self._ops_seen_before
-                self.replanner.after_trace(cache, self._shapes, planner, self._room, saw_new_ops)
+                self.replanner.after_trace(cache, trace, planner, room)
                 return
             # A cold step's times are of no use, but its memory shows whether the budget can be met.
-            if not self.replanner.fits(cache, planner, planner.plain, self._room):
-                self.replanner.refuse_or_warn(cache, planner, planner.least, self._room)
+            if not self.replanner.fits(cache, planner, planner.plain, room):
+                self.replanner.refuse_or_warn(cache, planner, planner.least, room)
         if cache.active is None:
             cache.checks.exact.clear()  # So that the next trace times the shortcuts again.
         elif cache.covers(self._shapes):
             cache.retraces.ask_for_one()
 
     def _was_cudnns_search(self) -> bool:
-        return self._cudnn.count_step((self._model_state_key(), *map(tuple, self._shapes)))
+        return self._cudnn.count_step((self.model_state_key(), *map(tuple, self._shapes)))
 
-    def _rebuilds_buckets(self) -> bool:
-        return self.context.has_buckets and self._steps <= 2
-
-    def _activation_peaks(self, allocations: AllocationTrace) -> dict[str, int]:
+    def _peaks(self, allocations: AllocationTrace) -> dict[str, int]:
         if self._steps == 1:  # Under a stored plan, this is where libraries allocate their workspaces.
             allocations.mark_as_static(allocations.survivors())
-        return allocations.reading().activation_bytes
+        return self.gradients.peaks(allocations)
 
-    def planner_for(self, step: RecordedStep) -> Planner:
-        """Returns the planner of the step that `traced_step` gave last."""
+    def trace_of(self, step: RecordedStep) -> StepTrace:
+        """Returns the trace of the step that `traced_step` gave last."""
         assert isinstance(step.tape, TracingTape)
-        if step.unreported:
-            self._warn(
-                f"The allocator of {min(step.unreported)} does not report to torch's profiler, so perfkit "
-                "estimates memory from the tensors' sizes, and cannot check the peak. Leave some room.",
-                "unmeasured",
-            )
-        elif step.allocations is None:
-            self._warn(
-                "Another torch profiler is in use, so perfkit estimates memory and cannot check the peak. "
-                "Plan in a run without it, and give that plan with plan=.",
-                "unmeasured",
-            )
-        graph = build_graph(step.tape.log, step.allocations, self.cache.checks, self.cache.shortcut_costs)
+        if step.allocations is None:
+            self._warn(_why_unmeasured(step), "unmeasured")
+        cache, log, room = self.cache, step.tape.log, self._room
+        graph = build_graph(log, step.allocations, cache.checks, cache.shortcut_costs)
         if step.allocations is not None:
-            lasting = step.allocations.static_bytes
-            if self.context.has_buckets and self._steps == 2:  # The new ones only replace the old.
-                trained = (parameter for parameter in self._parameters if parameter.requires_grad)
-                lasting = lasting - bytes_by_device(distinct_storages(trained))
-            self._room.take(lasting)
-            self._lasting_bytes |= lasting
-        return Planner(graph.model_copy(update={"optimizer_state_share": self._room.costs.state_share}))
+            room.take(step.allocations.static_bytes)
+            self._lasting_bytes |= step.allocations.static_bytes
+        graph = graph.model_copy(update={"optimizer_state_share": room.costs.state_share})
+        trace = StepTrace.of(graph, self._shapes, room, log, step.allocations)
+        trace.saw_new_ops, trace.saved_elements = len(cache.checks.seen) > self._ops_seen_before, step.tape.saved_elements
+        return trace
+
+    def planner_for(self, trace: StepTrace) -> Planner:
+        return Planner(trace.graph_with(trace.gradient_levels(self.gradients)))
 
     def limits_for(self, planner: Planner) -> list[int]:
         """Returns each device's limit on activations, for the step that `traced_step` gave last."""
-        return self._limits.for_planner(planner, self._room, self.cache.traces)
+        return self._limits.for_planner(planner, self._room.under(self.gradients, self.beside), self.cache.traces)
+
+    def start_from(self, trace: StepTrace, planner: Planner) -> None:
+        """Plans afresh from an earlier trace, once `gradients` and `beside` have been set."""
+        self.cache.forget_plans()
+        self.cache.traces.saved_elements, self._steps = trace.saved_elements, self._steps + 1
+        self.replanner.after_trace(self.cache, trace, planner, trace.room.under(self.gradients, self.beside))
+
+    # After an OOM.
+
+    def go_leaner(self) -> bool:
+        """Makes the next steps need less memory than the last one did. False if nothing can."""
+        if self._running is not None and not self.cache.retraces.sought:
+            if self.cache.go_leaner_than(self._running):
+                return True
+            if self._is_fixed or self.cache.traces.largest is not None:
+                return False
+            self.cache.active = None  # A stored plan comes without leaner ones.
+        was, self._caution = self._caution, 0.25 if self._caution == 1 else 0.0
+        return self._caution < was and not self._is_dry
+
+    def go_back(self) -> None:
+        self.cache.after_oom, self._caution = None, 1.0
+
+
+def _why_unmeasured(step: RecordedStep) -> str:
+    if step.unreported:
+        return (
+            f"The allocator of {min(step.unreported)} does not report to torch's profiler, so perfkit "
+            "estimates memory from the tensors' sizes, and cannot check the peak. Leave some room."
+        )
+    return (
+        "Another torch profiler is in use, so perfkit estimates memory and cannot check the peak. "
+        "Plan in a run without it, and give that plan with plan=."
+    )

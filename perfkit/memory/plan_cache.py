@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
@@ -16,6 +17,8 @@ from perfkit.recompute.tape import ModulePaths
 from perfkit.recompute.trace_to_graph import ShortcutCost
 
 _TRACES_FOR_NEW_LAYERS, _MOST_TRACES_FOR_NEW_LAYERS = 4, 24
+_HOST_NOISE_BYTES = 256 * 2**10
+_TRACES_FOR_GROWTH = 64  # It doubles each time that they end without finding the larger step.
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Traces:
     error_bytes: int = 0  # how far measured peaks were above predicted ones
     largest: tuple[Planner, MemoryHeadroom] | None = None
     peaks: list[tuple[Shapes, int]] = field(default_factory=list)
+    _held_bytes: int = 0  # by a plain step that is known to fit, as backward began
+    _watched: int = 0
 
     def add(self, shapes: Shapes, planner: Planner, room: MemoryHeadroom) -> None:
         plain = planner.plain.activation_bytes
@@ -34,6 +39,21 @@ class Traces:
         self.peaks.append((shapes, plain))
         if self.largest is None or plain >= self.largest[0].plain.activation_bytes:
             self.largest = planner, room
+
+    def has_outgrown_its_room(self, held_bytes: int) -> bool:
+        """Whether a plain step that held this much may have been too large, going by the earlier ones."""
+        assert self.largest is not None
+        planner, room = self.largest
+        earlier, self._watched = self._held_bytes, self._watched + 1
+        if self._watched <= 2:  # The first also allocates what stays, such as the optimizer's state.
+            self._held_bytes = held_bytes
+        if self._watched == 1:
+            return False
+        limit = min(room.limits(planner.graph.devices, self.plain_bytes))
+        most = max(earlier, 0) * max(1.0, limit / max(self.plain_bytes, 1)) + _HOST_NOISE_BYTES
+        if held_bytes > most:  # A trace will tell, and one that fits allows this much from then on.
+            self._held_bytes = held_bytes
+        return held_bytes > most
 
     def growth(self, shapes: Shapes) -> Growth:
         """Returns how much more memory these shapes may need than the largest batch traced."""
@@ -43,12 +63,33 @@ class Traces:
         return Growth(*(min(max(1.0, max(g[kind], 1.0) * ratio) for g, ratio in bounds) for kind in range(2)))
 
 
+class StepSize(NamedTuple):
+    """A step's size, by the two measures that cost almost nothing to take."""
+
+    saved_elements: int = 0
+    held_bytes: int = 0
+
+
 @dataclass
 class Retraces:
     """How many of the next steps must be traced, although their shapes are known."""
 
     due: int = 0
+    sought: StepSize | None = None  # of a real step that no trace has matched yet
     _for_new_layers: int = 0
+    _for_growth: int = _TRACES_FOR_GROWTH
+
+    def look_for(self, size: StepSize) -> None:
+        """Asks for traces until one is as large, since a step may be large only now and then."""
+        self._for_growth *= 2 if self.sought is not None and not self.due else 1
+        self.sought, self.due = size, self._for_growth
+
+    def finds(self, size: StepSize) -> bool:
+        """Whether a trace of this size is the one that was looked for. That ends the search."""
+        if self.sought is None or any(own < wanted for own, wanted in zip(size, self.sought, strict=True)):
+            return False
+        self.sought, self.due = None, 0
+        return True
 
     def ask_for_one(self) -> None:
         self.due = max(self.due, 1)
@@ -69,6 +110,9 @@ class PlanCache:
     def __init__(self, model: nn.Module) -> None:
         self.paths, self.checks = ModulePaths(model), ReplayChecks()
         self.shortcut_costs: dict[Output, ShortcutCost] = {}
+        self.forget_plans()
+
+    def forget_plans(self) -> None:
         self.traces, self.retraces = Traces(), Retraces()
         self.plan: CheckpointPlan | None = None
         self.active: ActivePlan | None = None
@@ -76,6 +120,7 @@ class PlanCache:
         self.plans_for_growth = self.corrections = 0
         self._fallbacks: list[ActivePlan] = []  # ever leaner, for batches that the plan may not fit
         self._covered: list[Shapes] = []
+        self.after_oom: ActivePlan | None = None  # a leaner plan, while memory is short
 
     def set_plan(self, plan: CheckpointPlan) -> None:
         self.plan, self.active, self._covered = plan, ActivePlan(plan.recompute), [plan.input_shapes]
@@ -85,7 +130,7 @@ class PlanCache:
 
     def forget_decisions(self) -> None:
         """Drops what was derived from `checks`, which may have changed."""
-        for active in filter(None, (self.active, *self._fallbacks)):
+        for active in filter(None, (self.active, self.after_oom, *self._fallbacks)):
             active.forget_decisions()
 
     def cover(self, shapes: Shapes) -> None:
@@ -95,18 +140,31 @@ class PlanCache:
     def covers(self, shapes: Shapes) -> bool:
         return any(growth(shapes, covered).most <= 1 for covered in self._covered)
 
-    def choose(self, shapes: Shapes) -> ActivePlan | None:
-        """Returns the fastest plan that should fit these shapes, or None if nothing is known to."""
+    def choose(self, shapes: Shapes) -> tuple[ActivePlan | None, bool]:
+        """Returns the fastest plan that should fit these shapes, or else the leanest, and whether it should."""
         if self.active is None or self.covers(shapes):
-            return self.active
+            return self.after_oom or self.active, True
         if self.traces.largest is None:
-            return None
+            return None, False
         planner, room = self.traces.largest
         if room.budget.least:
-            return self.active
+            return self.active, True
         grown = self.traces.growth(shapes)
         limits = room.limits(planner.graph.devices, self.traces.plain_bytes * grown.linear, grown.linear)
         scaled = [int((limit - self.traces.error_bytes) / grown.most) for limit in limits]
         plans = [self.active, *self._fallbacks]
         fitting = (plan for plan in plans if planner.excess(planner.following(plan.recompute), scaled) <= 0)
-        return next(fitting, plans[-1])
+        found = next(fitting, None)
+        return self.after_oom or found or plans[-1], found is not None
+
+    def go_leaner_than(self, failed: ActivePlan) -> bool:
+        """Takes a plan about halfway from this one to the leanest. False if there is none."""
+        if self.traces.largest is None or not self._fallbacks:
+            return False
+        planner = self.traces.largest[0]
+        peak, *peaks = (planner.following(plan.recompute).activation_bytes for plan in (failed, *self._fallbacks))
+        if peaks[-1] >= peak:
+            return False
+        pairs = zip(self._fallbacks, peaks, strict=True)
+        self.after_oom = next(plan for plan, own in pairs if own <= (peak + peaks[-1]) / 2)
+        return True

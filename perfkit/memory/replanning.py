@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from perfkit.core.warn import WarnOnce
+from perfkit.core.warn import WarnOnce, warn
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import format_size
 from perfkit.memory.budget import AIM, MemoryHeadroom
 from perfkit.memory.growth import Shapes
+from perfkit.memory.step_trace import StepTrace
 from perfkit.memory.limits import StepLimits
 from perfkit.memory.plan_cache import PlanCache
 from perfkit.memory.plans import plan_of
@@ -32,6 +33,7 @@ class NewPlan:
     planner: Planner
     room: MemoryHeadroom
     seconds: float
+    trace: StepTrace
 
 
 class Replanner:
@@ -43,15 +45,16 @@ class Replanner:
         self.may_refuse = True  # Once training is under way, a warning takes BudgetError's place.
         self.compiler_budget: float | None = None
         self.solve_seconds = 0.0
+        self.first_slack = 1.0  # the share of the limits that the first plan aims at
+        self._trace: StepTrace | None = None
 
-    def after_trace(
-        self, cache: PlanCache, shapes: Shapes, planner: Planner, room: MemoryHeadroom, saw_new_ops: bool
-    ) -> None:
+    def after_trace(self, cache: PlanCache, trace: StepTrace, planner: Planner, room: MemoryHeadroom) -> None:
         """Takes in a traced step, and plans if there is no plan or the step has outgrown it."""
+        shapes, self._trace = trace.shapes, trace
         cache.traces.add(shapes, planner, room)
         if cache.active is None:
-            self._solve(cache, planner, room)
-        elif saw_new_ops and _has_new_layers(cache, planner):
+            self._solve(cache, planner, room, self.first_slack)
+        elif trace.saw_new_ops and _has_new_layers(cache, planner):
             # A smaller batch's plan must leave room for the largest one.
             scale = planner.plain.activation_bytes / cache.traces.plain_bytes if self._budget.share else 1.0
             self._solve(cache, planner, room, min(1.0, scale))
@@ -60,7 +63,16 @@ class Replanner:
         else:
             self._after_growth(cache, shapes, planner, room)
         cache.planned_keys.update(value.key for value in planner.graph.values)
-        self.may_refuse = False
+
+    def warn_if_over(self, planner: Planner, solution: Solution, room: MemoryHeadroom) -> None:
+        """Tells of a step that has really run like this, if that broke `max_memory`."""
+        peaks = planner.device_peaks(solution)
+        if self._budget.max_bytes is not None and (device := room.overfull_device(peaks)):
+            needed = format_size(room.whole_peak(device, peaks.get(device, 0)))
+            warn(
+                f"A step grew in a way that its batch did not show, and took {needed} on {device}, which is "
+                f"over {self._budget}. perfkit plans for such steps from now on."
+            )
 
     def _after_growth(self, cache: PlanCache, shapes: Shapes, planner: Planner, room: MemoryHeadroom) -> None:
         """Plans again, or prepares fallbacks, because the step has outgrown the plan."""
@@ -125,7 +137,8 @@ class Replanner:
         cache.set_plan(plan)
         cache.set_fallbacks(planner)
         self.solve_seconds = time.perf_counter() - started
-        self._on_plan(NewPlan(plan, planner, room, self.solve_seconds))
+        assert self._trace is not None
+        self._on_plan(NewPlan(plan, planner, room, self.solve_seconds, self._trace))
 
 
 def _has_new_layers(cache: PlanCache, planner: Planner) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from perfkit.formats.graph import MemoryEvent, StepGraph
 from perfkit.measure.memory import AllocationTrace
+from perfkit.memory.budget import MemoryHeadroom
 from perfkit.memory.gradients import GradientLifetime, accumulated_bytes
 from perfkit.memory.growth import Shapes
 from perfkit.memory.techniques.tiled_loss.contents import Tiling
@@ -22,7 +23,6 @@ class LossMemory:
 
     untiled: np.ndarray  # what plain training would hold of the logits and their like
     logits: np.ndarray  # one copy of the logits, from the projection until its backward
-    tiles: np.ndarray  # about what the tiles took
     projection_ms: float  # for all rows, once
     passes: float  # how often each row was projected
     forward_ms: float  # of the other ops, which backward repeats
@@ -35,45 +35,45 @@ class StepTrace:
 
     graph: StepGraph
     shapes: Shapes
+    room: MemoryHeadroom  # with the gradients counted as always allocated
     accumulated: np.ndarray
     in_backward: np.ndarray
     saw_new_ops: bool = False
+    saved_elements: int = 0
     loss: LossMemory | None = field(default=None, repr=False)
 
     @classmethod
     def of(
-        cls, graph: StepGraph, shapes: Shapes, log: TraceLog, allocations: AllocationTrace | None
+        cls, graph: StepGraph, shapes: Shapes, room: MemoryHeadroom, log: TraceLog, allocations: AllocationTrace | None
     ) -> StepTrace:
         size = len(graph.moments), len(graph.devices)
         if allocations is None:  # Only the graph's own order is known.
             last_op = max((at for at, moment in enumerate(graph.moments) if moment.event == "op"), default=0)
             in_backward, accumulated = np.arange(size[0]) > last_op, np.zeros(size, dtype=np.int64)
             accumulated[in_backward] = sum(weight.nbytes for weight in graph.weights if weight.trainable)
-            return cls(graph, shapes, accumulated, in_backward)
+            return cls(graph, shapes, room, accumulated, in_backward)
         starts = _starts(log, allocations)
         accumulated = np.stack([accumulated_bytes(allocations, d)[starts] for d in graph.devices], axis=1)
-        return cls(graph, shapes, accumulated.reshape(size), starts >= allocations.backward_start)
+        return cls(graph, shapes, room, accumulated.reshape(size), starts >= allocations.backward_start)
 
     def add_loss(
         self, tiling: Tiling, changes: list[tuple[int, str, int]], log: TraceLog, allocations: AllocationTrace
     ) -> None:
         """`changes` has the marks at which plain training's memory would have changed, by device."""
         timeline, starts = allocations.timeline, _starts(log, allocations)
-        untiled, logits, tiles = (np.zeros_like(self.accumulated) for _ in range(3))
+        untiled, logits = np.zeros_like(self.accumulated), np.zeros_like(self.accumulated)
         for column, device in enumerate(self.graph.devices):
             own = ((timeline.marks[m], None, n) for m, where, n in changes if where == device and m in timeline.marks)
             untiled[:, column] = np.maximum.reduceat(timeline.levels(own), starts)
-            is_live = untiled[:, column] > 0
-            of_device = [each for each in tiling.logits if each.device == device]
-            logits[:, column] = is_live * sum(each.nbytes for each in of_device)
-            tiles[:, column] = is_live * max((each.tile_bytes for each in of_device), default=0)
+            one_copy = sum(each.nbytes for each in tiling.logits if each.device == device)
+            logits[:, column] = (untiled[:, column] > 0) * one_copy
         projected = [each for each in tiling.logits if each.rows_computed]
         ms = [sum(start.ms_until(end) for start, end in each.timings or ()) for each in projected]
         once = sum(total / each.rows_computed for total, each in zip(ms, projected, strict=True))
         passes = sum(ms) / once if once else 1.0
         in_forward = sum(start.ms_until(end) for start, end in tiling.forward_timings)
         forward_ms = max(0.0, in_forward - (passes - 1) * once)
-        self.loss = LossMemory(untiled, logits, tiles, once, passes, forward_ms, tiling.has_rounded)
+        self.loss = LossMemory(untiled, logits, once, passes, forward_ms, tiling.has_rounded)
 
     @cached_property
     def op_ms(self) -> float:

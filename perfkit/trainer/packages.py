@@ -24,18 +24,18 @@ else:
         """A callback that either package's trainer accepts."""
 
 
-def _is_lightnings(kind: type) -> bool:
+def is_lightnings(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("lightning", "pytorch_lightning")
 
 
 def lightning_classes(item: object) -> set[str]:
     """Returns the names of Lightning's classes that it is an instance of."""
-    return {kind.__name__ for kind in type(item).__mro__ if _is_lightnings(kind)}
+    return {kind.__name__ for kind in type(item).__mro__ if is_lightnings(kind)}
 
 
 def overrides(kind: type, hook: str) -> bool:
     """Whether the hook is defined outside Lightning."""
-    return not _is_lightnings(next(base for base in kind.__mro__ if hook in vars(base)))
+    return not is_lightnings(next(base for base in kind.__mro__ if hook in vars(base)))
 
 
 def averaged_model_of(callback: Any) -> Any:

@@ -16,6 +16,7 @@ from torch.overrides import handle_torch_function
 from perfkit._torch.autograd import in_func_transform, top_saved_tensor_hooks
 from perfkit._torch.dispatch import has_function_mode
 from perfkit.core.storages import PLAIN_TYPES, dense
+from perfkit.formats.memory_plan import TiledLoss
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
 from perfkit.memory.techniques.tiled_loss.rows import TILES, Logits, ProjectedRows, Rows, StoredRows
@@ -117,7 +118,6 @@ class DeferredProjections:
         self.tiling.logits.append(logits)
         if not is_tiled:
             return _Stored.apply(original(*args, **kwargs), self.tiling, logits)
-        self.tiling.has_rounded = True
         weight = found.weight.t() if found.is_transposed else found.weight
         return _Projected.apply(found.hidden, weight, found.bias, _dtype_of(found), self.tiling, logits)
 
@@ -128,6 +128,19 @@ class DeferredProjections:
             "perfkit."
         )
         return threading.get_ident() == self._thread and not is_checkpointed and not in_func_transform()
+
+
+def deferring(
+    loss: TiledLoss | None, on_bytes: Callable[[str, int], None] | None = None
+) -> DeferredProjections | None:
+    """Returns the context that applies a plan's tiled loss to one forward pass."""
+    if loss is None:
+        return None
+    return DeferredProjections(
+        Tiling(not loss.rounds, on_bytes),
+        lambda site, nbytes: loss.includes_projection if site in loss.projections else None,
+        {function for function, *_ in loss.projections} & _FUNCTIONS.keys(),
+    )
 
 
 def _dtype_of(found: Projection) -> torch.dtype:

@@ -37,11 +37,6 @@ class Logits:
     timings: list[tuple[Stamp, Stamp]] | None = field(default=None, repr=False)  # of the projection's tiles
     rows_computed: float = 0.0  # as a multiple of all rows
 
-    @property
-    def tile_bytes(self) -> int:
-        """About what a pass over the tiles holds: an op's two operands and its result."""
-        return 3 * self.nbytes // TILES
-
 
 class Rows:
     """A matrix of `count` rows."""

@@ -1,0 +1,148 @@
+"""The dry runs in which a step is traced and checked, so that a limit holds from the first real step."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkit._torch.dispatch import OpOverload, TransparentMode
+from perfkit.core.devices import CPU
+from perfkit.core.rng import Randomness
+from perfkit.microbatch.events import ModelView
+from perfkit.core.storages import can_copy_on_write, distinct_storages
+from perfkit.formats.memory_plan import Mix
+from perfkit.memory.controller import Controller
+from perfkit.memory.outer_state import OuterState
+from perfkit.memory.techniques.tiled_loss.projections import DeferredProjections, deferring
+from perfkit.microbatch.forward import WrittenWeights
+from perfkit.microbatch.slicing import rows_of
+from perfkit.recompute import ops
+from perfkit.recompute.step import RecordedStep
+from perfkit._torch.autograd import wrap_backward
+from perfkit.patches import Patches
+from perfkit.recompute.tracer import TracingTape
+from perfkit.trainer.dry_run import DryRun, StepWatcher, undone
+from perfkit.trainer.step_hooks import StepHooks
+
+_MOST_DRY_RUNS = 8
+
+
+class LeanDryRun(DryRun):
+    """A dry run that adds as little as it can to the step's memory. Each gradient goes as soon as it is whole."""
+
+    def __init__(self, trainer: Any, batch: Any, args: tuple[Any, ...], outer: OuterState) -> None:
+        super().__init__(trainer, batch, args)
+        self._outer, self._mix = outer, Mix()
+        self.projections: Callable[[], DeferredProjections | None] = lambda: deferring(self._mix.tiled_loss)
+        self._guard: AbstractContextManager[Any] = nullcontext()
+
+    def unsupported_reason(self) -> str | None:
+        if self._outer.takes_from_an_iterator:
+            return "training_step may take items from an iterator that the module does not hold"
+        return super().unsupported_reason()
+
+    def under(self, mix: Mix) -> LeanDryRun:
+        """Returns the dry run of the first micro-batch, or of the whole batch, with the mix's tiled loss."""
+        other = copy.copy(self)
+        other._mix, other.projections = mix, lambda: deferring(mix.tiled_loss)
+        if mix.microbatch_rows is not None:
+            other.batch = rows_of(self.batch, slice(mix.microbatch_rows))
+            other._args = other.batch, *self._args[1:]
+        return other
+
+    def on(self, batch: Any) -> Any:
+        """Calls `training_step` on another batch."""
+        return self._model.training_step(batch, *self._args[1:])
+
+    def kind_of(self, watcher: StepWatcher) -> Hashable:
+        return self._mix.microbatch_rows, str(self._mix.tiled_loss), isinstance(watcher, RecordedStep)
+
+    @contextmanager
+    def undone(self) -> Iterator[StepHooks]:
+        weights = list(self._model.parameters())
+        # Weights that are mapped from a file cannot be copied on write, and a copy could be the peak.
+        is_guarded = any(s.device.type == "cpu" and not can_copy_on_write(s) for s in distinct_storages(weights))
+        with ExitStack() as stack:
+            for restore in self._outer.restorers():
+                stack.callback(restore)
+            kind = self._trainer.strategy.root_device.type
+            if torch.amp.is_autocast_available(kind):  # Under DDP, this may be inside the precision context.
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            stack.enter_context(torch.enable_grad())
+            stack.callback(torch.clear_autocast_cache)
+            hooks = stack.enter_context(undone(self._trainer, self.batch, writes_weights=False if is_guarded else None))
+            self._guard = nullcontext()
+            if is_guarded:
+                stack.callback((written := WrittenWeights(ModelView.of(self._model, {}, dict(self._model.named_parameters()), CPU, Randomness(CPU)))).rewind)
+                self._guard = _WriteGuard(written)
+            yield hooks
+
+    def forward_and_backward(self, *, keeps_outputs: bool) -> Any:
+        projections, inner_passes = self.projections(), list[bool]()
+
+        def note_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            inner_passes.append(True)
+            return run(*args, **kwargs)
+
+        with ExitStack() as stack:
+            wrap_backward(patches := Patches(), note_backward)
+            stack.callback(patches.undo)
+            for context in (self._trainer.precision_plugin.train_step_context(), self._guard, projections):
+                stack.enter_context(context or nullcontext())
+            output = self._model.training_step(*self._args)
+        torch.clear_autocast_cache()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if self._model.automatic_optimization and loss is not None:
+            with ExitStack() as hooks:
+                for weight in self._model.parameters():
+                    if weight.requires_grad and weight.is_leaf and type(weight.data) is Tensor:
+                        hooks.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+                loss.backward()
+        if projections is not None:
+            projections.tiling.before_update()
+        if inner_passes:  # A lean trace makes its gradients up, so what follows from them cannot be compared.
+            self._model.zero_grad()
+            return None
+        return loss
+
+
+def _drop_gradient(weight: Tensor) -> None:
+    weight.grad = None
+
+
+class _WriteGuard(TransparentMode):
+    def __init__(self, written: WrittenWeights) -> None:
+        super().__init__()
+        self._written = written
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(func, OpOverload) and (info := ops.describe(func)).writes:
+            self._written.save(list(info.written(args, kwargs)))
+        return func(*args, **kwargs)
+
+
+def had_backward(step: RecordedStep) -> bool:
+    return not isinstance(step.tape, TracingTape) or bool(step.tape.log.nodes)
+
+
+def settle(controller: Controller, dry_run: LeanDryRun, in_lockstep: bool = False) -> bool:
+    """Traces and checks this batch until its real step need do neither. Returns whether that took a dry run.
+
+    With `in_lockstep`, all ranks make as many, since the step communicates.
+    """
+    controller.expect_new_batch()
+    for count in range(_MOST_DRY_RUNS):
+        is_needed = controller.needs_dry_run(dry_run.batch)
+        if not (dry_run.max_over_ranks(float(is_needed)) if in_lockstep else is_needed):
+            return count > 0
+        step = controller.begin(dry_run.batch, is_dry=True)
+        controller.finish(dry_run.run(lambda step=step: step))  # type: ignore[misc]
+        if not in_lockstep and not had_backward(step):
+            break
+    return True

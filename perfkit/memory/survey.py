@@ -1,0 +1,175 @@
+"""A first dry run on a few rows, which keeps nothing, to learn what the step does before its memory is known."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.optim import Optimizer
+
+from perfkit._torch.autograd import in_backward, saved_by, wrap_backward
+from perfkit._torch.compiler import never_compiled, on_compiling
+from perfkit._torch.dispatch import OpOverload, TransparentMode
+from perfkit._torch.distributed import COLLECTIVE_NAMESPACES
+from perfkit._torch.tensors import no_dispatch
+from perfkit.core.saved_hooks import lift_for_transforms
+from perfkit.core.storages import dense, storages_of
+from perfkit.core.trees import tensors_among
+from perfkit.memory.techniques.gradient_watch import GradientWatch
+from perfkit.memory.techniques.tiled_loss.contents import Tiling
+from perfkit.memory.techniques.tiled_loss.projections import DeferredProjections, Site
+from perfkit.patches import Patches
+from perfkit.recompute import ops
+from perfkit.recompute.lean_tracer import filler
+from perfkit.recompute.saved_tensors import nodes_under
+
+_SMALL_BYTES = 4096
+_LEAST_SHARE = 0.02  # of what the step saves. Smaller logits are not worth tiling.
+
+
+class _Forgotten(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    nbytes: int  # 0 if its storage was saved before
+
+
+class _Watch(TransparentMode):
+    def __init__(self, note: Callable[[Any, Any, Any], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(func, OpOverload):
+            self._note(func, (args, kwargs), result)
+        return result
+
+
+class Survey:
+    """Watches one dry run. Its sizes are for the rows of that run."""
+
+    def __init__(self, model: nn.Module, exact: bool = False, tiles_projections: bool = True) -> None:
+        self.saved_bytes = self.unreplayable_bytes = self.largest_bytes = 0
+        self.saved_by_functions = Counter[str]()  # by the name of the custom Function
+        self.communicates = self.compiles = self.has_backward = False
+        self.gradient_reader: str | None = None  # where the step reads a weight's `.grad`
+        self.late_weights: set[int] = set()  # ids. Backward reads them, or adds to them, once they seem whole.
+        self._model, self._tiles_projections = model, tiles_projections
+        self._tiling = Tiling(exact, self._count_deferred)
+        self._deferred_bytes = self._most_deferred_bytes = 0
+        self._weights = {id(s): weight for weight in model.parameters() for s in storages_of(weight)}
+        self._accumulated: set[int] = set()
+        self._saved: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    @property
+    def kind(self) -> type:
+        return Survey
+
+    def projections(self) -> DeferredProjections:
+        """Defers every product that widens its rows, to see which of them end in the loss."""
+        wants = lambda site, nbytes: self._tiles_projections if site[1] > site[2] else None  # noqa: E731
+        return DeferredProjections(self._tiling, wants)
+
+    @property
+    def plain_bytes(self) -> int:
+        """A generous guess at plain training's activation peak."""
+        return self.saved_bytes + self._most_deferred_bytes + 4 * self.largest_bytes
+
+    def loss_sites(self) -> list[Site]:
+        found = self._tiling.logits
+        spoilt = {each.site for each in found if each.is_needed_whole or not each.is_reduced}
+        large = (each for each in found if each.nbytes >= _LEAST_SHARE * self.saved_bytes)
+        return sorted({each.site for each in large} - spoilt)
+
+    def why_no_loss_site(self) -> str:
+        if any(each.is_reduced and each.is_needed_whole for each in self._tiling.logits):
+            rounding = ", or one whose tiles would round otherwise" if self._tiling.exact else ""
+            return f"the loss runs an op on the logits that does not work row by row{rounding}"
+        return "no large projection leads to the loss by row-wise ops"
+
+    def __enter__(self) -> Survey:
+        hooks = torch.autograd.graph.saved_tensors_hooks(never_compiled(self._pack), never_compiled(_unpack))
+        with ExitStack() as stack:
+            stack.callback((patches := Patches()).undo)
+            lift_for_transforms(hooks, patches)
+            wrap_backward(patches, self._run_backward)
+            stack.enter_context(on_compiling(self._note_compiling))
+            stack.enter_context(GradientWatch(self._note_reader)).watch(self._model.parameters())
+            for weight in self._model.parameters():
+                if weight.requires_grad and weight.is_leaf:
+                    stack.enter_context(weight.register_post_accumulate_grad_hook(self._note_accumulated))
+            stack.enter_context(hooks)
+            stack.enter_context(_Watch(self._note_op))
+            self._open = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open.close()
+
+    def optimizer_step(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @contextmanager
+    def closure(self, optimizer: Optimizer) -> Iterator[None]:
+        yield
+
+    def _count_deferred(self, device: str, change: int) -> None:
+        self._deferred_bytes += change
+        self._most_deferred_bytes = max(self._most_deferred_bytes, self._deferred_bytes)
+
+    def _note_compiling(self, *_: Any) -> None:
+        self.compiles = True
+
+    def _note_reader(self, place: str) -> None:
+        self.gradient_reader = self.gradient_reader or place
+
+    def _note_accumulated(self, weight: Tensor) -> None:
+        (self.late_weights if id(weight) in self._accumulated else self._accumulated).add(id(weight))
+
+    def _note_op(self, func: Any, arguments: Any, result: Any) -> None:
+        self.communicates |= func.namespace in COLLECTIVE_NAMESPACES
+        info, read = ops.describe(func), [s for tensor in tensors_among(arguments) for s in storages_of(tensor)]
+        if in_backward():
+            weights = {id(self._weights[id(storage)]) for storage in read if id(storage) in self._weights}
+            self.late_weights |= weights & self._accumulated
+        elif not info.is_view and any(id(storage) not in self._weights for storage in read):
+            made = [s for tensor in tensors_among([result]) for s in storages_of(tensor) if s not in read]
+            nbytes = sum(storage.nbytes() for storage in made)
+            self.largest_bytes = max(self.largest_bytes, nbytes)
+            self.unreplayable_bytes += 0 if info.replayable or func.overloadpacket.__name__ == "empty_like" else nbytes
+
+    def _pack(self, tensor: Tensor) -> Any:
+        storage = tensor.untyped_storage() if dense(tensor) is tensor else None
+        if storage is not None and id(storage) not in self._weights:
+            nbytes = 0 if storage in self._saved else storage.nbytes()
+            self._saved.add(storage)
+            self.saved_bytes += nbytes
+            if tensor.is_floating_point() and storage.nbytes() > _SMALL_BYTES:
+                return _Forgotten(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, nbytes)
+        with no_dispatch() if storage is not None else nullcontext():
+            return tensor if tensor.is_leaf else tensor.detach()
+
+    def _run_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if not in_backward():
+            self.has_backward = True
+            self._accumulated.clear()
+            for node in nodes_under(roots):
+                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    nbytes = sum(held.nbytes for held in saved_by(node) if type(held) is _Forgotten)
+                    self.saved_by_functions[type(node).__name__.removesuffix("Backward")] += nbytes
+        return run(roots, *args, **kwargs)
+
+
+def _unpack(packed: Any) -> Tensor:
+    if type(packed) is not _Forgotten:
+        return packed
+    count = 1 + sum((size - 1) * stride for size, stride in zip(packed.shape, packed.stride, strict=True))
+    return filler(max(count, 1), packed.dtype, packed.device).as_strided(packed.shape, packed.stride)

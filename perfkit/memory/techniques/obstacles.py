@@ -1,0 +1,129 @@
+"""Why a technique cannot serve a fit. Each reason can follow "because"."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from perfkit._torch.optimizers import has_step_hooks
+from perfkit._torch.tensors import accumulation_hooks_of
+from perfkit.core.modules import is_compiled
+from perfkit.formats.memory_plan import Technique
+from perfkit.memory.techniques.partial_update import WEIGHT_BY_WEIGHT
+from perfkit.trainer import user_code
+from perfkit.trainer.packages import is_lightnings, lightning_classes, overrides
+from perfkit.trainer.protocols import StepRunner
+
+# They get the gradients before the update, and may begin to read them at step 1,000.
+_BEFORE_THE_UPDATE = (
+    *("on_after_backward", "on_before_optimizer_step", "backward"),
+    *("optimizer_step", "configure_gradient_clipping"),
+)
+# Lightning keeps a step's gradients until after the next `training_step`.
+_BEFORE_THE_NEXT_FORWARD = ("on_train_batch_end", "on_train_batch_start", "lr_scheduler_step")
+_STEPS = ("training_step", "validation_step", "lr_scheduler_step")
+_READS = frozenset(("grad", "grad_norm"))
+
+
+def users_hooks(trainer: Any) -> Iterator[tuple[Any, str]]:
+    """Yields each owner and name of a hook that is neither Lightning's nor perfkit's."""
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        kind = type(owner)
+        names = (n for n in dir(kind) if n.startswith("on_") or n in (*_BEFORE_THE_UPDATE, *_STEPS, "optimizer_zero_grad"))
+        for name in names:
+            own = vars(owner).get(name)
+            is_set = own is not None and not hasattr(own, "perfkit_patch")
+            if is_set or (overrides(kind, name) and not getattr(kind, name).__module__.startswith("perfkit.")):
+                yield owner, name
+
+
+def has_hooks_between_steps(trainer: Any) -> bool:
+    return any(name in _BEFORE_THE_NEXT_FORWARD for _, name in users_hooks(trainer))
+
+
+def clipping_of(trainer: Any) -> str | None:
+    """Returns "norm", "value" or None."""
+    algorithm = trainer.gradient_clip_algorithm or "norm"
+    return getattr(algorithm, "value", algorithm) if trainer.gradient_clip_val else None
+
+
+def why_gradients_stay(trainer: Any) -> str | None:
+    """Returns why gradients count as allocated throughout the step."""
+    module = trainer.lightning_module
+    if not module.automatic_optimization:
+        return "the module uses manual optimization"
+    if trainer.accumulate_grad_batches > 1:
+        return "gradients are accumulated over several batches"
+    kinds = lightning_classes(trainer.strategy)
+    is_whole = kinds & {"SingleDeviceStrategy", "DDPStrategy"} and "DeepSpeedStrategy" not in kinds
+    if isinstance(trainer.strategy, StepRunner) or not is_whole or any(map(_is_unusual, module.parameters())):
+        return "the strategy manages the gradients"
+    if getattr(trainer.strategy.model, "gradient_as_bucket_view", False):
+        return "the gradients are DDP's buckets"
+    optimized = {id(w) for optimizer in trainer.optimizers for w in _weights_of(optimizer)}
+    if any(weight.requires_grad and id(weight) not in optimized for weight in module.parameters()):
+        return "a trainable weight is in no optimizer, so its gradient is never freed"
+    if overrides(type(module), "optimizer_zero_grad"):
+        return "the module overrides optimizer_zero_grad"
+    if any(type(optimizer).zero_grad is not Optimizer.zero_grad for optimizer in trainer.optimizers):
+        return "the optimizer has a zero_grad of its own"
+    return None
+
+
+def _is_unusual(weight: Any) -> bool:
+    return type(weight) is not nn.Parameter and not nn.parameter.is_lazy(weight)
+
+
+def _weights_of(optimizer: Optimizer) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def obstacles_in(trainer: Any) -> dict[Technique, str]:
+    """Returns the reasons that show without a run of the step."""
+    module, hooks = trainer.lightning_module, list(users_hooks(trainer))
+    readers = [
+        (name, f"{type(owner).__name__}.{name} may read gradients")
+        for owner, name in hooks
+        if name not in _BEFORE_THE_UPDATE and _READS & user_code.mentions(getattr(owner, name), owner, module)
+    ]
+    late_reader = next((why for name, why in readers if name not in _BEFORE_THE_NEXT_FORWARD), None)
+    overridden = (f"{type(o).__name__} overrides {name}" for o, name in hooks if name in _BEFORE_THE_UPDATE)
+    keeps = why_gradients_stay(trainer) or late_reader
+    found: dict[Technique, str | None] = {
+        "release_gradients": keeps,
+        "step_in_backward": keeps or _why_updates_wait(trainer) or next(overridden, readers[0][1] if readers else None),
+        "tiled_loss": "the model is compiled" if is_compiled(module) else None,
+    }
+    return {technique: why for technique, why in found.items() if why}
+
+
+def _why_updates_wait(trainer: Any) -> str | None:
+    if trainer.world_size > 1 or trainer.strategy.model is not trainer.lightning_module:
+        return "the gradients must first be averaged over the ranks"
+    if clipping_of(trainer) == "norm":
+        return "clipping by norm needs every gradient before any update"
+    plugin = trainer.precision_plugin
+    if getattr(plugin, "scaler", None) is not None:
+        return "a gradient scaler must see every gradient before any update"
+    if not is_lightnings(type(plugin)) or overrides(type(trainer.strategy), "optimizer_step"):
+        return "a plugin or a strategy of your own steps the optimizer"
+    if len(trainer.optimizers) != 1:
+        return "there is not exactly one optimizer"
+    (optimizer,) = trainer.optimizers
+    weights = _weights_of(optimizer)
+    if type(optimizer) not in WEIGHT_BY_WEIGHT or any(g.get("differentiable") for g in optimizer.param_groups):
+        return f"{type(optimizer).__name__} is not known to work weight by weight"
+    if has_step_hooks(optimizer, lambda hook: not _is_perfkits(hook)):
+        return "the optimizer has hooks"
+    if len(set(weights)) < len(weights) or not set(weights) <= set(trainer.lightning_module.parameters()):
+        return "the optimizer lists a weight twice, or one that is not the module's"
+    if any(not _is_perfkits(hook) for weight in weights for hook in (accumulation_hooks_of(weight) or {}).values()):
+        return "a weight has a hook that gets its accumulated gradient"
+    return None
+
+
+def _is_perfkits(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith("perfkit.")

@@ -1,0 +1,95 @@
+"""Steps an optimizer on some of its weights, or on one weight a slice at a time, to the same bits."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from perfkit.measure.capacity import step_below_hooks
+
+Group = dict[str, Any]
+# Each element's update depends on that element alone.
+_ELEMENTWISE = (
+    *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
+)
+WEIGHT_BY_WEIGHT = (*_ELEMENTWISE, optim.Adafactor, optim.Muon, optim.SparseAdam)
+_TRIAL_SLICES, _TRIAL_SLICE = 24, 15  # An odd length ends in a CPU kernel's scalar code, as the whole does not.
+
+
+def update(optimizer: Optimizer, group: Group, weights: list[Tensor]) -> None:
+    """Steps on these weights of one group. No hook or scheduler notices."""
+    groups, optimizer.param_groups = optimizer.param_groups, [{**group, "params": weights}]
+    try:
+        step_below_hooks(optimizer)(optimizer)
+    finally:
+        optimizer.param_groups = groups
+
+
+def update_in_slices(optimizer: Optimizer, group: Group, weight: Tensor, elements: int) -> None:
+    """Steps on a contiguous weight, with temporaries of only `elements` each. Its step count advances once."""
+    assert weight.grad is not None
+    before, after = dict(optimizer.state[weight]), dict[str, Any]()
+    for start in range(0, weight.numel(), elements):
+        span = slice(start, start + elements)
+        part = weight.detach().view(-1)[span]
+        part.grad = weight.grad.view(-1)[span]
+        given = {
+            name: item.view(-1)[span] if _is_like(item, weight) else copy.deepcopy(item)
+            for name, item in before.items()
+        }
+        optimizer.state[part] = dict(given)
+        try:
+            update(optimizer, group, [part])
+        finally:
+            own = optimizer.state.pop(part)
+        for name, item in own.items():
+            if not _is_like(item, part):
+                after[name] = item
+                continue
+            if name not in after:
+                is_there = _is_like(before.get(name), weight)
+                after[name] = before[name] if is_there else torch.empty_like(weight, dtype=item.dtype)
+            if item is not given.get(name):
+                after[name].view(-1)[span] = item
+    optimizer.state[weight].update(after)
+
+
+def _is_like(item: Any, weight: Tensor) -> bool:
+    return isinstance(item, Tensor) and item.shape == weight.shape
+
+
+def can_slice(optimizer: Optimizer, weight: Tensor) -> bool:
+    """Whether the weight, its gradient and its state can be cut alike."""
+    tensors = [weight, weight.grad, *optimizer.state.get(weight, {}).values()]
+    return all(t.layout is torch.strided and t.is_contiguous() for t in tensors if _is_like(t, weight))
+
+
+def slices_alike(optimizer: Optimizer, group: Group, like: Tensor) -> bool:
+    """Tries whether slices give the whole weight's bits, with these settings, on this device and dtype."""
+    if type(optimizer) not in _ELEMENTWISE or like.is_complex():
+        return False
+    generator = torch.Generator().manual_seed(0)
+    start, *gradients = torch.randn(4, _TRIAL_SLICES * _TRIAL_SLICE, generator=generator, device="cpu").to(like)
+    # A rate that is warming up from 0 would hide a difference.
+    settings = {**group, "lr": group["lr"] * 0 + 0.1}
+    results = []
+    for is_sliced in (False, True):
+        stand_in, weight = copy.copy(optimizer), start.clone()
+        stand_in.state = defaultdict(dict)
+        if type(optimizer) is optim.Adagrad:  # Its constructor makes its state.
+            step = optimizer.state[like]["step"]
+            stand_in.state[weight] = {"step": step.clone(), "sum": torch.ones_like(weight)}
+        for gradient in gradients:
+            weight.grad = gradient.clone()
+            if is_sliced:
+                update_in_slices(stand_in, settings, weight, _TRIAL_SLICE)
+            else:
+                update(stand_in, settings, [weight])
+        results.append([weight, *map(torch.as_tensor, stand_in.state[weight].values())])
+    return all(map(torch.equal, *results))
