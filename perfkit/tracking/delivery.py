@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import itertools
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
@@ -18,12 +20,15 @@ from mlflow.utils import validation as limits
 from mlflow.utils.git_utils import get_git_commit
 
 from perfkit.errors import PerfkitError
+from perfkit.formats.files import parse_json
 from perfkit.tracking import keys
 from perfkit.tracking import spool as records
 from perfkit.tracking.batches import BatchSender, Item, active_run, clean_text
+from perfkit.tracking.checkpoint_marks import CheckpointMarks
 from perfkit.tracking.earlier_files import EarlierFiles
 from perfkit.tracking.identity import ORIGIN_TAGS
 from perfkit.tracking.keys import KEY_TAG, SOURCE_EXPERIMENT_TAG, SOURCE_RUN_TAG
+from perfkit.tracking.manifests import CHECKPOINTS_PATH, MODEL_PATH, CheckpointManifest
 from perfkit.tracking.run_folders import note_key
 from perfkit.tracking.spool import Spool, parse_record
 from perfkit.tracking.status import STATUS_TAG, RunStatus
@@ -68,7 +73,7 @@ class Delivery:
     @property
     def refusal(self) -> Trouble | None:
         """Why an artifact stays in the spool, if one does."""
-        return next(iter(self._refused.values()), None)
+        return next((trouble for folder, trouble in self._refused.items() if folder.exists()), None)
 
     @property
     def artifact_uri(self) -> str:
@@ -107,22 +112,39 @@ class Delivery:
         files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
         try:
             with self._uploading(sum((folder / file).stat().st_size for file in files)):
-                for file in files:
-                    self._keep_earlier(PurePosixPath(file.as_posix()), folder / file)
-                self.client.log_artifacts(self._run_id, str(folder))
-                self._earlier.note_upload(PurePosixPath(file.as_posix()) for file in files)
+                if not any(self.carry_out(file.as_posix(), folder / file) for file in files):
+                    for file in files:
+                        self._keep_earlier(PurePosixPath(file.as_posix()), folder / file)
+                    self.client.log_artifacts(self._run_id, str(folder))
+                    self._earlier.note_upload(PurePosixPath(file.as_posix()) for file in files)
         except Exception as error:
+            if not folder.exists():  # It was withdrawn.
+                return
             cause, remedy = diagnose(error, self.store.uri)
             if not remedy:
                 raise
             self._refused[folder] = Trouble(f"{', '.join(map(Path.as_posix, files))}: {cause}", remedy)
             return
         # An earlier version of the same file must not replace this one later.
-        outdated = [earlier for earlier in self._refused if any((earlier / file).is_file() for file in files)]
+        replacing = [file for file in files if file.as_posix() != MODEL_PATH]
+        outdated = [it for it in self._refused if any((it / file).is_file() for file in replacing)]
         for done in (*outdated, folder):
             self._refused.pop(done, None)
             self._sent.add(done)
             shutil.rmtree(done, ignore_errors=True)
+
+    def carry_out(self, path: str, content: bytes | Path) -> bool:
+        """Does what a manifest says. Returns False for an ordinary artifact."""
+        if path == CHECKPOINTS_PATH:
+            data = content if isinstance(content, bytes) else content.read_bytes()
+            self._marks.apply(CheckpointManifest.from_data(parse_json(data, path), path))
+        elif path == MODEL_PATH:
+            from perfkit.tracking.logged_models import send_model  # It loads more of MLflow.
+
+            archive = io.BytesIO(content) if isinstance(content, bytes) else content
+            scratch = self.spool.folder if os.access(self.spool.folder, os.W_OK) else None
+            send_model(self.client, self._run_id, archive, scratch)
+        return path in (CHECKPOINTS_PATH, MODEL_PATH)
 
     def _keep_earlier(self, path: PurePosixPath, replacement: Path) -> None:
         try:
@@ -161,6 +183,7 @@ class Delivery:
         run_id = run.info.run_id
         if self._last_run is None or self._last_run.info.run_id != run_id:
             self._earlier = EarlierFiles(run, is_new=run_id == self._created_id)
+            self._marks = CheckpointMarks(self.client, run, self._notice)
         self._batches = BatchSender(self.client, run, self._notice, self._alone)
         if deleted:
             self._succeed(deleted, run)
@@ -253,13 +276,15 @@ class Delivery:
             raise PermanentError(cause, remedy) from None
 
     def _experiment_id(self) -> str:
-        wanted, root = self.header.experiment, self.store.artifact_root
+        wanted, location = self.header.experiment, self.header.artifact_location
+        root = location or self.store.artifact_root
+        tags = {MOVABLE_TAG: "true"} if root and not location else None
         name = wanted
         for number in itertools.count(2):
             experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
                 try:
-                    self.client.create_experiment(name, root, {MOVABLE_TAG: "true"} if root else None)
+                    self.client.create_experiment(name, root, tags)
                 except MlflowException as error:
                     if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was quicker.
                         raise
@@ -274,6 +299,13 @@ class Delivery:
                 f"run goes to {name!r}. `mlflow gc` frees the name.",
             )
         assert experiment
+        if location and not experiment.artifact_location.endswith(
+            location.removeprefix("file://").rstrip("/")
+        ):
+            self._notice(
+                f"The MLflow experiment {name!r} already keeps its artifacts elsewhere, so artifact_location "
+                "has no effect. To use it, name a new experiment."
+            )
         return str(experiment.experiment_id)
 
     def send_records(self) -> bool:
@@ -283,7 +315,7 @@ class Delivery:
             self._offset = 0
         lines, offset = self.spool.read(self._offset)
         metrics: list[Item] = []
-        params: list[dict[str, str]] = []
+        texts: list[tuple[str, dict[str, str]]] = []
         statuses: list[tuple[str, int]] = []
         for line in lines:
             try:
@@ -292,14 +324,14 @@ class Delivery:
                     kind, rest = records.METRICS, [max(0, ms - self._run.info.start_time) // 1000, *rest]
                 if kind == records.METRICS:
                     metrics += self._points(int(ms), int(rest[0]), rest[1])
-                elif kind == records.PARAMS:
-                    params.append({key: str(value) for key, value in rest[0].items()})
+                elif kind in (records.PARAMS, records.TAGS):
+                    texts.append((kind, {key: str(value) for key, value in rest[0].items()}))
                 elif kind == records.STATUS:
                     statuses.append((rest[0], int(ms)))
             except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
                 self._notice(f"A damaged line of {self.spool.folder} was skipped.")
-        for group in params:
-            self._batches.send_params(group)
+        for kind, group in texts:
+            self._batches.send_params(group) if kind == records.PARAMS else self._batches.send_tags(group)
         self._batches.send_metrics(metrics)
         for status, ms in statuses[-1:]:
             self._status.update(self.client, self._run_id, status, ms)

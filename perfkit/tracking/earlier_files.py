@@ -45,4 +45,5 @@ class EarlierFiles:
 
     def _is_checkpoints_own(self, path: PurePosixPath) -> bool:
         """Whether it is a checkpoint or its metadata, which the same fit is meant to replace."""
-        return path.parent / f"{path.parent.name}.ckpt" in self._uploaded
+        is_shard = any(folder.suffix == ".ckpt" for folder in path.parents)
+        return is_shard or path.parent / f"{path.parent.name}.ckpt" in self._uploaded

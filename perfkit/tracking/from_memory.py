@@ -55,16 +55,17 @@ def send_from_memory(outbox: Outbox, header: SpoolHeader, report: Callable[[str,
         outbox.lines.clear()
         if outbox.spool and not delivery.refusal:
             outbox.release(delivered=True)
-        _upload_each(delivery.artifact_uri, outbox.files)
+        _upload_each(delivery, outbox.files)
 
 
-def _upload_each(artifact_uri: str, files: deque[tuple[str, Content]]) -> None:
+def _upload_each(delivery: Delivery, files: deque[tuple[str, Content]]) -> None:
     """Removes each file that it uploads. One that needs a disk does not hold back the others."""
     failure = None
     for file in list(files):
         try:
-            _upload(artifact_uri, *file)
-        except PerfkitError as error:
+            if not delivery.carry_out(*file):
+                _upload(delivery.artifact_uri, *file)
+        except (PerfkitError, OSError) as error:
             failure = error
             continue
         sent = files.index(file)

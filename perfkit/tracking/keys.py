@@ -25,6 +25,9 @@ SOURCE_RUN_TAG, SOURCE_EXPERIMENT_TAG = f"{SOURCE_PREFIX}run", f"{SOURCE_PREFIX}
 # MLflow's parameters cannot change, so the latest value goes in a tag with this prefix.
 CHANGED_PREFIX = "perfkit.changed."
 RENAMED_PREFIX = "perfkit.renamed."
+CHECKPOINT_TAGS = {"latest": "perfkit.latest_checkpoint", "best": "perfkit.best_checkpoint"}  # by alias
+BEST_SCORE_TAG, CHECKPOINT_DIR_TAG = "perfkit.best_score", "perfkit.checkpoint_dir"
+MODEL_TAG = "perfkit.model_uri"
 EARLIER_FOLDER = "earlier"  # for the artifacts that were replaced
 MAX_KEY_LENGTH = 250
 _RECORDED_LENGTH = 2000  # of a key, so that its record fits in a tag

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import NamedTuple
 
+from perfkit.tracking.environment import users_tracking_uri
 from perfkit.tracking.store import Store, tidy_run_id
 
 
@@ -24,7 +25,7 @@ def open_run() -> OpenRun | None:
     if run := _active_run() or _inherited[0]:
         return run
     if run_id := tidy_run_id(os.environ.get("MLFLOW_RUN_ID", "")):
-        uri = os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+        uri = users_tracking_uri()
         return OpenRun(run_id, Store.at(uri) if uri else None)
     return None
 

@@ -84,6 +84,13 @@ class Outbox:
         older = self.lines[:end].splitlines(keepends=True)
         self.lines[:end] = b"".join(line for line in older if not records.holds_metrics(line))
 
+    def withdraw(self, path: str) -> None:
+        """Drops the files at or under an artifact path that still wait, in memory or in the spool."""
+        for file in [file for file in self.files if f"{file[0]}/".startswith(f"{path}/")]:
+            self.files.remove(file)
+        if self.spool:
+            self.spool.withdraw(path)
+
     def update_header(self) -> None:
         """Writes the header again. Where that fails, the spool counts as damaged, and is replaced."""
         if self.spool:

@@ -52,6 +52,7 @@ class TrackedRun:
         tags: Mapping[str, object] | None = None,
         joins: bool = False,
         store_is_given: bool = True,
+        artifact_location: str | None = None,
     ) -> None:
         """`joins`: log to the run that is open, if one is, and in its store unless `store_is_given`."""
         store = store or Store.chosen()
@@ -63,6 +64,7 @@ class TrackedRun:
             run_name=run_name and whole_characters(run_name),
             tags=as_texts({**({} if run_id else origin()), **(tags or {})}, store),
             created_ms=now_ms(),
+            artifact_location=artifact_location,
         )
         self.identity = Identity(header, joins=joins, store_is_given=store_is_given)
         self._warn_once = WarnOnce()
@@ -156,6 +158,10 @@ class TrackedRun:
             for path, text in long_params(texts).items():
                 self.log_artifact(path, text)
 
+    def log_tags(self, tags: Mapping[str, object]) -> None:
+        with self._logging():
+            self._append([records.TAGS, now_ms(), as_texts(tags, self.store)])
+
     def log_artifact(self, path: str, content: str | bytes) -> None:
         """Logging a path again replaces it. The run keeps the old content under `earlier/`."""
         with self._logging():
@@ -166,6 +172,16 @@ class TrackedRun:
         with self._logging():
             file = Path(source).absolute()
             self._add_artifact(path, file.read_bytes() if file.stat().st_size < MIB else file)
+
+    def withdraw(self, path: str) -> None:
+        """Drops the outdated uploads at or under `path` that still wait, so that they cannot pile up."""
+        with self._logging():
+            self._outbox.withdraw(path)
+
+    @property
+    def known_id(self) -> str | None:
+        """The run's id, if the store has given it. Unlike `ids`, this never waits."""
+        return self._supervisor.ids[0] if self._supervisor.ids else None
 
     def ids(self) -> RunIds:
         """Returns the run's id and its experiment's. Unlike logging, it waits for the store and can fail."""

@@ -9,13 +9,32 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from perfkit.errors import PerfkitError
-from perfkit.formats.files import write_atomically
+from perfkit.formats.files import Document, write_atomically
 from perfkit.tracking.keys import KEY_TAG
 from perfkit.tracking.spool import SpoolHeader, spool_roots
 from perfkit.tracking.store import Store, default_settings, find_run
 
 CHECKPOINTS = "checkpoints"
 _INDEX = ".perfkit-runs"  # Beside the spools. The file <run id> holds its key, and <key>.status a time.
+
+
+class RunNote(Document):
+    """`run.json`, which says to which run a folder of checkpoints belongs."""
+
+    format: str = "perfkit.run_note"
+    version: int = 1
+    experiment: str
+    run_name: str | None
+    run_id: str | None  # None until the store has the run
+    run_key: str
+
+
+def note_run(folder: Path, header: SpoolHeader, run_id: str | None) -> None:
+    file = folder / "run.json"
+    if run_id or not file.exists():
+        with contextlib.suppress(PerfkitError):
+            names = header.model_dump(include={"experiment", "run_name"})
+            RunNote(**names, run_id=run_id, run_key=folder.name).save(file)
 
 
 def folder_name(text: str) -> str:

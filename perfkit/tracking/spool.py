@@ -3,7 +3,7 @@
     <spool>/header.json      which run, in which store
             records.jsonl    only ever appended to; a line is [kind, milliseconds, ...]
             delivered        how many bytes of the records the store has
-            artifacts/<n>/   files, uploaded in order and then removed
+            artifacts/<n>/   files, uploaded in order and then removed, and manifests
 
 A record that is sent twice keeps its timestamp, and MLflow stores such a point once. So noting
 `delivered` after each delivery is enough for every point to arrive exactly once.
@@ -35,11 +35,12 @@ from perfkit.tracking.store import Store
 METRICS = "metrics"  # step, {key: value}
 SYSTEM = "system"  # {key: value}
 PARAMS = "params"  # {key: text}
+TAGS = "tags"  # {key: text}
 STATUS = "status"  # an MLflow run status
 CLOSED = "closed"  # nothing: the process that logged ended in good order
 
 ROOT_NAME = ".perfkit-spool"
-_RECORD_START = re.compile(rb'\["(?:metrics|system|params|status|closed)", -?\d')
+_RECORD_START = re.compile(rb'\["(?:metrics|system|params|tags|status|closed)", -?\d')
 _SHARED_MEMORY = "/dev/shm"
 _READ_BYTES = 64 * 1024
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
@@ -62,6 +63,7 @@ class SpoolHeader(Document):
     run_name: str | None = None
     tags: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
     created_ms: int
+    artifact_location: str | None = Field(None, repr=False)  # for the experiment, if it must be created
 
 
 def now_ms() -> int:
@@ -211,6 +213,13 @@ class Spool:
 
     def artifacts(self) -> list[Path]:
         return sorted(self.folder.glob("artifacts/*"))
+
+    def withdraw(self, path: str) -> None:
+        """Drops what waits at or under an artifact path, except the first in line, which is on its way."""
+        for folder in self.artifacts()[1:]:
+            if (folder / path).exists():
+                with contextlib.suppress(OSError):  # Renamed first, so that the writer sees all or nothing.
+                    shutil.rmtree(folder.rename(self.folder / f"withdrawn-{folder.name}"))
 
     def remove(self) -> None:
         """Deletes the spool. On Windows, held locks stay until their last holder calls this again."""

@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from perfkit.errors import PerfkitError
 from perfkit.tracking import installed
+from perfkit.tracking.environment import users_tracking_uri
 from perfkit.tracking.redaction import DATABASE_SCHEMES, MASK, masked, redact, without_secrets
 from perfkit.tracking.trouble import PermanentError, diagnose, http_status
 
@@ -57,7 +58,7 @@ class Store:
     @classmethod
     def named(cls, tracking_uri: str | os.PathLike[str] | None = None) -> Store:
         """Returns the store of the argument, else of `MLFLOW_TRACKING_URI`, else `mlruns/mlflow.db`."""
-        uri = str(tracking_uri or "").strip() or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+        uri = str(tracking_uri or "").strip() or users_tracking_uri()
         return cls(uri or f"{_SQLITE}{DEFAULT_FOLDER}/mlflow.db")
 
     @classmethod
@@ -165,7 +166,8 @@ class Store:
             partial = database.with_name(f".perfkit-new-{os.urandom(8).hex()}-{database.name}")
             with _quiet_mlflow(), _syncing_once(partial):
                 SqlAlchemyStore(f"{_SQLITE}{partial}", self.artifact_root).engine.dispose()
-            partial.replace(database)
+            # MLflow's own calls take no lock, and may have made it meanwhile.
+            partial.unlink() if _holds_data(database) else partial.replace(database)
 
     def client(self) -> MlflowClient:
         from mlflow import MlflowClient
@@ -241,9 +243,14 @@ class Store:
             connection,
         ):
             for experiment, old in connection.execute(stale, (MOVABLE_TAG, root)).fetchall():
+                for table, column in (("runs", "artifact_uri"), ("logged_models", "artifact_location")):
+                    connection.execute(
+                        f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?",
+                        (old, root, experiment),
+                    )
                 connection.execute(
-                    "UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?) WHERE experiment_id = ?",
-                    (old, root, experiment),
+                    "UPDATE model_versions SET storage_location = replace(storage_location, ?, ?)",
+                    (f"{old}/", f"{root}/"),
                 )
                 connection.execute(
                     "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (root, experiment)

@@ -5,26 +5,36 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from perfkit.core.warn import warn
+from perfkit.core.warn import warn, warn_on_error
 from perfkit.errors import PerfkitError
+from perfkit.formats.files import write_atomically
+from perfkit.patches import Patches
+from perfkit.tracking.environment import has_mlflows_own_store, share_with_mlflow, users_tracking_uri
 from perfkit.tracking.installed import can_migrate_file_store
-from perfkit.tracking.keys import digest
-from perfkit.tracking.redaction import DATABASE_SCHEMES
+from perfkit.tracking.keys import CHECKPOINT_DIR_TAG, MODEL_TAG
+from perfkit.tracking.redaction import DATABASE_SCHEMES, masked
 from perfkit.tracking.run import TrackedRun, status_after
-from perfkit.tracking.run_folders import find_folder, folder_name
+from perfkit.tracking.run_folders import CHECKPOINTS, find_folder, folder_name, note_run
 from perfkit.tracking.store import Store, is_usual_run_id, tidy_run_id
 from perfkit.tracking.trouble import short_error
+from perfkit.trainer import autolog, cli_config
+from perfkit.trainer.batches import evident_batch_size
+from perfkit.trainer.best_model import log_best_model
+from perfkit.trainer.checkpoint_uploads import CheckpointUploads, main_saver
+from perfkit.trainer.model_signature import first_rows
 from perfkit.trainer.packages import PACKAGES
-from perfkit.trainer.run_log import STOCK_LOGGERS, RunLog
+from perfkit.trainer.run_checkpoints import STOCK_LOGGERS
+from perfkit.trainer.run_log import RunLog
 from perfkit.trainer.run_resuming import ResumableLogger
 from perfkit.trainer.run_settings import Settings, logged_by_hand
 
@@ -46,6 +56,11 @@ def mlflow_logger(
     run_id: str | None = None,
     tags: Mapping[str, Any] | None = None,
     log_model: bool | Literal["all"] = False,
+    best_model: bool | str = False,
+    save_dir: str | os.PathLike | None = None,  # type: ignore[type-arg]
+    prefix: str = "",
+    artifact_location: str | None = None,
+    checkpoint_path_prefix: str = "",
 ) -> BackgroundLogger:
     """An `MLFlowLogger` that writes in the background.
 
@@ -57,7 +72,13 @@ def mlflow_logger(
         tracking_uri: The store. By default `MLFLOW_TRACKING_URI`, else `mlruns/mlflow.db`.
         run_id: An existing run to continue. A fit that resumes with unchanged settings needs none.
         tags: Tags for the run.
-        log_model: Upload `ModelCheckpoint`'s files: at the end (True), or as they are saved ("all").
+        log_model: Upload `ModelCheckpoint`'s files as they are saved. With True, the run keeps those that
+            the callback keeps. With "all", it keeps every one.
+        best_model: Log the best checkpoint as an MLflow model (True), and register it (under this name).
+        save_dir: The folder for checkpoints and for the default store, in place of `mlruns`.
+        prefix: Goes before the key of each of your metrics, with a hyphen.
+        artifact_location: Where the experiment keeps its artifacts, if it has to be created.
+        checkpoint_path_prefix: The run's artifact folder for checkpoints.
     """
     if not isinstance(experiment, str) or not 0 < len(experiment.strip()) <= _MAX_EXPERIMENT_NAME:
         raise PerfkitError(
@@ -67,7 +88,30 @@ def mlflow_logger(
         raise PerfkitError(f'log_model={log_model!r} is not understood. Give True, False or "all".')
     if tags is not None and not isinstance(tags, Mapping):
         raise PerfkitError(f'tags={tags!r:.60} is not a mapping. Give tags such as {{"team": "vision"}}.')
-    store = Store.chosen(tracking_uri)
+    _check_texts(prefix=prefix, checkpoint_path_prefix=checkpoint_path_prefix)
+    if (within := PurePosixPath(checkpoint_path_prefix or "")).is_absolute() or ".." in within.parts:
+        raise PerfkitError(
+            f"checkpoint_path_prefix={checkpoint_path_prefix!r:.60} is not inside the run. Give a relative "
+            'path, such as "checkpoints".'
+        )
+    is_name = isinstance(best_model, str) and re.fullmatch(r"[^\s/:@][^/:@\n]{0,249}", best_model)
+    if not (is_name or isinstance(best_model, bool)):
+        raise PerfkitError(
+            f"best_model={best_model!r:.60} is not understood. Give True, or a name to register the model "
+            "under, with no `/`, `:` or `@`."
+        )
+    _check_texts(paths=True, save_dir=save_dir, artifact_location=artifact_location)
+    folder = Path(os.path.abspath(os.path.expanduser(save_dir))) if save_dir else None
+    if folder and ("://" in str(save_dir) or folder.is_file()):
+        raise PerfkitError(
+            f"save_dir={masked(str(save_dir))!r:.60} is not a local folder. For remote storage, give "
+            "artifact_location, or ModelCheckpoint's dirpath."
+        )
+    is_given = bool(str(tracking_uri or "").strip())
+    is_default = not (is_given or users_tracking_uri())
+    store = Store.chosen(f"sqlite:///{folder / 'mlflow.db'}" if folder and is_default else tracking_uri)
+    if (location := os.fspath(artifact_location or "")) and store.database and ":/" not in location:
+        location = os.path.abspath(os.path.expanduser(location))  # The writer may work elsewhere.
     if run_id is not None:
         run_id = tidy_run_id(str(run_id))
         # A server or a plugin may have ids of any form.
@@ -87,43 +131,83 @@ def mlflow_logger(
             + remedy
         )
     name = None if run_name is None else str(run_name)
-    is_given = bool(str(tracking_uri or "").strip())
     run = TrackedRun(
-        experiment, run_name=name, store=store, run_id=run_id, tags=tags, joins=True, store_is_given=is_given
+        experiment,
+        run_name=name,
+        store=store,
+        run_id=run_id,
+        tags=tags,
+        joins=True,
+        store_is_given=is_given,
+        artifact_location=location or None,
     )
-    return BackgroundLogger(run, log_model)
+    if is_default and not has_mlflows_own_store():  # Otherwise MLflow's calls may well mean that one.
+        share_with_mlflow(store.uri)
+    autolog.listen_to_autolog()
+    return BackgroundLogger(
+        run,
+        log_model,
+        best_model=best_model,
+        folder=folder,
+        prefix=prefix or "",
+        checkpoint_path_prefix=str(within),
+        shares_store=is_default,
+    )
+
+
+def _check_texts(*, paths: bool = False, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if not (value is None or isinstance(value, (str, os.PathLike) if paths else str)):
+            raise PerfkitError(f"{name}={value!r:.60} is not understood. Give a string.")
 
 
 class BackgroundLogger(MLFlowLogger, ResumableLogger):
     """The `MLFlowLogger` of `mlflow_logger`, which writes through a spool.
 
-    Only `run_id`, `experiment_id` and calls on `experiment` wait for the store.
+    Only `run_id`, `experiment_id`, `model_uri` and calls on `experiment` wait for the store.
     """
 
-    def __init__(self, run: TrackedRun, log_model: bool | Literal["all"]) -> None:
+    def __init__(
+        self,
+        run: TrackedRun,
+        log_model: bool | Literal["all"],
+        *,
+        best_model: bool | str = False,
+        folder: Path | None = None,
+        prefix: str = "",
+        checkpoint_path_prefix: str = "",
+        shares_store: bool = False,
+    ) -> None:
+        """`shares_store`: reading `run_id` points MLflow's own calls at the store."""
         # The stock initialiser is skipped, because it connects to the store.
         self.run = run
         header = run.identity.given  # Which run is open counts when the run is first needed, not now.
         self.tags = dict(header.tags)
         self.early_settings: Settings = {}
+        self.users_params: set[str] = set()  # the keys given to `log_hyperparams`
         self._experiment: Any = _LazyClient(run)
         self._experiment_name, self._run_name = header.experiment, header.run_name
-        self._folder = run.store.folder if run.store.has_room_in_folder else None
+        folder = folder or run.store.folder
+        self._folder = None if folder == run.store.file_store else folder
         self._found: dict[str, tuple[str, str]] = {}  # The name and version, by the run's key.
         self._run_id = header.run_key if header.must_exist else None
-        self._uploads = ModelUploads(run)
-        self._savers: dict[str, Any] = {}
-        self._log_model = log_model
-        self._logged_model_time = {}
-        self._checkpoint_callback = None
-        self._checkpoint_path_prefix = ""  # Lightning 2.5.1 reads it.
+        self._uploads = (
+            CheckpointUploads(run, checkpoint_path_prefix, log_model == "all") if log_model else None
+        )
+        self._best_model, self._prefix, self._shares_store = best_model, prefix, shares_store
+        self._metric_keys: set[str] = set()
+        self._home: Path | None = None  # the run's own folder on this machine
+        self._configs: dict[str, str] = {}  # by file name, until it is certain which folder that is
+        self._fitted: Any = None  # the trainer, from the end of a fit until `finalize`
+        self._example: Any = None
+        self._patches = Patches()
 
     def __copy__(self) -> Self:
         """Returns a deep copy, which has a run of its own if this one has not begun."""
         return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_savers": {}}
+        return vars(self) | {"_fitted": None, "_example": None, "_patches": Patches()}
 
     @property
     def _tracking_uri(self) -> str:  # type: ignore[override]
@@ -142,10 +226,30 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
         if _is_rank_zero():
             self.run.enter_stage(is_alone=trainer.world_size == 1 and trainer.strategy.launcher is None)
         RunLog(trainer)
+        savers = cli_config.take_over_saving(trainer, self)
+        with warn_on_error(lambda error: f"perfkit could not log the config ({short_error(error)})."):
+            for saver in savers if _is_rank_zero() else ():
+                text, name = cli_config.config_text(saver, self.run.store), saver.config_filename
+                if trainer.state.fn == "fit":
+                    self._configs[name] = text
+                elif self.run.identity.given.must_exist:  # The fit's own must stay.
+                    name = f"{trainer.state.fn.value}/{name}"
+                self.run.log_artifact(name, text)
 
     @property
     def run_id(self) -> str | None:
-        return self.run.ids()[0] if _is_rank_zero() else None
+        if not _is_rank_zero():
+            return None
+        run_id, _ = self.run.ids()
+        if self._shares_store:
+            share_with_mlflow(self.run.store.uri)
+        return run_id
+
+    @property
+    def model_uri(self) -> str | None:
+        """Where `best_model` has put the model, such as `models:/resnet/3`. None before a fit has ended."""
+        run_id = self.run_id
+        return self._experiment.get_run(run_id).data.tags.get(MODEL_TAG) if run_id else None
 
     @property
     def experiment_id(self) -> str | None:
@@ -179,6 +283,9 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self._prefix:
+            metrics = {f"{self._prefix}{self.LOGGER_JOIN_CHAR}{key}": it for key, it in metrics.items()}
+        self._metric_keys.update(metrics)
         self.run.log_metrics(metrics, step)
 
     @rank_zero_only
@@ -193,6 +300,7 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
         if not self.run.identity.settled:
             with contextlib.suppress(Exception):  # A value that cannot be hashed cannot be compared.
                 self.early_settings |= logged_by_hand(flat)
+        self.users_params.update(flat)
         self.run.log_params(flat)
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
@@ -200,35 +308,61 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
         if (trainer := getattr(model, "_trainer", None)) is not None:
             RunLog(trainer).continue_checkpoints_run(trainer)
 
+    # What `RunLog` calls, on rank 0.
+
+    def begin_fit(self, trainer: Any) -> None:
+        """Shows the run as running. By now it is certain which run that is, and so which folder."""
+        self.run.begin()
+        if self._uploads:
+            self._uploads.begin_fit(trainer.checkpoint_callbacks)
+        savers = [main_saver(trainer.checkpoint_callbacks), *trainer.checkpoint_callbacks]
+        if folders := [str(saver.dirpath) for saver in savers if getattr(saver, "dirpath", None)]:
+            self.run.log_tags({CHECKPOINT_DIR_TAG: folders[0]})
+        own = (self.name, self.version, CHECKPOINTS)
+        homes = [Path(folder).parent for folder in folders if Path(folder).parts[-3:] == own]
+        if self._configs and self.save_dir:
+            homes.append(Path(self.save_dir, self.name, self.version))
+        self._home = next(iter(homes), None)
+        if autolog.is_shared(self.run):
+            autolog.align_metrics(trainer, self._metric_keys, self._patches)
+        while self._home and self._configs:
+            name, text = self._configs.popitem()
+            write_atomically(self._home / name, text.encode())
+
+    def see_batch(self, batch: Any, trainer: Any) -> None:
+        if self._best_model:
+            self._example = first_rows(batch, evident_batch_size(batch, trainer))
+
+    def end_fit(self, trainer: Any) -> None:
+        """Has `finalize` log the best model. Until then, callbacks and the model may have hooks to remove."""
+        self._fitted = trainer if self._best_model else None
+
+    # What Lightning calls.
+
     @rank_zero_only
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        super().after_save_checkpoint(checkpoint_callback)
-        if self._checkpoint_callback is not None:  # The stock logger remembers only the last one.
-            self._checkpoint_callback = None
-            self.upload_at_the_end(checkpoint_callback)
-
-    def upload_at_the_end(self, saver: Any) -> None:
-        """Has `finalize` upload this `ModelCheckpoint`'s files, if `log_model` is True."""
-        if self._log_model is True:
-            self._savers[f"{saver.state_key} {getattr(saver, 'dirpath', '')}"] = saver
+        if self._uploads:
+            self._uploads.after_save(checkpoint_callback)
+        self._note_run()
 
     @rank_zero_only
     def finalize(self, status: str = "success") -> None:
-        savers, self._savers = self._savers, {}
-        for saver in savers.values():
-            self._scan_and_log_checkpoints(saver)
-        failure = status_after(sys.exception() or RuntimeError())
-        self.run.close("FINISHED" if status.lower() in ("success", "finished") else failure)
+        fitted, example, self._fitted, self._example = self._fitted, self._example, None, None
+        is_success = status.lower() in ("success", "finished")
+        status = "FINISHED" if is_success else status_after(sys.exception() or RuntimeError())
+        self._patches.undo()
+        if self._uploads:
+            self._uploads.end_stage()
+        if fitted and is_success:
+            log_best_model(self.run, fitted, example, None if self._best_model is True else self._best_model)
+        self.run.close(status)
+        self._note_run()
+        if status == "KILLED":
+            autolog.end_as_killed(self.run)
 
-    @rank_zero_only
-    def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
-        client, self._experiment = self._experiment, self._uploads
-        try:
-            super()._scan_and_log_checkpoints(checkpoint_callback)
-        except Exception as error:
-            self._uploads.log_the_rest(checkpoint_callback, self._logged_model_time, error)
-        finally:
-            self._experiment = client
+    def _note_run(self) -> None:
+        if self._home and os.path.isdir(self._home):
+            note_run(self._home, self.run.header, self.run.known_id)
 
 
 def _is_rank_zero() -> bool:
@@ -257,37 +391,3 @@ class _LazyClient:
 class _SilentClient:
     def __getattr__(self, name: str) -> Any:
         return lambda *args, **kwargs: None
-
-
-class ModelUploads:
-    """Stands in for the `MlflowClient` while Lightning uploads checkpoints, and spools the files."""
-
-    def __init__(self, run: TrackedRun) -> None:
-        self._run = run
-        self._sources: dict[str, str] = {}  # The checkpoint in each artifact folder.
-        self._folder = ""  # of the last checkpoint, whose notes follow it
-
-    def log_artifact(self, run_id: object, local_path: str | Path, artifact_path: str | Path) -> None:
-        """Spools a checkpoint. If two `ModelCheckpoint`s use one file name, each gets a folder."""
-        source, folder = os.path.abspath(local_path), Path(artifact_path)
-        if self._sources.setdefault(folder.as_posix(), source) != source:
-            folder = folder.parent / f"{Path(source).parent.name}-{digest(source, 8)}" / folder.name
-        self._folder = folder.as_posix()
-        self._run.log_file(f"{self._folder}/{Path(source).name}", source)
-
-    def log_artifacts(self, run_id: object, local_dir: str, artifact_path: str | Path) -> None:
-        for file in Path(local_dir).iterdir():
-            self._run.log_file(f"{self._folder}/{file.name}", file)
-
-    def log_the_rest(self, saver: Any, logged: dict[str, float], error: Exception) -> None:
-        """Spools the checkpoints that Lightning skipped after failing to write one's metadata."""
-        scan = import_module(f"{PACKAGES[0]}.loggers.utilities")._scan_checkpoints
-        try:
-            for saved_at, path, *_ in scan(saver, logged):
-                if os.path.abspath(path) not in self._sources.values() or path in logged:
-                    self.log_artifact(None, path, Path(path).stem)
-                logged[path] = saved_at
-            message = f"Checkpoints are logged without their metadata ({short_error(error)})."
-        except Exception as again:
-            message = f"A checkpoint was not logged ({short_error(again)})."
-        warn(message)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from perfkit.core.warn import WarnOnce, warn_on_error
 from perfkit.formats.files import write_atomically
+from perfkit.patches import Patches
 from perfkit.tracking.keys import EARLIER_FOLDER, earlier_name
 from perfkit.tracking.run import Point, TrackedRun
 from perfkit.tracking.spool import now_ms
@@ -17,15 +18,14 @@ from perfkit.tracking.trouble import short_error
 from perfkit.tracking.values import artifact_path, as_bytes
 from perfkit.trainer import run_resuming as resuming
 from perfkit.trainer.batches import evident_batch_size
-from perfkit.trainer.packages import Callback, from_each_package
-from perfkit.trainer.run_params import describe_run
+from perfkit.trainer.packages import Callback
+from perfkit.trainer.run_checkpoints import STOCK_LOGGERS, accept_run_uri
+from perfkit.trainer.run_params import describe_run, installed_packages
 from perfkit.trainer.run_resuming import CHECKPOINT_KEY, ResumableLogger
 from perfkit.trainer.run_settings import Settings, settings_of
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
-
-STOCK_LOGGERS = from_each_package("loggers", "MLFlowLogger")
 
 
 class MLflowDestination:
@@ -109,9 +109,13 @@ class RunLog(LightCallback):
             self._destinations: list[MLflowDestination | OtherDestination] = []
             self._warn_once = WarnOnce()
             self._settings: Settings = {}  # as the fit began
-            self._has_resumed = False
+            self._has_resumed = self._is_first_stage = False
+            self._patches = Patches()
             callbacks.append(self)
         self._connect(trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_patches": Patches()}
 
     # What features call.
 
@@ -153,8 +157,11 @@ class RunLog(LightCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._connect(trainer)
         self._has_resumed = False
+        self._is_first_stage = any(not it.run.identity.settled for it in self._mlflow())
         if stage == "fit":
             self._settings = {}
+        self._patches.undo()
+        accept_run_uri(trainer, self._patches)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -201,20 +208,30 @@ class RunLog(LightCallback):
         self, logger: ResumableLogger, trainer: Trainer, checkpoint: dict[str, Any], savers: dict[str, Any]
     ) -> resuming.Folders:
         before = logger.name, logger.version
-        if not resuming.continue_or_branch(logger, checkpoint, self._first_settings(trainer), trainer):
+        settings = self._first_settings(trainer)
+        if not resuming.continue_or_branch(logger, checkpoint, settings, trainer, trainer.ckpt_path):
             return {}
-        for saver in trainer.checkpoint_callbacks:
-            logger.upload_at_the_end(saver)  # A fit that was killed left its best one behind.
         return resuming.runs_folders(savers, checkpoint, logger, before)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for destination in self._mlflow():
-            if not destination.is_stock:
-                destination.run.begin()
+        for logger in self._own_loggers():
+            with self._logging_through(logger):
+                logger.begin_fit(trainer)
         if self._destinations:
             self.on_train_batch_end = self._after_first_batch
-            with self._trying_to("log the run's parameters"):
-                self._log_unless_the_users(describe_run(trainer), pl_module)
+            self._describe(trainer)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_first_stage and trainer.state.fn != "fit":
+            self._describe(trainer)
+
+    on_validation_start = on_predict_start = on_test_start
+
+    def _describe(self, trainer: Trainer) -> None:
+        with self._trying_to("log the run's parameters"):
+            self._log_unless_the_users(describe_run(trainer), trainer)
+            for destination in self._mlflow():
+                destination.log_artifact("requirements.txt", installed_packages())
 
     def _after_first_batch(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -222,7 +239,14 @@ class RunLog(LightCallback):
         self.on_train_batch_end = None
         with self._trying_to("log the batch size"):
             if "batch_size" not in self.params and (size := evident_batch_size(batch, trainer)):
-                self._log_unless_the_users({"batch_size": size}, pl_module)
+                self._log_unless_the_users({"batch_size": size}, trainer)
+        with self._trying_to("keep an example for the model's signature"):
+            for logger in self._own_loggers():
+                logger.see_batch(batch, trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for logger in self._own_loggers():
+            logger.end_fit(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._flush()
@@ -231,13 +255,16 @@ class RunLog(LightCallback):
         self._flush()
 
     def _flush(self) -> None:
+        self._patches.undo()
         for destination in self._mlflow():
             if destination.is_stock:  # The trainer finalizes perfkit's own logger.
                 destination.run.close()
 
-    def _log_unless_the_users(self, params: Mapping[str, object], pl_module: LightningModule) -> None:
-        """Leaves out the model's hyperparameters, which some loggers would overwrite."""
-        self.log_params({key: value for key, value in params.items() if key not in pl_module.hparams})
+    def _log_unless_the_users(self, params: Mapping[str, object], trainer: Any) -> None:
+        """Leaves out the keys of the user's hyperparameters, which some loggers would overwrite."""
+        users = {*trainer.lightning_module.hparams, *getattr(trainer.datamodule, "hparams", ())}
+        users.update(*(logger.users_params for logger in self._own_loggers()))
+        self.log_params({key: value for key, value in params.items() if key not in users})
 
     def _connect(self, trainer: Trainer) -> None:
         known = {id(destination.logger): destination for destination in self._destinations}
@@ -250,6 +277,9 @@ class RunLog(LightCallback):
 
     def _mlflow(self) -> list[MLflowDestination]:
         return [it for it in self._destinations if isinstance(it, MLflowDestination)]
+
+    def _own_loggers(self) -> list[Any]:
+        return [destination.logger for destination in self._mlflow() if not destination.is_stock]
 
     def _logging_through(self, logger: object) -> AbstractContextManager[None]:
         return self._trying_to(f"log through {type(logger).__name__}", getattr(logger, "_tracking_uri", ""))

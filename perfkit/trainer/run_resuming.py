@@ -40,9 +40,6 @@ class ResumableLogger(ABC):
     @abstractmethod
     def version(self) -> str: ...
 
-    @abstractmethod
-    def upload_at_the_end(self, saver: Any) -> None: ...
-
 
 def run_state(runs: Sequence[TrackedRun], settings: Settings) -> dict[str, Any]:
     """Returns what a checkpoint holds under `CHECKPOINT_KEY`."""
@@ -51,7 +48,7 @@ def run_state(runs: Sequence[TrackedRun], settings: Settings) -> dict[str, Any]:
 
 
 def continue_or_branch(
-    logger: ResumableLogger, checkpoint: Mapping[str, Any], settings: Settings, trainer: Trainer
+    logger: ResumableLogger, checkpoint: Mapping[str, Any], settings: Settings, trainer: Trainer, path: Any
 ) -> bool:
     """Continues the checkpoint's run and returns True, or tags a new run with its source."""
     run = logger.run
@@ -73,7 +70,7 @@ def continue_or_branch(
         return True
     source = (named or here or sources)[0]
     tags = {SOURCE_RUN_TAG: source["run_key"], SOURCE_EXPERIMENT_TAG: source["experiment"]}
-    run.add_tags(tags | {"perfkit.source_checkpoint": trainer.ckpt_path})
+    run.add_tags(tags | {"perfkit.source_checkpoint": path})
     if named and not run.identity.settled:
         rank_zero_info(
             f"This fit differs from its checkpoint in {', '.join(changed[:5])}, so it starts a new MLflow "

@@ -39,10 +39,14 @@ def hyperparameters(module: Mapping[Any, object], data: Mapping[Any, object]) ->
     return hashes(module) | hashes(data, "the data module's ")
 
 
-def settings_of(trainer: Trainer) -> Settings:
-    """Returns the hashes of the hyperparameters, of perfkit's arguments, and of the trainer's."""
-    datamodule = trainer.datamodule  # type: ignore[attr-defined]
-    settings = hyperparameters(trainer.lightning_module.hparams, datamodule.hparams if datamodule else {})
+def settings_of(trainer: Trainer, module: Any = None, datamodule: Any = None) -> Settings:
+    """Returns the hashes of the hyperparameters, of perfkit's arguments, and of the trainer's.
+
+    Before `fit` has given the trainer its module and its data module, pass those too.
+    """
+    if module is None:
+        module, datamodule = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
+    settings = hyperparameters(module.hparams, datamodule.hparams if datamodule else {})
     settings |= hashes({name: getattr(trainer, name) for name in _OF_THE_TRAINER}, "the trainer's ")
     for part in (trainer.strategy, *trainer.callbacks):  # type: ignore[attr-defined]
         if isinstance(part, HasSettings):
