@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from perfkit.errors import PerfkitError
 from perfkit.tracking.keys import CHECKPOINT_DIR_TAG, CHECKPOINT_TAGS, EARLIER_FOLDER
-from perfkit.tracking.store import Store, find_run, tidy_run_id
+from perfkit.tracking.store import Store, default_settings, find_run, tidy_run_id
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -47,7 +47,7 @@ def downloaded_checkpoint(uri: str, store: Store) -> Iterator[str]:
     if not match or ".." in PurePosixPath(match[2]).parts:
         raise PerfkitError(f"{uri}: not a run's checkpoint. Give runs:/<run id>/best, or the like.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        with store.reading() as client:
+        with store.reading() as client, default_settings({"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}):
             run, files = files_of_run(client, store, match[1], uri)
             local = files.download_artifacts(_find(run, files, match[2] or "last", uri), folder)
         yield local

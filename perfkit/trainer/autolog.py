@@ -28,16 +28,17 @@ _FIT_ARGUMENTS = ("self", "model", "train_dataloaders", "val_dataloaders", "data
 def listen_to_autolog() -> None:
     """Does nothing unless the user has imported MLflow, which takes seconds."""
     if events := sys.modules.get("mlflow.utils.autologging_utils.events"):
-        _listen(events.AutologgingEventLogger.get_logger())
+        _listen(type(events.AutologgingEventLogger.get_logger()))
 
 
 @functools.cache
-def _listen(event_logger: Any) -> None:
+def _listen(event_logger: type) -> None:
     Patches().wrap(event_logger, "log_patch_function_start", _before_autolog)
 
 
-def _before_autolog(original: Any, session: Any, owner: Any, name: str, args: Any, kwargs: Any) -> None:
-    original(session, owner, name, args, kwargs)
+def _before_autolog(original: Any, *event: Any) -> None:
+    original(*event)
+    *_, name, args, kwargs = event
     if name == "fit" and args and "Trainer" in lightning_classes(args[0]):
         trainer, given = args[0], dict(zip(_FIT_ARGUMENTS, args, strict=False)) | kwargs
         logger = next((it for it in trainer.loggers if isinstance(it, ResumableLogger)), None)

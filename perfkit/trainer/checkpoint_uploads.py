@@ -38,6 +38,7 @@ class CheckpointUploads:
     def __init__(self, run: TrackedRun, prefix: str, keeps_all: bool) -> None:
         self._run, self._prefix, self._keeps_all = run, PurePosixPath(prefix), keeps_all
         self._savers: list[Any] = []
+        self._watched: list[Any] = []  # the savers whose files are this run's
         self._sources: dict[PurePosixPath, str] = {}  # The checkpoint in each artifact folder.
         # By each checkpoint's own path:
         self._paths: dict[str, PurePosixPath] = {}  # where the run has it
@@ -48,25 +49,29 @@ class CheckpointUploads:
         self._warn_once = WarnOnce()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_savers": []}
+        return vars(self) | {"_savers": [], "_watched": []}
 
     def begin_fit(self, savers: Sequence[Any]) -> None:
+        """A run that is continued also gets what its savers hold, which a killed fit may have left behind."""
+        if self._savers:
+            return
         self._savers = [saver for saver in savers if hasattr(saver, "best_k_models")]
+        self._watched = [] if self._run.identity.is_new else list(self._savers)
         self._inherited = {path for saver in self._savers for path in _held_by(saver)}
 
     def after_save(self, saver: Any) -> None:
-        if hasattr(saver, "best_k_models") and saver not in self._savers:
-            self._savers.append(saver)
+        if hasattr(saver, "best_k_models") and saver not in self._watched:
+            self._watched.append(saver)
         self._update()
 
     def end_stage(self) -> None:
         """Spools what is left, such as a file that was saved in the background."""
         self._update()
-        self._savers, self._removable = [], set()
+        self._savers, self._watched, self._removable = [], [], set()
 
     def _update(self) -> None:
         with warn_on_error(lambda it: f"A checkpoint was not logged ({short_error(it)}).", self._warn_once):
-            held = {path: (saver, it) for saver in self._savers for path, it in _held_by(saver).items()}
+            held = {path: (saver, it) for saver in self._watched for path, it in _held_by(saver).items()}
             times = {path: os.stat(path).st_mtime_ns for path in held if os.path.exists(path)}
             new = [
                 path for path in sorted(times, key=times.__getitem__) if self._times.get(path) != times[path]
@@ -107,7 +112,7 @@ class CheckpointUploads:
             self._removable.add(path)
 
     def _manifest(self, latest: str) -> CheckpointManifest:
-        saver, score = main_saver(self._savers), None
+        saver, score = main_saver(self._savers or self._watched), None
         best = self._paths.get(os.fspath(saver.best_model_path)) if saver else None
         if best and saver.monitor and saver.best_model_score is not None:
             value = float(saver.best_model_score)

@@ -336,6 +336,8 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
     def end_fit(self, trainer: Any) -> None:
         """Has `finalize` log the best model. Until then, callbacks and the model may have hooks to remove."""
         self._fitted = trainer if self._best_model else None
+        if self._uploads:  # A resumed fit with nothing left to train has not begun.
+            self._uploads.begin_fit(trainer.checkpoint_callbacks)
 
     # What Lightning calls.
 

@@ -148,9 +148,14 @@ def _reduce_module(module: nn.Module) -> Any:
             name: _own_hooks(value) if name.endswith("_hooks") and isinstance(value, dict) else value
             for name, value in state.items()
             if not (name in unset or name.startswith("__composable_api"))
-            and not (hasattr(kind, name) and _serves_training(value))
+            and not (hasattr(kind, name) and _is_patch(value, getattr(kind, name)))
         } | ({"_compiler_ctx": None} if unset else {})
     return copyreg._reconstructor, (kind, object, None), state  # type: ignore[attr-defined]
+
+
+def _is_patch(value: object, of_class: object) -> bool:
+    """Whether an attribute that hides a method serves training, or is that method, as DDP leaves it."""
+    return _serves_training(value) or (isinstance(value, MethodType) and value.__func__ is of_class)
 
 
 def _own_hooks(hooks: dict[Any, Any]) -> dict[Any, Any]:

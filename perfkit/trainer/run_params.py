@@ -85,7 +85,8 @@ def _of_training(trainer: Any) -> dict[str, object]:
     callbacks = [
         type(callback).__name__
         for callback in trainer.callbacks
-        if not (lightning_classes(callback) & _ONLOOKERS or type(callback).__module__.startswith("perfkit."))
+        if not lightning_classes(callback) & _ONLOOKERS
+        and not type(callback).__module__.startswith(("perfkit.", "mlflow."))
     ]
     return {name: getattr(trainer, name) for name in _TRAINER_SETTINGS} | {
         "optimizer": ", ".join(type(optimizer).__name__ for optimizer in trainer.optimizers),

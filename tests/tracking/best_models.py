@@ -19,7 +19,7 @@ INPUT = torch.linspace(-1, 1, 20).reshape(5, 4)
 
 
 class Scored(pl.LightningModule):
-    """Its second epoch is the best of four, and its code names perfkit."""
+    """Its second epoch is the best of the first four, and its code names perfkit."""
 
     def __init__(self, budget=None):
         super().__init__()
@@ -54,7 +54,7 @@ STRATEGIES = {
     "one device": lambda: "auto",
     "placement": lambda: perfkit.PlacementStrategy({"net": "cpu"}),
     "ddp": DDPStrategy,
-    "fsdp2": lambda: ModelParallelStrategy(tensor_parallel_size=1),
+    "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=4, tensor_parallel_size=1),
     "pipeline": lambda: perfkit.PipelineStrategy(["net.4"], microbatches=2, replicas=2, timeout=60),
     "layer parallel": lambda: perfkit.LayerParallelStrategy({"net.2": "filter", "net.4": "channel"}),
 }
@@ -64,7 +64,7 @@ def train(logger, model=None, epochs=3, saver=None, ckpt_path=None, *, also=(), 
     saver = saver or ModelCheckpoint(monitor="score", save_top_k=2)
     options = {"enable_checkpointing": True, "max_epochs": epochs, "log_every_n_steps": 1} | options
     trainer = make_trainer(saver, *also, logger=logger, **options)
-    trainer.fit(model or Scored(), loader(8 * trainer.world_size, 8), ckpt_path=ckpt_path)
+    trainer.fit(Scored() if model is None else model, loader(8 * trainer.world_size, 8), ckpt_path=ckpt_path)
     return trainer
 
 
@@ -72,11 +72,13 @@ def best_output(name, budget, devices=1, strategy=None):
     """Registers the best model as `name`, and returns what the model gave for INPUT after that epoch."""
 
     class Watch(pl.Callback):
+        output = None
+
         def on_save_checkpoint(self, trainer, module, checkpoint):
             if trainer.current_epoch == 1:
                 state = checkpoint["state_dict"].items()
                 whole = {key: it.full_tensor() if hasattr(it, "full_tensor") else it for key, it in state}
-                with torch.random.fork_rng(), torch.no_grad():
+                if trainer.is_global_zero:
                     (plain := Scored()).load_state_dict(whole)
                     self.output = plain(INPUT).tolist()
 

@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
+from torch.utils.data import DataLoader
 
 import perfkit
 from perfkit import PerfkitError, mlflow_logger
@@ -35,8 +36,8 @@ def aliases(client, experiment="e"):
 
 @pytest.mark.slow
 def test_the_best_model_loads_without_perfkit_after_every_strategy(client):
-    expected = {name: best_output(name, 0.9) for name in ("one device", "placement")}
-    expected |= on_ranks(4, on_each_rank, ["ddp", "fsdp2", "pipeline", "layer parallel"], 0.9, 4)[0]
+    expected = {name: best_output(name, "min") for name in ("one device", "placement")}
+    expected |= on_ranks(4, on_each_rank, ["ddp", "fsdp2", "pipeline", "layer parallel"], None, 4)[0]
     (loaded,) = on_ranks(1, load_without_perfkit, client.tracking_uri, list(expected))
     for name, output in expected.items():
         assert loaded[name] == (output, output), name
@@ -187,7 +188,9 @@ def test_a_fit_resumes_from_a_run_and_the_run_keeps_one_best(client):
 
     trainer = make_trainer(perfkit.StepProfiler(), logger=False)
     for path in ("best", "saved/epoch=1-step=2", "saved/epoch=1-step=2/epoch=1-step=2.ckpt"):
-        assert torch.equal(trainer.predict(Scored(), [INPUT], ckpt_path=f"{uri}/{path}")[0], best(INPUT))
+        assert torch.equal(
+            trainer.predict(Scored(), DataLoader(INPUT, 5), ckpt_path=f"{uri}/{path}")[0], best(INPUT)
+        )
     bare = train(mlflow_logger("bare"), epochs=1).logger.run_id
     for wrong, message in [
         (f"{uri}/other.ckpt", "no such checkpoint. Give one of these: last, best, saved/epoch=1"),
@@ -196,4 +199,4 @@ def test_a_fit_resumes_from_a_run_and_the_run_keeps_one_best(client):
         (f"{uri}/../x", "not a run's checkpoint"),
     ]:
         with pytest.raises(PerfkitError, match=message):
-            trainer.predict(Scored(), [INPUT], ckpt_path=wrong)
+            trainer.predict(Scored(), DataLoader(INPUT, 5), ckpt_path=wrong)
