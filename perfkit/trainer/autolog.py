@@ -28,7 +28,8 @@ _FIT_ARGUMENTS = ("self", "model", "train_dataloaders", "val_dataloaders", "data
 def listen_to_autolog() -> None:
     """Does nothing unless the user has imported MLflow, which takes seconds."""
     if events := sys.modules.get("mlflow.utils.autologging_utils.events"):
-        _listen(type(events.AutologgingEventLogger.get_logger()))
+        kind: Any = type(events.AutologgingEventLogger.get_logger())
+        _listen(kind)
 
 
 @functools.cache
@@ -90,8 +91,8 @@ def align_metrics(trainer: Any, logged_keys: Container[str], patches: Patches) -
 
 def is_shared(run: TrackedRun) -> bool:
     """Whether it is MLflow's active run, to which autologging logs."""
-    active = (fluent := sys.modules.get("mlflow.tracking.fluent")) and fluent.active_run()
-    return bool(active) and active.info.run_id in (run.known_id, run.header.run_key)
+    active = fluent.active_run() if (fluent := sys.modules.get("mlflow.tracking.fluent")) else None
+    return active is not None and active.info.run_id in (run.known_id, run.header.run_key)
 
 
 def end_as_killed(run: TrackedRun) -> None:

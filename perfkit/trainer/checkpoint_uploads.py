@@ -122,6 +122,6 @@ class CheckpointUploads:
             kept=[str(self._paths[path]) for path in self._times],
             removed=sorted(str(self._paths[path]) for path in self._removed),
             latest=str(self._paths[latest]),
-            best=best and str(best),
+            best=str(best) if best else None,
             best_score=score,
         )

@@ -57,7 +57,7 @@ def mlflow_logger(
     tags: Mapping[str, Any] | None = None,
     log_model: bool | Literal["all"] = False,
     best_model: bool | str = False,
-    save_dir: str | os.PathLike | None = None,  # type: ignore[type-arg]
+    save_dir: str | os.PathLike | None = None,
     prefix: str = "",
     artifact_location: str | None = None,
     checkpoint_path_prefix: str = "",
@@ -356,7 +356,8 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
         if self._uploads:
             self._uploads.end_stage()
         if fitted and is_success:
-            log_best_model(self.run, fitted, example, None if self._best_model is True else self._best_model)
+            name = self._best_model if isinstance(self._best_model, str) else None
+            log_best_model(self.run, fitted, example, name)
         self.run.close(status)
         self._note_run()
         if status == "KILLED":

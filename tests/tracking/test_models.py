@@ -144,9 +144,11 @@ def test_the_top_k_arrive_during_training_and_one_is_best(client, log_model):
             trainer.logger.run._supervisor.hurry()
             seen.append(aliases(client))
 
+    def dropped(*epochs):
+        return {f"epoch={it}": "[]" for it in epochs if log_model == "all"}
+
     seen = []
     train(mlflow_logger("e", log_model=log_model), epochs=6, also=[Watch()])
-    dropped = lambda *epochs: {f"epoch={it}": "[]" for it in epochs if log_model == "all"}
     assert seen[2] == {"epoch=0": "[]", "epoch=1": "['latest', 'best']"}
     assert seen[3] == seen[4] == {"epoch=1": "['best']", "epoch=2": "['latest']"} | dropped(0)
     assert aliases(client) == {"epoch=1": "[]", "epoch=4": "['latest', 'best']"} | dropped(0, 2)

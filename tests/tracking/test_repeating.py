@@ -54,7 +54,8 @@ def test_each_run_of_lightning_cli_holds_the_config_that_repeats_it(client, monk
     for cli in clis:
         text = artifacts_of(client.get_run(cli.trainer.logger.run_id))["config.yaml"]
         assert f"lr: {cli.model.lr}" in text.decode()
-        assert (file := Path("mlruns/cli", cli.trainer.logger.version, "config.yaml")).read_bytes() == text
+        file = Path("mlruns/cli", cli.trainer.logger.version, "config.yaml")
+        assert file.read_bytes() == text
     again = LightningCLI(Seeded, args=["fit", "--config", str(file)])
     assert same_weights(again.model, clis[1].model) and not same_weights(again.model, clis[0].model)
     assert len(runs_in(client, "cli")) == 3 and not Path("mlruns/config.yaml").exists()
