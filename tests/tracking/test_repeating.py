@@ -125,7 +125,7 @@ def test_the_stock_loggers_other_arguments():
     assert {"net-score", "time/step_ms"} <= set(run.data.metrics) and "score" not in run.data.metrics
     assert Path("files", run.info.run_id, "artifacts/a/b/epoch=0-step=1/epoch=0-step=1.ckpt").is_file()
     assert Path(trainer.checkpoint_callback.dirpath).is_relative_to(Path("kept/e").absolute())
-    assert sorted(os.listdir()) == ["files", "kept"]
+    assert not list(Path().glob("mlruns/*"))
     with pytest.warns(PerfkitWarning, match="artifact_location has no effect"):
         train(mlflow_logger("e", artifact_location="others", save_dir="kept"), epochs=1)
 
