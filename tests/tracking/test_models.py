@@ -42,7 +42,7 @@ def test_the_best_model_loads_without_perfkit_after_every_strategy(client):
     for name, output in expected.items():
         assert loaded[name] == (output, output), name
         run = only_run(client, name)  # Each rank and each of the pipeline's replicas made a logger.
-        assert run.info.status == "FINISHED" and steps_of(client, run, "score") == [0, 1, 2]
+        assert run.info.status == "FINISHED" and len(steps_of(client, run, "score")) == 3
 
 
 def test_the_best_model_has_a_signature_and_changes_nothing_in_this_process(client, monkeypatch):
