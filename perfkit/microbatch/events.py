@@ -20,8 +20,8 @@ from perfkit._torch.tensors import (
     make_wrapper,
 )
 from perfkit.core.rng import Randomness
+from perfkit.core.source_lines import refuse_call
 from perfkit.core.trees import tensors_among
-from perfkit.errors import PerfkitError
 from perfkit.microbatch.captures import with_captures
 from perfkit.microbatch.units import intercepted
 
@@ -95,7 +95,7 @@ class PlaceholderTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         maker = next(tensor.maker for tensor in tensors_among((args, kwargs)) if isinstance(tensor, cls))
-        raise PerfkitError(
+        raise refuse_call(
             f"{func} needs a result of {maker}, which an earlier stage made and did not hand on. "
             "Give a split= that keeps the two in one stage."
         )

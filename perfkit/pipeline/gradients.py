@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkit.errors import PerfkitError
+from perfkit.core.source_lines import refuse_call
 from perfkit.pipeline.runtime.weights import StageWeights
 from perfkit.trainer.clipping import LocalNorm
 
@@ -51,7 +51,7 @@ class Gradients:
 
         def deliver(factor: Tensor) -> None:
             if expected is not None and not math.isclose(float(factor), expected, rel_tol=1e-2):
-                raise PerfkitError(
+                raise refuse_call(
                     "The model's own `backward` scales the loss, but under PipelineStrategy the gradients "
                     "are made before it is called. Scale the loss in training_step."
                 )

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from perfkit.core.oom import is_out_of_memory
+from perfkit.core.source_lines import refuse_code
 from perfkit.core.trees import tensors_in
-from perfkit.errors import PerfkitError
 from perfkit.pipeline import user_code
 from perfkit.pipeline.runtime.weights import StageWeight
 from perfkit.pipeline.shared_model import SharedModel
@@ -40,10 +40,11 @@ def refuse_coupled_optimizers(model: SharedModel) -> None:
         with model.randomness.forked(), warnings.catch_warnings(action="ignore"):
             own = _objection(model, optimizer)
         if cause := next(filter(None, model.group.all_gather_object(own)), None):
-            raise PerfkitError(
+            raise refuse_code(
+                type(optimizer).step,
                 f"{type(optimizer).__name__} {cause}, and under PipelineStrategy each rank has only its "
                 "stages' weights. Use an optimizer, or a setting of it, that updates each weight by itself, "
-                "with gradient_clip_val for a global clip. Or use PlacementStrategy."
+                "with gradient_clip_val for a global clip. Or use PlacementStrategy.",
             )
 
 
@@ -51,9 +52,11 @@ def _refuse_hooks_on_gradients(model: SharedModel, optimizer: Optimizer) -> None
     tables = (item for name, item in vars(optimizer).items() if _is_hook_table(name, item))
     for hook in (hook for table in tables for hook in table.values()):
         if user_code.reads_gradients(user_code.mentions(hook, model.module)):
-            raise PerfkitError(
+            raise refuse_code(
+                hook,
                 f"The optimizer's hook {getattr(hook, '__name__', hook)} uses gradients, of which each rank "
-                "of a pipeline holds a part. Move that code to on_before_optimizer_step, which sees them all."
+                "of a pipeline holds a part. Move that code to on_before_optimizer_step, which sees them "
+                "all.",
             )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from perfkit._torch.distributed import collective_methods
+from perfkit.core.source_lines import refuse_code
 from perfkit.errors import PerfkitError
 from perfkit.patches import Patches
 from perfkit.pipeline import user_code
@@ -75,9 +76,10 @@ class WholeModelHooks:
                     "rank. Inside the hook, it may test trainer.is_global_zero."
                 )
         if overrides(type(module), "backward") and self._reads_gradients(module, "backward"):
-            raise PerfkitError(
+            raise refuse_code(
+                module.backward,
                 f"{type(module).__name__}.backward uses gradients, of which each rank of a pipeline holds a "
-                "part. Move that code to on_after_backward, which sees them all."
+                "part. Move that code to on_after_backward, which sees them all.",
             )
         return shared_hooks
 

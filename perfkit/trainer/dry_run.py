@@ -15,6 +15,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -26,6 +27,7 @@ from perfkit.core.devices import CPU
 from perfkit.core.modules import has_lazy_layers, is_compiled
 from perfkit.core.rng import without_cudnn_dropout
 from perfkit.core.snapshot import preserve_state, snapshot
+from perfkit.core.source_lines import first_difference
 from perfkit.core.trees import tensors_in
 from perfkit.errors import PerfkitError, UnrepeatableStep
 from perfkit.formats.sizes import format_size
@@ -80,8 +82,10 @@ def undone(trainer: Any, batch: Any, *, writes_weights: bool | None = None) -> I
         yield hooks
 
 
-def refuse_if_different(first: list[float], again: list[float], tolerance: float) -> None:
-    """Raises `UnrepeatableStep` if the norms of two dry runs' results differ."""
+def refuse_if_different(
+    first: list[float], again: list[float], tolerance: float, find_line: Callable[[], str] = str
+) -> None:
+    """Raises `UnrepeatableStep` if the norms of two dry runs' results differ. `find_line` says where."""
     noise = 1e-2 * tolerance * max(filter(math.isfinite, first), default=0.0)
     shared = min(len(again), len(first))  # A stage returns its outputs only where they are wanted.
     if not np.allclose(again[:shared], first[:shared], tolerance, noise, equal_nan=True):
@@ -91,6 +95,7 @@ def refuse_if_different(first: list[float], again: list[float], tolerance: float
             "generator. No weight has changed. Keep that state in an attribute of the module. Except "
             'in a pipeline, you can also do without dry runs: give a plan or a mapping in place of "auto", '
             "and leave out verify=True and PlacementTuner."
+            + (f" The runs first differ at {line}." if (line := find_line()) else "")
         )
 
 
@@ -151,8 +156,22 @@ class DryRun:
             self._copy_gradients(results)
         if is_repeatable:
             first = self._first_norms.setdefault(watcher.kind, norms)
-            refuse_if_different(first, norms, tolerance_for(self._model))
+            refuse_if_different(first, norms, tolerance_for(self._model), self._line_that_differs)
         return watcher
+
+    def _line_that_differs(self) -> str:
+        if self._trainer.world_size > 1:  # The step may communicate, and the other ranks may not be here.
+            return ""
+
+        @contextmanager
+        def forward_alone() -> Iterator[None]:
+            with self.undone() as hooks, self._trainer.precision_plugin.train_step_context():
+                hooks.on(Point.BACKWARD, _nothing)
+                hooks.on(Point.OPTIMIZER, _nothing)
+                yield
+
+        step = partial(self._model.training_step, *self._args, **self._kwargs)
+        return first_difference(step, forward_alone, tolerance_for(self._model))
 
     def forget_results(self) -> None:
         """Compares no later run with an earlier one, for when the code is compiled anew."""

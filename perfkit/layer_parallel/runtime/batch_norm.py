@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from perfkit.core.source_lines import refuse_call
 from perfkit.distributed.group import Group
-from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import shard_range
 from perfkit.layer_parallel.runtime.exchange import all_gather
 from perfkit.layer_parallel.runtime.layouts import Partition
@@ -57,7 +57,7 @@ class _SharedBatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise PerfkitError(
+            raise refuse_call(
                 "LayerParallelStrategy cannot take a second derivative through BatchNorm "
                 "(create_graph=True). Use GroupNorm there, or another strategy."
             )

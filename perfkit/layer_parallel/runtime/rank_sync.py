@@ -8,6 +8,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 
+from perfkit.core.source_lines import refuse_call
 from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 
@@ -30,7 +31,7 @@ def check_ranks_in_sync(
     try:
         answers = group.all_gather_numbers(own, None if may_be_loading else WAIT_S)
     except RuntimeError as error:
-        raise PerfkitError(
+        raise refuse_call(
             f"Rank {group.rank} {doing}, and the others have failed or are elsewhere in the step. {_REMEDY}"
         ) from error
     if any(answer[0] != own[0] for answer in answers):
@@ -47,4 +48,4 @@ def divergence_error(group: Group, doing: str) -> PerfkitError:
     """Collective. Returns an error that says what rank 0 and the first rank that differs were doing."""
     first, *others = group.all_gather_object(doing)
     rank, other = next((rank, other) for rank, other in enumerate(others, start=1) if other != first)
-    return PerfkitError(f"Rank 0 {first}, where rank {rank} {other}. {_REMEDY}")
+    return refuse_call(f"Rank 0 {first}, where rank {rank} {other}. {_REMEDY}")

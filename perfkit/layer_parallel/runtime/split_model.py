@@ -16,11 +16,11 @@ from perfkit._torch.autograd import redispatch_backward
 from perfkit._torch.distributed import broadcast_coalesced
 from perfkit._torch.modules import BatchNorm, buffers_of
 from perfkit._torch.transforms import may_be_transformed, running_transforms
+from perfkit.core.source_lines import refuse_call
 from perfkit.core.storages import PLAIN_TYPES
 from perfkit.core.trees import tensors_in
 from perfkit.distributed.group import Group
 from perfkit.distributed.process_groups import RankLost
-from perfkit.errors import PerfkitError
 from perfkit.formats.parallel_plan import LayerKey, Split
 from perfkit.layer_parallel.runtime import layers, layout_preserving_ops
 from perfkit.layer_parallel.runtime.choices import SplitChoices
@@ -71,7 +71,7 @@ class _Splitting(TorchFunctionMode):
 
 def _check_is_not_traced() -> None:
     if "linearize" in running_transforms():
-        raise PerfkitError(
+        raise refuse_call(
             "torch.func.linearize does not work with LayerParallelStrategy, because it cannot trace the "
             "gathering of a sharded weight. Use torch.func.jvp."
         )
@@ -80,7 +80,7 @@ def _check_is_not_traced() -> None:
 def _check_needs_no_statistics(*args: Any, training: bool = False, **_: Any) -> None:
     if training or any(arg is True for arg in args):
         what = next((f"torch.func.{name}" for name in running_transforms()), "Forward-mode differentiation")
-        raise PerfkitError(
+        raise refuse_call(
             f"{what} runs a BatchNorm, and LayerParallelStrategy cannot give it the whole batch's statistics "
             "there. Put that module in eval mode, or use GroupNorm."
         )

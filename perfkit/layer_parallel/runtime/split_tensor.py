@@ -23,6 +23,7 @@ from perfkit._torch.tensors import (
     version_of,
 )
 from perfkit._torch.transforms import outside_transforms
+from perfkit.core.source_lines import refuse_call
 from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 from perfkit.layer_parallel.runtime.exchange import exchange
@@ -81,7 +82,7 @@ class ShardedValue:
 
     def make_data_parallel(self) -> Tensor:
         if self.is_lost:
-            raise PerfkitError(
+            raise refuse_call(
                 f"The output of {self.producer!r} was split over the ranks, and only some kept it after the "
                 'step. Keep it on every rank, or split that module by "sample".'
             )
@@ -107,7 +108,7 @@ class SplitTensor(Tensor):
                 raise self.refusal("is changed in place by a custom autograd Function")
 
     def refusal(self, what: str) -> PerfkitError:
-        return PerfkitError(
+        return refuse_call(
             f"The output of {self.sharded.producer!r} is split over the ranks, and {what}. Use a clone of it "
             'there, or split that module by "sample".'
         )
@@ -138,7 +139,7 @@ class SplitTensor(Tensor):
         watched = args[:1] if name in _WATCHES_GRADIENT else args[1:2] if func is torch.autograd.grad else ()
         for tensor in tree_leaves(watched):
             if type(tensor) is cls and tensor.sharded.was_read_in_parts:
-                raise PerfkitError(
+                raise refuse_call(
                     f"The gradient at the output of {tensor.sharded.producer!r} is asked for, but later "
                     "layers have read that output in parts. Call its retain_grad() before they run, or split "
                     'that module by "sample".'
@@ -187,7 +188,7 @@ class _Handle(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         sharded = ctx.sharded
         if sharded.writes != ctx.writes or not sharded.is_unchanged:
-            raise PerfkitError(
+            raise refuse_call(
                 f"The output of {sharded.producer!r} is split over the ranks, and is both changed in place "
                 "and given to a custom autograd Function. Give the Function a clone, or split that module "
                 'by "sample".'

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkit._torch.tensors import BASE, GRADIENT_HOOKS, HAS_STORAGE, tree_leaves, tree_map
-from perfkit.errors import PerfkitError
+from perfkit.core.source_lines import refuse_call
 from perfkit.layer_parallel.runtime.split_tensor import FACTS, SIZES, as_plain_tensors, name_of
 
 # They mean the same for a part as for the whole, or ask about memory.
@@ -37,7 +37,7 @@ class GuardedTensor(Tensor):
         kwargs, (name, is_set) = kwargs or {}, name_of(func)
         guarded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GuardedTensor)]
         if func is torch.autograd.grad:
-            raise PerfkitError(
+            raise refuse_call(
                 f"torch.autograd.grad cannot return the gradient of {guarded[0].perfkit_owner.name!r}, which "
                 'is sharded over the ranks. Split its module by "sample".'
             )

@@ -19,6 +19,7 @@ from torch import Tensor, nn, optim
 
 from perfkit._torch.modules import hook_first_after_step
 from perfkit._torch.tensors import gradient_hooks_of
+from perfkit.core.source_lines import refuse_call
 from perfkit.core.warn import warn
 from perfkit.distributed.agreement import all_ranks_arrive
 from perfkit.distributed.group import Group
@@ -228,7 +229,7 @@ class ShardedWeights:
         self._reads += 1
         name = f"{self._token}/{self._reads}/{shard.name}"
         if not all_ranks_arrive(self._group.store, name, self._group.size, READER_WAIT_S):
-            raise PerfkitError(
+            raise refuse_call(
                 f"Rank {self._group.rank} alone reads {shard.name!r}, which is sharded over the ranks during "
                 "a training epoch. Read it on every rank. One rank alone can read it in validation or at the "
                 "end of the epoch, when it is whole."
@@ -236,7 +237,7 @@ class ShardedWeights:
 
     def _on_read(self, shard: WeightShard, part: Tensor) -> Tensor:
         if self.shards.get(id(shard.parameter)) is not shard:
-            raise PerfkitError(
+            raise refuse_call(
                 f"This is one rank's shard of an earlier gradient of {shard.name!r}. Clone a gradient to "
                 "keep it."
             )

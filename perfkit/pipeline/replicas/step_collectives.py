@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from perfkit._torch.distributed import collective_methods, hide_collectives_from_modes
+from perfkit.core.source_lines import refuse_call
 from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
 from perfkit.microbatch import outside
@@ -94,7 +95,7 @@ def _refuse_stored_size(model: nn.Module, replicas: Replicas) -> None:
 
 
 def _counts_ranks(evidence: str, replicas: Replicas) -> PerfkitError:
-    return PerfkitError(
+    return refuse_call(
         f"training_step runs a collective, and {evidence}, which counts the ranks. Under PipelineStrategy "
         f"the step's world is its {replicas.count} replica(s). Call torch.distributed.get_world_size() and "
         "get_rank() inside the step, or take them from trainer.strategy.device_mesh['replica']."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from perfkit.core.source_lines import refuse_call
 from perfkit.errors import PerfkitError
 
 
@@ -20,7 +21,7 @@ def called_name() -> str:
 
 
 def collective_error(name: str) -> PerfkitError:
-    return PerfkitError(
+    return refuse_call(
         f"training_step runs a collective ({name}). Under PipelineStrategy the ranks are stages of one "
         "model, so it would hang. Use all_reduce, all_gather, broadcast or their like from "
         "torch.distributed, on the default group: those run over the replicas."

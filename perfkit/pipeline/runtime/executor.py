@@ -33,6 +33,7 @@ from perfkit._torch.tensors import (
 )
 from perfkit._torch.transforms import may_be_transformed, running_transforms
 from perfkit.core.rng import HostState, TorchState
+from perfkit.core.source_lines import refuse_call
 from perfkit.distributed.skeleton import CPU, put_together, take_apart
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.events import (
@@ -120,7 +121,7 @@ class StageExecutor(EventMode):
         if call.func in _BACKWARD_PASSES:
             if transforms := running_transforms():
                 raise _outside_a_block(transforms)
-            raise PerfkitError(
+            raise refuse_call(
                 f"training_step calls torch.autograd's {call.name}, as for a gradient penalty, and a "
                 "backward pass inside the step cannot cross pipeline stages. Use PlacementStrategy or DDP "
                 "instead."
@@ -330,7 +331,7 @@ class StageExecutor(EventMode):
         self._replayed.clear()
 
     def _other_path(self, here: str) -> PerfkitError:
-        return PerfkitError(
+        return refuse_call(
             f"training_step takes another path on this stage than on the one before: it {here}, where "
             f"that one ran {self.journal.entries[self._done][0]}. It must not branch on the rank, on the "
             "clock, or on what a module of another stage stores in itself."
@@ -339,7 +340,7 @@ class StageExecutor(EventMode):
 
 def _outside_a_block(transforms: list[str]) -> PerfkitError:
     names = ", ".join(f"torch.func.{name}" for name in dict.fromkeys(transforms))
-    return PerfkitError(
+    return refuse_call(
         f"training_step applies {names} between the model's blocks, and a transform cannot span pipeline "
         "stages. Move it into the forward of one block that holds all the layers it calls, or use "
         "PlacementStrategy."

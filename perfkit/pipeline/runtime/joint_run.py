@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.dispatch import top_function_mode, without_top_function_mode
 from perfkit._torch.tensors import no_torch_function
+from perfkit.core.source_lines import refuse_call
 from perfkit.distributed.skeleton import Spec, is_dense
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.draws import RANDOM
@@ -163,7 +164,7 @@ class JointRun(TorchFunctionMode):
                     raise self._unlike()
 
     def _unlike(self) -> PerfkitError:
-        return PerfkitError(
+        return refuse_call(
             f"{self._hook} changes weights or gradients on one rank otherwise than on another. Under "
             "PipelineStrategy each rank holds a part of them, so all ranks must make the same changes. Let "
             "only what comes before or after those changes depend on the rank."
@@ -235,7 +236,7 @@ class JointRun(TorchFunctionMode):
         if name in _LOCAL or self._weights.is_lending or self._weights.is_in_step:
             return call.run()
         if func in _BACKWARD and self._has_cut_a_graph:
-            raise PerfkitError(
+            raise refuse_call(
                 f"{self._hook} runs backward through weights that other ranks of the pipeline hold. Add "
                 "that term to the loss in training_step."
             )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkit._torch.tensors import BOOKKEEPING, HOOK_TABLES, no_torch_function
+from perfkit.core.source_lines import refuse_call
 from perfkit.core.trees import tensors_among
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.events import KIND_QUERIES, SHAPE_QUERIES, name_of
@@ -74,7 +75,7 @@ class RemoteParameter(nn.Parameter):
                 if not any(isinstance(tensor, RemoteParameter) for tensor in remote):
                     return func(*args, **kwargs)
         if store is not None and store.is_in_step:
-            raise PerfkitError(
+            raise refuse_call(
                 f"training_step reads {info.name} in a stage that does not hold it, which it did not do "
                 "on the first batch. Use each module in every step, or give a split= that puts this one in "
                 "the stage that needs it."
@@ -145,7 +146,7 @@ def _held_elsewhere(info: RemoteInfo, use: str) -> PerfkitError:
             f"{info.name} is not in this process: it was held by another rank of a pipeline. "
             "Load the weights from a checkpoint into a new model."
         )
-    return PerfkitError(
+    return refuse_call(
         f"{info.name} is held by another rank of the pipeline, and code outside a step needs its values "
         f"({use}). Take them from self.state_dict(), or read them in training_step, validation_step, "
         "test_step or predict_step, or after fit."

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from perfkit.core.source_lines import refuse_call
 from perfkit.distributed.control_group import ControlGroup, Status
 from perfkit.distributed.lost_weights import RefusesLostWeights, WeightsLost
-from perfkit.errors import PerfkitError
 from perfkit.pipeline.runtime.remote_parameter import RemoteParameter, is_remote
 from perfkit.pipeline.runtime.weights import StageWeights
 
@@ -81,7 +81,7 @@ class StateDicts:
         except TimeoutError:
             union = Status.BUSY
         if Status.BUSY in union:
-            raise PerfkitError(
+            raise refuse_call(
                 f"Rank {self._control.rank} calls state_dict() while another rank of the pipeline, which "
                 "holds a part of the weights, does not. Call it on every rank, or in a hook at the start or "
                 "end of an epoch, where one rank may call it alone."
