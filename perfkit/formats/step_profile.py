@@ -24,14 +24,14 @@ class ModuleCost(Record):
 
 
 class Finding(Record):
-    """Something that the profiler noticed, with advice on what to try."""
+    """Something that the profiler noticed, with any advice that applies."""
 
     topic: str
     text: str  # carries the figure
-    advice: str
+    advice: str = ""  # the line to add and its gain, or else where to look
 
     def __str__(self) -> str:
-        return f"{self.text} {self.advice}"
+        return f"{self.text} {self.advice}".rstrip()
 
 
 class Holder(Record):
@@ -51,7 +51,7 @@ class OutOfMemory(Record):
 
 
 class StepProfile(Document):
-    """The stored report of `StepProfiler` for one fit."""
+    """The stored report of `StepProfiler` for one fit, or for the stages that it saw without one."""
 
     format: str = "perfkit.step-profile"
     version: int = 1

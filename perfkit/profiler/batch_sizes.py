@@ -1,4 +1,4 @@
-"""The size of each training batch: its shapes, its samples and its tokens."""
+"""The size of each batch: its shapes, its samples and its tokens."""
 
 from __future__ import annotations
 
@@ -6,18 +6,27 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from perfkit.profiler.flops import BatchShape
 from perfkit.tracking.trouble import short_error
-from perfkit.trainer.batches import collated_shapes, evident_batch_size
-
-if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
+from perfkit.trainer.batches import collated_shapes
 
 CountFn = Callable[[Any], int]
+
+
+@dataclass(frozen=True)
+class ProfilerOptions:
+    """The arguments of `StepProfiler`."""
+
+    log_every: int | None
+    batch_size_fn: CountFn | None
+    length_fn: CountFn | None
+    peak_tflops: float | None
+    output_length_fn: Callable[[Any, Any], int] | None = None
 
 
 class BatchSizes:
@@ -25,17 +34,21 @@ class BatchSizes:
 
     The number of samples comes from `batch_size_fn`, else from `self.log(batch_size=)`, else from the
     batch's first dimension.
+
+    Attributes:
+        trusts_the_loader: The first dimension comes first. Predict's batches often lack the labels that
+            `batch_size_fn` was written for.
     """
 
     def __init__(
         self,
-        trainer: Trainer,
-        batch_size_fn: CountFn | None,
-        length_fn: CountFn | None,
+        options: ProfilerOptions,
+        evident_size: Callable[[Any, list[tuple[int, ...]]], int | None],
         warn_once: Callable[[str, str], None],
     ) -> None:
-        self._trainer, self._warn_once = trainer, warn_once
-        self._batch_size_fn, self._length_fn = batch_size_fn, length_fn
+        self._options, self._evident_size, self._warn_once = options, evident_size, warn_once
+        self._batch_size_fn, self._length_fn = options.batch_size_fn, options.length_fn
+        self.trusts_the_loader = False
         self.shape, self.elements = BatchShape((), None), 0
         self.tokens: int | None = None
         self._shapes: list[tuple[int, ...]] | None = None
@@ -48,8 +61,8 @@ class BatchSizes:
     def count(self, batch: Any) -> None:
         if (shapes := collated_shapes(batch)) != self._shapes:  # Most are shaped like the one before.
             self._shapes, self.elements = shapes, sum(map(math.prod, shapes))
-            self.shape = BatchShape(tuple(shapes), evident_batch_size(batch, self._trainer, shapes))
-        if self._batch_size_fn:
+            self.shape = BatchShape(tuple(shapes), self._evident_size(batch, shapes))
+        if self._batch_size_fn and not (self.trusts_the_loader and self.shape.samples):
             self.shape = BatchShape(self.shape.shapes, self._ask(self._batch_size_fn, "batch_size_fn", batch))
         if self._length_fn:
             self.tokens = self._ask(self._length_fn, "length_fn", batch)
@@ -70,6 +83,10 @@ class BatchSizes:
             return next(iter(self._logged))
         return self.shape.samples
 
+    def output_tokens(self, batch: Any, output: Any) -> int | None:
+        function = self._options.output_length_fn
+        return self._ask(function, "output_length_fn", batch, output) if function else None
+
     def end_step(self) -> None:
         self._logged.clear()
 
@@ -81,9 +98,9 @@ class BatchSizes:
                 "batch size",
             )
 
-    def _ask(self, function: CountFn, name: str, batch: Any) -> int | None:
+    def _ask(self, function: Callable[..., int], name: str, *arguments: Any) -> int | None:
         try:
-            answer = function(batch)
+            answer = function(*arguments)
             if (count := int(answer)) != answer or count < 0:
                 raise ValueError(f"it returned {answer!r:.40}, which is no count")
         except Exception as error:

@@ -21,10 +21,12 @@ class FitClock:
         self._part, self._since = "startup", time.perf_counter()
         self._hooks = StepHooks(trainer, Order.PROFILER)
         self._hooks.on(Point.SAVE, functools.partial(self._during, "saving"))
-        self._hooks.on(Point.VALIDATION, functools.partial(self._during, "validation"))
+        self._hooks.on(Point.VALIDATION, self._validation)
+        self.validations, self.sanity_check_s = 0, 0.0
 
     def training_begins(self) -> None:
         self._switch("training")
+        self.validations, self.sanity_check_s = 0, self._seconds["validation"]
 
     def stop(self) -> dict[str, float]:
         self._hooks.close()
@@ -37,6 +39,10 @@ class FitClock:
         self._seconds[before] += now - self._since
         self._part, self._since = part, now
         return before
+
+    def _validation(self, proceed: Callable[[], Any]) -> Any:
+        self.validations += 1
+        return self._during("validation", proceed)
 
     def _during(self, part: str, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = self._switch(part)

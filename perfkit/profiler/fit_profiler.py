@@ -10,23 +10,23 @@ flush, about each second    reads the clock, and hands the finished steps to `St
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from perfkit.core.warn import WarnOnce
 from perfkit.measure.step_clock import StepClock
-from perfkit.profiler.batch_sizes import BatchSizes, CountFn
+from perfkit.profiler.batch_sizes import BatchSizes, ProfilerOptions
+from perfkit.profiler.evaluation import EvaluationProfiler
 from perfkit.profiler.phases import PhaseTimer
 from perfkit.profiler.sampling import StepSampler
 from perfkit.profiler.step_log import FitResults, StepLog
 from perfkit.profiler.steps import WARM_UP_BATCHES, MeasuredBatch
 from perfkit.tracking.spool import now_ms
 from perfkit.tracking.trouble import short_error
-from perfkit.trainer.batches import collated_shapes, takes_iterator
+from perfkit.trainer.batches import evident_batch_size, takes_iterator
 from perfkit.trainer.protocols import StepRunner, features_with_plans
 from perfkit.trainer.run_params import devices_in_use, peak_tflops_of
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
@@ -35,16 +35,6 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 _RANKS_WITH_MODULES = 64  # More ranks' tables would take long to gather.
-
-
-@dataclass(frozen=True)
-class ProfilerOptions:
-    """The arguments of `StepProfiler`."""
-
-    log_every: int | None
-    batch_size_fn: CountFn | None
-    length_fn: CountFn | None
-    peak_tflops: float | None
 
 
 class FitProfiler:
@@ -65,8 +55,11 @@ class FitProfiler:
         devices = devices_in_use(trainer)
         self._clock: StepClock[MeasuredBatch] = StepClock(devices)
         self._phases = PhaseTimer(self._clock)
-        self._sizes = BatchSizes(trainer, options.batch_size_fn, options.length_fn, self._warn_on_rank_0)
+        self._sizes = BatchSizes(
+            options, lambda batch, shapes: evident_batch_size(batch, trainer, shapes), self._warn_on_rank_0
+        )
         self._log = StepLog(trainer, options.log_every, self._give_up)
+        self.validation = EvaluationProfiler(trainer, "validation", options, self._log.from_each_rank)
         self._hooks = StepHooks(trainer, Order.PROFILER)
         with self._giving_up_on_error():
             self._log.connect_ranks()
@@ -167,34 +160,28 @@ class FitProfiler:
 
     def validation_started(self) -> None:
         self._flush()  # Validation may be long, and a kill during it should cost no training steps.
-        self._measure(lambda: self._sampler.validation.begin())
+        self.validation.begin()
 
-    def validation_batch_started(self, batch: Any, loader: int) -> None:
-        def start() -> None:
-            elements = sum(map(math.prod, collated_shapes(batch)))
-            self._sampler.validation.batch_started(batch, elements, loader)
-
-        self._measure(start)
-
-    def validation_batch_ended(self) -> None:
-        self._measure(lambda: self._sampler.validation.batch_ended())
-
-    def validation_ended(self) -> None:
-        self._log.log_validation_peak(self._measure(lambda: self._sampler.validation.peak_mib()))
+    def validation_ended(self, *, together: bool = True) -> None:
+        self.validation.end(max(0, self._loop.total_batch_idx + self._log.index_offset), together=together)
 
     # The end.
 
     def finish(self, *, together: bool) -> FitResults:
         """Logs what is left, and returns the results. `together`: every rank is sure to be here too."""
+        self.validation_ended(together=False)
         self._hooks.close()
         self._phases.remove()
         self._end_step(False)
         self._read_clock(wait=True)
         own = self._measure(self._own_results) or FitResults()
+        if self._trainer.is_global_zero:
+            own.summary |= self.validation.summary
+        details = self._measure(lambda: self._sampler.details()) if together else None
         if together:
             self._flush()
         with self._giving_up_on_error():
-            return self._log.finish(own, together=together)
+            return replace(self._log.finish(own, together=together), details=details)
         return FitResults()
 
     def _own_results(self) -> FitResults:

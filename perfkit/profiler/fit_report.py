@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.warn import warn, warn_on_error
 from perfkit.errors import PerfkitWarning
-from perfkit.formats.step_profile import OutOfMemory, StepProfile
+from perfkit.formats.sizes import MIB
+from perfkit.formats.step_profile import Finding, OutOfMemory, StepProfile
+from perfkit.profiler.advice.catalogue import with_advice
+from perfkit.profiler.advice.facts import FitFacts
 from perfkit.profiler.fit_clock import FitClock
-from perfkit.profiler.memory_census import take_census
+from perfkit.profiler.memory_census import KEPT, take_census
 from perfkit.profiler.report import profile_tables
 from perfkit.profiler.report.findings import find, out_of_memory_finding
 from perfkit.profiler.step_log import FitResults
 from perfkit.tracking.trouble import short_error
-from perfkit.trainer.protocols import ranks_share_batch
+from perfkit.trainer.protocols import memory_policy, ranks_share_batch
+from perfkit.trainer.remedies import memory_remedies, narrowed_bytes
 from perfkit.trainer.run_log import RunLog
 from perfkit.trainer.run_params import logged_scalars
 
@@ -49,19 +53,53 @@ class FitReport:
         self._log.log_metrics(seconds, results.last_batch)
         summary, profile = results.summary | seconds, None
         with _trying_to("write its report"):
-            urgent = [out_of_memory_finding(self._out_of_memory)] if self._out_of_memory else []
-            advice = find(summary, results.mean_parts, results.modules, ranks_share_batch(self._trainer))
+            urgent = [self._out_of_memory_finding(self._out_of_memory)] if self._out_of_memory else []
             profile = StepProfile(
                 model=type(self._trainer.lightning_module).__name__,
                 summary=summary,
                 sampled_steps=results.sampled_steps,
                 modules=results.modules,
-                findings=[*urgent, *results.warnings, *advice],
+                findings=[*urgent, *results.warnings, *self._findings(summary)],
                 out_of_memory=self._out_of_memory,
             )
             if self._log.keeps_artifacts:
                 self._log_artifacts(profile)
         return profile
+
+    def _out_of_memory_finding(self, census: OutOfMemory) -> Finding:
+        trainer, remedies = self._trainer, []
+        kept = max((h.nbytes for held in census.held.values() for h in held if h.what == KEPT), default=0)
+        if kept and not memory_policy(trainer):
+            remedies.append(
+                "`perfkit.ActivationCheckpointing()` recomputes what does not fit, or says what it lacks."
+            )
+        size = getattr(trainer.train_dataloader, "batch_size", None)
+        return out_of_memory_finding(
+            census, " ".join([*remedies, memory_remedies(trainer, size, kept)]).strip()
+        )
+
+    def _findings(self, summary: dict[str, float]) -> list[Finding]:
+        results, trainer, details = self.results, self._trainer, self.results.details
+        figures = {key.removeprefix("summary/"): value for key, value in summary.items()}
+        if details and not ranks_share_batch(trainer):
+            figures["frozen_mib"] = 2 * narrowed_bytes(details.frozen) / MIB
+        found = find(figures, results.mean_parts, results.modules, ranks_share_batch(trainer))
+        if details is None:  # After an error or a signal, there is no time for probes.
+            return found
+        clock = self.clock
+        facts = FitFacts(
+            trainer,
+            figures,
+            results.mean_parts,
+            results.modules,
+            details,
+            clock.validations,
+            clock.sanity_check_s,
+        )
+        for place, finding in enumerate(found):
+            with _trying_to(f"work out its advice on {finding.topic}"):
+                found[place] = with_advice(finding, facts)
+        return found
 
     def _log_artifacts(self, profile: StepProfile) -> None:
         from perfkit.profiler.report.module_picture import module_picture

@@ -10,7 +10,7 @@ import torch
 
 from perfkit.core.interrupts import uninterrupted
 from perfkit.formats.sizes import MIB
-from perfkit.measure.memory import MemoryMeter, MemoryReading
+from perfkit.measure.memory import AllocationTrace, MemoryMeter, MemoryReading
 from perfkit.profiler.memory_estimate import MemoryEstimate
 from perfkit.trainer.batches import ends_optimizer_step
 
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 _FIRST_BATCHES = 2  # The second is the first to hold optimizer state throughout.
-_TIME_SHARE = 0.001  # What routine samples may cost.
+_TIME_SHARE, _TIME_SHARE_ALONE = 0.001, 0.02  # What routine samples may cost.
 _METERED_SLOWDOWN = 0.05
-_LEAST_BATCHES_BETWEEN = 20
+_LEAST_BATCHES_BETWEEN, _LEAST_EVALUATED_BETWEEN = 20, 3
 # Ranks sample on a count, not by their own clocks, so that they are all slowed in the same batch.
 _BATCHES_BETWEEN_ON_RANKS = 500
 _LARGER = 1.05
@@ -36,6 +36,8 @@ class StepMemory:
         self._cuda = CudaPeaks(devices)
         self.meter: MemoryMeter | None = None
         self.unreported: set[str] = set()  # devices on which the meter has seen nothing
+        self.fullest: AllocationTrace | None = None  # of the sampled batches after the first
+        self._fullest_bytes = 0
         self._estimate: MemoryEstimate | None = None
         self._batches = 0
         self._sampled_batch = 0
@@ -121,6 +123,8 @@ class StepMemory:
         if self._batches == 1:  # Libraries allocate their workspaces in it.
             trace.mark_as_static(trace.survivors())
         measured = trace.reading()
+        if self._batches > 1 and (peak := max(measured.peak_bytes.values(), default=0)) > self._fullest_bytes:
+            self.fullest, self._fullest_bytes = trace, peak
         return MemoryReading(
             estimated.peak_bytes | measured.peak_bytes, estimated.activation_bytes | measured.activation_bytes
         )
@@ -130,17 +134,19 @@ class StepMemory:
             self._stop(self.meter)
 
 
-class ValidationMemory:
-    """Measures a validation's peak: of all batches on CUDA, and elsewhere of sampled ones."""
+class EvaluationMemory:
+    """Measures the peak of validation, test or predict: of all batches on CUDA, else of sampled ones."""
 
     def __init__(self, trainer: Trainer, devices: Sequence[torch.device], *, blocked: bool) -> None:
         self._trainer = trainer
         self._cuda = CudaPeaks(devices)
         self._samples = not blocked and not self._cuda.devices
+        # A generated batch's memory does not show in its shape, so a stage of its own is sampled more often.
+        self._time_share = _TIME_SHARE if trainer.state.fn == "fit" else _TIME_SHARE_ALONE
         self._meter: MemoryMeter | None = None
         self._largest: dict[int, int] = {}  # by loader
-        self._due_at = self._started_at = 0.0
-        self._peak = 0
+        self._due_at = self._started_at = self._start_cost = 0.0
+        self._peak = self._batches_since = 0
 
     def begin(self) -> None:
         self._cuda.reset()
@@ -148,22 +154,35 @@ class ValidationMemory:
         if time.perf_counter() >= self._due_at:
             self._largest.clear()
 
-    def batch_started(self, batch: Any, elements: int, loader: int) -> None:
-        if self._samples and elements > self._largest.get(loader, -1) * _LARGER:
-            self._largest[loader], self._started_at = elements, time.perf_counter()
-            meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
-            with uninterrupted():
-                self._meter = meter if meter.start() else None
+    def is_due(self, elements: int, loader: int) -> bool:
+        """Whether the next batch, of that many elements, is to get the exact meter."""
+        self._batches_since += 1
+        largest = self._largest.get(loader, -1)
+        routine = self._batches_since > _LEAST_EVALUATED_BETWEEN and time.perf_counter() >= self._due_at
+        if not self._samples or not (routine or elements > largest * _LARGER):
+            return False
+        self._largest[loader], self._batches_since = max(largest, elements), 0
+        return True
 
-    def batch_ended(self) -> None:
+    def start_meter(self, batch: Any) -> bool:
+        self._started_at = time.perf_counter()
+        meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
+        with uninterrupted():
+            self._meter = meter if meter.start() else None
+        self._start_cost = time.perf_counter() - self._started_at
+        return self._meter is not None
+
+    def stop_meter(self) -> None:
         if self._meter is not None:
+            stopping_at = time.perf_counter()
             with uninterrupted():
                 meter, self._meter = self._meter, None
                 trace = meter.stop_for_complete_trace()
             if not trace.unreported:
                 self._peak = max([self._peak, *trace.reading().peak_bytes.values()])
             now = time.perf_counter()
-            self._due_at = now + _METERED_SLOWDOWN * (now - self._started_at) / _TIME_SHARE
+            cost = self._start_cost + now - stopping_at + _METERED_SLOWDOWN * (stopping_at - self._started_at)
+            self._due_at = now + cost / self._time_share
 
     def peak_mib(self) -> float | None:
         return max([self._peak, *self._cuda.read()[0].values()]) / MIB or None

@@ -7,7 +7,7 @@ import itertools
 import statistics
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +40,13 @@ class MemoryGrowth:
 class LeakDetector:
     """Reads the memory in use now and then, and sets `found` once it has risen steadily."""
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Sequence[torch.device], host_bytes: Callable[[], int] | None = None) -> None:
+        """`host_bytes` reads the host's memory in use. By default that is the whole heap's."""
         self._cuda = [device for device in devices if device.type == "cuda"]
         self._readings: dict[str, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=_READINGS))
         self.due_batch = 0
         self._due_at = time.perf_counter() - _FREE_S / _TIME_SHARE
-        self._mallinfo = _glibcs_count()
+        self._read_host = host_bytes or _heap_reader()
         self.found: MemoryGrowth | None = None
 
     def look(self, batches: int, batch: Any) -> None:
@@ -56,7 +57,7 @@ class LeakDetector:
             return
         self.due_batch = batches + min(max(1, batches // _SPREAD), _MOST_BATCHES_BETWEEN)
         levels = {str(device): torch.cuda.memory_allocated(device) for device in self._cuda}
-        levels["cpu"] = self._host_bytes()
+        levels["cpu"] = self._read_host()
         in_batch = bytes_by_device(distinct_storages(tensors_in(batch)))  # Ever longer batches are no leak.
         for device, level in levels.items():
             self._readings[device].append((batches, level - in_batch[device]))
@@ -74,11 +75,11 @@ class LeakDetector:
             if steady and statistics.median(rise for rise, _ in rises) * len(rises) >= _LEAST_GROWTH:
                 self.found = MemoryGrowth(device, rate, readings[-1][0] - readings[0][0])
 
-    def _host_bytes(self) -> int:
-        if self._mallinfo is None:
-            return int(psutil.Process().memory_info().rss)
-        heap = self._mallinfo()
-        return int(heap.uordblks + heap.hblkhd)
+
+def _heap_reader() -> Callable[[], int]:
+    if (mallinfo := _glibcs_count()) is None:
+        return lambda: int(psutil.Process().memory_info().rss)
+    return lambda: int((heap := mallinfo()).uordblks + heap.hblkhd)
 
 
 def _glibcs_count() -> Any:

@@ -30,6 +30,7 @@ from perfkit.formats.step_profile import ModuleCost
 from perfkit.measure import allocations
 from perfkit.measure.step_clock import StepClock
 from perfkit.patches import Patches
+from perfkit.profiler.advice.facts import BackwardNode, StepOutline
 from perfkit.profiler.flops import EVERYTHING, GRADIENTS, NOTHING, FlopCount
 from perfkit.recompute import values
 from perfkit.recompute.saved_tensors import kept_storages, nodes_under
@@ -44,7 +45,15 @@ class ModuleProfiler:
     Only what runs in `forward` or in a backward pass is charged, and nothing while it is paused.
     """
 
-    def __init__(self, model: nn.Module, devices: Sequence[torch.device], batch: Any) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        devices: Sequence[torch.device],
+        batch: Any,
+        outline: StepOutline | None = None,
+    ) -> None:
+        """It fills in `outline`, if it gets one."""
+        self.outline = outline
         named = list(model.named_modules())
         self._rows = [(path, type(module).__name__) for path, module in named]
         self._by_id = {id(module): row for row, (_, module) in enumerate(named)}
@@ -178,6 +187,8 @@ class ModuleProfiler:
                 return
             self._open_calls.append((id(frame), row))
             self._calls[row] += not self._backward_depth
+            if self.outline and (inputs := frame.f_locals["args"][:1]) and type(inputs[0]) is torch.Tensor:
+                self.outline.input_shapes[self._rows[row][0]] = () if inputs[0].is_nested else inputs[0].shape
             self._note_owner(row)
             self._clock.enter(_phase(row, _RECOMPUTE if self._backward_depth else _FORWARD))
         elif event == "return" and self._open_calls and self._open_calls[-1][0] == id(frame):
@@ -228,8 +239,17 @@ class ModuleProfiler:
         if not self._backward_depth:  # What a nested pass reads was recomputed, not kept.
             new = [node for node in nodes if node_number(node) not in self._inspected]
             self._inspected.update(node_number(node) for node in new)
+            kept: Counter[Any] = Counter()
             for node, storage in kept_storages(new, distinct_storages(self._not_activations)):
                 self._kept[self._owner(node)] += storage.nbytes()
+                kept[node] += storage.nbytes()
+            if self.outline and not self.outline.nodes:
+                places: dict[Any, int] = {}
+                for place, node in enumerate(new):
+                    sources = [places[source] for source, _ in node.next_functions if source in places]
+                    module = self._rows[self._owner(node)][0]
+                    self.outline.nodes.append(BackwardNode(node.name(), module, kept[node], sources))
+                    places[node] = place
         if compiles_backward():  # It would compile the hooks into its graph.
             return
         begins, ends = never_compiled(self._node_begins), never_compiled(self._node_ends)

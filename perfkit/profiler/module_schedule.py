@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from perfkit.formats.step_profile import ModuleCost
+from perfkit.profiler.advice.facts import StepOutline
 from perfkit.profiler.flops import BatchShape, FlopModel
 from perfkit.profiler.module_profiler import ModuleProfiler
 from perfkit.trainer.protocols import HasPlan
@@ -47,6 +48,7 @@ class ModuleProfileSchedule:
 
     def _forget(self) -> None:
         self.flop_model = FlopModel()
+        self.outline: StepOutline | None = None  # of the first step that was sampled
         self._unread: deque[ModuleProfiler] = deque()
         self._wanted, self._wants_count, self._counts_left = _FIRST_SAMPLES, True, _PROMPT_COUNTS
         self._extents_counted: set[tuple[int, int]] = set()
@@ -79,7 +81,10 @@ class ModuleProfileSchedule:
 
     def start(self, batches: int, batch: Any) -> None:
         self._profiled_batch, self._started_at = batches, time.perf_counter()
-        profiler = self.running = ModuleProfiler(self._trainer.lightning_module, self._devices, batch)
+        outline = None if self.outline else StepOutline()
+        profiler = self.running = ModuleProfiler(
+            self._trainer.lightning_module, self._devices, batch, outline
+        )
         if profiler.start(count=self._counts):
             self._hooks.on(Point.FORWARD_PASS, profiler.forward)
         else:
@@ -96,6 +101,7 @@ class ModuleProfileSchedule:
         profiler.stop()
         if shape is not None and profiler.is_valid:
             self._wanted -= 1
+            self.outline = self.outline or profiler.outline
             self._unread.append(profiler)
             if self._counts:
                 self._counts_left -= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,10 @@ from perfkit.core.warn import WarnOnce
 from perfkit.formats.sizes import MIB
 from perfkit.formats.step_profile import Finding
 from perfkit.measure.step_clock import PAUSED, StepClock
+from perfkit.profiler.advice.facts import StepDetails, StepOutline
 from perfkit.profiler.batch_sizes import BatchSizes
-from perfkit.profiler.memory import StepMemory, ValidationMemory
+from perfkit.profiler.frozen_weights import FrozenWeights
+from perfkit.profiler.memory import StepMemory
 from perfkit.profiler.memory_growth import LeakDetector
 from perfkit.profiler.module_schedule import ModuleProfileSchedule
 from perfkit.profiler.report.findings import growth_finding, retries_finding
@@ -48,7 +51,8 @@ class StepSampler:
         blocked = has_torch_profiler(trainer)  # Only one torch profiler can run at a time.
         self._memory = StepMemory(trainer, devices, blocked=blocked)
         self._growth = LeakDetector(devices)
-        self.validation = ValidationMemory(trainer, devices, blocked=blocked)
+        self._device, self._frozen = devices[0], FrozenWeights(trainer.lightning_module)
+        self._warm_at = time.perf_counter(), time.process_time()
         self.modules = ModuleProfileSchedule(trainer, devices, may_count=not blocked)
         self.figures: dict[str, float] = {}
         self.findings: dict[str, Finding] = {}
@@ -58,11 +62,13 @@ class StepSampler:
         if self._memory.begin(sizes.elements, step.steady):
             self._off_the_clock(self._memory.start_meter, batch)
             step.metered = self._memory.meter is not None
-        if number == WARM_UP_BATCHES + 1 and step.steady and not step.metered:
-            self._warn_once(
-                "Another torch profiler is running, so StepProfiler cannot measure exact memory. "
-                "Turn that profiler off to get it."
-            )
+        if number == WARM_UP_BATCHES + 1:
+            self._warm_at = time.perf_counter(), time.process_time()
+            if step.steady and not step.metered:
+                self._warn_once(
+                    "Another torch profiler is running, so StepProfiler cannot measure exact memory. "
+                    "Turn that profiler off to get it."
+                )
         if not (step.metered or planning) and self.modules.is_due(number, sizes.shape):
             self._off_the_clock(self.modules.start, number, batch)
             step.metered = self.modules.running is not None
@@ -96,13 +102,18 @@ class StepSampler:
     def abandon_step(self) -> None:
         """Stops whatever still runs, and keeps nothing of it."""
         with contextlib.ExitStack() as stops:  # Each is stopped, even if another fails.
-            stops.callback(self.validation.batch_ended)
             stops.callback(self._memory.abandon)
             stops.callback(self.modules.end, None)
 
     def finish(self) -> None:
         self._growth.judge()
         self._report_growth()
+
+    def details(self) -> StepDetails:
+        """Returns what advice needs to know of the steps. Call it as training ends."""
+        busy_cores = (time.process_time() - self._warm_at[1]) / (time.perf_counter() - self._warm_at[0])
+        outline = self.modules.outline or StepOutline()
+        return StepDetails(self._device, outline, self._memory.fullest, self._frozen.unchanged(), busy_cores)
 
     def _off_the_clock(self, action: Callable[..., Any], *args: Any) -> Any:
         self._clock.enter(PAUSED)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from perfkit.formats.step_profile import Finding, ModuleCost
+from perfkit.profiler.advice.facts import StepDetails
 from perfkit.profiler.module_schedule import slowest_of
 from perfkit.profiler.ranks import Ranks, several_ranks
 from perfkit.profiler.steps import MeasuredBatch, keep_highest
@@ -87,12 +88,21 @@ class FitResults:
     modules: list[ModuleCost] = field(default_factory=list)
     sampled_steps: int = 0  # that `modules` rests on
     warnings: list[Finding] = field(default_factory=list)
+    details: StepDetails | None = None  # this rank's own, and only of a fit that came to its end
+
+
+def latest_batch(trainer: Trainer) -> int:
+    """Returns the last training batch that the trainer's run has seen, outside a fit."""
+    with contextlib.suppress(TypeError):
+        if logged := _BATCHES_LOGGED.get(trainer.logger):
+            return logged - 1
+    return max(0, trainer.fit_loop.epoch_loop.total_batch_idx)
 
 
 class StepLog:
     """Gathers the measured batches of all ranks, logs them, and sums them up.
 
-    With several ranks, all must call `flush`, `log_validation_peak` and `finish` together.
+    With several ranks, all must call `flush`, `from_each_rank` and `finish` together.
 
     Attributes:
         index_offset: What to add to the trainer's count of batches, so that this fit's follow the logger's.
@@ -105,7 +115,6 @@ class StepLog:
         self._trainer, self._log, self._on_fault = trainer, RunLog(trainer), on_fault
         self._series, self._summary = Series(log_every), Summary()
         self._ranks: Ranks | None = None
-        self._figures: dict[str, float] = {}
         self._flushed_at = time.monotonic()
         self.index_offset = 0
         with contextlib.suppress(TypeError):  # No logger, or one that cannot be a key.
@@ -144,16 +153,9 @@ class StepLog:
     def log_batch_size(self, size: int) -> None:
         self._log.log_params({"batch_size": size})
 
-    def log_validation_peak(self, mib: float | None) -> None:
-        """Logs the highest of the ranks' peaks, at the latest training batch."""
-        if known := list(filter(None, self._from_each_rank(mib))):
-            batch = max(0, self._trainer.fit_loop.epoch_loop.total_batch_idx + self.index_offset)
-            self._log.log_metrics({"memory/validation_peak_mib": max(known)}, batch)
-            keep_highest(self._figures, {"summary/validation_peak_mib": max(known)})
-
     def finish(self, own: FitResults, *, together: bool) -> FitResults:
         """Logs what is left and the summary. Unless `together`, it does without the other ranks."""
-        shares = self._from_each_rank(own) if together else [own]
+        shares = self.from_each_rank(own) if together else [own]
         for step in self._ranks.remainder() if self._ranks else ():
             self._record(step)
         self._series.close_window()
@@ -170,7 +172,7 @@ class StepLog:
         self._series.add(step)
         self._summary.add(step)
 
-    def _from_each_rank(self, own: Any) -> list[Any]:
+    def from_each_rank(self, own: Any) -> list[Any]:
         if self._ranks:
             try:
                 return self._ranks.collect(own)
@@ -184,9 +186,7 @@ class StepLog:
 
     def _merge(self, shares: list[FitResults], last_batch: int) -> FitResults:
         summary = self._summary
-        merged = FitResults(
-            summary.metrics() | self._figures, last_batch, summary.mean_parts(), summary.history()
-        )
+        merged = FitResults(summary.metrics(), last_batch, summary.mean_parts(), summary.history())
         for share in shares:
             keep_highest(merged.summary, share.summary)
         merged.modules = slowest_of([share.modules for share in shares], self._trainer.lightning_module)

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 _PLAIN = (str, bytes, int, float)
 
 
-def takes_iterator(module: Any) -> bool:
-    """Whether `training_step` takes `dataloader_iter`, and so fetches its batches itself."""
-    return "dataloader_iter" in inspect.signature(module.training_step).parameters
+def takes_iterator(module: Any, stage: str = "training") -> bool:
+    """Whether the stage's step takes `dataloader_iter`, and so fetches its batches itself."""
+    return "dataloader_iter" in inspect.signature(getattr(module, f"{stage}_step")).parameters
 
 
 def step_arguments(module: Any, batch_idx: int) -> tuple[int, ...]:
@@ -63,14 +63,34 @@ def evident_batch_size(
     batch: Any, trainer: Trainer, shapes: list[tuple[int, ...]] | None = None
 ) -> int | None:
     """Returns the first dimension, if everything in the batch shares it and the loader agrees."""
-    sizes = {shape[0] for shape in (collated_shapes(batch) if shapes is None else shapes) if shape}
     loader = trainer.train_dataloader
-    if len(sizes) != 1 or len(_loaders_in(loader)) > 1:
+    if len(_loaders_in(loader)) > 1:
+        return None
+    return _first_dimension(
+        collated_shapes(batch) if shapes is None else shapes, loader, trainer.is_last_batch
+    )
+
+
+def evaluation_batch_size(
+    trainer: Trainer, shapes: list[tuple[int, ...]], index: int, loader: int
+) -> int | None:
+    """As `evident_batch_size`, for batch `index` of a `loader` of the running validation, test or predict."""
+    loop: Any = trainer._active_loop
+    loaders = loop._combined_loader.flattened
+    if len(loaders) > 1 and loop._combined_loader._mode != "sequential":
+        return None
+    is_last = index + 1 >= loop.max_batches[loader] or loop.batch_progress.is_last_batch
+    return _first_dimension(shapes, loaders[loader], is_last)
+
+
+def _first_dimension(shapes: list[tuple[int, ...]], loader: Any, is_last: bool) -> int | None:
+    sizes = {shape[0] for shape in shapes if shape}
+    if len(sizes) != 1:
         return None
     (size,) = sizes
     # The loader's word catches batches that put time first, or that join their samples into one.
     stated = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    if isinstance(stated, int) and size != stated and not (size < stated and trainer.is_last_batch):
+    if isinstance(stated, int) and size != stated and not (size < stated and is_last):
         return None
     return size
 

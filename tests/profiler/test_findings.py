@@ -49,7 +49,7 @@ def test_a_fit_is_divided_and_its_parts_add_up(clock):
     assert {part: profiler.summary[f"summary/{part}_s"] for part in expected} == pytest.approx(expected)
     assert trainer.logger.points["summary/saving_s"] == [(19, pytest.approx(1.4))]
     found = topics(profiler._profile)
-    assert found["validation"].startswith("30% of the fit goes to validation (1.5 of 4.9 s). Validate less")
+    assert found["validation"].startswith("30% of the fit goes to validation (1.5 of 4.9 s).")
     assert found["saving"].startswith("28% of the fit") and found["data"].startswith("12% of the step waits")
     assert all(finding in profiler.report() for finding in found.values())
 
@@ -60,7 +60,7 @@ def test_a_loader_that_stalls_only_now_and_then_is_found(clock):
     _, profile = profile_of(model=Slow(clock.spend), data=data)
     assert profile.summary["summary/data_ms"] == 0
     assert profile.findings[0].text == "50% of the step waits for data (76.0 of 152.0 ms on average)."
-    assert "num_workers" in profile.findings[0].advice and "5.0× as long" in topics(profile)["uneven"]
+    assert "5.0× as long" in topics(profile)["uneven"]
 
 
 def test_validation_has_a_peak_of_its_own():
@@ -87,8 +87,7 @@ class Hoarder(Regression):
 
 
 @pytest.mark.parametrize("steps", [18, 60])
-def test_memory_that_grows_is_warned_of_once(steps, monkeypatch):
-    monkeypatch.setattr("perfkit.profiler.memory_growth._FREE_S", -1)  # As if each reading were slow.
+def test_memory_that_grows_is_warned_of_once(steps):
     with pytest.warns(PerfkitWarning, match="Memory on cpu grows by 1.0 MiB a step") as caught:
         _, profile = profile_of(model=Hoarder(), data=loader(4 * steps))
     assert sum(warning.category is PerfkitWarning for warning in caught) == 1
@@ -108,12 +107,19 @@ def test_a_queue_that_fills_and_batches_that_lengthen_are_no_leak():
         assert profile_of(model=model, data=Lengthening())[1].summary["summary/batches"] == 30
 
 
-def test_a_few_bytes_after_a_queue_has_filled_are_no_rise(monkeypatch):
-    watch = LeakDetector([])
-    for batch in range(20):
-        monkeypatch.setattr(watch, "_host_bytes", lambda batch=batch: min(batch, 15) * MIB + batch * 64)
+def leak_in(levels, reading_s=0.0):
+    watch = LeakDetector([], lambda: time.sleep(reading_s) or levels[batch])
+    for batch in range(len(levels)):
         watch.look(batch, None)
-    assert watch.found is None
+    return watch.found
+
+
+def test_a_few_bytes_after_a_queue_has_filled_are_no_rise():
+    assert leak_in([min(batch, 15) * MIB + batch * 64 for batch in range(20)]) is None
+
+
+def test_the_first_readings_are_taken_however_slow_they_are():
+    assert leak_in([batch * MIB for batch in range(20)], reading_s=0.002).bytes_per_step == MIB
 
 
 def test_allocator_retries_are_counted_from_the_fits_start_and_warned_of_once(monkeypatch):
@@ -174,6 +180,7 @@ def test_out_of_memory_is_explained_and_goes_on(failing_batch, no_earlier_tensor
     text = Path("logs/profile/out_of_memory.txt").read_text()
     assert re.search(r"kept for backward in or after net.0 +8.0 MiB", text) and "self.cache" in text
     assert profile.findings[0].topic == "out_of_memory" and not patches_left(trainer)
+    assert "ActivationCheckpointing()" in profile.findings[0].advice
 
 
 def test_out_of_memory_under_checkpointing_counts_what_the_plan_kept(no_earlier_tensors):
@@ -183,6 +190,7 @@ def test_out_of_memory_under_checkpointing_counts_what_the_plan_kept(no_earlier_
         fit(callback := ActivationCheckpointing(0.5), profiler := StepProfiler(), model=model, data=data)
     kept = sum(h.nbytes for h in profiler._profile.out_of_memory.largest if "after net.0" in h.what)
     assert 0 < kept < 0.5 * callback.plan.plain_activation_bytes
+    assert not profiler._profile.findings[0].advice  # It has the callback, and no batch size to lower.
 
 
 def test_a_fault_in_the_report_costs_only_the_report(monkeypatch):
@@ -245,6 +253,8 @@ class Uneven(Regression):
     def validation_step(self, batch, batch_idx):
         torch.ones(self.global_rank * 2**20)
 
+    test_step = validation_step
+
 
 def _on_two_ranks():
     def train(*callbacks):
@@ -253,6 +263,10 @@ def _on_two_ranks():
         return trainer
 
     plain, trainer = train(), train(profiler := StepProfiler(peak_tflops=1))
+    trainer.test(trainer.lightning_module, loader(24), verbose=False)
+    trainer.lightning_module.allow_zero_length_dataloader_with_multiple_devices = True
+    trainer.lightning_module.predict_step = lambda batch, batch_idx: 1
+    trainer.predict(trainer.lightning_module, loader(1))  # Rank 1 gets no batch.
     weights = [each.lightning_module.state_dict() for each in (plain, trainer)]
     return (
         all(map(torch.equal, *(each.values() for each in weights))),
@@ -271,6 +285,9 @@ def test_two_ranks_add_their_operations_and_the_straggler_is_named():
     ms, tflops, mfu = (points[key][-1][1] for key in ("time/step_ms", "throughput/tflops", "throughput/mfu"))
     assert tflops * ms * 1e9 == pytest.approx(2 * (2 * 2 * 4 * 4 * 8 + 3 * 2 * 4 * 8)) and mfu == tflops / 2
     assert profile.summary["summary/validation_peak_mib"] == pytest.approx(4, abs=0.01)
+    assert profile.summary["summary/test_peak_mib"] == pytest.approx(4, abs=0.01)
+    assert [profile.summary[f"summary/test_{key}"] for key in ("batches", "samples")] == [3, 24]
+    assert profile.summary["summary/predict_samples"] == 1
     assert {"net.0", "net.3"} < {cost.name for cost in profile.modules if cost.backward_ms}
 
 

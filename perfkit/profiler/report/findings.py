@@ -1,8 +1,9 @@
-"""A few plain sentences about a fit. Each carries its figure and a next step."""
+"""A few plain sentences about a fit. Each carries its figure. `profiler/advice/` adds what to do."""
 
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,56 +14,38 @@ from perfkit.formats.step_profile import Finding, ModuleCost, OutOfMemory
 MOST_FINDINGS = 5
 Weighted = Iterator[tuple[float, Finding]]  # with the share of time or memory that is at stake
 
-# For a part of the step: from which share on it is worth a word, what it does, and the next step.
+_HOOK_TIMES = '`Trainer(profiler="simple")` times each hook.'
+# For a part of the step: from which share on it is worth a word, what it does, and where to look.
 _PARTS = {
-    "data": (
-        0.1,
-        "waits for data",
-        "Give the DataLoader more num_workers, or prepare the samples ahead of training.",
-    ),
-    "transfer": (
-        0.15,
-        "moves the batch to the device",
-        "Set pin_memory=True, send smaller dtypes, and look at the transfer hooks.",
-    ),
+    "data": (0.1, "waits for data", ""),
+    "transfer": (0.15, "moves the batch to the device, or runs the transfer hooks", ""),
     "waiting": (
         0.2,
         "waits for the pipeline's other stages",
-        "Give more micro-batches, or balance the split with PlacementTuner.",
+        "`print(trainer.strategy.plan)` shows the split.",
     ),
-    "optimizer": (
-        0.25,
-        "is the optimizer's",
-        "Try its fused=True, a larger batch, or accumulate_grad_batches.",
-    ),
-    "other": (
-        0.25,
-        "goes to callbacks, logging and the loop",
-        'Use a larger batch, or find the slow hook with Trainer(profiler="simple").',
-    ),
+    "optimizer": (0.25, "is the optimizer's", ""),
+    "other": (0.25, "goes to callbacks, logging and the loop", _HOOK_TIMES),
 }
 # The same for a part of the fit, which must also last some seconds.
 _FIT_PARTS = {
-    "startup": (0.3, 5.0, "start-up", "Do one-off work in prepare_data, and keep its result on disk."),
-    "validation": (
-        0.2,
-        0.5,
-        "validation",
-        "Validate less, with check_val_every_n_epoch, val_check_interval or limit_val_batches.",
-    ),
-    "saving": (0.1, 0.5, "saving checkpoints", "Save less often, or add Lightning's AsyncCheckpointIO."),
+    "startup": (0.3, 5.0, "start-up", _HOOK_TIMES),
+    "validation": (0.2, 0.5, "validation", ""),
+    "saving": (0.1, 0.5, "saving checkpoints", ""),
 }
-_WORTH_SAVING_MIB = 64
+_WORTH_SAVING_MIB = 32
 
 
 def find(
-    summary: Mapping[str, float],
+    figures: Mapping[str, float],
     mean_parts: Mapping[str, float],
     modules: Sequence[ModuleCost],
     ranks_share_batch: bool = False,
 ) -> list[Finding]:
-    """Returns the findings with the most time or memory at stake, the largest first."""
-    figures = {key.removeprefix("summary/"): value for key, value in summary.items()}
+    """Returns the findings with the most time or memory at stake, the largest first.
+
+    `figures` are the summary's without their prefix, and `frozen_mib` for the frozen weights in float32.
+    """
     if not figures.get("step_ms") or not sum(mean_parts.values()):
         return []
     found = [
@@ -85,26 +68,24 @@ def growth_finding(device: str, bytes_per_step: float, steps: int) -> Finding:
 
 
 def retries_finding(retries: int) -> Finding:
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+    advice = "`export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` rules out fragmentation as the cause."
     return Finding(
         topic="allocator_retries",
         text=f"CUDA's allocator ran short and had to retry {retries} time{'s' * (retries != 1)}, "
         "which stalls the device.",
-        advice="Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower the peak with "
-        "ActivationCheckpointing(max_memory=).",
+        advice="" if "expandable_segments" in settings else advice,
     )
 
 
-def out_of_memory_finding(census: OutOfMemory) -> Finding:
+def out_of_memory_finding(census: OutOfMemory, advice: str) -> Finding:
     devices = [device for device in census.held if device != "cpu"] or list(census.held)
     text = "Memory ran out" + (f" in {census.module}." if census.module else ".")
-    advice = "Use a smaller batch, or add ActivationCheckpointing()."
     if devices:
         device = max(devices, key=lambda name: sum(holder.nbytes for holder in census.held[name]))
         top, total = census.held[device][0], sum(holder.nbytes for holder in census.held[device])
         text += f" Of {format_size(total)} on {device}, the most was {top.what}: {format_size(top.nbytes)}."
-        if top.what in ("weights and buffers", "gradients", "optimizer state"):
-            advice = "Use a smaller batch, or spread the model with PlacementStrategy or PipelineStrategy."
-        elif top.what == "the model's attributes":
+        if top.what == "the model's attributes":
             advice = "Look for tensors that the model keeps from each step."
     return Finding(topic="out_of_memory", text=text, advice=advice)
 
@@ -127,8 +108,7 @@ def _of_the_step(figures: Mapping[str, float], parts: Mapping[str, float]) -> We
     if (share := (parts["forward"] + parts["backward"]) / step_ms) >= 0.7:
         text = f"{share:.0%} of the step is forward and backward"
         text += f", at {figures['mfu']:.1%} of the devices' peak." if "mfu" in figures else "."
-        advice = 'To speed them up, try precision="bf16-mixed", torch.compile or a larger batch.'
-        yield 0.05, Finding(topic="compute", text=text, advice=advice)
+        yield 0.05, Finding(topic="compute", text=text)
     ratio = figures["step_p95_ms"] / figures["step_ms"]
     if ratio >= 2 and figures["steady_batches"] >= 40:
         text = f"One step in 20 takes {ratio:.1f}× as long as the median, or longer."
@@ -149,7 +129,7 @@ def _of_the_ranks(figures: Mapping[str, float], share_batch: bool) -> Weighted:
         (
             ("forward", "optimizer"),
             "in forward and the optimizer",
-            "Give the ranks equal work, and check that device for throttling or another job.",
+            "Check that rank's share of the work, and its device for throttling or another job.",
         ),
     ):
         ms = {rank: sum(figures[f"rank{rank}/{part}_ms"] for part in parts) for rank in ranks}
@@ -176,18 +156,16 @@ def _of_the_modules(parts: Mapping[str, float], modules: Sequence[ModuleCost]) -
     for cost in layers:
         kinds[cost.kind] += cost.ms  # type: ignore[assignment]
     ((kind, kind_ms),) = kinds.most_common(1)
-    advice = "Start there: `perfkit bench` compares a layer with its bf16 and compiled variants."
     if (share := top.ms / total_ms) >= 0.25:
         text = f"{top.name} ({top.kind}) takes {share:.0%} of forward and backward, {top.ms:,.1f} ms."
-        yield share * computing / 2, Finding(topic="module", text=text, advice=advice)
+        yield share * computing / 2, Finding(topic="module", text=text)
     elif (share := kind_ms / total_ms) >= 0.3:
         count = sum(cost.kind == kind for cost in layers)
         text = f"The {count} {kind} modules take {share:.0%} of forward and backward, {kind_ms:,.1f} ms."
-        yield share * computing / 2, Finding(topic="module", text=text, advice=advice)
+        yield share * computing / 2, Finding(topic="module", text=text)
     if (share := computing * sum(cost.recompute_ms for cost in modules) / total_ms) >= 0.05:
         text = f"{share:.0%} of the step recomputes activations."
-        advice = "If there is memory to spare, raise the checkpointing budget."
-        yield share, Finding(topic="recompute", text=text, advice=advice)
+        yield share, Finding(topic="recompute", text=text)
 
 
 def _of_the_memory(figures: Mapping[str, float], modules: Sequence[ModuleCost]) -> Weighted:
@@ -195,15 +173,16 @@ def _of_the_memory(figures: Mapping[str, float], modules: Sequence[ModuleCost]) 
     share = min(kept, figures.get("activation_mib", 0)) / peak if peak else 0
     if share >= 0.4 and kept >= _WORTH_SAVING_MIB and "recompute_ms" not in figures:
         text = f"{share:.0%} of the peak of {format_size(peak * MIB)} is kept for backward."
-        advice = "ActivationCheckpointing(budget=0.5) would halve the activations."
-        yield share / 4, Finding(topic="activations", text=text, advice=advice)
+        yield share / 4, Finding(topic="activations", text=text)
+    if (frozen := figures.get("frozen_mib", 0)) >= max(_WORTH_SAVING_MIB, peak / 4) and peak:
+        text = f"{frozen / peak:.0%} of the peak of {format_size(peak * MIB)} is frozen weights in float32."
+        yield frozen / peak, Finding(topic="frozen", text=text)
     validation = figures.get("validation_peak_mib", 0)
     if peak and validation >= max(1.1 * peak, peak + 1):
         text = (
             f"Validation peaks at {format_size(validation * MIB)}, {validation / peak:.1f}× training's peak."
         )
-        advice = "Give validation a smaller batch, or it will be the first to run out of memory."
-        yield 1 - peak / validation, Finding(topic="validation_memory", text=text, advice=advice)
+        yield 1 - peak / validation, Finding(topic="validation_memory", text=text)
 
 
 def _of_the_fit(figures: Mapping[str, float]) -> Weighted:

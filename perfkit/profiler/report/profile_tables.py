@@ -3,14 +3,44 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from perfkit.formats.sizes import format_size
 from perfkit.formats.step_profile import ModuleCost, OutOfMemory, StepProfile
 from perfkit.profiler.report.module_groups import OUTSIDE, grouped
+from perfkit.report.runs import number, summary_line
 from perfkit.report.tables import Table, as_csv, printable
 
 _FIT_PARTS = {"startup": "start-up", "training": "training", "validation": "validation", "saving": "saving"}
+_OF_EVALUATION = {
+    "batches": "batches",
+    "total_s": "s in all",
+    "step_ms": "ms a step",
+    "data_ms": "ms of that for data",
+    "samples_per_s": "samples/s",
+    "tokens_per_s": "tokens/s",
+    "output_tokens_per_s": "output tokens/s",
+    "peak_mib": "MiB at the peak",
+}
+
+
+def evaluated(summary: Mapping[str, float]) -> list[str]:
+    """Returns the stages other than training that have figures."""
+    return [stage for stage in ("validation", "test", "predict") if f"summary/{stage}_step_ms" in summary]
+
+
+def evaluation_line(summary: Mapping[str, float], stage: str) -> str:
+    """Returns a stage's figures in a sentence."""
+    named = zip(_evaluation_row(summary, stage)[1:], _OF_EVALUATION.values(), strict=True)
+    line = f"{stage}: " + ", ".join(f"{figure} {name}" for figure, name in named if figure != "-")
+    return line + ". For its throughput, give batch_size_fn=." * (
+        f"summary/{stage}_samples_per_s" not in summary
+    )
+
+
+def _evaluation_row(summary: Mapping[str, float], stage: str) -> list[str]:
+    batches, *others = (summary.get(f"summary/{stage}_{key}") for key in _OF_EVALUATION)
+    return [stage, f"{batches:,.0f}", *map(number, others)]
 
 
 def tables(profile: StepProfile, most_rows: int = 100) -> list[Table]:
@@ -19,6 +49,12 @@ def tables(profile: StepProfile, most_rows: int = 100) -> list[Table]:
         seconds = {name: profile.summary[f"summary/{key}_s"] for key, name in _FIT_PARTS.items()}
         rows = [[name, f"{value:,.2f}", f"{value / fit_s:.0%}"] for name, value in seconds.items()]
         found.append(Table("Where the fit goes", ["Part", "Seconds", "Share"], rows))
+    if rows := [_evaluation_row(profile.summary, stage) for stage in evaluated(profile.summary)]:
+        columns = zip(["Stage", *_OF_EVALUATION.values()], *rows, strict=True)
+        header, *rows = map(
+            list, zip(*(column for column in columns if set(column[1:]) != {"-"}), strict=True)
+        )
+        found.append(Table("Evaluation", header, rows))
     if profile.modules:
         total_ms = sum(cost.ms for cost in profile.modules) or 1
         header = [
@@ -80,7 +116,8 @@ def out_of_memory_text(census: OutOfMemory) -> str:
 
 def profile_text(profile: StepProfile) -> str:
     findings = "\n".join(printable(f"- {finding}") for finding in profile.findings)
-    return "\n\n".join([*map(_as_text, tables(profile, most_rows=20)), findings]).rstrip()
+    step = [f"Training: {summary_line(profile.summary)}"] if "summary/step_ms" in profile.summary else []
+    return "\n\n".join([*step, *map(_as_text, tables(profile, most_rows=20)), findings]).rstrip()
 
 
 def _out_of_memory_tables(census: OutOfMemory) -> list[Table]:

@@ -1,4 +1,4 @@
-"""A run's `report.html`. It takes pictures that are drawn already, so it needs no matplotlib."""
+"""A run's `report.html`, and the part of it that a notebook shows."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from perfkit.core.warn import warn_on_error
+from perfkit.formats.step_profile import StepProfile
+from perfkit.profiler.report import profile_tables
 from perfkit.profiler.report.sheets import PLAN_SHEET, SUMMARY_SHEET
 from perfkit.report.pages import Line, Page, StepBar
 from perfkit.report.runs import MEMORY, PARTS, THROUGHPUT, Estimate, RunRecord, number
@@ -43,20 +45,33 @@ def run_page(
     """
     with warn_on_error(lambda error: f"perfkit could not build report.html: {error!r}"):
         run = RunRecord("", str(name), "", {str(k): str(v) for k, v in (params or {}).items()}, metrics)
-        page = Page(
-            one_line(run.name), _subtitle(run), findings=findings, tiles=_tiles(run), line=_line(steps)
-        )
-        if means := run.mean_parts():
-            page.bar_statistic = "mean"
-            page.bars = [StepBar("", sum(means.values()), {name: ms for name, ms in means.items() if ms > 0})]
-        if metrics.get("summary/steady_batches") == 0:
-            page.warnings = ["This run is so short that its figures include warm-up."]
+        page = _overview(run, findings, tables)
+        page.line = _line(steps)
         page.pictures, page.notes = _fitting(pictures or {})
-        page.tables = [
-            table for table in (_parts(run), *tables, _results(run), _parameters(run)) if table.rows
-        ]
+        page.tables = [*page.tables, *(table for table in (_results(run), _parameters(run)) if table.rows)]
         return page.render()
     return None
+
+
+def profile_page(profile: StepProfile) -> Page:
+    """Returns a profile's figures, findings, tables and picture, as a notebook shows them."""
+    from perfkit.profiler.report.module_picture import module_picture
+
+    run = RunRecord("", profile.model, "", {}, profile.summary)
+    page = _overview(run, [str(finding) for finding in profile.findings], profile_tables.tables(profile))
+    page.pictures = [(_CAPTIONS["profile/modules.svg"], module_picture(profile))] if profile.modules else []
+    return page
+
+
+def _overview(run: RunRecord, findings: Sequence[str], tables: Sequence[Table]) -> Page:
+    page = Page(one_line(run.name), _subtitle(run), findings=findings, tiles=_tiles(run))
+    if means := run.mean_parts():
+        page.bar_statistic = "mean"
+        page.bars = [StepBar("", sum(means.values()), {name: ms for name, ms in means.items() if ms > 0})]
+    if run.metrics.get("summary/steady_batches") == 0:
+        page.warnings = ["This run is so short that its figures include warm-up."]
+    page.tables = [table for table in (_parts(run), *tables) if table.rows]
+    return page
 
 
 def _subtitle(run: RunRecord) -> str:
