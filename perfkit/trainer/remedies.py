@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ def narrowing_advice(precision: str, gain_bytes: float) -> Advice | None:
 
 
 def memory_remedies(trainer: Any, batch_size: int | None, activation_bytes: float) -> str:
-    """Returns what would lower a peak with that many activations, which recompute cannot lower."""
+    """Returns what would lower a peak that recompute cannot. `activation_bytes` may include the batch."""
     model, found = trainer.lightning_module, []
     frozen, weights = frozen_matrices(model), sum(p.numel() * p.element_size() for p in model.parameters())
     # Whatever is recomputed, autocast's copy of the largest frozen weight is in memory while it is used.
@@ -64,7 +64,9 @@ def memory_remedies(trainer: Any, batch_size: int | None, activation_bytes: floa
     cast = min(max(sizes, default=0), activation_bytes)
     least = _WORTH_NAMING * (weights + activation_bytes)
     if (gain := narrowed_bytes(frozen) + cast) >= least:
-        found.append(narrowing_advice(trainer.precision, gain))
+        advice = narrowing_advice(trainer.precision, gain)
+        caveat = "Leave out any that your code updates, such as a teacher's."  # No step has shown that yet.
+        found.append(advice and replace(advice, note=f"{advice.note} {caveat}"))
     if batch_size and batch_size > 1 and activation_bytes - cast >= least:
         factor = next(n for n in range(2, batch_size + 1) if batch_size % n == 0)
         line, note = f"DataLoader(batch_size={batch_size // factor})", ""

@@ -266,7 +266,8 @@ def _on_two_ranks():
     trainer.test(trainer.lightning_module, loader(24), verbose=False)
     trainer.lightning_module.allow_zero_length_dataloader_with_multiple_devices = True
     trainer.lightning_module.predict_step = lambda batch, batch_idx: 1
-    trainer.predict(trainer.lightning_module, loader(1))  # Rank 1 gets no batch.
+    uneven = make_trainer(profiler, strategy="ddp", devices=2, use_distributed_sampler=False)
+    uneven.predict(trainer.lightning_module, loader(1 - trainer.global_rank))  # Rank 1 gets no batch.
     weights = [each.lightning_module.state_dict() for each in (plain, trainer)]
     return (
         all(map(torch.equal, *(each.values() for each in weights))),
