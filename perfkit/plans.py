@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from perfkit.errors import PerfkitError
 from perfkit.formats.files import Document, parse_json, read_bytes
 from perfkit.formats.plans import Plan, plan_from_data
-from perfkit.tracking.store import Store, find_run, tidy_run_id
+from perfkit.tracking.run_files import files_of_run, is_run_uri
+from perfkit.tracking.store import Store
 
 Kind = TypeVar("Kind", bound=Document)
 
@@ -23,7 +24,7 @@ def load_plan(source: str | os.PathLike[str]) -> Plan:
     if not isinstance(source, str | os.PathLike):
         raise PerfkitError(f"{source!r:.60} is not a plan's source. Give a path or a runs:/ URI.")
     name = os.fspath(source)
-    content = download(name.strip()) if name.strip().lower().startswith("runs:") else read_bytes(name)
+    content = download(name.strip()) if is_run_uri(name) else read_bytes(name)
     return plan_from_data(parse_json(content, name), name)
 
 
@@ -43,18 +44,9 @@ def download(uri: str) -> bytes:
         raise PerfkitError(
             f"{uri}: not a run's file. Give runs:/<run id>/plans/checkpoint.json, or the like."
         )
-    run_id, path = tidy_run_id(match[1]), match[2]
-    store = Store.chosen()
+    path, store = match[2], Store.chosen()
     with store.reading() as client, tempfile.TemporaryDirectory() as folder:
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-        if (run := find_run(client, run_id)) is None:
-            raise PerfkitError(
-                f"{uri}: the store {store} has no such run, or none that this user may read. "
-                "Check the id, and MLFLOW_TRACKING_URI."
-            )
-        # The client's own calls also ask for logged models, which an MLflow 2 server does not have.
-        files = get_artifact_repository(run.info.artifact_uri)
+        _, files = files_of_run(client, store, match[1], uri)
         beside = files.list_artifacts(path.rpartition("/")[0] or None)
         if path not in [file.path for file in beside if not file.is_dir]:
             plans = [file.path for file in files.list_artifacts("plans")]

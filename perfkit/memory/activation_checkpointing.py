@@ -10,7 +10,8 @@ from perfkit._torch.features import require
 from perfkit.errors import PerfkitError
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.memory.budget import Budget
-from perfkit.memory.hooks import CheckpointingHooks
+from perfkit.memory.budget_callback import BudgetCallback, truth_value
+from perfkit.memory.recompute_plans import RecomputePlans
 from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
 from perfkit.memory.stages import StageMemory
 from perfkit.plans import resolve_plan
@@ -22,10 +23,8 @@ from perfkit.trainer.spawned import ReturnsResults
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
-_STATE_VERSION = 1
 
-
-class ActivationCheckpointing(ReturnsResults, MemoryPolicy, HasSettings, Callback):
+class ActivationCheckpointing(BudgetCallback):
     """Traces the real step, and recomputes as little as the budget allows. Results stay bit-identical.
 
     Args:
@@ -36,7 +35,7 @@ class ActivationCheckpointing(ReturnsResults, MemoryPolicy, HasSettings, Callbac
         verify: Before training, run one batch with and without the plan, and log what differs.
     """
 
-    _returned = ("_results",)
+    _name, _plans, _plan_kind = "ActivationCheckpointing", RecomputePlans, CheckpointPlan
 
     def __init__(
         self,
@@ -50,65 +49,16 @@ class ActivationCheckpointing(ReturnsResults, MemoryPolicy, HasSettings, Callbac
         parsed = Budget.parse(budget, max_memory)
         if plan is not None and not parsed.fits_available_memory:
             raise PerfkitError(f"plan= is used as it is, so {parsed} would be ignored. Give only one.")
-        if not isinstance(verify, bool):
-            raise PerfkitError(f"verify={verify!r} is not a truth value. Give True or False.")
         given = None if plan is None else resolve_plan(plan, CheckpointPlan)
-        self._request = CheckpointingRequest(parsed, given, verify)
-        self._results = CheckpointingResults(given)
-        self._hooks: CheckpointingHooks | None = None
+        super().__init__(CheckpointingRequest(parsed, given, truth_value(verify, "verify")), given)
 
     @property
     def plan(self) -> CheckpointPlan | None:
         """The plan in force; None until the first step has been traced."""
         return self._results.plan
 
-    @property
-    def is_planning(self) -> bool:
-        return self._hooks is not None and self._hooks.is_planning
-
-    @property
-    def limits(self) -> MemoryLimits:
-        return self._request.limits()
-
     def for_stages(self, trainer: Trainer) -> StageMemory:
         return StageMemory(trainer, self._request, self._results)
 
     def _run_settings(self) -> Mapping[str, object]:
         return {"budget": self._request.budget, "plan": self._request.given}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_hooks": None}
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close()
-        if stage != "fit":
-            return
-        if sum(isinstance(callback, ActivationCheckpointing) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-            raise PerfkitError("The trainer has two ActivationCheckpointing callbacks. Keep one.")
-        self._return_results(trainer)
-        self._results.resumed = None
-        self._hooks = CheckpointingHooks(trainer, self._request, self._results)
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
-
-    def _close(self) -> None:
-        hooks, self._hooks = self._hooks, None
-        if hooks is not None:
-            hooks.close()
-
-    def state_dict(self) -> dict[str, Any]:
-        plan = self._results.plan or self._results.resumed  # A resumed run may save before its first step.
-        if plan is None or self._request.given is not None:
-            return {}
-        budget = self._request.budget.params()
-        return {"version": _STATE_VERSION, "budget": budget, "plan": plan.model_dump_json()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes up the checkpoint's plan, unless that was made for another budget."""
-        with unless_unreadable("ActivationCheckpointing"):
-            if read_entry(state_dict, _STATE_VERSION).get("budget") == self._request.budget.params():
-                self._results.resumed = read_plan(CheckpointPlan, state_dict.get("plan"))

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -70,9 +70,11 @@ class MemoryHeadroom:
         batch_bytes: Counter[str],
         processes: int,
         seen: Counter[str],
+        remedies: Callable[[float], str],
     ) -> None:
         """`seen` is what earlier steps allocated and kept. Only CUDA's allocator can be asked for that."""
         self.budget, self.costs, self.batch_bytes = budget, costs, batch_bytes
+        self.remedies = remedies
         self._taken, self._seen = costs.total(), Counter[str]()
         self._capacity: dict[str, float] = {}  # for tensors, with nothing held back
         self._usable: dict[str, float] = {}
@@ -101,6 +103,10 @@ class MemoryHeadroom:
         room.costs = dataclasses.replace(costs, others=costs.others + beside)
         room._taken = self._taken + room.costs.total() - self.costs.total()
         return room
+
+    def hard_limit(self, device: str) -> float:
+        """Returns `max_memory`, or else the memory there is, with nothing held back."""
+        return self.budget.max_bytes or self._capacity[device]
 
     def ceiling(self, device: str) -> float:
         if self.budget.max_bytes is not None:
@@ -145,12 +151,16 @@ class MemoryHeadroom:
             return None
         overflow = {
             device: self.whole_peak(device, activation_bytes.get(device, 0))
-            - (self.budget.max_bytes or self._capacity[device])
+            - self.hard_limit(device)
             for device in self._capacity
         }
         return max(
             (device for device in overflow if overflow[device] > 0), key=overflow.__getitem__, default=None
         )
+
+    def fits_in_free_memory(self, activation_bytes: float) -> bool:
+        """Whether each device could hold that much now, whatever the budget."""
+        return all(self.whole_peak(device, activation_bytes) <= usable for device, usable in self._usable.items())
 
     def leaves_no_margin(self, activation_bytes: Mapping[str, float]) -> bool:
         """Whether the step fits so narrowly that it could fail in another process."""
@@ -161,7 +171,7 @@ class MemoryHeadroom:
 
     def whole_peak_error(self, device: str, activation_bytes: float) -> BudgetError:
         costs = self.costs
-        limit = self.budget.max_bytes or self._capacity[device]
+        limit = self.hard_limit(device)
         least = self.least_limit(device, activation_bytes)
         asked = f"{self.budget} cannot be met" if self.budget.max_bytes else "The step cannot fit in memory"
         if self.whole_peak(device, 0) > limit:
@@ -174,17 +184,19 @@ class MemoryHeadroom:
                 f"{format_size(costs.optimizer_workspace[device])} more during its step), with {others}"
                 f"the batch ({format_size(self.batch_bytes[device])}), need more than {format_size(limit)} "
                 "before any activation, so recompute cannot help. Spread the model over devices "
-                "(PlacementStrategy or FSDP), freeze layers or use LoRA, or choose lower precision or an "
-                "optimizer with less state"
+                "(PlacementStrategy or FSDP)"
             )
+            if costs.gradients[device] > costs.weights[device] / 2:
+                cause += ", freeze layers or use LoRA, or choose an optimizer with less state"
         else:
             cause = (
                 f"even the smallest plan needs {format_size(activation_bytes)} of activations beside "
                 f"{format_size(self._taken[device])} of weights, gradients, optimizer state and workspaces, "
-                f"and the limit is {format_size(limit)}. Use a smaller batch, with accumulate_grad_batches "
-                "to make up for it"
+                f"and the limit is {format_size(limit)}"
             )
-        return BudgetError(f'{asked} on {device}: {cause}. It needs at least max_memory="{as_argument(least)}".', least)
+        remedies = self.remedies(activation_bytes + self.batch_bytes[device])
+        needs = f'It needs at least max_memory="{as_argument(least)}". {remedies}'
+        return BudgetError(f"{asked} on {device}: {cause}. {needs}".rstrip(), least)
 
     def share_error(self, least_bytes: float, plain_bytes: int) -> BudgetError:
         share = min(1.0, math.ceil(least_bytes / plain_bytes * 100) / 100)

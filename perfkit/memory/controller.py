@@ -75,6 +75,7 @@ class TrainingContext:
     processes: int = 1  # on this host
     can_measure: bool = True  # False while a profiler of the user's may start
     held_bytes: Callable[[], Counter[str]] = Counter  # by callbacks, on each device
+    remedies: Callable[[float], str] = lambda activation_bytes: ""  # for a `BudgetError`
 
 
 class Controller:
@@ -96,8 +97,9 @@ class Controller:
         self._parameters, self._modules = list(context.model.parameters()), list(context.model.modules())
         self.cache = PlanCache(context.model)
         self._caches = {self.model_state_key(): self.cache}
-        self._is_fixed = self._is_dry = self._knows_batch = False
+        self._is_fixed = self._is_dry = self._knows_batch = self._has_grown = False
         self._running: ActivePlan | None = None
+        self._growth: tuple[ActivePlan, dict[str, int]] | None = None
         self._caution = 1.0  # the share of the room that a first trace may use, which an OOM lowers
         self._steps = 0
         self._lasting_bytes = Counter[str]()  # what steps have allocated and kept, such as workspaces
@@ -189,7 +191,7 @@ class Controller:
         static, held = static_memory(context.model, context.optimizers(), context.has_buckets), context.held_bytes()
         static = dataclasses.replace(static, others=held, present=static.present + held)
         batch_bytes = bytes_by_device(distinct_storages(tensors_in(batch)))
-        return MemoryHeadroom(self.budget, static, batch_bytes, context.processes, self._lasting_bytes)
+        return MemoryHeadroom(self.budget, static, batch_bytes, context.processes, self._lasting_bytes, context.remedies)
 
     def traced_step(self, batch: Any, active: ActivePlan | None = None, is_lean: bool = False) -> RecordedStep:
         """Returns a step that is traced under `active`, or else under `FirstStepPolicy`.
@@ -238,8 +240,13 @@ class Controller:
         if cache.active is not None and not self._is_dry:
             self.replanner.may_refuse = False
 
+    def has_just_grown(self) -> bool:
+        """Whether a step since the last call was larger than its batch showed."""
+        has_grown, self._has_grown = self._has_grown, False
+        return has_grown
+
     def _after_hidden_growth(self, size: StepSize) -> None:
-        retraces = self.cache.retraces
+        retraces, self._has_grown = self.cache.retraces, True
         retraces.look_for(size) if self.budget.max_bytes is not None else retraces.ask_for_one()
 
     def _after_plain(self, step: RecordedStep) -> None:
@@ -332,6 +339,17 @@ class Controller:
 
     # After an OOM.
 
+    def growth_in_backward(self) -> dict[str, int]:
+        """Returns about how much each device has yet to allocate once forward has ended."""
+        if self.cache.traces.largest is None or (active := self._running) is None:
+            return {}
+        if self._growth is None or self._growth[0] is not active:
+            planner, _ = self.cache.traces.largest
+            solution = planner.following(active.recompute)
+            kept = planner.kept_bytes(solution)
+            self._growth = active, {device: peak - kept for device, peak in planner.device_peaks(solution).items()}
+        return self._growth[1]
+
     def go_leaner(self) -> bool:
         """Makes the next steps need less memory than the last one did. False if nothing can."""
         if self._running is not None and not self.cache.retraces.sought:
@@ -342,6 +360,11 @@ class Controller:
             self.cache.active = None  # A stored plan comes without leaner ones.
         was, self._caution = self._caution, 0.25 if self._caution == 1 else 0.0
         return self._caution < was and not self._is_dry
+
+    def has_room_for_its_plan(self, batch: Any) -> bool:
+        """Whether the memory that is free now would hold the plan from before the OOM."""
+        room, plan = self.headroom_for(batch).under(self.gradients, self.beside), self.plan
+        return plan is None or room.fits_in_free_memory(plan.activation_bytes)
 
     def go_back(self) -> None:
         self.cache.after_oom, self._caution = None, 1.0

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from perfkit._torch.dispatch import OpOverload, TransparentMode
 from perfkit.core.devices import CPU
+from perfkit.core.oom import is_out_of_memory
+from perfkit.memory.survey import Survey
 from perfkit.core.rng import Randomness
 from perfkit.microbatch.events import ModelView
 from perfkit.core.storages import can_copy_on_write, distinct_storages
@@ -37,7 +39,7 @@ class LeanDryRun(DryRun):
 
     def __init__(self, trainer: Any, batch: Any, args: tuple[Any, ...], outer: OuterState) -> None:
         super().__init__(trainer, batch, args)
-        self._outer, self._mix = outer, Mix()
+        self.module, self._outer, self._mix = self._model, outer, Mix()
         self.projections: Callable[[], DeferredProjections | None] = lambda: deferring(self._mix.tiled_loss)
         self._guard: AbstractContextManager[Any] = nullcontext()
 
@@ -45,6 +47,10 @@ class LeanDryRun(DryRun):
         if self._outer.takes_from_an_iterator:
             return "training_step may take items from an iterator that the module does not hold"
         return super().unsupported_reason()
+
+    def ordinary(self) -> DryRun:
+        """Returns a dry run that keeps its gradients."""
+        return DryRun(self._trainer, self.batch, self._args)
 
     def under(self, mix: Mix) -> LeanDryRun:
         """Returns the dry run of the first micro-batch, or of the whole batch, with the mix's tiled loss."""
@@ -62,14 +68,19 @@ class LeanDryRun(DryRun):
     def kind_of(self, watcher: StepWatcher) -> Hashable:
         return self._mix.microbatch_rows, str(self._mix.tiled_loss), isinstance(watcher, RecordedStep)
 
+    def outer_state_restored(self) -> ExitStack:
+        stack = ExitStack()
+        for restore in self._outer.restorers():
+            stack.callback(restore)
+        return stack
+
     @contextmanager
     def undone(self) -> Iterator[StepHooks]:
         weights = list(self._model.parameters())
         # Weights that are mapped from a file cannot be copied on write, and a copy could be the peak.
         is_guarded = any(s.device.type == "cpu" and not can_copy_on_write(s) for s in distinct_storages(weights))
         with ExitStack() as stack:
-            for restore in self._outer.restorers():
-                stack.callback(restore)
+            stack.enter_context(self.outer_state_restored())
             kind = self._trainer.strategy.root_device.type
             if torch.amp.is_autocast_available(kind):  # Under DDP, this may be inside the precision context.
                 stack.enter_context(torch.autocast(kind, enabled=False))
@@ -125,6 +136,25 @@ class _WriteGuard(TransparentMode):
         if isinstance(func, OpOverload) and (info := ops.describe(func)).writes:
             self._written.save(list(info.written(args, kwargs)))
         return func(*args, **kwargs)
+
+
+def survey_of(
+    dry_run: LeanDryRun, rows: int | None, exact: bool = False, tiles_projections: bool | None = None
+) -> tuple[Survey, float]:
+    """Returns a survey of a few rows, and their share of the batch. With None, no product is deferred."""
+
+    def surveyed(run: LeanDryRun) -> Survey:
+        survey = Survey(run.module, exact, bool(tiles_projections))
+        run.projections = lambda: None if tiles_projections is None else survey.projections()
+        return run.run(lambda: survey)
+
+    if rows is not None and rows > (few := max(2, rows // 8)):
+        try:
+            return surveyed(dry_run.under(Mix(microbatch_rows=few))), few / rows
+        except Exception as error:  # The step may insist on the batch's size.
+            if is_out_of_memory(error):
+                raise
+    return surveyed(dry_run.under(Mix())), 1.0
 
 
 def had_backward(step: RecordedStep) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from perfkit.core.warn import warn, warn_on_error
 from perfkit.formats.checkpoint_plan import CheckpointPlan
+from perfkit.formats.memory_plan import MemoryPlan
 from perfkit.formats.sizes import MIB
 from perfkit.memory.replanning import NewPlan
 from perfkit.memory.verification import Verification
@@ -34,6 +35,26 @@ def log_plan(log: RunLog, plan: CheckpointPlan, step: int, new: NewPlan | None =
     }
     log.log_metrics(figures | ({"checkpoint/solve_s": new.seconds} if new else {}), step)
     log_files(log, "the checkpoint plan", files)
+
+
+def log_memory_plan(
+    log: RunLog, plan: MemoryPlan, step: int, new: NewPlan | None = None, seconds: float = 0.0
+) -> None:
+    """Logs a plan's files and metrics. `new` is given if the plan was made in this run, in `seconds`."""
+
+    def files() -> Files:
+        yield "plans/memory.json", plan.to_json()
+        if new:
+            yield "plans/graph.json", new.trace.graph.model_dump_json()
+
+    logging.getLogger("perfkit").info("%s", plan)
+    figures = {
+        "budget/plain_peak_mib": plan.plain_peak_bytes / MIB,
+        "budget/predicted_peak_mib": plan.peak_bytes / MIB,
+        "budget/predicted_added_ms": plan.added_ms,
+    }
+    log.log_metrics(figures | ({"budget/planning_s": seconds} if new else {}), step)
+    log_files(log, "the memory plan", files)
 
 
 def log_largest_batches(log: RunLog, new: NewPlan, batch_size: int, step: int) -> None:

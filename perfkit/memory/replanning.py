@@ -45,6 +45,7 @@ class Replanner:
         self.may_refuse = True  # Once training is under way, a warning takes BudgetError's place.
         self.compiler_budget: float | None = None
         self.solve_seconds = 0.0
+        self.stays_silent = False  # The user has been told already that the budget cannot be met.
         self.first_slack = 1.0  # the share of the limits that the first plan aims at
         self._trace: StepTrace | None = None
 
@@ -93,7 +94,7 @@ class Replanner:
         devices = planner.graph.devices
         limits = room.limits(devices, traces.plain_bytes)
         over = max(measured.get(device, 0) - limit for device, limit in zip(devices, limits, strict=True))
-        if over <= 0 or "unmet" in self._warn:
+        if over <= 0 or self.stays_silent or "unmet" in self._warn:
             return
         if cache.corrections == _MOST_CORRECTIONS:
             message = f"The measured peak is {format_size(over)} over {self._budget}. Lower the budget."
@@ -111,7 +112,7 @@ class Replanner:
         self, cache: PlanCache, planner: Planner, solution: Solution, room: MemoryHeadroom
     ) -> None:
         """Raises or warns if the solution misses the budget."""
-        if (error := self._limits.error(planner, solution, room, cache.traces)) is None:
+        if self.stays_silent or (error := self._limits.error(planner, solution, room, cache.traces)) is None:
             return
         if self.may_refuse:
             raise error

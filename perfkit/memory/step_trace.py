@@ -26,7 +26,6 @@ class LossMemory:
     projection_ms: float  # for all rows, once
     passes: float  # how often each row was projected
     forward_ms: float  # of the other ops, which backward repeats
-    has_rounded: bool
 
 
 @dataclass(eq=False)
@@ -73,7 +72,7 @@ class StepTrace:
         passes = sum(ms) / once if once else 1.0
         in_forward = sum(start.ms_until(end) for start, end in tiling.forward_timings)
         forward_ms = max(0.0, in_forward - (passes - 1) * once)
-        self.loss = LossMemory(untiled, logits, once, passes, forward_ms, tiling.has_rounded)
+        self.loss = LossMemory(untiled, logits, once, passes, forward_ms)
 
     @cached_property
     def op_ms(self) -> float:

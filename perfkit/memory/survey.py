@@ -83,6 +83,11 @@ class Survey:
         """A generous guess at plain training's activation peak."""
         return self.saved_bytes + self._most_deferred_bytes + 4 * self.largest_bytes
 
+    @property
+    def has_rounded(self) -> bool:
+        """Whether an op on the way to the loss rounds otherwise in tiles."""
+        return any(each.is_rounded for each in self._tiling.logits if each.site in self.loss_sites())
+
     def loss_sites(self) -> list[Site]:
         found = self._tiling.logits
         spoilt = {each.site for each in found if each.is_needed_whole or not each.is_reduced}

@@ -56,12 +56,12 @@ class ModuleState:
     """The modules as they are when this is made. Close one that is `restorable`."""
 
     def __init__(
-        self, modules: Mapping[str, nn.Module], written: Collection[Path] | None, restorable: bool
+        self, modules: Mapping[str, nn.Module], written: Collection[Path] | None, restorable: bool, with_buffers: bool = True
     ) -> None:
         """Tensors in `written`, or all with None, are compared by value, since `.data` hides a write."""
         self._holders: dict[Path, _Holder] = {}
         self._written, self._restorable = written, restorable
-        self._seen: set[int] = set()
+        self._seen: set[int] = set() if with_buffers else {id(buffers_of(m)) for m in modules.values()}
         self.tensor_ids: set[int] = set()
         self._iterators: list[tuple[dict[Any, Any], Any, Rewindable]] = []
         self._generators = [generator_access(each) for each in (torch.default_generator, random, np.random)]

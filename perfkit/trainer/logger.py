@@ -37,6 +37,7 @@ from perfkit.trainer.run_checkpoints import STOCK_LOGGERS
 from perfkit.trainer.run_log import RunLog
 from perfkit.trainer.run_resuming import ResumableLogger
 from perfkit.trainer.run_settings import Settings, logged_by_hand
+from perfkit.trainer.spawned import ReturnsResults
 
 _MAX_EXPERIMENT_NAME = 250
 
@@ -161,11 +162,13 @@ def _check_texts(*, paths: bool = False, **arguments: object) -> None:
             raise PerfkitError(f"{name}={value!r:.60} is not understood. Give a string.")
 
 
-class BackgroundLogger(MLFlowLogger, ResumableLogger):
+class BackgroundLogger(MLFlowLogger, ResumableLogger, ReturnsResults):
     """The `MLFlowLogger` of `mlflow_logger`, which writes through a spool.
 
     Only `run_id`, `experiment_id`, `model_uri` and calls on `experiment` wait for the store.
     """
+
+    _shown = ("run_id",)
 
     def __init__(
         self,
@@ -225,6 +228,7 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
     def _enter_stage(self, trainer: Any) -> None:
         if _is_rank_zero():
             self.run.enter_stage(is_alone=trainer.world_size == 1 and trainer.strategy.launcher is None)
+        self._return_results(trainer)
         RunLog(trainer)
         savers = cli_config.take_over_saving(trainer, self)
         with warn_on_error(lambda error: f"perfkit could not log the config ({short_error(error)})."):
@@ -235,6 +239,10 @@ class BackgroundLogger(MLFlowLogger, ResumableLogger):
                 elif self.run.identity.given.must_exist:  # The fit's own must stay.
                     name = f"{trainer.state.fn.value}/{name}"
                 self.run.log_artifact(name, text)
+
+    def _where_results_are(self, name: str) -> str | None:
+        shares_run = self.last_copy is not None and self.last_copy.version == self.version
+        return None if shares_run else super()._where_results_are(name)
 
     @property
     def run_id(self) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from importlib import import_module
 
+from perfkit.trainer.spawned import StrategyResults
 from perfkit.trainer.spawning import SavesInRanks
 
 _PACKAGES = {"perfkit": "pytorch_lightning", "perfkit.lightning": "lightning.pytorch"}
@@ -21,4 +22,4 @@ def strategy_class(namespace: str, name: str, mixin: type, base: str) -> type:
         {"__module__": namespace, "__qualname__": f"{name}._spawner"},
     )
     members = {"__module__": namespace, "__doc__": mixin.__doc__, "_spawner": spawner}
-    return type(mixin)(name, (mixin, getattr(strategies, base)), members)
+    return type(mixin)(name, (mixin, StrategyResults, getattr(strategies, base)), members)

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import perfkit
+from perfkit.formats.sizes import parse_size
 from perfkit.measure import step_clock
 from perfkit.profiler import fit_clock
 from perfkit.profiler.advice.probes import has_fast_bf16
@@ -205,3 +206,23 @@ def test_a_frozen_teacher_that_is_updated_keeps_its_precision():
             model.net[1][0].weight.data.mul_(0.999)
 
     assert "bfloat16" not in run(replace(LORA, batches=2), Averages()).report()
+
+
+@pytest.mark.parametrize(
+    ("case", "remedy"),
+    [
+        (replace(LORA, DataLoader={"batch_size": 1}), "for p in"),
+        (replace(DEEP, sample=(2048, 16)), "DataLoader"),
+    ],
+)
+def test_a_refused_budget_gives_the_remedy_that_applies(case, remedy):
+    def refusal(case):
+        with pytest.raises(perfkit.BudgetError) as caught:
+            run(case, perfkit.ActivationCheckpointing(max_memory="4KiB"))
+        return caught.value
+
+    error = refusal(case)
+    ((line, size),) = re.findall(r"`(.+?)` would save about ([\d.]+ .iB)", str(error))
+    assert line.startswith(remedy) and not (case.net is adapted and "LoRA" in str(error))
+    gain = error.least_bytes - refusal(following(case, line, str(error))).least_bytes
+    assert gain == pytest.approx(parse_size(size, "gain"), rel=0.25)

@@ -58,7 +58,7 @@ def test_built_from_lightning_clis_yaml_and_beside_autolog(client, monkeypatch):
     run = only_run(client, "yaml")
     assert run.info.run_name == "first" and steps_of(client, run, "time/step_ms") == [4, 9]
     assert run.data.metrics["summary/samples"] == 70 and run.data.metrics["summary/mfu"] > 0
-    assert "train_loss" in only_run(client, "Default").data.metrics
+    assert "train_loss" in run.data.metrics  # Only autologging logs it in so short a fit.
 
 
 @pytest.mark.slow

@@ -6,9 +6,10 @@ import warnings
 
 import pytest
 
-from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, StepProfiler
+from perfkit import ActivationCheckpointing, PlacementStrategy, PlacementTuner, StepProfiler, mlflow_logger
 from perfkit.errors import PerfkitWarning
 from tests.support.profiling import fit
+from tests.support.tracking import ready_store
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, copy.copy, lambda it: pickle.loads(pickle.dumps(it))])
@@ -42,3 +43,22 @@ def test_the_tuner_names_its_copy():
     fit(ran := copy.deepcopy(own), strategy=PlacementStrategy({"": "cpu"}), max_steps=1)
     with pytest.warns(PerfkitWarning, match="a copy of this PlacementTuner"):
         assert own.plan is None and own.last_copy is ran
+
+
+def test_a_strategy_names_its_copy():
+    own = PlacementStrategy({"": "cpu"})
+    fit(strategy=copy.deepcopy(own), max_steps=1)
+    with pytest.warns(PerfkitWarning, match="a copy of this PlacementStrategy"):
+        assert own.plan is None and own.last_copy.plan.placement
+
+
+@pytest.mark.slow
+def test_a_logger_names_its_copy_unless_they_share_the_run():
+    ready_store()
+    own = mlflow_logger("copies")
+    fit(logger=copy.deepcopy(own), max_steps=1)
+    with pytest.warns(PerfkitWarning, match=r"last_copy\.run_id"):
+        assert own.run_id != own.last_copy.run_id
+    fit(logger=copy.deepcopy(own), max_steps=1)  # Its run has begun by now.
+    with warnings.catch_warnings(action="error", category=PerfkitWarning):
+        assert own.run_id == own.last_copy.run_id

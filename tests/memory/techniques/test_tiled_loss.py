@@ -161,7 +161,7 @@ def test_one_copy_of_the_logits_gives_the_same_bits(name, dtype):
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     copies = 2 if name == "time first" else 1  # Rows in another order cannot replace the logits.
-    assert peak < copies + 0.6 <= plain_peak and not context.tiling.has_rounded
+    assert peak < copies + 0.6 <= plain_peak and not context.tiling.logits[0].is_rounded
 
 
 @pytest.mark.parametrize("name", [*BIT_IDENTICAL, *ROUNDED])

@@ -51,14 +51,14 @@ class Tiling:
 
     def __init__(self, exact: bool, on_bytes: Callable[[str, int], None] | None = None) -> None:
         self.exact, self.on_bytes = exact, on_bytes
-        self.has_rounded = False
         self.logits: list[Logits] = []
         self.forward_timings: list[tuple[Stamp, Stamp]] = []
         self.deferred: weakref.WeakSet[Contents] = weakref.WeakSet()
 
-    def may_round(self) -> bool:
-        """Returns whether an op may add up in another order, and notes that one has."""
-        self.has_rounded |= not self.exact
+    def may_round(self, rows: Rows) -> bool:
+        """Returns whether an op on these rows may add up in another order, and notes that one has."""
+        for logits in () if self.exact else rows.all_logits():
+            logits.is_rounded = True
         return not self.exact
 
     @contextmanager

@@ -34,6 +34,7 @@ class Logits:
     device: str
     is_reduced: bool = False  # along its rows, on the way to a gradient
     is_needed_whole: bool = False  # likewise
+    is_rounded: bool = False  # An op on its tiles may give other bits than on the whole.
     timings: list[tuple[Stamp, Stamp]] | None = field(default=None, repr=False)  # of the projection's tiles
     rows_computed: float = 0.0  # as a multiple of all rows
 

@@ -83,7 +83,7 @@ class _Call:
         return [each % len(self.shape) for each in dims] == [self.axis]
 
     def require_same_bits(self, is_exact: bool) -> None:
-        _require(is_exact or self.tiling.may_round())
+        _require(is_exact or self.tiling.may_round(self.rows))
 
     def row_numbers(self) -> Tensor:
         """Returns each row's number, in the operand's shape with the rows one element long."""

@@ -1,0 +1,253 @@
+"""Runs each batch under its plan, from before forward until after backward, and again after an OOM."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from perfkit.core.oom import is_out_of_memory
+from perfkit.measure.capacity import free_bytes
+from perfkit.memory.dry_runs import LeanDryRun
+from perfkit.memory.fit_plans import FitPlans, FitSetting
+from perfkit.memory.oom_recovery import OomRecovery
+from perfkit.memory.outer_state import OuterState
+from perfkit.memory.techniques.obstacles import users_hooks
+from perfkit.memory.undo import StepUndo
+from perfkit.memory.watched_step import WatchedStep
+from perfkit.microbatch.hand_over import loss_scale
+from perfkit.microbatch.rules import NotExact
+from perfkit.recompute.recording import pause_recording
+from perfkit.recompute.step import RecordedStep
+from perfkit.trainer.batches import collated_shapes, loss_of
+from perfkit.trainer.step_hooks import Order, Point, StepHooks
+
+_LOOK_AT_FREE_MEMORY_EVERY_S = 0.05
+
+
+class BudgetedBatches:
+    """The steps of one fit, or of one trial. A step's context stays open from forward through backward."""
+
+    def __init__(
+        self, setting: FitSetting, plans: type[FitPlans], args: tuple[Any, ...], before_finish: Callable[[], None]
+    ) -> None:
+        self._setting, self._trainer, self._before_finish = setting, setting.trainer, before_finish
+        self._module = module = setting.trainer.lightning_module
+        self._outer = OuterState(module)
+        self.plans = plans(setting, self._dry_run_of(args))
+        self._recovery = OomRecovery(self._trainer, self.plans, self._new_undo())
+        self._step: RecordedStep | None = None
+        self._call: tuple[Callable[..., Any], LeanDryRun, tuple[Any, ...]] | None = None
+        self._losses: list[Tensor] = []
+        self.is_in_forward = self._has_recovered = False
+        self._looked_at_memory = 0.0
+        self._hooks = StepHooks(self._trainer, Order.MEMORY)
+        self._hooks.on(Point.ZERO_GRAD, _without_recording)
+        self._hooks.on(Point.AUTOGRAD, self._autograd)
+        self._hooks.on(Point.LOG, self._recovery.on_log)
+
+    def _dry_run_of(self, args: tuple[Any, ...]) -> LeanDryRun:
+        return LeanDryRun(self._trainer, None if isinstance(args[0], Iterator) else args[0], args, self._outer)
+
+    def _new_undo(self) -> StepUndo:
+        return StepUndo(self._module, self._outer, self._trainer.strategy.root_device)
+
+    @property
+    def is_planning(self) -> bool:
+        return self.plans.controller.is_planning or self.plans.made_dry_runs or self._has_recovered
+
+    @property
+    def is_recording(self) -> bool:
+        return self._step is not None and self._step.recording is not None
+
+    def close(self) -> None:
+        self._end_step()
+        self._end_batch()
+        self._hooks.close()
+        self.plans.close()
+
+    # Forward.
+
+    def forward(self, training_step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        self._end_step()  # One that had no backward.
+        dry_run, self._has_recovered = self._dry_run_of(args), False
+        self._call = training_step, dry_run, args
+        self._recovery.before_batch(dry_run.batch)
+        self.plans.prepare(dry_run)
+        self._recovery.before_forward(dry_run.batch)
+        output = self._forward_until_it_fits(may_plan=True)
+        if not self._module.automatic_optimization:
+            self._finish_step()
+        elif output is None:
+            self._end_step()
+            self._end_batch()
+        return output
+
+    def _forward_until_it_fits(self, may_plan: bool) -> Any:
+        assert self._call is not None
+        training_step, dry_run, args = self._call
+        while True:
+            self.is_in_forward = True
+            try:
+                return self._forward(training_step, dry_run.batch, args)
+            except NotExact as error:  # The runner has undone the batch.
+                self.plans.bar("microbatches", error.reason)
+            except BaseException as error:
+                self._end_step()
+                self._recover(error, in_backward=not may_plan)
+            finally:
+                self.is_in_forward = False
+            if may_plan:
+                self.plans.prepare(dry_run)
+
+    def _forward(self, training_step: Callable[..., Any], batch: Any, args: tuple[Any, ...]) -> Any:
+        applied = self.plans.applied
+        applied.release()
+        if applied.runner is not None and applied.mix.microbatch_rows:
+            rows = max((shape[0] for shape in collated_shapes(batch) if shape), default=1)
+            count = math.ceil(rows / applied.mix.microbatch_rows)
+            return applied.runner.run(lambda piece: training_step(piece, *args[1:]), batch, count, self._microbatch)
+        self._step = step = self.plans.controller.begin(batch)
+        step.__enter__()
+        with applied.forward():
+            output = training_step(*args)
+        if isinstance(step, WatchedStep):
+            step.look()
+        return output
+
+    @contextmanager
+    def _microbatch(self, piece: Any, with_backward: bool = True) -> Iterator[None]:
+        applied, controller = self.plans.applied, self.plans.controller
+        step = controller.begin(piece) if with_backward else RecordedStep()
+        with step, applied.forward():
+            yield
+        applied.before_update()
+        if with_backward:
+            controller.finish(step)
+
+    def _recover(self, error: BaseException, in_backward: bool) -> list[Tensor] | None:
+        """Raises unless the batch can run again. Lightning's search for a batch size wants to see an OOM."""
+        assert self._call is not None
+        if not is_out_of_memory(error) or self._setting.in_search or self._call[1].batch is None:
+            raise error
+        self._has_recovered = True
+        return self._recovery.recover(error, self._call[1], in_backward)
+
+    # Backward.
+
+    def backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.is_in_forward:  # Manual optimization, where the step ends with `training_step`.
+            self._recovery.before_backward()
+            return original(loss, *args, **kwargs)
+        self._losses = [loss]
+        try:
+            result = original(loss, *args, **kwargs)
+        except BaseException:
+            self._end_step()
+            raise
+        self._finish_step()
+        return result
+
+    def _autograd(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.is_in_forward or self._call is None:
+            return original(loss, *args, **kwargs)
+        self._recovery.before_backward()
+        while True:
+            try:
+                self._insist_on_room()
+                with self.plans.applied.backward(self._step and self._step.tape):
+                    return original(loss, *args, **kwargs)
+            except BaseException as error:
+                self._end_step()
+                after_hooks = self._state_after_hooks() if is_out_of_memory(error) else None
+                for failed in (loss, *self._losses) if is_out_of_memory(error) else ():
+                    failed.detach_()  # Lightning holds it, and with it all that backward has not reached.
+                rest = self._recover(error, in_backward=True)
+            loss, kwargs = self._loss_again(after_hooks), kwargs | ({"inputs": rest} if rest else {})
+
+    def _insist_on_room(self) -> None:
+        """Raises an OOM now if backward would, since that could not be undone once a weight has moved."""
+        if self.plans.applied.updates_in_backward and (now := time.monotonic()) > self._looked_at_memory:
+            self._looked_at_memory = now + _LOOK_AT_FREE_MEMORY_EVERY_S
+            for device, needed in self.plans.controller.growth_in_backward().items():
+                if (free := free_bytes(device)) < needed:
+                    self._looked_at_memory = 0.0
+                    raise MemoryError(f"Backward needs {needed} more bytes on {device}, and {free:.0f} are free.")
+
+    def _state_after_hooks(self) -> StepUndo | None:
+        """The hooks between forward and backward have run once, and what they did must stand."""
+        if not any(name in ("on_before_zero_grad", "on_before_backward") for _, name in users_hooks(self._trainer)):
+            return None
+        (state := self._new_undo()).mark(None)
+        return state
+
+    def _loss_again(self, after_hooks: StepUndo | None) -> Tensor:
+        """Runs forward again inside Lightning's backward, and returns the loss as Lightning would scale it."""
+        assert self._call is not None
+        may_plan = self._trainer.world_size == 1  # DDP's reducer is armed, and would take a dry run's gradients.
+        if may_plan:
+            self.plans.prepare(self._call[1])
+        self.plans.controller.learns_in_dry_runs &= may_plan
+        with StepHooks(self._trainer, Order.DRY_RUN) as muted, self._trainer.precision_plugin.train_step_context():
+            muted.on(Point.MODULE_LOG, lambda *_, **__: None)
+            loss = loss_of(self._forward_until_it_fits(may_plan))
+        assert loss is not None
+        self.plans.applied.forget_released()
+        if after_hooks is not None:
+            after_hooks.restore()
+            after_hooks.close()
+        loss, scaler = loss / self._trainer.accumulate_grad_batches, getattr(self._trainer.precision_plugin, "scaler", None)
+        return loss if scaler is None else scaler.scale(loss)
+
+    def manual_update(
+        self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Steps an optimizer inside `training_step`, unrecorded."""
+        step = self._step
+        if step is None:
+            return original(optimizer, closure, *args, **kwargs)
+
+        def recorded_closure() -> Any:
+            with step.closure(optimizer):
+                loss = closure()
+            self._recovery.has_stepped = True
+            with pause_recording():
+                self.plans.applied.before_update([w for group in optimizer.param_groups for w in group["params"]])
+            return loss
+
+        with step.optimizer_step():
+            return original(optimizer, recorded_closure, *args, **kwargs)
+
+    # After backward.
+
+    def _end_step(self) -> RecordedStep | None:
+        step = self._step
+        if step is not None:
+            step.__exit__()
+        self._step = None
+        return step
+
+    def _end_batch(self) -> None:
+        self._recovery.after_step()
+        self._call, self._losses = None, []
+
+    def _finish_step(self) -> None:
+        step, call, plans = self._end_step(), self._call, self.plans
+        plans.applied.before_update()
+        self._before_finish()
+        if step is not None:
+            plans.controller.finish(step)
+        self._end_batch()
+        # A step that grew may be the only one of its kind for a while, so it is traced now.
+        if call is not None and plans.controller.has_just_grown():
+            plans.learn_from(call[1])
+
+
+def _without_recording(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with pause_recording():  # It comes between forward and backward, with an op for each weight.
+        return original(*args, **kwargs)

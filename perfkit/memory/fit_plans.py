@@ -1,0 +1,135 @@
+"""What the hooks ask before each batch: under which plan it runs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from perfkit._torch.compiler import forget_compiled_code
+from perfkit.core.oom import is_out_of_memory
+from perfkit.core.snapshot import reachable
+from perfkit.core.storages import distinct_storages
+from perfkit.errors import PerfkitError
+from perfkit.formats.memory_plan import Mix, Technique
+from perfkit.measure.memory import bytes_by_device, state_tensors
+from perfkit.memory import plan_log
+from perfkit.memory.controller import Controller, TrainingContext
+from perfkit.memory.dry_runs import LeanDryRun
+from perfkit.memory.limits import StepLimits
+from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
+from perfkit.memory.techniques.applied import AppliedMix
+from perfkit.memory.verification import verify
+from perfkit.trainer.batches import evident_batch_size
+from perfkit.trainer.packages import has_torch_profiler
+from perfkit.trainer.remedies import memory_remedies
+from perfkit.trainer.run_log import RunLog
+
+
+@dataclass(frozen=True)
+class FitSetting:
+    """One fit, or one trial of Lightning's Tuner."""
+
+    trainer: Any
+    request: CheckpointingRequest
+    results: CheckpointingResults
+    in_trial: bool
+    in_search: bool  # for a batch size
+
+
+class FitPlans(ABC):
+    """The plans of one fit. `controller` and `applied` are those of the batch that was prepared last."""
+
+    controller: Controller
+
+    def __init__(self, setting: FitSetting, dry_run: LeanDryRun) -> None:
+        self._setting, self._trainer, self._results = setting, setting.trainer, setting.results
+        self._log = RunLog(setting.trainer)
+        self._batch_size = evident_batch_size(dry_run.batch, setting.trainer)
+        self.applied = AppliedMix(setting.trainer, Mix())
+        self.communicates = setting.trainer.world_size > 1  # until a dry run shows otherwise
+        self.made_dry_runs = False  # for this batch
+        self._must_verify = setting.request.verify and not setting.in_trial
+        self._epoch, self._held_bytes = -1, Counter[str]()
+        if not setting.in_trial:
+            self._log.log_params(setting.request.params())
+
+    @abstractmethod
+    def prepare(self, dry_run: LeanDryRun) -> None:
+        """Plans for this batch, if need be. It may be called again for one batch."""
+
+    def learn_from(self, dry_run: LeanDryRun) -> None:
+        """Traces the batch that has just run, if dry runs are in use."""
+        if self.controller.learns_in_dry_runs and not self.communicates:
+            self.prepare(dry_run)
+
+    def bar(self, technique: Technique, why: str) -> None:
+        """Does without a technique from the next `prepare` on."""
+        raise NotImplementedError
+
+    def go_leaner(self, dry_run: LeanDryRun | None) -> bool:
+        """Takes a plan that needs less memory than the last step's. False if there is none."""
+        return self.controller.go_leaner()
+
+    def go_back(self, batch: Any) -> bool:
+        """Returns to the plan from before an OOM, if there is room for it now."""
+        if has_room := self.controller.has_room_for_its_plan(batch):
+            self.controller.go_back()
+        return has_room
+
+    def close(self) -> None:
+        self.applied.close()
+        if hasattr(self, "controller") and self.controller.replanner.compiler_budget is not None:
+            forget_compiled_code()
+
+    def _new_controller(self, limits: StepLimits, *listeners: Callable[..., None]) -> Controller:
+        trainer, wrapper = self._trainer, self._trainer.strategy.model
+        context = TrainingContext(
+            trainer.lightning_module,
+            lambda: trainer.optimizers,
+            has_buckets=isinstance(wrapper, DistributedDataParallel) and not wrapper.gradient_as_bucket_view,
+            processes=max(1, trainer.world_size // trainer.num_nodes),
+            can_measure=not has_torch_profiler(trainer),
+            held_bytes=lambda: self._held_bytes,
+            remedies=lambda nbytes: memory_remedies(trainer, self._batch_size, nbytes),
+        )
+        return Controller(limits, context, *listeners)
+
+    def _limits(self) -> StepLimits:
+        setting = self._setting
+        return StepLimits(setting.request.budget, not setting.in_trial, setting.in_search)
+
+    def _callbacks_hold_more(self) -> bool:
+        """Counts what callbacks hold, once an epoch, and returns whether it has grown enough to plan again."""
+        trainer, limit = self._trainer, self._setting.request.budget.max_bytes
+        if self._epoch == trainer.current_epoch:
+            return False
+        self._epoch = trainer.current_epoch
+        own = (vars(callback) for callback in trainer.callbacks if not type(callback).__module__.startswith("perfkit."))
+        tensors = (item for item in reachable(list(own)) if isinstance(item, Tensor))
+        module = trainer.lightning_module
+        counted = [*state_tensors(module, trainer.optimizers), *(w.grad for w in module.parameters() if w.grad is not None)]
+        known = set(map(id, counted_storages := distinct_storages(counted)))
+        held = bytes_by_device(storage for storage in distinct_storages(tensors) if id(storage) not in known)
+        devices = {str(storage.device) for storage in counted_storages}
+        held = Counter({device: size for device, size in held.items() if device in devices})
+        has_grown = limit is not None and any(size > limit / 200 for size in (held - self._held_bytes).values())
+        if has_grown or not self._held_bytes:
+            self._held_bytes = held
+        return has_grown
+
+    def _verify(self, dry_run: LeanDryRun) -> None:
+        if self._must_verify:
+            self._must_verify = False
+            self._results.verification = verify(self.controller, dry_run.ordinary())
+            plan_log.report_verification(self._trainer, self._log, self._results.verification)
+
+
+def is_dry_runs_fault(error: Exception) -> bool:
+    """Whether the real step may not fail as a lean dry run did. If it does, it raises the error itself."""
+    return not isinstance(error, PerfkitError) and not is_out_of_memory(error)

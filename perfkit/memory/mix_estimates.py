@@ -1,0 +1,182 @@
+"""Predicts a step's whole peak and added time under any mix of techniques, from the traces at hand."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from perfkit.formats.memory_plan import Mix
+from perfkit.memory.budget import MemoryHeadroom
+from perfkit.memory.gradients import GradientLifetime
+from perfkit.memory.step_trace import StepTrace
+from perfkit.memory.techniques.step_in_backward import StepInBackward
+from perfkit.microbatch.one_device import Findings
+from perfkit.recompute.planning.planner import Planner, Solution
+
+UNTILED, TILED_AFTER_PROJECTION, TILED_WITH_PROJECTION = range(3)
+Form = tuple[int | None, int]  # what a trace depends on: the rows of a micro-batch, and how much is tiled
+_HOST_MS_PER_OP = 0.03  # forward and backward
+_STREAMED_BYTES_PER_MS = {"cpu": 1e7}
+_GPU_BYTES_PER_MS = 1e9
+
+
+def form_of(mix: Mix) -> Form:
+    loss = mix.tiled_loss
+    return mix.microbatch_rows, UNTILED if loss is None else TILED_AFTER_PROJECTION + loss.includes_projection
+
+
+@dataclass
+class MixEstimates:
+    """The traces of one batch, and what else the estimates rest on."""
+
+    rows: int  # of the batch, or 1 if that is not evident
+    trainable: Counter[str]
+    gradients_stay: bool  # whatever the mix
+    updates: StepInBackward | None = None
+    findings: Findings | None = None
+    traces: dict[Form, StepTrace] = field(default_factory=dict)
+
+    def gradients(self, mix: Mix) -> GradientLifetime:
+        if self.gradients_stay or mix.microbatch_rows:
+            return GradientLifetime()
+        if mix.step_in_backward and self.updates is not None:
+            return GradientLifetime("stepped", self.trainable, self.updates.waiting_bytes())
+        return GradientLifetime("released" if mix.release_gradients else "kept", self.trainable)
+
+    def beside(self, mix: Mix, batch_bytes: Counter[str]) -> Counter[str]:
+        """Returns what micro-batches hold: copies of the batch, their records, and perhaps earlier gradients."""
+        if not mix.microbatch_rows:
+            return Counter()
+        tail = self.findings.tail_bytes if self.findings else 0
+        copies = {device: size + size * mix.microbatch_rows // self.rows for device, size in batch_bytes.items()}
+        held = Counter(copies) + Counter(dict.fromkeys(self.trainable, tail))
+        return held if mix.release_gradients else held + self.trainable
+
+    def of(self, mix: Mix) -> MixEstimate:
+        """Scales the nearest trace. Only one with a tiled loss knows of the loss under the other ways."""
+        rows, level = form_of(mix)
+        usable = [form for form in self.traces if form[1] >= level] or list(self.traces)
+        nearest = min(usable, key=lambda form: (abs(math.log((form[0] or self.rows) / (rows or self.rows))), form[1]))
+        return MixEstimate(self, mix, nearest)
+
+    def step_ms(self, form: Form) -> float:
+        """Returns the time of a plain forward and backward on the rows of that trace."""
+        trace = self.traces[form]
+        is_projection_unseen = trace.loss is not None and form[1] == TILED_WITH_PROJECTION
+        return trace.op_ms + ((4 - trace.loss.passes) * trace.loss.projection_ms if trace.loss and is_projection_unseen else 0)
+
+    @property
+    def plain_step_ms(self) -> float:
+        form = max(self.traces, key=lambda form: (form[0] or self.rows, -form[1]))
+        return max(0.0, self.step_ms(form)) * self.rows / (form[0] or self.rows)
+
+
+class MixEstimate:
+    """One mix, before recompute. Its arrays have a row for each moment of the step and a column for each device."""
+
+    def __init__(self, estimates: MixEstimates, mix: Mix, form: Form) -> None:
+        self.mix, self.trace, self.is_traced = mix, estimates.traces[form], form == form_of(mix)
+        self._estimates, self._form = estimates, form
+        self._scale = (mix.microbatch_rows or estimates.rows) / (form[0] or estimates.rows)
+        self.gradients, self.beside = estimates.gradients(mix), estimates.beside(mix, self.trace.room.batch_bytes)
+        self.room: MemoryHeadroom = self.trace.room.under(self.gradients, self.beside)
+        self.devices = self.trace.graph.devices
+        self._gradient_levels = self.trace.gradient_levels(self.gradients)
+
+    @cached_property
+    def _logits(self) -> np.ndarray:
+        """What the loss would hold beyond what it did in the trace."""
+        loss, level = self.trace.loss, form_of(self.mix)[1]
+        if loss is None or level >= self._form[1]:
+            return np.zeros_like(self._gradient_levels)
+        return loss.untiled if level == UNTILED else loss.logits
+
+    @cached_property
+    def parts(self) -> dict[str, np.ndarray]:
+        growing, of_weights = self.trace.workspace_levels()
+        values = self.trace.value_levels
+        return {
+            "gradients": self._gradient_levels,
+            "activations": values["activations"] * self._scale,
+            "logits": self._logits * self._scale,
+            "casts of frozen weights": values["casts"],
+            "workspaces": growing * self._scale + of_weights,
+        }
+
+    def _peaks(self, *names: str) -> dict[str, int]:
+        levels = np.sum([self.parts[name] for name in names or self.parts], axis=0)
+        return dict(zip(self.devices, levels.max(axis=0, initial=0).astype(int).tolist(), strict=True))
+
+    @cached_property
+    def plain_peaks(self) -> dict[str, int]:
+        """Each device's peak without recompute, less what `room` counts."""
+        return self._peaks()
+
+    @cached_property
+    def floor_peaks(self) -> dict[str, int]:
+        """No recompute plan gets below these."""
+        return self._peaks("gradients", "logits", "workspaces")
+
+    def whole_peak(self, peaks: dict[str, int]) -> int:
+        return max(self.room.whole_peak(device, peak) for device, peak in peaks.items())
+
+    def fits(self, peaks: dict[str, int], slack: float = 1.0) -> bool:
+        """`slack` is the share of the activations' room that they may take."""
+        room = self.room
+        return all(room.whole_peak(device, peak / slack) <= room.ceiling(device) for device, peak in peaks.items())
+
+    @cached_property
+    def planner(self) -> Planner:
+        return Planner(self.trace.graph_with(self._gradient_levels, self._logits), scale=self._scale)
+
+    @property
+    def has_planner(self) -> bool:
+        return "planner" in vars(self)
+
+    def peaks_of(self, solution: Solution) -> dict[str, int]:
+        return self.planner.device_peaks(solution)
+
+    @property
+    def count(self) -> int:
+        """Of micro-batches."""
+        return math.ceil(self._estimates.rows / (self.mix.microbatch_rows or self._estimates.rows))
+
+    @cached_property
+    def added_ms(self) -> dict[str, float]:
+        """What each technique costs, but for recompute."""
+        estimates, mix, loss = self._estimates, self.mix, self.trace.loss
+        added = dict.fromkeys(mix.techniques, 0.0)
+        if mix.tiled_loss and loss:
+            again = (loss.passes - 1) * loss.projection_ms * mix.tiled_loss.includes_projection
+            added["tiled_loss"] = (loss.forward_ms + again) * self._scale * self.count
+        if mix.step_in_backward and estimates.updates:
+            added["step_in_backward"] = estimates.updates.added_ms
+        if mix.microbatch_rows:
+            added["microbatches"] = self._microbatches_ms()
+        return dict(added.items())
+
+    def _microbatches_ms(self) -> float:
+        """Each further one launches every op again, reads the weights twice, and adds to the gradients."""
+        estimates, graph = self._estimates, self.trace.graph
+        speed = min(_STREAMED_BYTES_PER_MS.get(device, _GPU_BYTES_PER_MS) for device in self.devices)
+        streamed = 2 * sum(weight.nbytes for weight in graph.weights) + 2 * estimates.trainable.total()
+        ms = (self.count - 1) * (len(graph.ops) * _HOST_MS_PER_OP + streamed / speed)
+        if self.is_traced:  # Small kernels may leave a GPU idle.
+            pieces = estimates.rows / (self.mix.microbatch_rows or 1)
+            ms = max(ms, pieces * estimates.step_ms(self._form) - estimates.plain_step_ms)
+        is_joined = estimates.findings is not None and estimates.findings.is_joined
+        return ms + is_joined * sum(op.forward_ms for op in graph.ops) * self._scale * self.count
+
+    def recompute_ms(self, slack: float) -> float | None:
+        """Returns about what the recompute costs that makes it fit, or None if none does."""
+        if self.fits(self.plain_peaks, slack):
+            return 0.0
+        if not self.fits(self.floor_peaks) or not self.fits(self.peaks_of(self.planner.least)):
+            return None
+        curve = sorted((point.activation_bytes, point.ms) for point in self.planner.curve)
+        room = min(self.room.for_activations(self.devices)) * slack
+        return float(np.interp(room, *zip(*curve, strict=True))) * self.count

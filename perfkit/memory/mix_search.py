@@ -1,0 +1,285 @@
+"""Finds the fastest mix of techniques that fits, in dry runs that themselves stay under the limit.
+
+    survey of a few rows ─▶ trace the leanest form that is safe ─▶ estimate every mix ─▶ the best
+                                              ▲                                          │
+                                              ╰────── unless its own form was traced ────╯
+
+A form is what changes the traced ops: the size of a micro-batch, and how much of the loss is tiled.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from perfkit.core.storages import distinct_storages
+from perfkit.formats.memory_plan import Mix, Technique, TiledLoss
+from perfkit.measure.cold_steps import cudnn_searches, starts_cold
+from perfkit.measure.memory import bytes_by_device
+from perfkit.memory.controller import Controller
+from perfkit.memory.dry_runs import LeanDryRun, had_backward, survey_of
+from perfkit.memory.mix_estimates import (
+    TILED_AFTER_PROJECTION,
+    TILED_WITH_PROJECTION,
+    UNTILED,
+    Form,
+    MixEstimate,
+    MixEstimates,
+    form_of,
+)
+from perfkit.memory.techniques.obstacles import obstacles_in, why_gradients_stay
+from perfkit.memory.techniques.step_in_backward import StepInBackward
+from perfkit.memory.techniques.tiled_loss.projections import deferring
+from perfkit.microbatch.obstacles import obstacle_in
+from perfkit.microbatch.one_device import MicrobatchRunner
+from perfkit.recompute.tracer import TracingTape
+from perfkit.trainer.batches import evident_batch_size
+
+_PRICE_OF_ROUNDING = 0.03  # as a share of the step's time
+_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_MOST_TRACES, _MOST_PLANNERS = 4, 6
+_ALIKE = 1.01  # Under "min", peaks this close count as equal.
+_GUESS_MARGIN = 1.25
+_NOT_EXACT = "exact=True allows only bit-identical techniques"
+
+
+class NoBackward(Exception):
+    """This batch has no backward pass, so it teaches nothing."""
+
+
+@dataclass(frozen=True)
+class MixChoice:
+    """A mix, with the controller that has traced its form. `fits` is false for the leanest, where none does."""
+
+    estimate: MixEstimate
+    controller: Controller
+    fits: bool
+
+
+class MixSearch:
+    """One search, for one model state. It keeps its traces, so that choosing again is quick."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        dry_run: LeanDryRun,
+        make_controller: Callable[[], Controller],
+        exact: bool,
+        barred: Mapping[Technique, str],
+    ) -> None:
+        self._trainer, self._make_controller, self._exact = trainer, make_controller, exact
+        module, first = trainer.lightning_module, make_controller()
+        self._controllers: dict[Form, Controller] = {}
+        self._room, self._is_least = first.headroom_for(dry_run.batch), first.budget.least
+        self.obstacles: dict[Technique, str] = {**obstacles_in(trainer), **barred}
+        self.runner = MicrobatchRunner(trainer)
+        rows = evident_batch_size(dry_run.batch, trainer)
+        # FSDP takes a weight away between its forward and its backward.
+        self._top_level = TILED_AFTER_PROJECTION if first.cache.paths.sharded_units else TILED_WITH_PROJECTION
+        tiles = None if "tiled_loss" in self.obstacles else self._top_level == TILED_WITH_PROJECTION
+        self.survey, self._surveyed_share = survey_of(dry_run, rows, exact, tiles)
+        if not self.survey.has_backward:
+            raise NoBackward
+        self._sites = self.survey.loss_sites()
+        self._note_obstacles(rows)
+        trainable = bytes_by_device(distinct_storages(p for p in module.parameters() if p.requires_grad))
+        self.estimates = MixEstimates(rows or 1, trainable, why_gradients_stay(trainer) is not None)
+        if "step_in_backward" not in self.obstacles:
+            self.estimates.updates = StepInBackward(trainer.optimizers[0], self.survey.late_weights)
+        self._known: dict[str, MixEstimate] = {}
+
+    def _note_obstacles(self, rows: int | None) -> None:
+        survey, note = self.survey, self.obstacles.setdefault
+        if survey.gradient_reader:
+            for technique in ("release_gradients", "step_in_backward"):
+                note(technique, f"the step reads a weight's gradient, at {survey.gradient_reader}")
+        if survey.compiles:
+            note("tiled_loss", "the step runs compiled code")
+        if not self._sites:
+            note("tiled_loss", survey.why_no_loss_site())
+        why = _NOT_EXACT if self._exact else obstacle_in(self._trainer)
+        why = why or ("the step communicates with other ranks" if survey.communicates else None)
+        why = why or ("the step runs compiled code" if survey.compiles else None)
+        if why := why or (None if rows and rows > 1 else "the batch does not have several evident rows"):
+            note("microbatches", why)
+
+    # Choosing.
+
+    def choose(self, dry_run: LeanDryRun, slack: float = 1.0, only: Mix | None = None) -> MixChoice:
+        """`slack` is the share of the activations' room to aim at. `only` skips the search."""
+        if only is not None:
+            self.try_out(dry_run, only)
+        if only is not None and not self.obstacles.keys() & only.techniques:
+            if form_of(only) not in self._controllers:
+                self._trace(dry_run, only)
+            estimate = self._estimate(only)
+            if self._is_least or estimate.recompute_ms(slack) is not None:
+                return MixChoice(estimate, self._controllers[form_of(only)], True)
+        if not self._controllers:
+            self._trace(dry_run, self._first_to_trace(dry_run))
+        while True:
+            fitting = None if self._is_least else self._fastest(slack)
+            best = fitting or self._leanest()
+            if best.mix.microbatch_rows and self.estimates.findings is None:
+                self._analyse(dry_run)
+            elif not best.is_traced:
+                self._trace(dry_run, best.mix)
+            else:
+                return MixChoice(best, self._controllers[form_of(best.mix)], self._is_least or fitting is not None)
+
+    def try_out(self, dry_run: LeanDryRun, mix: Mix) -> None:
+        """Adds to `obstacles` what stands in the way of a mix from another run."""
+        if mix.microbatch_rows:
+            self._analyse(dry_run)
+            if self.estimates.findings and self.estimates.findings.draws and not mix.other_draws:
+                self.obstacles.setdefault("microbatches", "the layers now draw random numbers")
+
+    def for_the_curve(self) -> list[MixEstimate]:
+        """Returns the mixes that are known to work, with recompute planned for the leanest on the whole batch."""
+        known = [e for e in self.candidates() if self.estimates.findings or not e.mix.microbatch_rows]
+        whole = [each for each in known if not each.mix.microbatch_rows]
+        _ = whole and whole[-1].planner
+        return [each for each in known if not each.mix.other_draws]
+
+    def without_step_in_backward(self, choice: MixChoice, slack: float) -> MixChoice | None:
+        """Returns the same mix with the optimizer's usual step, if that fits too."""
+        estimate = self._estimate(choice.estimate.mix.model_copy(update={"step_in_backward": False}))
+        fits = not self._is_least and estimate.recompute_ms(slack) is not None
+        return MixChoice(estimate, choice.controller, True) if fits else None
+
+    def _cost(self, estimate: MixEstimate) -> float:
+        """Returns the time that a mix adds before recompute, and a price for rounding and for each technique."""
+        rounds = estimate.mix.exactness != "bit-identical"
+        price = (rounds * _PRICE_OF_ROUNDING + 1e-4 * len(estimate.mix.techniques)) * self.estimates.plain_step_ms
+        return sum(estimate.added_ms.values()) + price
+
+    def _fastest(self, slack: float) -> MixEstimate | None:
+        candidates, solved = self.candidates(), 0
+        fitting = [each for each in candidates if each.fits(each.plain_peaks, slack)]
+        for other_draws in (False, True):
+            best = min((e for e in fitting if e.mix.other_draws == other_draws), key=self._cost, default=None)
+            least = math.inf if best is None else self._cost(best)
+            for each in sorted(self._worth_solving(candidates, fitting, other_draws), key=self._cost):
+                if self._cost(each) < least and (solved < _MOST_PLANNERS or best is None):
+                    solved += each.fits(each.floor_peaks)
+                    if (ms := each.recompute_ms(slack)) is not None and self._cost(each) + ms < least:
+                        best, least = each, self._cost(each) + ms
+            if best is not None:
+                return best
+        return None
+
+    def _worth_solving(
+        self, candidates: list[MixEstimate], fitting: list[MixEstimate], other_draws: bool
+    ) -> Iterator[MixEstimate]:
+        """Yields each form's leanest mix that needs recompute, with few sizes of micro-batch."""
+        by_form = {form_of(each.mix): each for each in candidates if each.mix.other_draws == other_draws}
+        for level in {level for _, level in by_form}:
+            own = [each for form, each in by_form.items() if form[1] == level and each not in fitting]
+            yield from (each for each in own if not each.mix.microbatch_rows)
+            yield from [each for each in own if each.mix.microbatch_rows][-1:]
+
+    def _leanest(self) -> MixEstimate:
+        """Under "min" it draws plain training's masks. As a last resort, it need not."""
+        candidates = [each for each in self.candidates() if not (self._is_least and each.mix.other_draws)]
+        peaks: dict[MixEstimate, int] = {}
+        for each in sorted(reversed(candidates), key=lambda each: each.whole_peak(each.floor_peaks))[:_MOST_PLANNERS]:
+            if each.whole_peak(each.floor_peaks) <= _ALIKE * min(peaks.values(), default=math.inf):
+                peaks[each] = each.whole_peak(each.peaks_of(each.planner.least))
+        alike = (each for each, peak in peaks.items() if peak <= (_ALIKE if self._is_least else 1) * min(peaks.values()))
+        return min(alike, key=lambda each: self._cost(each) + each.planner.least.ms * each.count)
+
+    def candidates(self) -> list[MixEstimate]:
+        """Returns the mixes that can be estimated and, if need be, traced. Of each form, the leanest is last."""
+        # Ranks that communicate must make as many traces, so they make one.
+        is_settled = len(self._controllers) >= _MOST_TRACES or self.survey.communicates
+        forms = [(rows, level) for rows in self._sizes() for level in self._levels()]
+        forms = list(self._controllers) if is_settled else forms
+        found = []
+        for rows, level in forms:
+            if level > max(traced for _, traced in self._controllers) or (rows and "microbatches" in self.obstacles):
+                continue
+            mix = self._mix(rows, level)
+            found += [] if rows else [mix.model_copy(update={"release_gradients": False})] * mix.release_gradients
+            found.append(mix)
+            if not rows and "step_in_backward" not in self.obstacles:
+                found.append(mix.model_copy(update={"step_in_backward": True}))
+        return [self._estimate(mix) for mix in found]
+
+    def _sizes(self) -> list[int | None]:
+        rows, findings = self.estimates.rows, self.estimates.findings
+        sizes = {max(math.ceil(rows / count), findings.least_rows if findings else 1) for count in _COUNTS}
+        return [None, *([] if "microbatches" in self.obstacles else sorted(sizes - {rows}, reverse=True))]
+
+    def _levels(self) -> list[int]:
+        most = TILED_AFTER_PROJECTION if self._exact else self._top_level
+        return [UNTILED] if "tiled_loss" in self.obstacles else list(range(most + 1))
+
+    def _mix(self, rows: int | None, level: int) -> Mix:
+        findings, loss = self.estimates.findings, None
+        if level != UNTILED:
+            whole = level == TILED_WITH_PROJECTION
+            loss = TiledLoss(projections=self._sites, includes_projection=whole, rounds=whole or self.survey.has_rounded)
+        return Mix(
+            release_gradients="release_gradients" not in self.obstacles,
+            tiled_loss=loss,
+            microbatch_rows=rows,
+            other_draws=bool(rows and findings and findings.draws),
+        )
+
+    def _estimate(self, mix: Mix) -> MixEstimate:
+        key = mix.model_dump_json()
+        if key not in self._known:
+            self._known[key] = self.estimates.of(mix)
+        return self._known[key]
+
+    # Dry runs.
+
+    def _first_to_trace(self, dry_run: LeanDryRun) -> Mix:
+        """Returns the plain step if it surely fits, and else the leanest loss, on as many rows as are safe."""
+        survey, level, room = self.survey, self._levels()[-1], self._room
+        free = 0 if self._is_least else room.tightest()
+        if survey.plain_bytes / self._surveyed_share * _GUESS_MARGIN < free:
+            return self._mix(None, UNTILED)
+        free += 0 if self._is_least else min(self.estimates.trainable.values(), default=0)  # A dry run keeps none.
+        floor = (survey.unreplayable_bytes + 4 * survey.largest_bytes) / self._surveyed_share
+        if floor * _GUESS_MARGIN > free and "microbatches" not in self.obstacles:
+            self._analyse(dry_run)
+        sizes = self._sizes()
+        safe = (n for n in sizes if floor * _GUESS_MARGIN * (n or self.estimates.rows) <= free * self.estimates.rows)
+        return self._mix(next(safe, sizes[-1]), level)
+
+    def _analyse(self, dry_run: LeanDryRun) -> None:
+        if self.estimates.findings is None and "microbatches" not in self.obstacles:
+            with dry_run.outer_state_restored():
+                self.estimates.findings = findings = self.runner.analyse(dry_run.on, dry_run.batch)
+            if findings.reason is not None:
+                self.obstacles["microbatches"] = findings.reason
+            self._known = {key: each for key, each in self._known.items() if not each.mix.microbatch_rows}
+
+    def _trace(self, dry_run: LeanDryRun, mix: Mix) -> None:
+        controller, run = self._make_controller(), dry_run.under(mix)
+        model = controller.context.model
+        is_cold = (starts_cold(model) and not self._controllers) or cudnn_searches(model)
+        for _ in range(1 + is_cold):
+            controller.cache.checks.exact.clear()
+            step, changes = controller.traced_step(run.batch, is_lean=True), list[tuple[int, str, int]]()
+            assert isinstance(step.tape, TracingTape)
+            tape = step.tape
+
+            def on_bytes(device: str, change: int, tape: TracingTape = tape, changes: Any = changes) -> None:
+                tape.note("other")
+                changes.append((tape.log.events[-1][2], device, change))
+
+            projections = deferring(mix.tiled_loss, on_bytes)
+            run.projections = lambda projections=projections: projections  # type: ignore[misc]
+            run.run(lambda step=step: step)  # type: ignore[misc]
+        if not had_backward(step):
+            raise NoBackward
+        trace = controller.trace_of(step)
+        if projections is not None and step.allocations is not None:
+            trace.add_loss(projections.tiling, changes, tape.log, step.allocations)
+        self._controllers[form_of(mix)], self.estimates.traces[form_of(mix)] = controller, trace
+        self._known = {key: each for key, each in self._known.items() if each.is_traced}

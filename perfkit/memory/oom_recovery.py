@@ -1,0 +1,125 @@
+"""Undoes a step that ran out of memory (OOM), so that its batch can run again under a leaner plan."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkit._torch.tensors import version_of
+from perfkit.core.warn import warn
+from perfkit.errors import BudgetError
+from perfkit.memory.dry_runs import LeanDryRun
+from perfkit.memory.fit_plans import FitPlans
+from perfkit.memory.undo import StepUndo
+from perfkit.trainer.packages import overrides
+from perfkit.trainer.run_log import RunLog
+
+_FIRST_WAIT = 4  # steps under the leaner plan. It doubles each time that the faster one fails again.
+_REMEDY = "Give a lower max_memory, so that the plan leaves more room, or use a smaller batch."
+
+
+class StepOutOfMemory(BudgetError, torch.OutOfMemoryError):
+    """A step ran out of memory, and could not be run again."""
+
+
+class OomRecovery:
+    """Follows each step far enough to undo it, and brings the faster plan back once memory allows."""
+
+    def __init__(self, trainer: Any, plans: FitPlans, undo: StepUndo) -> None:
+        self._trainer, self._plans, self._undo = trainer, plans, undo
+        self._weights = [weight for weight in trainer.lightning_module.parameters()]
+        self._gradients: list[tuple[Tensor | None, int]] | None = None  # before this step's first backward
+        self._logged = self._logged_before = self._count = 0
+        self._wait, self._steps_left, self._steps_since_back = _FIRST_WAIT, None, 0
+        self.has_stepped = False
+
+    def before_batch(self, batch: Any) -> None:
+        self._steps_since_back += 1
+        if self._steps_left is not None:
+            self._steps_left -= 1
+            if self._steps_left < 0:
+                self._steps_left = None if self._plans.go_back(batch) else _FIRST_WAIT
+                if self._steps_left is None:
+                    self._steps_since_back = 0
+                    logging.getLogger("perfkit").info("There is memory again, so the faster plan is back.")
+
+    def before_forward(self, batch: Any) -> None:
+        self._undo.mark(batch)
+        self._gradients, self.has_stepped = None, False
+        self._logged = self._logged_before = 0
+
+    def on_log(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Passes over the values that an undone run has logged already."""
+        self._logged += 1
+        if self._logged > self._logged_before:
+            original(*args, **kwargs)
+
+    def before_backward(self) -> None:
+        if self._gradients is None:
+            gradients = [weight.grad for weight in self._weights]
+            self._gradients = [(each, 0 if each is None else version_of(each)) for each in gradients]
+
+    def after_step(self) -> None:
+        self._undo.close()
+        self._gradients = None
+
+    def recover(self, error: BaseException, dry_run: LeanDryRun, in_backward: bool) -> list[Tensor] | None:
+        """Undoes the step and takes a leaner plan, or raises `StepOutOfMemory`.
+
+        Returns the weights that still lack this batch's gradient, where the others keep theirs.
+        """
+        trainer, plans = self._trainer, self._plans
+        cause = f"{type(error).__name__}: {error}"
+        traceback.clear_frames(error.__traceback__)
+        rest = self._weights_without_gradient() if self._gradients is not None else None
+        is_reducing = in_backward and trainer.world_size > 1
+        keeps = rest is not None and (is_reducing or any(old is not None for old, _ in self._gradients or ()))
+        why = self._why_not() or (self._why_not_finish(rest or [], in_backward) if keeps else None)
+        if why is None:
+            self._undo.restore()
+            self._logged, self._logged_before = 0, max(self._logged, self._logged_before)
+            for weight in self._weights if rest is not None and not keeps else ():
+                weight.grad = None
+            gc.collect()
+            why = None if plans.go_leaner(None if is_reducing else dry_run) else "no plan needs less memory"
+        if why is not None:
+            raise StepOutOfMemory(f"The step ran out of memory, and cannot run again, because {why}. {_REMEDY} {cause}") from error
+        self._wait = 2 * self._wait if self._steps_left is None and self._steps_since_back < self._wait and self._count else self._wait
+        self._count, self._steps_left = self._count + 1, self._wait
+        where = "backward" if self._gradients is not None else "forward"
+        warn(f"Step {trainer.global_step} ran out of memory in {where}, so its batch runs again under a leaner plan.")
+        RunLog(trainer).log_metrics({"budget/oom_recoveries": self._count}, trainer.global_step)
+        if not in_backward:
+            self._gradients = None
+        return rest if keeps and rest is not None and len(rest) < sum(w.requires_grad for w in self._weights) else None
+
+    def _weights_without_gradient(self) -> list[Tensor]:
+        assert self._gradients is not None
+        pairs = zip(self._weights, self._gradients, strict=True)
+        return [
+            weight
+            for weight, (old, version) in pairs
+            if weight.requires_grad and weight.grad is old and (old is None or version_of(old) == version)
+        ]
+
+    def _why_not(self) -> str | None:
+        if self.has_stepped or self._plans.applied.has_moved_weights:
+            return "some weights have been updated already. Resume from the last checkpoint"
+        if self._plans.communicates:
+            return "it may have communicated with other ranks, which cannot run it again"
+        return self._undo.why_not()
+
+    def _why_not_finish(self, rest: list[Tensor], in_backward: bool) -> str | None:
+        """Gradients that were added to earlier ones, or sent to other ranks, stay. Backward can add the rest."""
+        module = self._trainer.lightning_module
+        if len(rest) == sum(weight.requires_grad for weight in self._weights):
+            return None
+        if not in_backward or not rest or overrides(type(module), "backward") or self._plans.applied.runner:
+            return "a part of its gradients has been accumulated or reduced already"
+        return None

@@ -1,0 +1,155 @@
+"""Applies a mix of techniques to the real steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from perfkit.errors import PerfkitError
+from perfkit.formats.memory_plan import Mix, Technique
+from perfkit.memory.techniques.gradient_watch import GradientWatch
+from perfkit.memory.techniques.obstacles import clipping_of
+from perfkit.memory.techniques.step_in_backward import StepInBackward
+from perfkit.memory.techniques.tiled_loss.contents import Tiling
+from perfkit.memory.techniques.tiled_loss.projections import deferring
+from perfkit.microbatch.one_device import MicrobatchRunner
+from perfkit.recompute.tape import Tape
+from perfkit.trainer.step_hooks import Order, Point, StepHooks
+
+
+class AppliedMix:
+    """One mix, from the step that first uses it until `close`. An empty one does nothing.
+
+    With `listens`, it notes whether code between the steps reads gradients, which are still there.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        mix: Mix,
+        updates: StepInBackward | None = None,
+        runner: MicrobatchRunner | None = None,
+        listens: bool = False,
+    ) -> None:
+        self.mix, self.steps = mix, 0
+        self.runner = runner if mix.microbatch_rows else None
+        self._trainer, self._listens = trainer, listens
+        self._updates = updates if mix.step_in_backward else None
+        self._tiling: Tiling | None = None
+        self._readers: dict[Technique, str] = {}
+        self._reading: Technique = "release_gradients"  # what a read would rule out now
+        self._has_released = False  # whether a watched gradient would be there in plain training
+        self._open = ExitStack()
+        self._watch = GradientWatch(self._on_read)
+        self._weights: list[Tensor] = []
+        if mix.release_gradients or self._updates:
+            self._weights = [w for each in trainer.optimizers for group in each.param_groups for w in group["params"]]
+            self._ids = frozenset(map(id, self._weights))
+            self._open.enter_context(self._watch)
+            hooks = self._open.enter_context(StepHooks(trainer, Order.MEMORY))
+            hooks.on(Point.ZERO_GRAD, self._zero_grad)
+            hooks.on(Point.VALIDATION, self._validation)
+        if self._updates is not None:
+            self._open.enter_context(self._updates.installed())
+            hooks.on(Point.CLIP_BY_VALUE, self._clip_the_rest)
+
+    def close(self) -> None:
+        self._open.close()
+
+    @property
+    def has_moved_weights(self) -> bool:
+        """Whether some weights have been updated in this step, and the others have not."""
+        return self._updates is not None and bool(self._updates.updated)
+
+    @property
+    def updates_in_backward(self) -> bool:
+        return self._updates is not None
+
+    # Gradients.
+
+    def release(self) -> None:
+        """Frees the last step's gradients, which Lightning would keep until after forward."""
+        if self.mix.release_gradients:
+            self._has_released = self._has_released or any(weight.grad is not None for weight in self._weights)
+            for weight in self._weights:
+                weight.grad = None
+            self._watch.watched, self._reading = set(self._ids), "release_gradients"
+
+    def forget_released(self) -> None:
+        """Notes that plain training would have no gradients now either."""
+        self._watch.watched, self._has_released = set(), False
+
+    def _zero_grad(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.forget_released()
+        return original(*args, **kwargs)
+
+    def _validation(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.release()
+        return original(*args, **kwargs)
+
+    def _on_read(self, place: str) -> None:
+        if self._has_released:
+            raise PerfkitError(
+                f"The code at {place} reads a weight's gradient, which MemoryBudget has freed, since no hook "
+                "named `grad` or read one in the first steps. Read it in on_before_optimizer_step, or write "
+                "`.grad` in the hook itself, and perfkit keeps the gradients."
+            )
+        self._readers[self._reading] = f"the code at {place} reads a weight's gradient"
+
+    def take_readers(self) -> dict[Technique, str]:
+        """Returns the techniques that a read of a gradient has ruled out since the last call, and why."""
+        found, self._readers = self._readers, {}
+        return found | ({"step_in_backward": found["release_gradients"]} if "release_gradients" in found else {})
+
+    # The step.
+
+    def forward(self) -> AbstractContextManager[Any]:
+        """Surrounds one forward pass."""
+        projections = deferring(self.mix.tiled_loss)
+        self._tiling = None if projections is None else projections.tiling
+        return projections or nullcontext()
+
+    @contextmanager
+    def backward(self, tape: Tape | None) -> Iterator[None]:
+        """Surrounds Lightning's backward pass. No weight moves while the tape still checks its replays."""
+
+        def before_update(weights: list[Tensor]) -> None:
+            if tape is not None:
+                tape.before_optimizer(weights)
+            self.before_update(weights)
+            self._watch.watch(weights)
+            self._has_released = True
+
+        if self._updates is None or (tape is not None and tape.is_checked):
+            yield
+            return
+        value = self._trainer.gradient_clip_val if clipping_of(self._trainer) == "value" else None
+        with self._updates.during(before_update, value):
+            yield
+
+    def before_update(self, weights: list[Tensor] | None = None) -> None:
+        """Computes the logits that the user still holds, while their weights are as in forward."""
+        if self._tiling is not None:
+            self._tiling.before_update(weights)
+        if weights is None:
+            self._tiling = None
+
+    def _clip_the_rest(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """torch refuses to clip where no gradient is left. The others were clipped before their update."""
+        watched, self._watch.watched = self._watch.watched, set()
+        try:
+            if any(weight.grad is not None for weight in self._weights):
+                original(*args, **kwargs)
+        finally:
+            self._watch.watched = watched
+
+    def after_update(self) -> None:
+        """Call it once the optimizer has stepped."""
+        self.steps += 1
+        if self._updates is not None:
+            self._updates.end_step()
+        if self._listens:
+            self._watch.watched, self._reading = set(self._ids), "step_in_backward"

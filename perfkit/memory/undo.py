@@ -1,0 +1,123 @@
+"""Keeps what it takes to undo a real step, cheaply enough to do so at every step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from perfkit._torch.modules import buffers_of
+from perfkit._torch.tensors import copy_each, version_of
+from perfkit.core.rng import Randomness
+from perfkit.core.snapshot import container_restorer, reachable
+from perfkit.core.storages import dense
+from perfkit.memory.outer_state import OuterState
+from perfkit.microbatch.state import ModuleState
+from perfkit.trainer import user_code
+
+_SMALL_BYTES = 64 * 2**10
+_MACHINERY = frozenset(vars(nn.Module()))
+_PLAIN = frozenset((type(None), bool, int, float, str, tuple))
+
+
+class StepUndo:
+    """Random state, buffers, the modules' attributes, the batch and the step's outer state, as at `mark`.
+
+    It copies no weight. A large tensor is copied only once a step has been seen to write it.
+    """
+
+    def __init__(self, module: Any, outer: OuterState, device: torch.device) -> None:
+        self._module, self._outer, self._randomness = module, outer, Randomness(device)
+        self._blends_weights = user_code.blends_weights(user_code.mentions(module.training_step, module))
+        modules = dict(module.named_modules())
+        self._buffer_tables = [table for inner in modules.values() if (table := buffers_of(inner))]
+        # A library's layers keep only caches in their attributes.
+        self._own = {
+            name: inner for name, inner in modules.items() if not type(inner).__module__.startswith(("torch.", "transformers."))
+        }
+        self._kinds: dict[str, tuple[tuple[type, ...], bool]] = {}
+        self._weights = list(module.parameters())
+        self._written: set[int] = set()  # the places, among the large tensors, of those that steps write
+        self._copied: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._state: ModuleState | None = None
+
+    def mark(self, batch: Any) -> None:
+        self.close()
+        self._random_state = self._randomness.of_all()
+        in_batch = reachable([batch])
+        self._restorers: list[Callable[[], Any]] = self._outer.restorers()
+        self._restorers += [container_restorer(item) for item in in_batch if isinstance(item, list | dict)]
+        stateful = {name: inner for name, inner in self._own.items() if not self._is_plain(name, inner)}
+        tables = [*self._buffer_tables, *(vars(m) for name, m in self._own.items() if name not in stateful)]
+        self._tables = [(table, table.copy()) for table in tables]
+        self._state = ModuleState(stateful, None, restorable=True, with_buffers=False)
+        buffers = [buffer for table in self._buffer_tables for buffer in table.values() if buffer is not None]
+        tensors = [item for item in in_batch if isinstance(item, Tensor) and not item.is_inference()]
+        self._large = [*(buffer for buffer in buffers if not _is_small(buffer)), *tensors]
+        self._versions = list(map(version_of, self._large))
+        self._weight_versions = sum(map(version_of, self._weights))
+        self._trains = None if self._module.automatic_optimization else [w.requires_grad for w in self._weights]
+        self._copy([*filter(_is_small, buffers), *(t for at, t in enumerate(self._large) if at in self._written)])
+
+    def _is_plain(self, name: str, module: nn.Module) -> bool:
+        """Whether its attributes are all numbers and the like, so that a copy of their table will do."""
+        kinds = tuple(map(type, vars(module).values()))
+        known = self._kinds.get(name)
+        if known is None or known[0] != kinds:
+            own = (value for key, value in vars(module).items() if key not in _MACHINERY)
+            known = self._kinds[name] = kinds, all(type(value) in _PLAIN for value in own)
+        return known[1]
+
+    def _copy(self, tensors: list[Tensor]) -> None:
+        if len(tensors) != len(self._copied) or any(
+            one is not other or one.shape != copy.shape or one.device != copy.device
+            for one, other, copy in zip(tensors, self._copied, self._copies, strict=True)
+        ):
+            self._copied, self._copies = tensors, [tensor.detach().clone() for tensor in tensors]
+        elif tensors:
+            with torch.no_grad():
+                copy_each(self._copies, tensors)
+
+    def why_not(self) -> str | None:
+        """Returns why the step cannot be undone, or None."""
+        if self._blends_weights or sum(map(version_of, self._weights)) != self._weight_versions:
+            return "the step has changed weights"
+        if self._outer.takes_from_an_iterator:
+            return "the step may have taken an item from an iterator that the module does not hold"
+        if self._now_written() - self._written:
+            return "the step has begun to write its batch or a large buffer in place"
+        return None
+
+    def _now_written(self) -> set[int]:
+        pairs = enumerate(zip(self._large, self._versions, strict=True))
+        return {at for at, (tensor, version) in pairs if version_of(tensor) != version}
+
+    def restore(self) -> None:
+        assert self._state is not None
+        self._state.rewind()
+        for table, before in self._tables:
+            table.clear()
+            table.update(before)
+        for restore in self._restorers:
+            restore()
+        for tensor, copy in zip(self._copied, self._copies, strict=True):
+            tensor.data.copy_(copy) if tensor.shape == copy.shape else setattr(tensor, "data", copy.clone())
+        for weight, trains in zip(self._weights, self._trains or (), strict=False):
+            weight.requires_grad_(trains)
+        self._randomness.set_all(self._random_state)
+
+    def close(self) -> None:
+        """Lets go of the step, which stands."""
+        if self._state is not None:
+            self._state.close()
+            self._written |= self._now_written()
+            if self._written:  # They may be the batch's.
+                self._copied, self._copies = [], []
+            self._state, self._restorers, self._tables, self._large = None, [], [], []
+
+
+def _is_small(buffer: Tensor) -> bool:
+    return not nn.parameter.is_lazy(buffer) and dense(buffer) is buffer and buffer.nbytes <= _SMALL_BYTES
