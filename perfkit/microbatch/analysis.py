@@ -276,7 +276,9 @@ class RunComparison:
             return Rule(sum=kind)
         if op := meeting_op(whole.watch.ops, parts[0].watch.ops):
             if op == FIRST_ROWS:
-                return "takes as many rows of a stored tensor as there are samples, as of a mask for the batch"
+                return (
+                    "takes as many rows of a stored tensor as there are samples, as of a mask for the batch"
+                )
             return f"computes a statistic over the samples ({op}), as a router does"
         outputs = [
             self._label(digest, [p.outputs[at] for p in parts]) for at, digest in enumerate(whole.outputs)

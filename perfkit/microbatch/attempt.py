@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from perfkit.core.devices import CPU
 from perfkit.core.oom import is_out_of_memory
 from perfkit.distributed.skeleton import fresh_copy
-from perfkit.microbatch.events import ModelView, real_value
+from perfkit.microbatch.events import MissingResult, ModelView, real_value
 from perfkit.microbatch.exact_batch import Division, ExactBatch, Step
 from perfkit.microbatch.forward import Forward, WrittenWeights, saving_nothing
 from perfkit.microbatch.hand_over import BatchGradients
-from perfkit.microbatch.learning import check_same_writes
+from perfkit.microbatch.learning import check_same_writes, is_fatal, reason_of
 from perfkit.microbatch.logs import Logged, logged
 from perfkit.microbatch.obstacles import refusing_collectives
 from perfkit.microbatch.recording import Recorder
@@ -103,6 +103,8 @@ class Attempt:
         try:
             with refusing_collectives():
                 return self._user_step(batch)
+        except MissingResult:
+            raise NotExact("TorchScript or an extension reads a layer's result between the blocks") from None
         finally:
             torch.clear_autocast_cache()  # Its casts are part of this run's autograd graph.
 
@@ -165,6 +167,10 @@ class Attempt:
         randomness.seed_torch(self._seed + index)  # for the layers, whose masks must differ among the pieces
         try:
             output = self._forward(recorder, batch)
+        except Exception as error:
+            if isinstance(error, NotExact) or is_fatal(error):
+                raise
+            raise NotExact(reason_of(error)) from error  # It may well run on the whole batch.
         finally:
             self.saw_new_events |= recorder.has_unknown_events
         if is_again:

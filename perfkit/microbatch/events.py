@@ -63,7 +63,10 @@ class ModelView:
     ) -> ModelView:
         modules, buffers = dict(model.named_modules()), dict(model.named_buffers())
         in_units = {id(buffer) for unit in units.values() for buffer in unit.buffers()} if buffers else ()
-        weights = {**parameters, **{name: buffer for name, buffer in buffers.items() if id(buffer) in in_units}}
+        weights = {
+            **parameters,
+            **{name: buffer for name, buffer in buffers.items() if id(buffer) in in_units},
+        }
         names = {id(item): name for items in (modules, weights) for name, item in items.items()}
         return cls(units, weights, names, modules, device, randomness, filter)
 
@@ -97,6 +100,10 @@ class OpCall(NamedTuple):
         return out if isinstance(out := self.kwargs.get("out"), Tensor) else None
 
 
+class MissingResult(PerfkitError):
+    """Code that no function mode sees has read a placeholder."""
+
+
 class PlaceholderTensor(Tensor):
     """An event's result with a shape and no data, because it was computed elsewhere."""
 
@@ -112,7 +119,7 @@ class PlaceholderTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         maker = next(tensor.maker for tensor in tensors_among((args, kwargs)) if isinstance(tensor, cls))
-        raise PerfkitError(
+        raise MissingResult(
             f"{func} needs a result of {maker}, which an earlier stage made and did not hand on. "
             "Give a split= that keeps the two in one stage."
         )

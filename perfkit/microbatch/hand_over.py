@@ -17,7 +17,9 @@ from perfkit.microbatch.rules import NotExact, is_close
 def loss_scale(trainer: Any) -> float | Tensor:
     """Returns what Lightning will multiply this batch's loss by."""
     scale, scaler = 1 / trainer.accumulate_grad_batches, getattr(trainer.precision_plugin, "scaler", None)
-    return scale if scaler is None else scaler.scale(torch.ones((), device=trainer.strategy.root_device)) * scale
+    return (
+        scale if scaler is None else scaler.scale(torch.ones((), device=trainer.strategy.root_device)) * scale
+    )
 
 
 class BatchGradients:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from perfkit._torch import compiler
 from perfkit.core.oom import is_out_of_memory
 from perfkit.distributed.process_groups import is_lost_contact
 from perfkit.distributed.skeleton import fresh_copy
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.analysis import RunComparison, SamplesMeetInUnit, Trace
-from perfkit.microbatch.events import ModelView
+from perfkit.microbatch.events import ModelView, real_value
 from perfkit.microbatch.exact_batch import Division, Step, shares_of
 from perfkit.microbatch.inputs import Share
 from perfkit.microbatch.rules import NotExact, NotKept, NotLinear, Rules, is_close
 from perfkit.microbatch.state import Change, ModuleState
 from perfkit.microbatch.whole_batch import HeadRun
+from perfkit.trainer.dry_run import undone
+from perfkit.trainer.step_hooks import Point
 
 MOST_RETRIES = 16  # of one batch
 _MOST_ANALYSES = 16  # in one fit, besides those for a new model state
@@ -101,6 +106,22 @@ def reason_of(failure: BaseException | None) -> str:
     return f"the step fails on a part of the batch ({type(failure).__name__}: {str(failure)[:200]})"
 
 
+@contextmanager
+def eager_dry_run(trainer: Any) -> Iterator[None]:
+    """Surrounds runs of the step, and undoes all but their writes to weights, which it does not copy."""
+
+    def log(_: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        real_value(value)  # What is logged belongs to the tail.
+
+    with ExitStack() as stack:
+        stack.enter_context(undone(trainer, None, writes_weights=False)).on(Point.MODULE_LOG, log)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if compiler.is_loaded():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
 def compare_runs(
     model: ModelView,
     glue: Mapping[str, nn.Module],
@@ -127,7 +148,9 @@ def compare_runs(
             with dry_run():
                 state, units = ModuleState(glue, (), False), ModuleState(in_units, None, False)
                 batch, start = fresh_copy(part), model.randomness.of_torch()
-                trace = Trace(model, batch, share, start, head, traces[0] if traces else None, state.tensor_ids)
+                trace = Trace(
+                    model, batch, share, start, head, traces[0] if traces else None, state.tensor_ids
+                )
                 run(trace, partial(step, batch))
                 traces.append(trace)
                 written.append(units.changes())

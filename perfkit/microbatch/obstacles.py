@@ -28,7 +28,10 @@ def obstacle_in(trainer: Any) -> str | None:
     """Returns a reason that shows without a run of the step."""
     module, strategy = trainer.lightning_module, trainer.strategy
     kinds = lightning_classes(strategy)
-    is_plain = kinds & {"SingleDeviceStrategy", "DDPStrategy"} and not kinds & {"DeepSpeedStrategy", "XLAStrategy"}
+    is_plain = kinds & {"SingleDeviceStrategy", "DDPStrategy"} and not kinds & {
+        "DeepSpeedStrategy",
+        "XLAStrategy",
+    }
     if not module.automatic_optimization:
         return "the module uses manual optimization"
     if not is_plain or isinstance(strategy, HasPlan):

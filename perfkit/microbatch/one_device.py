@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import traceback
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from perfkit._torch import compiler
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.rng import Randomness, rnns_with_cudnn_dropout
-from perfkit.microbatch.analysis import Trace, tolerance_of
 from perfkit.microbatch.attempt import Around, Attempt
 from perfkit.microbatch.events import ModelView
 from perfkit.microbatch.exact_batch import Division, Step
-from perfkit.microbatch.forward import DetachedForward, WrittenWeights
+from perfkit.microbatch.forward import WrittenWeights
 from perfkit.microbatch.hand_over import loss_scale, stand_in
-from perfkit.microbatch.learning import MOST_RETRIES, Learner, compare_runs, reason_of
+from perfkit.microbatch.learning import MOST_RETRIES, Learner, reason_of
 from perfkit.microbatch.logs import replay_logs
-from perfkit.microbatch.obstacles import DryRunGuard, obstacle_in, refusing_collectives
-from perfkit.microbatch.rules import NotExact, NotLinear, Rules
+from perfkit.microbatch.obstacles import obstacle_in
+from perfkit.microbatch.rules import NotExact, NotLinear
+from perfkit.microbatch.sample_runs import SampleRuns
 from perfkit.microbatch.slicing import CannotSlice, rows_of, sliced
 from perfkit.microbatch.state import Path
 from perfkit.microbatch.units import Units
 from perfkit.trainer.batches import collated_shapes, evident_batch_size, loss_of, skips_backward
-from perfkit.trainer.dry_run import undone
-from perfkit.trainer.step_hooks import Point
-from perfkit.microbatch.events import real_value
 
 _CUDNN_DROPOUT = "the loss needs a second forward pass, in which cuDNN's RNN dropout would draw other masks"
 
@@ -117,64 +110,27 @@ class MicrobatchRunner:
         # Neighbours are more often alike, as in a batch that is sorted by length.
         ends = sorted({*range(min(least_rows, rows)), *range(max(rows - least_rows, 0), rows)})
         sample, units, learner = rows_of(batch, ends), self._units, self._learner
+        has_cudnn_dropout = bool(rnns_with_cudnn_dropout(self._module))  # Dry runs switch it off.
         units.find()
-        division = self._divide(sample, len(ends), 2)
-        reason = learner.learn(lambda rules: self._compare(rules, step, division), units.open, units.close)
-        for _ in range(MOST_RETRIES if reason is None else 0):
-            try:
-                attempt = self._try_dry(step, self._divide(sample, len(ends), 2))
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                reason = reason_of(error)
-                if learner.adapt(error):
-                    continue
-                break
-            self._filled |= attempt.filled
-            draws = attempt.draws or bool(rnns_with_cudnn_dropout(self._module))
-            tail_bytes = attempt.tail_bytes * rows // len(ends)
-            return Findings(None, rows, draws, learner.is_joined, tail_bytes, least_rows)
+        division, dry_runs = self._divide(sample, len(ends), 2), SampleRuns(self._trainer, self._view, step)
+        with dry_runs.undone():
+            reason = learner.learn(
+                lambda rules: dry_runs.compare(rules, units, division), units.open, units.close
+            )
+            for _ in range(MOST_RETRIES if reason is None else 0):
+                try:
+                    attempt = dry_runs.attempt(units, self._divide(sample, len(ends), 2))
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
+                    reason = reason_of(error)
+                    if learner.adapt(error):
+                        continue
+                    break
+                self._filled |= attempt.filled
+                draws, tail_bytes = attempt.draws or has_cudnn_dropout, attempt.tail_bytes * rows // len(ends)
+                return Findings(None, rows, draws, learner.is_joined, tail_bytes, least_rows)
         return Findings(reason, rows)
-
-    def _compare(self, rules: Rules, step: Step, division: Division) -> NotExact | None:
-        model = self._view()
-        written, tolerance = WrittenWeights(model), tolerance_of(self._module, self._trainer.precision)
-
-        def run(trace: Trace, call: Callable[[], Any]) -> None:
-            DetachedForward(model, trace, written).run(call)
-
-        learnt, failure = compare_runs(
-            model, self._units.glue, division, step, lambda: self._dry_run(written), run, tolerance
-        )
-        rules.update(learnt)
-        return failure
-
-    def _try_dry(self, step: Step, division: Division) -> Attempt:
-        model = self._view()
-        with self._dry_run(written := WrittenWeights(model)):
-            with Attempt(self._trainer, model, self._units.glue, division, step, None, written) as attempt:
-                attempt.run(1.0, None)
-            return attempt
-
-    @contextmanager
-    def _dry_run(self, written: WrittenWeights) -> Iterator[None]:
-        """Copies only the weights that the step writes, since a copy of all could be the peak."""
-
-        def log(_: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-            real_value(value)
-
-        with ExitStack() as stack:
-            stack.enter_context(undone(self._trainer, None, writes_weights=False)).on(Point.MODULE_LOG, log)
-            stack.callback(written.rewind)
-            stack.callback(torch.clear_autocast_cache)
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            if compiler.is_loaded():
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self._trainer.precision_plugin.train_step_context())
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(refusing_collectives())
-            stack.enter_context(DryRunGuard(written))
-            yield
 
     # Training.
 
@@ -183,7 +139,7 @@ class MicrobatchRunner:
 
         `around(piece)` surrounds each micro-batch's forward and backward, and
         `around(piece, with_backward=False)` a joined loss's first forward pass. Before it raises `NotExact`
-        or anything else, it undoes the batch.
+        or anything else, it undoes the batch. An error of the step's on a micro-batch becomes `NotExact`.
         """
         rows = self._rows_in(batch)
         count = max(1, min(count, (rows or 1) // self.findings.least_rows))
