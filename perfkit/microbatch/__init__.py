@@ -11,4 +11,5 @@ The step runs on each micro-batch, and once more on the whole batch. That last r
 
 The *tail* is every op in which samples meet, and all that depends on one. `analysis` learns which ops those
 are, `recording` keeps what they read, and `whole_batch` runs them and checks the rest.
+`learning` changes the rules when a batch breaks them. A pipeline drives these, and so does `one_device`.
 """

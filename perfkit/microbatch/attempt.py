@@ -91,10 +91,12 @@ class Attempt:
             if around is None or self._division.is_joined:
                 for index in indices:
                     self._run_piece(exact, index, around, with_backward=False)
-                exact.gradients_for(0)
+                with _blaming_the_parts():
+                    exact.gradients_for(0)
             for index in indices if around is not None else ():
                 self._run_piece(exact, index, around, with_backward=True)
-            exact.finish()
+            with _blaming_the_parts():
+                exact.finish()
         for device in {CPU, self._model.device} if self.draws else ():
             torch.rand((), device=device)  # The next batch's seeds follow from the state.
         return exact.output
@@ -103,8 +105,6 @@ class Attempt:
         try:
             with refusing_collectives():
                 return self._user_step(batch)
-        except MissingResult:
-            raise NotExact("TorchScript or an extension reads a layer's result between the blocks") from None
         finally:
             torch.clear_autocast_cache()  # Its casts are part of this run's autograd graph.
 
@@ -166,11 +166,8 @@ class Attempt:
         recorder, randomness = exact.recorder(self._model, index, batch), self._model.randomness
         randomness.seed_torch(self._seed + index)  # for the layers, whose masks must differ among the pieces
         try:
-            output = self._forward(recorder, batch)
-        except Exception as error:
-            if isinstance(error, NotExact) or is_fatal(error):
-                raise
-            raise NotExact(reason_of(error)) from error  # It may well run on the whole batch.
+            with _blaming_the_parts():
+                output = self._forward(recorder, batch)
         finally:
             self.saw_new_events |= recorder.has_unknown_events
         if is_again:
@@ -193,3 +190,16 @@ class Attempt:
             output = forward.run(partial(self._step, batch))
         self.draws |= forward.draws
         return output
+
+
+@contextmanager
+def _blaming_the_parts() -> Iterator[None]:
+    """Turns an error of the step's into `NotExact`, since plain training may well not have it."""
+    try:
+        yield
+    except MissingResult:
+        raise NotExact("an extension reads a layer's result between the model's blocks") from None
+    except Exception as error:
+        if isinstance(error, NotExact | NotLinear) or is_fatal(error):
+            raise
+        raise NotExact(reason_of(error)) from error

@@ -88,8 +88,8 @@ class _HandOver(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None or torch.is_grad_enabled():
             raise PerfkitError(
-                "The loss is differentiated twice, or with create_graph=True, but micro-batches have made its "
-                "gradients already. Give MemoryBudget exact=True, which uses no micro-batches."
+                "The loss is differentiated twice, or with create_graph=True, but micro-batches have made "
+                "its gradients already. Give MemoryBudget exact=True, which uses no micro-batches."
             )
         if not is_close(factor, ctx.expected):  # A hook or a plugin has scaled the loss.
             ratio = (factor / ctx.expected).item()

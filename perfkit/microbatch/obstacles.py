@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from perfkit._torch.dispatch import OpOverload, TransparentMode
 from perfkit._torch.distributed import COLLECTIVE_NAMESPACES, collective_methods
+from perfkit._torch.tensors import no_torch_function
 from perfkit.core.modules import has_lazy_layers, is_compiled
 from perfkit.microbatch.forward import WrittenWeights
 from perfkit.microbatch.rules import NotExact
@@ -91,4 +92,5 @@ class DryRunGuard(TransparentMode):
                 weights = self._written.unsaved_in(info.written(args, kwargs))
                 if any(isinstance(weight, nn.Parameter) for _, weight in weights):
                     raise NotExact(f"a layer writes its own weights in forward ({info.name})")
-        return func(*args, **kwargs)
+        with no_torch_function():  # An op of TorchScript's would become an event, as in no real run.
+            return func(*args, **kwargs)

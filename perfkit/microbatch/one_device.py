@@ -82,7 +82,7 @@ class MicrobatchRunner:
     # Analysis.
 
     def analyse(self, step: Step, batch: Any) -> Findings:
-        """Learns the step afresh, from dry runs on two rows of the batch, or else four. It changes nothing."""
+        """Learns the step afresh, from dry runs on two of the batch's rows or four. It changes nothing."""
         self.findings = _UNKNOWN
         rows, reason = self._rows_in(batch), obstacle_in(self._trainer)
         if reason is not None or rows == 1:
@@ -139,7 +139,8 @@ class MicrobatchRunner:
 
         `around(piece)` surrounds each micro-batch's forward and backward, and
         `around(piece, with_backward=False)` a joined loss's first forward pass. Before it raises `NotExact`
-        or anything else, it undoes the batch. An error of the step's on a micro-batch becomes `NotExact`.
+        or anything else, it undoes the batch. An error of the step's own becomes `NotExact`, unless it is
+        an OOM or a `PerfkitError`, or the batch was not divided.
         """
         rows = self._rows_in(batch)
         count = max(1, min(count, (rows or 1) // self.findings.least_rows))

@@ -22,7 +22,7 @@ from perfkit.microbatch.units import Units
 
 
 class SampleRuns:
-    """Between two runs it puts back only what a real batch can, so that any other state shows as a mismatch."""
+    """Between runs it puts back only what a real batch can, so that other state shows as a mismatch."""
 
     def __init__(self, trainer: Any, view: Callable[[], ModelView], step: Step) -> None:
         self._trainer, self._view, self._step = trainer, view, step

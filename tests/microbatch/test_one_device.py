@@ -18,6 +18,10 @@ from perfkit.measure.memory import MemoryMeter
 from perfkit.microbatch.one_device import MicrobatchRunner
 from perfkit.microbatch.rules import NotExact
 from perfkit.patches import Patches
+from perfkit.recompute.checked import ReplayChecks
+from perfkit.recompute.first_step import FirstStepPolicy
+from perfkit.recompute.step import RecordedStep
+from perfkit.recompute.tracer import TracingTape
 from tests.microbatch import steps
 from tests.microbatch.steps import WIDTH, Tokens
 from tests.pipeline import models
@@ -398,6 +402,24 @@ def test_the_peak_falls_from_the_analysis_on(is_joined):
     trained(Deep, parts := Peak(), divided := Divided())
     assert divided.findings.is_joined == is_joined and 0 < divided.findings.tail_bytes < 0.1 * whole.peaks[0]
     assert max(parts.peaks) < 0.33 * min(whole.peaks)
+
+
+class Recomputed(Divided):
+    """Each micro-batch runs under a tape that drops all that it can, and under a meter."""
+
+    def on_train_start(self, trainer, model):
+        self.model, self.checks = model, ReplayChecks()
+
+    def around(self, piece, with_backward=True):
+        meter = MemoryMeter(self.model, [], piece)
+        policy = FirstStepPolicy(0, 0.0)
+        tape = TracingTape(self.model, piece, meter, self.checks, policy) if with_backward else None
+        return RecordedStep(tape, meter)
+
+
+@pytest.mark.parametrize("kind", [steps.SeveralTerms, steps.WritesState, steps.Noise, SavesItsState])
+def test_under_a_recompute_tape(kind):
+    assert assert_as_plain(kind, Recomputed(2), max_steps=2).reason is None
 
 
 # DDP.
