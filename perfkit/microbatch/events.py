@@ -166,7 +166,11 @@ class EventMode(TorchFunctionMode):
             return with_captures(unit, lambda func: self._route(OpCall.of(f"{name}()", func, args, kwargs)))
 
     def _on_function(self, kind: type, apply: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self.in_event or kind.__module__ == CheckpointFunction.__module__ or top_function_mode() is not self:
+        if (
+            self.in_event
+            or kind.__module__ == CheckpointFunction.__module__
+            or top_function_mode() is not self
+        ):
             return apply(*args, **kwargs)
         with self._lifted():
             return self._route(OpCall.of(f"{kind.__name__}.apply", apply, args, kwargs))

@@ -3,39 +3,31 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from perfkit._torch import compiler
 from perfkit._torch.modules import BUFFERS, NormWithStatistics
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.trees import shapes_in
 from perfkit.distributed.agreement import portable_error
-from perfkit.distributed.process_groups import is_lost_contact
 from perfkit.distributed.skeleton import fresh_copy
 from perfkit.errors import PerfkitError
-from perfkit.microbatch.analysis import RunComparison, Trace, tolerance_of
-from perfkit.microbatch.events import ModelView, real_value
-from perfkit.microbatch.exact_batch import Division, ExactBatch, shares_of
-from perfkit.microbatch.inputs import Share
-from perfkit.microbatch.rules import NotExact, NotLinear, Rules, is_close
+from perfkit.microbatch.analysis import Trace, tolerance_of
+from perfkit.microbatch.events import ModelView
+from perfkit.microbatch.exact_batch import Division, ExactBatch
+from perfkit.microbatch.learning import compare_runs, eager_dry_run
+from perfkit.microbatch.rules import NotExact, NotLinear, Rules
 from perfkit.microbatch.slicing import Microbatch, rows_of
 from perfkit.microbatch.state import Change, ModuleState, Path
 from perfkit.microbatch.units import is_metric
-from perfkit.microbatch.whole_batch import HeadRun
 from perfkit.pipeline.planning.call_sequence import Call, CallSequence, WeightInfo
 from perfkit.pipeline.probe import Inspection, Probe
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.trainer.batches import loss_of
-from perfkit.trainer.dry_run import refuse_if_different, tolerance_for, undone
-from perfkit.trainer.step_hooks import Point
+from perfkit.trainer.dry_run import refuse_if_different, tolerance_for
 
 
 @dataclass
@@ -56,18 +48,7 @@ class StepStructure:
 @contextmanager
 def dry_run(shared: SharedModel) -> Iterator[None]:
     """Surrounds a run of the step that all ranks make together, on copies of the weights."""
-
-    def log(_: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        real_value(value)  # The stage that logs a weight must hold it.
-
-    with ExitStack() as stack:
-        stack.enter_context(undone(shared.trainer, None, writes_weights=False)).on(Point.MODULE_LOG, log)
-        stack.enter_context(shared.weights.lending(copies=True))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if compiler.is_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(shared.in_step())
-        stack.enter_context(torch.enable_grad())
+    with eager_dry_run(shared.trainer), shared.weights.lending(copies=True), shared.in_step():
         yield
 
 
@@ -87,57 +68,19 @@ def learn_rules(
     if pieces[0].rows is not None:  # Two are enough, and need far less memory than the batch.
         pieces = pieces[:2]
         batch = rows_of(batch, slice(0, pieces[0].samples + pieces[1].samples))
-    learnt, failure = Rules(), None
-    try:
-        _compare_runs(shared, learnt, batch, pieces, rest)
-    except NotExact as error:
-        failure = error
-    except Exception as error:
-        if is_out_of_memory(error) or is_lost_contact(error):
-            raise
-        cause = f"{type(error).__name__}: {str(error)[:200]}"
-        failure = NotExact(f"the step fails on a part of the batch ({cause})")
-    learnt, failure = shared.group.broadcast((learnt, failure), 0)
-    rules.update(learnt)
-    return failure
-
-
-def _compare_runs(
-    shared: SharedModel, rules: Rules, union: Any, pieces: list[Microbatch], rest: tuple[Any, ...]
-) -> None:
-    model, shares = shared.view(), shares_of(pieces)
-    in_units = {name: module for name, module in model.modules.items() if name not in shared.glue}
+    model, tolerance = shared.view(), tolerance_of(shared.module, shared.trainer.precision)
 
     def step(batch: Any) -> Any:
         return shared.step(batch, *rest)
 
-    for _ in range(2):  # The first run takes the items of the step's own iterators.
-        with dry_run(shared):
-            batch = fresh_copy(union)
-            head = HeadRun(model, sees_functions=True).run(partial(step, batch), batch)
-    traces, written = list[Trace](), []
-    whole = Share(0, shares[-1].total, shares[-1].total)
-    for part, share in zip((union, *(piece.batch for piece in pieces)), (whole, *shares), strict=True):
-        with dry_run(shared):
-            glue, units = ModuleState(shared.glue, (), False), ModuleState(in_units, None, False)
-            batch, start = fresh_copy(part), model.randomness.of_torch()
-            trace = Trace(model, batch, share, start, head, traces[0] if traces else None, glue.tensor_ids)
-            probe = Probe(model, shared.weights, observer=trace, sees_functions=True)
-            probe.run(partial(step, batch))
-            traces.append(trace)
-            written.append({change.name: change.value for change in units.changes()})
-    RunComparison(traces[0], traces[1:], tolerance_of(shared.module, shared.trainer.precision)).teach(rules)
-    for name, value in written[0].items():
-        if not all(_is_same(value, other.get(name)) for other in written[1:]):
-            raise NotExact(f"a layer writes {name} from the samples that it sees")
+    def run(trace: Trace, call: Callable[[], Any]) -> None:
+        Probe(model, shared.weights, observer=trace, sees_functions=True).run(call)
 
-
-def _is_same(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return is_close(first, second)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_is_same, first, second))
-    return type(first) is type(second) and repr(first) == repr(second)
+    division = Division(batch, pieces)
+    found = compare_runs(model, shared.glue, division, step, partial(dry_run, shared), run, tolerance)
+    learnt, failure = shared.group.broadcast(found, 0)
+    rules.update(learnt)
+    return failure
 
 
 # Where it can be cut.

@@ -18,18 +18,16 @@ from torch import Tensor, UntypedStorage, nn
 from perfkit._torch.autograd import in_func_transform, top_saved_tensor_hooks
 from perfkit._torch.dispatch import DispatchMode, OpOverload
 from perfkit._torch.distributed import COLLECTIVE_NAMESPACES
-from perfkit._torch.tensors import tree_map_only
 from perfkit._torch.transforms import running_transforms
 from perfkit.core.saved_hooks import lift_for_transforms
 from perfkit.core.storages import distinct_storages, storages_of
 from perfkit.core.trees import tensors_among, tensors_in
-from perfkit.distributed.skeleton import put_together, take_apart
 from perfkit.measure.step_clock import Stamp
+from perfkit.microbatch.detaching import enter, with_aliases, without_graph
 from perfkit.microbatch.events import Args, Kwargs, ModelView, OpCall, in_custom_function
 from perfkit.microbatch.recording import Observer
 from perfkit.patches import Patches
 from perfkit.pipeline.planning.call_sequence import ModuleCall
-from perfkit.pipeline.runtime.backward import enter
 from perfkit.pipeline.runtime.collectives import collective_error
 from perfkit.pipeline.runtime.executor import Journal, StageExecutor
 from perfkit.pipeline.runtime.remote_parameter import RemoteParameter
@@ -79,7 +77,7 @@ class Probe(StageExecutor):
                 if self.number_of(tensor) in self._differentiable and not in_func_transform()
             ]
             if aliases:
-                args, kwargs = _with_aliases((args, kwargs), aliases)
+                args, kwargs = with_aliases((args, kwargs), aliases)
             if unit is not None and self.before_unit is not None:
                 self.before_unit(position, unit, args, kwargs)
             with self.watching(name, used, operands, (args, kwargs)), self._counting_saved(position, used):
@@ -158,40 +156,13 @@ class Probe(StageExecutor):
         return start.ms_until(self._stamp())
 
     def _without_graph(self, result: Any, operands: list[Tensor], aliases: dict[int, Tensor]) -> Any:
-        """New tensor objects, so that one which reaches later code by another way can be told apart."""
-        originals = {id(aliases.get(id(tensor), tensor)): tensor for tensor in operands}
-        for tensor in operands:
-            if id(tensor) in aliases and aliases[id(tensor)].requires_grad:
-                self._differentiable.add(self.number_of(tensor) or 0)
-        kept: list[Any] = []
+        def note(tensor: Tensor, needs_gradient: bool) -> None:
+            number = self.number_of(tensor)
+            number = self._number(tensor) if number is None else number
+            if needs_gradient:
+                self._differentiable.add(number)
 
-        def stand_in(item: Any) -> int | None:
-            if not isinstance(item, Tensor | nn.Module):
-                return None
-            if isinstance(item, Tensor) and id(item) not in originals and id(item) not in self.model.names:
-                originals[id(item)] = item.detach()
-                number = self._number(originals[id(item)])
-                self._differentiable.update([number] if item.requires_grad else [])
-            kept.append(originals.get(id(item), item))
-            return len(kept) - 1
-
-        try:
-            return put_together(take_apart(result, stand_in), kept.__getitem__)
-        except Exception:  # Noting it in the journal fails too, and says why.
-            return result
-
-
-def _with_aliases(inputs: Any, aliases: dict[int, Tensor]) -> Any:
-    """A container with nothing to replace stays the same object, which the callee may fill."""
-    if isinstance(inputs, Tensor):
-        return aliases.get(id(inputs), inputs)
-    if not any(id(tensor) in aliases for tensor in tensors_among([inputs])):
-        return inputs
-    if type(inputs) in (list, tuple):
-        return type(inputs)(_with_aliases(item, aliases) for item in inputs)
-    if type(inputs) is dict:
-        return {key: _with_aliases(item, aliases) for key, item in inputs.items()}
-    return tree_map_only(Tensor, lambda tensor: aliases.get(id(tensor), tensor), inputs)
+        return without_graph(result, operands, aliases, self.model.names, note)
 
 
 class Inspection(Probe):

@@ -18,7 +18,7 @@ from perfkit.distributed.lost_weights import refuse_saving
 from perfkit.distributed.mesh import Mesh
 from perfkit.errors import PerfkitError
 from perfkit.microbatch.events import ModelView
-from perfkit.microbatch.units import find_units, glue_modules, intercepted, is_metric
+from perfkit.microbatch.units import Units, intercepted, is_metric
 from perfkit.pipeline.replicas.world import Replicas
 from perfkit.pipeline.request import compiled_whole
 from perfkit.pipeline.runtime.remote_parameter import is_remote
@@ -40,8 +40,7 @@ class SharedModel:
         self.state_dicts = StateDicts(self.weights, control, lambda: self.holds_parts)
         self.step: Callable[..., Any] = lambda *args: module.training_step(*args)  # or an evaluation step
         self.filter: Callable[..., Any] | None = None  # as in `ModelView`
-        self.units: dict[str, nn.Module] = {}
-        self.glue: dict[str, nn.Module] = {}
+        self._units: Units | None = None  # until `prepare`
         self._is_shared_out = False
         self._until_closed = ExitStack()
         self._until_closed.callback(self.state_dicts.close)
@@ -57,8 +56,7 @@ class SharedModel:
     def prepare(self, named: Mapping[str, nn.Module], stages: int) -> None:
         """Call it once the model is built. Stages must be able to begin at the `named` modules."""
         self.weights.take_stock()
-        self._named, self._stages = set(named.values()), stages
-        self.close_units()
+        self._units = Units(self.module, set(named.values()), stages)
         for name, glue in self.glue.items():
             if is_compiled(glue):
                 raise compiled_whole(name or type(self.module).__name__)
@@ -69,22 +67,20 @@ class SharedModel:
                 self._until_closed.callback(setattr, metric, "distributed_available_fn", before)
                 metric.distributed_available_fn = bool
 
-    def open_unit(self, name: str | None) -> bool:
-        """Makes a unit's own code glue, so that it can be part of the tail. False if it must stay whole."""
-        unit = self.units.get(name or "")
-        if unit is None or unit in self._named or is_compiled(unit):
-            return False
-        self._opened.add(unit)
-        self._find_units()
-        return True
+    @property
+    def units(self) -> dict[str, nn.Module]:
+        return {} if self._units is None else self._units.by_name
+
+    @property
+    def glue(self) -> dict[str, nn.Module]:
+        return {} if self._units is None else self._units.glue
+
+    def open_unit(self, name: str) -> bool:
+        return self._units is not None and self._units.open(name)
 
     def close_units(self) -> None:
-        self._opened: set[nn.Module] = set()
-        self._find_units()
-
-    def _find_units(self) -> None:
-        self.units = find_units(self.module, self._named, self._stages, self._opened)
-        self.glue = glue_modules(self.module, self.units)
+        if self._units is not None:
+            self._units.close()
 
     def share_out(self) -> None:
         """Gives each rank an equal share of the bytes, as long as nothing is known of the training step."""
@@ -119,12 +115,10 @@ class SharedModel:
         return batch
 
     def view(self) -> ModelView:
-        modules = dict(self.module.named_modules())
-        weights = {weight.name: weight.parameter for weight in self.weights}
-        in_units = {id(buffer) for unit in self.units.values() for buffer in unit.buffers()}
-        weights |= {name: buffer for name, buffer in self.module.named_buffers() if id(buffer) in in_units}
-        names = {id(item): name for items in (modules, weights) for name, item in items.items()}
-        return ModelView(self.units, weights, names, modules, self.group.device, self.randomness, self.filter)
+        parameters = {weight.name: weight.parameter for weight in self.weights}
+        return ModelView.of(
+            self.module, self.units, parameters, self.group.device, self.randomness, self.filter
+        )
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

@@ -9,20 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkit._torch.pipelining import backward_for_inputs, backward_for_weights
-from perfkit._torch.tensors import no_torch_function
 from perfkit.core.storages import leaves_under
-
-
-class _Enter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
-        ctx.mark_dirty(tensor)
-        ctx.set_materialize_grads(False)
-        return tensor
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient
 
 
 class _Leave(torch.autograd.Function):
@@ -33,16 +20,6 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Tensor:
         return ctx.gradient
-
-
-def enter(tensor: Tensor) -> Tensor:
-    """Makes `tensor` need a gradient, which the returned leaf collects. A leaf could not be written to."""
-    with no_torch_function(), torch.enable_grad():
-        anchor = torch.empty_strided(
-            tensor.shape, [0] * tensor.dim(), dtype=tensor.dtype, device=tensor.device, requires_grad=True
-        )
-        _Enter.apply(tensor.detach_() if tensor.requires_grad else tensor, anchor)
-    return anchor
 
 
 class Graph:

@@ -35,7 +35,9 @@ from perfkit._torch.transforms import may_be_transformed, running_transforms
 from perfkit.core.rng import HostState, TorchState
 from perfkit.distributed.skeleton import CPU, put_together, take_apart
 from perfkit.errors import PerfkitError
+from perfkit.microbatch.detaching import enter
 from perfkit.microbatch.events import (
+    BACKWARD_PASSES,
     EventMode,
     ModelView,
     OpCall,
@@ -43,9 +45,7 @@ from perfkit.microbatch.events import (
     in_custom_function,
 )
 from perfkit.microbatch.recording import Observer
-from perfkit.pipeline.runtime.backward import enter
 
-_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 Call = tuple[str, int]  # a unit's name, and how often it was called before
 
 
@@ -117,7 +117,7 @@ class StageExecutor(EventMode):
 
     def on_call(self, call: OpCall) -> Any:
         observer = self._observer
-        if call.func in _BACKWARD_PASSES:
+        if call.func in BACKWARD_PASSES:
             if transforms := running_transforms():
                 raise _outside_a_block(transforms)
             raise PerfkitError(
