@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from perfkit.core.devices import CPU
 from perfkit.core.oom import is_out_of_memory
 from perfkit.distributed.skeleton import fresh_copy
-from perfkit.microbatch.events import ModelView, real_value
+from perfkit.microbatch.events import MissingResult, ModelView, real_value
 from perfkit.microbatch.exact_batch import Division, ExactBatch, Step
 from perfkit.microbatch.forward import Forward, WrittenWeights, saving_nothing
 from perfkit.microbatch.hand_over import BatchGradients
-from perfkit.microbatch.learning import check_same_writes
+from perfkit.microbatch.learning import check_same_writes, is_fatal, reason_of
 from perfkit.microbatch.logs import Logged, logged
 from perfkit.microbatch.obstacles import refusing_collectives
 from perfkit.microbatch.recording import Recorder
@@ -91,10 +91,12 @@ class Attempt:
             if around is None or self._division.is_joined:
                 for index in indices:
                     self._run_piece(exact, index, around, with_backward=False)
-                exact.gradients_for(0)
+                with _blaming_the_parts():
+                    exact.gradients_for(0)
             for index in indices if around is not None else ():
                 self._run_piece(exact, index, around, with_backward=True)
-            exact.finish()
+            with _blaming_the_parts():
+                exact.finish()
         for device in {CPU, self._model.device} if self.draws else ():
             torch.rand((), device=device)  # The next batch's seeds follow from the state.
         return exact.output
@@ -164,7 +166,8 @@ class Attempt:
         recorder, randomness = exact.recorder(self._model, index, batch), self._model.randomness
         randomness.seed_torch(self._seed + index)  # for the layers, whose masks must differ among the pieces
         try:
-            output = self._forward(recorder, batch)
+            with _blaming_the_parts():
+                output = self._forward(recorder, batch)
         finally:
             self.saw_new_events |= recorder.has_unknown_events
         if is_again:
@@ -187,3 +190,16 @@ class Attempt:
             output = forward.run(partial(self._step, batch))
         self.draws |= forward.draws
         return output
+
+
+@contextmanager
+def _blaming_the_parts() -> Iterator[None]:
+    """Turns an error of the step's into `NotExact`, since plain training may well not have it."""
+    try:
+        yield
+    except MissingResult:
+        raise NotExact("an extension reads a layer's result between the model's blocks") from None
+    except Exception as error:
+        if isinstance(error, NotExact | NotLinear) or is_fatal(error):
+            raise
+        raise NotExact(reason_of(error)) from error

@@ -22,6 +22,7 @@ from perfkit._torch.tensors import (
 from perfkit.core.rng import Randomness
 from perfkit.core.source_lines import refuse_call
 from perfkit.core.trees import tensors_among
+from perfkit.errors import PerfkitError
 from perfkit.microbatch.captures import with_captures
 from perfkit.microbatch.units import intercepted
 
@@ -63,7 +64,10 @@ class ModelView:
     ) -> ModelView:
         modules, buffers = dict(model.named_modules()), dict(model.named_buffers())
         in_units = {id(buffer) for unit in units.values() for buffer in unit.buffers()} if buffers else ()
-        weights = {**parameters, **{name: buffer for name, buffer in buffers.items() if id(buffer) in in_units}}
+        weights = {
+            **parameters,
+            **{name: buffer for name, buffer in buffers.items() if id(buffer) in in_units},
+        }
         names = {id(item): name for items in (modules, weights) for name, item in items.items()}
         return cls(units, weights, names, modules, device, randomness, filter)
 
@@ -97,6 +101,10 @@ class OpCall(NamedTuple):
         return out if isinstance(out := self.kwargs.get("out"), Tensor) else None
 
 
+class MissingResult(PerfkitError):
+    """Code that no function mode sees has read a placeholder."""
+
+
 class PlaceholderTensor(Tensor):
     """An event's result with a shape and no data, because it was computed elsewhere."""
 
@@ -112,10 +120,11 @@ class PlaceholderTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         maker = next(tensor.maker for tensor in tensors_among((args, kwargs)) if isinstance(tensor, cls))
-        raise refuse_call(
+        message = (
             f"{func} needs a result of {maker}, which an earlier stage made and did not hand on. "
             "Give a split= that keeps the two in one stage."
         )
+        raise MissingResult(str(refuse_call(message)))
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"A result of {self.maker} of shape {list(self.shape)}, which is held elsewhere"
@@ -159,7 +168,11 @@ class EventMode(TorchFunctionMode):
             return with_captures(unit, lambda func: self._route(OpCall.of(f"{name}()", func, args, kwargs)))
 
     def _on_function(self, kind: type, apply: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self.in_event or kind is CheckpointFunction or top_function_mode() is not self:
+        if (
+            self.in_event
+            or kind.__module__ == CheckpointFunction.__module__
+            or top_function_mode() is not self
+        ):
             return apply(*args, **kwargs)
         with self._lifted():
             return self._route(OpCall.of(f"{kind.__name__}.apply", apply, args, kwargs))

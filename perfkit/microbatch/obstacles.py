@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from perfkit._torch.dispatch import OpOverload, TransparentMode
 from perfkit._torch.distributed import COLLECTIVE_NAMESPACES, collective_methods
+from perfkit._torch.tensors import no_torch_function
 from perfkit.core.modules import has_lazy_layers, is_compiled
 from perfkit.microbatch.forward import WrittenWeights
 from perfkit.microbatch.rules import NotExact
@@ -28,7 +29,10 @@ def obstacle_in(trainer: Any) -> str | None:
     """Returns a reason that shows without a run of the step."""
     module, strategy = trainer.lightning_module, trainer.strategy
     kinds = lightning_classes(strategy)
-    is_plain = kinds & {"SingleDeviceStrategy", "DDPStrategy"} and not kinds & {"DeepSpeedStrategy", "XLAStrategy"}
+    is_plain = kinds & {"SingleDeviceStrategy", "DDPStrategy"} and not kinds & {
+        "DeepSpeedStrategy",
+        "XLAStrategy",
+    }
     if not module.automatic_optimization:
         return "the module uses manual optimization"
     if not is_plain or isinstance(strategy, HasPlan):
@@ -88,4 +92,5 @@ class DryRunGuard(TransparentMode):
                 weights = self._written.unsaved_in(info.written(args, kwargs))
                 if any(isinstance(weight, nn.Parameter) for _, weight in weights):
                     raise NotExact(f"a layer writes its own weights in forward ({info.name})")
-        return func(*args, **kwargs)
+        with no_torch_function():  # An op of TorchScript's would become an event, as in no real run.
+            return func(*args, **kwargs)
