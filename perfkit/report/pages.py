@@ -6,11 +6,10 @@ import base64
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
 from typing import TYPE_CHECKING
 
 from perfkit.report.runs import PARTS, Estimate, number
-from perfkit.report.tables import Table, printable
+from perfkit.report.tables import Table, as_text, printable
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -59,20 +58,35 @@ class Page:
     tables: Sequence[Table] = ()
     notes: Sequence[str] = ()
 
-    def render(self) -> str:
-        return template("page.html").render(page=self, part_names=PARTS.values())
+    def render(self, *, inline: bool = False) -> str:
+        """Returns an HTML document, or with `inline` an element for a notebook's cell."""
+        return template("page.html").render(page=self, part_names=PARTS.values(), inline=inline)
+
+    def to_text(self) -> str:
+        """Returns all but the pictures, as plain text."""
+        opening = [
+            f"{self.title}: {self.subtitle}" if self.subtitle else self.title,
+            *(f"Warning: {warning}" for warning in self.warnings),
+            *(f"{figure} {name}" + f" ({detail})" * bool(detail) for figure, name, detail in self.tiles),
+            *self.findings,
+        ]
+        return "\n\n".join(filter(None, (as_text((), opening), as_text(self.tables, self.notes))))
 
 
 @functools.cache
 def template(name: str) -> Template:
     """Returns the page's template, which escapes all text."""
-    from jinja2 import Environment
+    from jinja2 import Environment, PackageLoader
 
-    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_shown)
-    environment.filters |= {"number": number, "image": _image}
-    return environment.from_string(
-        resources.files(__package__).joinpath(f"templates/{name}").read_text("utf-8")
+    environment = Environment(
+        loader=PackageLoader("perfkit.report"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_shown,
     )
+    environment.filters |= {"number": number, "image": _image}
+    return environment.get_template(name)
 
 
 def _shown(value: object) -> object:

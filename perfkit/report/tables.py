@@ -45,7 +45,17 @@ def print_tables(tables: Iterable[Table], notes: Iterable[str] = ()) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:  # A file or a pipe has no edge to fold at.
         console.width = _UNBOUNDED
+    _print(console, tables, notes)
 
+
+def as_text(tables: Iterable[Table], notes: Iterable[str] = ()) -> str:
+    """Returns what `print_tables` would write to a file."""
+    text = io.StringIO()
+    _print(Console(file=text, width=_UNBOUNDED, color_system=None, force_jupyter=False), tables, notes)
+    return "\n".join(line.rstrip() for line in text.getvalue().rstrip().split("\n"))
+
+
+def _print(console: Console, tables: Iterable[Table], notes: Iterable[str]) -> None:
     def plain(text: str, style: str = "") -> Text:
         return Text(printable(text).encode(console.encoding, "replace").decode(console.encoding), style)
 
