@@ -9,6 +9,7 @@ from perfkit import _exports
 if _typing.TYPE_CHECKING:
     from perfkit.bench.benchmark import benchmark as benchmark
     from perfkit.bench.report import BenchmarkReport as BenchmarkReport
+    from perfkit.comparison.selection import compare as compare
     from perfkit.errors import BudgetError as BudgetError
     from perfkit.errors import PerfkitError as PerfkitError
     from perfkit.formats.bench_results import BenchmarkResult as BenchmarkResult
@@ -28,6 +29,7 @@ if _typing.TYPE_CHECKING:
     PipelineStrategy = PipelineMixin
     PlacementStrategy = PlacementMixin
 
+__version__ = "0.1.0"
 __all__ = _exports.NAMES
 
 

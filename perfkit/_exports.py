@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "PlacementTuner": "perfkit.tuning.placement_tuner",
     "StepProfiler": "perfkit.profiler.step_profiler",
     "benchmark": "perfkit.bench.benchmark",
+    "compare": "perfkit.comparison.selection",
     "load_plan": "perfkit.plans",
     "mlflow_logger": "perfkit.trainer.logger",
 }
@@ -24,6 +26,11 @@ _STRATEGIES = {  # each with its mixin, and the Lightning strategy that it exten
     "LayerParallelStrategy": ("perfkit.layer_parallel.strategy", "LayerParallelMixin", "DDPStrategy"),
     "PipelineStrategy": ("perfkit.pipeline.strategy", "PipelineMixin", "DDPStrategy"),
     "PlacementStrategy": ("perfkit.placement.strategy", "PlacementMixin", "SingleDeviceStrategy"),
+}
+_PICTURES = {  # what draws each kind of plan
+    "CheckpointPlan": "perfkit.memory.picture:checkpoint_picture",
+    "ParallelPlan": "perfkit.layer_parallel.picture:parallel_svg",
+    "PlacementPlan": "perfkit.report.placement_picture:placement_svg",
 }
 NAMES = sorted(_HOMES.keys() | _STRATEGIES.keys())
 
@@ -36,3 +43,9 @@ def load(name: str, namespace: str) -> Any:
     module, mixin, base = _STRATEGIES[name]
     classes = import_module("perfkit.trainer.strategy_classes")
     return classes.strategy_class(namespace, name, getattr(import_module(module), mixin), base)
+
+
+def html_of(document: object) -> str:
+    """Draws a document for a notebook. It is plain data, which cannot import the features above it."""
+    picture = _PICTURES.get(type(document).__name__)
+    return resolve_name("perfkit.report.documents:document_html")(document, picture and resolve_name(picture))

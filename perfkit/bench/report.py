@@ -9,6 +9,8 @@ from perfkit.bench.ratios import CONFIDENCE, LEAST_PAIRS, CaseRatios
 from perfkit.formats.bench_config import CONTROL
 from perfkit.formats.bench_results import FIGURES, PARTS, SweepResults
 from perfkit.formats.sizes import format_size
+from perfkit.report.notebook import ShowsPage
+from perfkit.report.pages import Page
 from perfkit.report.tables import Table, as_csv, one_line, print_tables
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ _FIGURE_COLUMNS = (
 )
 
 
-class BenchmarkReport:
+class BenchmarkReport(ShowsPage):
     """The report of `perfkit bench`, from the raw results that it saved."""
 
     def __init__(self, results: SweepResults) -> None:
@@ -59,9 +61,15 @@ class BenchmarkReport:
         return ratios_svg(self.groups, self.variants)
 
     def print(self) -> None:
+        print_tables(self._tables(), self._notes())
+
+    def _page(self, pictures: bool) -> Page:
+        drawn = [("", self.to_svg())] if pictures and len(self.variants) > 1 else []
+        return Page("Layer benchmarks", pictures=drawn, tables=self._tables(), notes=self._notes())
+
+    def _tables(self) -> list[Table]:
         step = "forward" if self.results.config.forward_only else "forward and backward"
-        tables = [self._pivot(f"Time of {step}", "time"), self._pivot("Peak memory", "memory")]
-        print_tables(tables, self._notes())
+        return [self._pivot(f"Time of {step}", "time"), self._pivot("Peak memory", "memory")]
 
     def _records(self) -> list[list[Any]]:
         return [

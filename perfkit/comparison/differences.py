@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
-from itertools import takewhile
+from collections.abc import Iterable, Sequence
+from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 from perfkit.formats.checkpoint_plan import CheckpointPlan, split_key
@@ -16,7 +16,7 @@ from perfkit.report.tables import one_line
 if TYPE_CHECKING:
     from perfkit.formats.plans import Plan
 
-_LONGEST_VALUE, _MOST_NAMED = 60, 3
+_LONGEST_VALUE, _LONGEST_CELL, _MOST_NAMED = 60, 30, 3
 
 
 def parameter_differences(run: RunRecord, baseline: RunRecord) -> list[str]:
@@ -25,6 +25,19 @@ def parameter_differences(run: RunRecord, baseline: RunRecord) -> list[str]:
         for key in sorted({*run.params, *baseline.params})
         if run.params.get(key) != baseline.params.get(key)
     ]
+
+
+def varying_parameters(runs: Sequence[RunRecord]) -> list[str]:
+    """The parameters that differ between runs. A run that never trained lacks them all, so has no say."""
+    trained = [run for run in runs if run.has_steps] or runs
+    keys = {key for run in trained for key in run.params}
+    return sorted(key for key in keys if len({run.params.get(key) for run in trained}) > 1)
+
+
+def parameter_cells(runs: Sequence[RunRecord], key: str) -> list[str]:
+    values = [run.params[key] for run in runs if key in run.params]
+    texts = dict(zip(values, _where_they_differ(values, _LONGEST_CELL), strict=True))
+    return [texts[run.params[key]] if key in run.params else "-" for run in runs]
 
 
 def plan_differences(run: RunRecord, baseline: RunRecord) -> list[str]:
@@ -111,9 +124,14 @@ def _some(items: Iterable[str]) -> str:
 
 
 def _change(old: object, new: object) -> str:
-    """Describes a changed value. Long ones are cut around the first place where they differ."""
-    texts = ["unset" if value is None else one_line(str(value)) or '""' for value in (old, new)]
-    same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False)))
-    if max(map(len, texts)) > _LONGEST_VALUE and same > 20:
-        texts = ["…" + text[same - 15 :] for text in texts]
-    return " → ".join(text[:_LONGEST_VALUE] + "…" * (len(text) > _LONGEST_VALUE) for text in texts)
+    texts = ["unset" if value is None else str(value) for value in (old, new)]
+    return " → ".join(_where_they_differ(texts, _LONGEST_VALUE))
+
+
+def _where_they_differ(values: Sequence[str], length: int) -> list[str]:
+    """Returns values as lines. Long ones are cut around the first place where they differ."""
+    texts = [one_line(value) or '""' for value in values]
+    same = len(commonprefix(texts))
+    if max(map(len, texts), default=0) > length and same > length // 3:
+        texts = ["…" + text[same - length // 4 :] for text in texts]
+    return [text[:length] + "…" * (len(text) > length) for text in texts]

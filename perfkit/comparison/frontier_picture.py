@@ -2,51 +2,99 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from matplotlib.axes import Axes
+from matplotlib.path import Path
+from matplotlib.transforms import Bbox
+from rich.cells import cell_len
+
+from perfkit.comparison.figures import Figures
 from perfkit.report.pictures import PALETTE, figure, to_svg
 from perfkit.report.tables import one_line
 
+Point = tuple[float, float]
 _LONGEST_LABEL, _MOST_ALL_NAMED = 24, 12
-_LABEL = {"ha": "center", "va": "center", "size": 9, "bbox": {"color": "white", "alpha": 0.8, "pad": 0.5}}
-# As shares of the axes: a label's height, and a letter's width.
-_LINE, _LETTER = 0.08, 0.018
+# In points. The browser draws the names, so they have a fixed pitch, which makes their widths known here.
+_WIDTH, _HEIGHT, _AXES = 360, 270, Bbox.from_bounds(52, 38, 300, 190)
+_FONT_SIZE, _PITCH, _MARKER = 9, 0.62, 14
+_DISTANCES = (9, 20, 34, 50)
+_DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (1, -1), (-1, 1))
 
 
-def frontier_picture(
-    labels: Sequence[str],
-    costs: Sequence[tuple[float, float] | None],
-    on_frontier: Sequence[bool | None],
-    time_unit: str,
-) -> str:
-    """Draws the runs by their `costs`, which are time and MiB. The first run is the baseline."""
-    points = {index: (cost[1], cost[0]) for index, cost in enumerate(costs) if cost}
-    best = sorted(point for index, point in points.items() if on_frontier[index])
-    beaten = [point for index, point in points.items() if not on_frontier[index]]
-    with figure(5.2, 3.2) as picture:
-        axes = picture.subplots()
-        if beaten:
-            axes.plot(*zip(*beaten, strict=True), "x", color="0.55", markersize=5, label="beaten on both")
+def frontier_picture(figures: Figures) -> str:
+    points = {index: (cost[1], cost[0]) for index, cost in enumerate(figures.costs) if cost}
+    best = sorted(point for index, point in points.items() if figures.on_frontier[index])
+    with figure(_WIDTH / 72, _HEIGHT / 72) as picture:
+        picture.set_layout_engine("none")
+        picture.set_dpi(72)  # So that positions on the picture are in points.
+        axes = picture.add_axes(_AXES.transformed(picture.transFigure.inverted()).bounds)
+
+        def mark(label: str, chosen: Iterable[int], marker: str, **style: Any) -> None:
+            if own := [points[index] for index in chosen]:
+                axes.plot(*zip(*own, strict=True), marker, label=label, **style)
+
         axes.step(*zip(*best, strict=True), "o-", where="post", color=PALETTE[0], label="frontier")
-        if 0 in points:
-            axes.plot(*points[0], "s", color="black", fillstyle="none", markersize=11, label="baseline")
-        (left, right), (bottom, top) = (_limits(values) for values in zip(*points.values(), strict=True))
-        axes.set(xlabel="peak memory (MiB)", ylabel=time_unit, xlim=(left, right), ylim=(bottom, top))
-        picture.legend(loc="outside upper center", ncols=3)
-        # The baseline and the frontier are named first, and a name that would cover another is left out.
-        taken: list[tuple[float, float, float]] = []
-        for index in sorted(points, key=lambda at: (at != 0, not on_frontier[at])):
-            if len(points) > _MOST_ALL_NAMED and index and not on_frontier[index]:
-                break
-            text, (x, y) = one_line(labels[index], _LONGEST_LABEL), points[index]
-            half, level = len(text) * _LETTER / 2, (y - bottom) / (top - bottom)
-            middle = min(max((x - left) / (right - left), half + 0.01), 1 - half)
-            for height in (level - _LINE, level + _LINE):
-                if all(abs(middle - a) > half + c or abs(height - b) > _LINE for a, b, c in taken):
-                    taken.append((middle, height, half))
-                    axes.text(middle, height, text, _LABEL, transform=axes.transAxes, in_layout=False)
-                    break
+        mark("beaten on both", (at for at in points if not figures.on_frontier[at]), "x", color="0.45", ms=5)
+        mark("baseline", points.keys() & {0}, "s", color="black", fillstyle="none", ms=11)
+        worse = (at for at in points if figures.learning[at].is_worse)
+        mark("worse loss than the baseline", worse, "o", color=PALETTE[3], fillstyle="none", ms=11)
+        across, up = (_limits(values) for values in zip(*points.values(), strict=True))
+        memory = "peak memory" + " of all devices" * figures.several_devices
+        axes.set(xlabel=f"{memory} (MiB)", ylabel=figures.time_unit, xlim=across, ylim=up)
+        picture.legend(loc="upper center", ncols=2, fontsize=9, borderaxespad=0)
+        named = sorted(points, key=lambda at: (at != 0, not figures.on_frontier[at]))
+        if len(points) > _MOST_ALL_NAMED:
+            named = [at for at in named if not at or figures.on_frontier[at]]
+        _name(axes, [(figures.labels[at], points[at]) for at in named], points.values(), _steps(best))
         return to_svg(picture)
+
+
+def _steps(best: Sequence[Point]) -> list[Point]:
+    """The corners of the frontier's line."""
+    return [(x, best[max(at - back, 0)][1]) for at, (x, _) in enumerate(best) for back in (1, 0)]
+
+
+def _name(
+    axes: Axes, names: Sequence[tuple[str, Point]], points: Iterable[Point], corners: Sequence[Point]
+) -> None:
+    """Puts each name in the nearest free place. One that has none is left out, rather than cover anything."""
+    place = axes.transData.transform
+    taken = [Bbox([at, at]).padded(_MARKER / 2) for at in place(list(points))]
+    lines = [Path(place(corners))]
+    for name, point in names:
+        text, at = one_line(name, _LONGEST_LABEL), place(point)
+        for distance, box, end in _places(at, cell_len(text) * _FONT_SIZE * _PITCH):
+            leader = Path([at, end])
+            is_inside = _AXES.contains(*box.min) and _AXES.contains(*box.max)
+            if not is_inside or box.count_overlaps(taken):
+                continue
+            if any(line.intersects_bbox(box, filled=False) for line in lines):
+                continue
+            others = (other for other in taken if not other.contains(*at))
+            if any(leader.intersects_bbox(other, filled=False) for other in others):
+                continue
+            style = {"family": "monospace", "size": _FONT_SIZE, "ha": "center", "va": "center"}
+            axes.text(*(box.min + box.max) / 2, text, style, transform=None)
+            if distance > _DISTANCES[0]:
+                ends = axes.transData.inverted().transform(leader.vertices)
+                axes.plot(*ends.T, color="0.6", linewidth=0.6, zorder=1)
+            taken.append(box)
+            lines.append(leader)
+            break
+
+
+def _places(at: Sequence[float], width: float) -> Iterable[tuple[float, Bbox, Point]]:
+    """Boxes around a point, nearest first, each with its distance and the spot nearest to the point."""
+    height = _FONT_SIZE + 4
+    for distance in _DISTANCES:
+        for right, up in _DIRECTIONS:
+            reach = distance if distance == _DISTANCES[0] else distance / math.hypot(right, up)
+            x, y = at[0] + right * reach, at[1] + up * reach
+            left, bottom = x + (right - 1) * width / 2, y + (up - 1) * height / 2
+            yield distance, Bbox.from_bounds(left, bottom, width, height), (x, y)
 
 
 def _limits(values: Sequence[float]) -> tuple[float, float]:

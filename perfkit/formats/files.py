@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, RootModel, ValidationError
 
+from perfkit import _exports
 from perfkit.errors import PerfkitError
 from perfkit.formats.limits import MAX_FILE_BYTES, MAX_INTEGER, MAX_NESTING
 from perfkit.formats.sizes import format_size
@@ -31,6 +32,16 @@ class Document(Record):
 
     format: str
     version: int
+
+    @property
+    def _has_own_text(self) -> bool:
+        return type(self).__str__ is not BaseModel.__str__
+
+    def __repr__(self) -> str:
+        return str(self) if self._has_own_text else super().__repr__()
+
+    def _repr_html_(self) -> str | None:
+        return _exports.html_of(self) if self._has_own_text else None
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1) + "\n"

@@ -145,5 +145,3 @@ class ParallelPlan(Document):
             span = run[0].name if len(run) == 1 else f"{run[0].name} to {run[-1].name} ({len(run)} layers)"
             lines.append(f"  {run[0].split}: {span}")
         return "\n".join(lines)
-
-    __repr__ = __str__

@@ -74,5 +74,3 @@ class PlacementPlan(Document):
         if self.shards:
             lines.append(f"  sharded layers: {len(self.shards)}")
         return "\n".join(lines)
-
-    __repr__ = __str__

@@ -12,6 +12,8 @@ from perfkit.formats.placement_plan import PlacementPlan
 
 Plan = CheckpointPlan | PlacementPlan | ParallelPlan
 _KINDS: dict[str | None, type[Plan]] = {kind.format_name(): kind for kind in get_args(Plan)}
+# By the name under which a run holds it, as in plans/checkpoint.json.
+PLAN_KINDS = {str(name).removeprefix("perfkit.").removesuffix("-plan"): kind for name, kind in _KINDS.items()}
 
 
 def plan_from_data(data: Any, source: str) -> Plan:

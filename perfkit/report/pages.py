@@ -46,6 +46,7 @@ class Page:
 
     title: str
     subtitle: str = ""
+    verdict: Sequence[tuple[str, str]] = ()  # question, answer
     warnings: Sequence[str] = ()
     findings: Sequence[str] = ()
     tiles: list[tuple[str, str, str]] = field(default_factory=list)  # figure, name, detail
@@ -54,8 +55,11 @@ class Page:
     bar_unit: str = "ms a step"
     line: Line | None = None
     lead_picture: str | None = None
+    lead_caption: str = ""
+    lead_table: Table | None = None  # It comes before the pictures.
     pictures: Sequence[tuple[str, str]] = ()  # caption, SVG
     tables: Sequence[Table] = ()
+    rows_shown: int = 25  # The rest of a table opens at a click.
     notes: Sequence[str] = ()
 
     def render(self, *, inline: bool = False) -> str:
@@ -66,11 +70,13 @@ class Page:
         """Returns all but the pictures, as plain text."""
         opening = [
             f"{self.title}: {self.subtitle}" if self.subtitle else self.title,
+            *(f"{question}: {answer}" for question, answer in self.verdict),
             *(f"Warning: {warning}" for warning in self.warnings),
             *(f"{figure} {name}" + f" ({detail})" * bool(detail) for figure, name, detail in self.tiles),
             *self.findings,
         ]
-        return "\n\n".join(filter(None, (as_text((), opening), as_text(self.tables, self.notes))))
+        tables = [self.lead_table, *self.tables] if self.lead_table else self.tables
+        return "\n\n".join(filter(None, (as_text((), opening), as_text(tables, self.notes))))
 
 
 @functools.cache

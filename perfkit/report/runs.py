@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -24,6 +25,7 @@ SERIES = (
 )
 LOSS_KEYS = ("train_loss", "train/loss", "loss", "train_loss_step", "train/loss_step", "loss_step")
 _WARM_UP_STEPS = 5
+_OWN_PEAK = re.compile(r"(summary|memory)/(?:(rank\d+)|(\w+:\d+))/peak_mib")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,27 @@ class RunRecord:
     @property
     def has_summary(self) -> bool:
         return "summary/step_ms" in self.metrics
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it trained at all, unlike a sweep's parent."""
+        logged = any(key in self.metrics for key in (SERIES["step_ms"], "summary/step_ms", "epoch", *LOSS_KEYS))
+        return logged or any(len(points) > 1 for points in self.recent.values())
+
+    @property
+    def device_peaks(self) -> list[float]:
+        """The peak MiB of each rank or device, where it ran on several. `peak_mib` is only the highest."""
+        group = "summary" if self.has_summary else "memory"
+        found = [(it, mib) for key, mib in self.metrics.items() if (it := _OWN_PEAK.fullmatch(key))]
+        ranks, devices = ([mib for it, mib in found if it[1] == group and it[kind]] for kind in (2, 3))
+        return next((peaks for peaks in (ranks, devices) if len(peaks) > 1), [])
+
+    @property
+    def total_peak(self) -> Estimate | None:
+        """The peak MiB of all its devices together. None if only one of several is known."""
+        if peaks := self.device_peaks:
+            return Estimate(sum(peaks)) if math.isfinite(sum(peaks)) else None
+        return self.figure("peak_mib") if self.params.get("world_size", "1") == "1" else None
 
     @property
     def timed_steps(self) -> int | None:

@@ -33,7 +33,7 @@ class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
         steps_per_trial: The optimizer steps to time on each. One more runs first, untimed.
     """
 
-    _returned = ("_state",)
+    _returned = ("_state", "_reason")
 
     def __init__(self, trials: int = 8, *, steps_per_trial: int = 3) -> None:
         require("PlacementTuner")
@@ -42,6 +42,7 @@ class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
                 raise PerfkitError(f"{name}={count!r} is not a count. Give a whole number, 1 or more.")
         self.trials, self.steps_per_trial = int(trials), int(steps_per_trial)
         self._state: TuningState | None = None
+        self._reason: str | None = None
         self._model: weakref.ref[LightningModule] | None = None
         self._session: TuningSession | None = None
 
@@ -49,6 +50,11 @@ class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
     def plan(self) -> PlacementPlan | None:
         """The winner of the last round. Until the first round ends, the starting placement."""
         return state.plan if (state := self.state) else None
+
+    @property
+    def reason(self) -> str | None:
+        """Why the last round's winner won. None until a round has ended here."""
+        return (self._session and self._session.reason) or self._reason
 
     @property
     def is_planning(self) -> bool:
@@ -63,7 +69,7 @@ class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
         return {"trials": self.trials, "steps_per_trial": self.steps_per_trial}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_state": self.state, "_session": None, "_model": None}
+        return vars(self) | {"_state": self.state, "_reason": self.reason, "_session": None, "_model": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
@@ -81,7 +87,7 @@ class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
                 "Make it take the batch instead, or remove the tuner."
             )
         if self._model is None or self._model() is not pl_module:
-            self._state, self._model = None, weakref.ref(pl_module)
+            self._state, self._reason, self._model = None, None, weakref.ref(pl_module)
         RunLog(trainer)  # Now, so that a checkpoint about to be loaded can name the run to continue.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -110,7 +116,7 @@ class PlacementTuner(ReturnsResults, HasPlan, HasSettings, LightCallback):
     def _close(self) -> None:
         session, self._session = self._session, None
         if session is not None:
-            self._state = session.state
+            self._state, self._reason = session.state, session.reason or self._reason
             session.close()
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from perfkit.core.trees import shapes_in
 from perfkit.core.warn import warn
 from perfkit.errors import UnrepeatableStep
 from perfkit.formats.placement_plan import PlacementPlan
-from perfkit.formats.tuning_state import Failure, TuningState
+from perfkit.formats.tuning_state import Failure, Trial, TuningState
 from perfkit.tracking.trouble import short_error
 from perfkit.trainer.batches import ends_optimizer_step
 from perfkit.trainer.dry_run import StepSnapshot
@@ -24,7 +24,7 @@ from perfkit.trainer.run_log import RunLog
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 from perfkit.tuning import rounds, trial_policy
 from perfkit.tuning.step_timer import StepTimer, TimedBatch, TimedStep
-from perfkit.tuning.trial_log import log_table, log_trial
+from perfkit.tuning.trial_log import log_reason, log_table, log_trial
 
 _WINDOW_STEPS = 5
 
@@ -37,6 +37,7 @@ class TuningSession:
     ) -> None:
         """`state` is a checkpoint's or an earlier fit's. The counts are `PlacementTuner`'s arguments."""
         self.state, self._trainer, self._strategy = state, trainer, strategy
+        self.reason: str | None = None
         self._most_candidates, self._steps_per_trial = trials, steps
         self._log, self._timer, self._drift = (
             RunLog(trainer),
@@ -80,6 +81,7 @@ class TuningSession:
                 self._move(plan)
                 self._announce(plan)
                 log_table(self._log, rounds.rows_with_winner(state, plan))
+                self._explain(state.trials, finished=False)
 
     @contextmanager
     def _stop_on_error(self) -> Iterator[None]:
@@ -261,6 +263,11 @@ class TuningSession:
         log_table(self._log, state.rows)
         if state.running is None:
             self._proposer, self._drift = None, rounds.DriftDetector()
+            self._explain(ended.trials, finished=True)
+
+    def _explain(self, trials: Sequence[Trial], *, finished: bool) -> None:
+        self.reason = trial_policy.reason(trials, self._strategy.describe, finished=finished)
+        log_reason(self._log, self.reason)
 
     def _announce(self, plan: PlacementPlan) -> None:
         self._announced = plan

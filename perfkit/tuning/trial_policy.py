@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from perfkit.formats.placement_plan import PlacementPlan
@@ -64,6 +64,39 @@ def winner(trials: Sequence[Trial], *, finished: bool = True) -> PlacementPlan:
     return trials[0].plan
 
 
+def reason(trials: Sequence[Trial], describe: Callable[[PlacementPlan], str], *, finished: bool = True) -> str:
+    """Returns why the round's `winner` won, above all where another placement looks faster."""
+    if not trials:
+        return "Training ended before the first trial did, so the starting placement stays. Train for longer."
+    start, leader = trials[0].plan, _leader(trials)
+    start_ms = best_ms(trials, start)
+    cut_short = "" if finished else " Training ended before the round did."
+    kept = f"Kept the starting placement ({describe(start)}), at {start_ms:.1f} ms."
+    if leader is None:
+        untried = "No other was predicted to be faster." if finished else "No other was timed."
+        return f"{kept} {'Every other failed.' if len(_plans(trials)) > 1 else untried}{cut_short}"
+    ms = best_ms(trials, leader)
+    gain = f"{1 - ms / start_ms:.1%} faster"
+    if same(winner(trials, finished=finished), leader):
+        return f"Moved to ({describe(leader)}), at {ms:.1f} ms: {gain} than the start's {start_ms:.1f} ms.{cut_short}"
+    if start_ms < trials[0].ms:
+        kept += f" It took {trials[0].ms:.1f} ms at first, and less when timed again."
+    rival = f"The best other ({describe(leader)}) took {ms:.1f} ms"
+    if ms >= start_ms:
+        why = "which is no faster."
+    elif _gains(ms, trials):
+        again = min(t.ms for t in trials if t.role == "recheck" and same(t.plan, leader))
+        why = f"but {again:.1f} ms when timed again."
+    elif (margin := _margin(trials)) > _LEAST_GAIN:
+        why = (
+            f"{gain}, but the noise between steps could explain {-math.expm1(-margin):.1%}. "
+            "A higher steps_per_trial tells smaller gains apart."
+        )
+    else:
+        why = f"{gain}, but a move must gain {_LEAST_GAIN:.0%}."
+    return f"{kept} {rival}, {why}{cut_short}"
+
+
 def best_ms(trials: Sequence[Trial], plan: PlacementPlan) -> float:
     """Returns a placement's fastest trial, as disturbances only add time, or infinity if it failed."""
     own = [trial for trial in trials if same(trial.plan, plan)]
@@ -102,10 +135,14 @@ def _leader(trials: Sequence[Trial]) -> PlacementPlan | None:
     return min(_working_candidates(trials), key=lambda plan: best_ms(trials, plan), default=None)
 
 
+def _margin(trials: Sequence[Trial]) -> float:
+    """The least gain that counts, on a log scale."""
+    return max(_LEAST_GAIN, _SURE * noise(trials) * math.sqrt(2 / max(len(trials[0].step_ms), 1)))
+
+
 def _gains(ms: float, trials: Sequence[Trial]) -> bool:
     """Whether `ms` beats the starting placement by more than the noise."""
-    margin = max(_LEAST_GAIN, _SURE * noise(trials) * math.sqrt(2 / max(len(trials[0].step_ms), 1)))
-    return ms * math.exp(margin) < best_ms(trials, trials[0].plan)
+    return ms * math.exp(_margin(trials)) < best_ms(trials, trials[0].plan)
 
 
 def _is_confirmed(plan: PlacementPlan, trials: Sequence[Trial]) -> bool:

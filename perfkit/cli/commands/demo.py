@@ -5,23 +5,23 @@ import typer
 
 from perfkit.cli.options import TrackingUri
 
-BUDGETS = (None, 0.6, 0.4)
-
 
 def demo(
-    steps: Annotated[int, typer.Option(min=1, max=10_000, help="Training steps in each run.")] = 20,
+    steps: Annotated[int, typer.Option(min=1, max=10_000, help="Training steps in each run.")] = 30,
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Train a ResNet plainly, under two memory budgets and as a tuned pipeline, and compare the runs."""
-    from perfkit.cli.demo_task import EXPERIMENT
-    from perfkit.comparison.comparison import Comparison
-    from perfkit.tracking.reading import read_runs
+    from perfkit.cli.demo_task import BUDGETS, EXPERIMENT, PIPELINE
+    from perfkit.cli.demo_task.names import unused_suffix
+    from perfkit.comparison.logged_page import log_page
+    from perfkit.comparison.selection import comparing
     from perfkit.tracking.run import TrackedRun
     from perfkit.tracking.store import Store
 
     store = Store.chosen(tracking_uri)
-    typer.echo(f"Training a 50-layer ResNet four ways, {steps} steps each. The runs go to {store}\n")
-    tuned = TrackedRun(EXPERIMENT, run_name="tuned-pipeline", store=store)
+    typer.echo(f"Training a 26-layer ResNet four ways, {steps} steps each. The runs go to {store}\n")
+    suffix = unused_suffix(store)
+    tuned = TrackedRun(EXPERIMENT, run_name=PIPELINE + suffix, store=store)
     tuned.begin()  # Its writer makes the store while torch loads.
     import torch
 
@@ -31,11 +31,13 @@ def demo(
     pipeline_id, _ = tuned.ids()
     tuned.close()  # The first rank logs from here on.
     train_in_pipeline(tuned, steps)
-    run_ids, states = zip(*(train(store, budget, steps) for budget in BUDGETS), strict=True)
+    results = [train(store, name + suffix, budget, steps) for name, budget in BUDGETS.items()]
+    run_ids, states = zip(*results, strict=True)
     typer.echo()
-    Comparison(read_runs(store, [*run_ids, pipeline_id])).print()
+    with comparing([*run_ids, pipeline_id], tracking_uri=store.uri) as (comparison, last):
+        comparison.print()
+        log_page(comparison.to_html(), last)
     same = all(torch.equal(state[key], value) for state in states[1:] for key, value in states[0].items())
-    typer.echo(f"The plain and budget runs' weights and buffers {'are bit-identical' if same else 'differ'}.")
-    typer.echo("The pipeline normalises each micro-batch on its own, so its loss differs.")
+    typer.echo(f"The plain and budget runs' weights {'are bit-identical' if same else 'differ'}.")
     option = f" --tracking-uri {shlex.quote(str(store))}" if tracking_uri else ""
-    typer.echo(f"\nTo see the runs and their plans in MLflow: perfkit ui{option}")
+    typer.echo(f"\nTo see this comparison, the runs and their plans in MLflow: perfkit ui{option}")

@@ -20,7 +20,7 @@ from perfkit.trainer.model_argument import without_lightnings_advice
 from perfkit.tuning.placement_tuner import PlacementTuner
 
 RANKS = 2
-UNBALANCED = ["resnet.stages.3.2"]
+UNBALANCED = ["resnet.stages.3.1"]
 
 
 class _OnEachRank(pl.Callback):
@@ -33,7 +33,7 @@ class _OnEachRank(pl.Callback):
         torch.set_num_threads(self._threads)
         self._quiet = without_lightnings_advice()
         self._quiet.__enter__()  # until the rank ends
-        warnings.filterwarnings("ignore", ".*(counts stages|micro-batch)", PerfkitWarning)
+        warnings.filterwarnings("ignore", ".*counts stages", PerfkitWarning)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         rows = self._tuner.state.rows if self._tuner.state and trainer.is_global_zero else []
@@ -41,14 +41,6 @@ class _OnEachRank(pl.Callback):
             times = f"predicted {row.predicted_ms:4.0f} ms, measured {row.measured_ms:4.0f} ms"
             typer.echo(f"  {row.role:<9} {row.placement:<38} {times}")
         self._shown = len(rows)
-
-
-class _ShowWinner(pl.Callback):
-    """Prints the final split. It runs after the tuner, which restores the best one if a trial is cut off."""
-
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.is_global_zero:
-            typer.echo(f"  The tuner kept the cut before {trainer.strategy.plan.split[0]}.")  # type: ignore[attr-defined]
 
 
 def train_in_pipeline(run: TrackedRun, steps: int) -> None:
@@ -59,17 +51,17 @@ def train_in_pipeline(run: TrackedRun, steps: int) -> None:
     typer.echo(f"{run.header.run_name}: {RANKS} ranks on the CPU, from an unbalanced split")
     # Forked ranks need no imports. Lightning's default would run the whole command again for the second.
     may_fork = sys.platform == "linux" and not torch.cuda.device_count()
-    threads, tuner = torch.get_num_threads(), PlacementTuner(trials=2, steps_per_trial=2)
+    threads, tuner = torch.get_num_threads(), PlacementTuner(trials=2, steps_per_trial=3)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with without_lightnings_advice():
         trainer = pl.Trainer(
             accelerator="cpu",
             devices=RANKS,
-            strategy=PipelineStrategy(UNBALANCED, start_method="fork" if may_fork else "spawn"),
+            strategy=PipelineStrategy(UNBALANCED, microbatches=2, start_method="fork" if may_fork else "spawn"),
             max_epochs=1,
             logger=BackgroundLogger(run, log_model=False),
-            callbacks=[_OnEachRank(tuner, max(1, threads // RANKS)), StepProfiler(), tuner, _ShowWinner()],
+            callbacks=[_OnEachRank(tuner, max(1, threads // RANKS)), StepProfiler(), tuner],
             log_every_n_steps=1,
             enable_checkpointing=False,
             enable_model_summary=False,
@@ -77,3 +69,4 @@ def train_in_pipeline(run: TrackedRun, steps: int) -> None:
         )
         trainer.fit(StripeClassifier(), striped_images(steps))
     torch.set_num_threads(threads)
+    typer.echo(f"  {tuner.reason}")

@@ -10,9 +10,12 @@ EXPANSION = 4
 
 
 def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    """Returns a convolution followed by batch normalisation."""
+    """Returns a convolution followed by group normalisation.
+
+    Batch normalisation mixes samples, so a pipeline could not divide its batches and learn the same.
+    """
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+    return nn.Sequential(conv, nn.GroupNorm(1, outputs))
 
 
 class Bottleneck(nn.Module):
@@ -36,9 +39,9 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    """A ResNet for small images. By default it has ResNet-50's stages, at a quarter of its width."""
+    """A ResNet for small images. By default it has 26 layers, at a quarter of the usual width."""
 
-    def __init__(self, classes: int, depths: Sequence[int] = (3, 4, 6, 3), width: int = 16) -> None:
+    def __init__(self, classes: int, depths: Sequence[int] = (2, 2, 2, 2), width: int = 16) -> None:
         super().__init__()
         self.stem = nn.Sequential(conv_norm(3, width, 3), nn.ReLU(inplace=True))
         self.stages = nn.Sequential()

@@ -26,7 +26,7 @@ def striped_images(batches: int) -> DataLoader[tuple[Tensor, ...]]:
     along = torch.arange(PIXELS)
     stripes = torch.sin(along.view(-1, 1) * angle.sin() + along * angle.cos() + phase)
     images = 0.5 * torch.randn(count, COLOURS, PIXELS, PIXELS, generator=generator)
-    images[torch.arange(count), labels // DIRECTIONS] += stripes
+    images[torch.arange(count), labels // DIRECTIONS] += 1 + stripes
     return DataLoader(TensorDataset(images, labels), batch_size=BATCH_SIZE)
 
 
@@ -44,4 +44,4 @@ class StripeClassifier(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=0.002)
+        return torch.optim.Adam(self.parameters(), lr=0.0005)

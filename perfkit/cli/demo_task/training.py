@@ -37,10 +37,9 @@ class _ShowProgress(pl.Callback):
         self._progress.update(self._task, advance=1, note=f"loss {self._first_loss:.3f} to {loss:.3f}")
 
 
-def train(store: Store, budget: float | None, steps: int) -> tuple[str, dict[str, torch.Tensor]]:
+def train(store: Store, name: str, budget: float | None, steps: int) -> tuple[str, dict[str, torch.Tensor]]:
     """Trains under `budget`, or plainly if it is None. Returns the run's id and the final `state_dict`."""
-    name = "plain" if budget is None else f"budget-{budget}"
-    columns = [TextColumn("{task.description:<10}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
+    columns = [TextColumn("{task.description:<14}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
     progress = Progress(*columns, TextColumn("{task.fields[note]}"), refresh_per_second=2)
     with progress, without_lightnings_advice():
         callbacks: list[pl.Callback] = [StepProfiler(), _ShowProgress(progress, name, steps)]
