@@ -1,7 +1,6 @@
 """Log two batch sizes to MLflow, and compare the runs. `perfkit ui` then shows them in the browser."""
 
-import subprocess
-import sys
+from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
@@ -36,6 +35,6 @@ for batch_size in (32, 128):
 
 # In a shell: perfkit compare --experiment batch-sizes --html comparison.html
 # In CI, add --fail-if-slower 5%. These batch sizes differ, so it would go by time per sample.
-subprocess.run(
-    [sys.executable, "-m", "perfkit", "compare", *run_ids, "--html", "comparison.html"], check=True
-)
+comparison = perfkit.compare(run_ids)
+print(comparison)  # In a notebook, end a cell with it instead.
+Path("comparison.html").write_text(comparison.to_html(), "utf-8")

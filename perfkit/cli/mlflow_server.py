@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 import psutil
 
 from perfkit.comparison.logged_page import LOGGED_PAGE, run_with_newest_page
+from perfkit.errors import PerfkitError
 from perfkit.report.runs import loss_key
 from perfkit.tracking.installed import serves_with_uvicorn, ui_has_runs_tab
 from perfkit.tracking.reading import latest_experiment_id
@@ -20,6 +22,7 @@ from perfkit.tracking.store import Store
 
 HOST = "127.0.0.1"
 _TRAINING_VIEW = {"workflowType": "machine_learning"}  # Without it, MLflow shows no training runs.
+_VIEW = "perfkit"
 _STOP_S, _RUNS_FOR_A_LOSS = 5, 20
 
 
@@ -27,20 +30,33 @@ def pages(store: Store, port: int) -> dict[str, str]:
     """Returns the addresses of the newest experiment's runs, and of its newest comparison if it has one."""
 
     def address(path: str, **query: str) -> str:
-        return f"http://{HOST}:{port}/#/{path}?{urlencode(_TRAINING_VIEW | query, quote_via=quote)}"
+        return f"http://{HOST}:{port}/#/{path}?{urlencode(_TRAINING_VIEW | query)}"
 
     if (experiment := latest_experiment_id(store)) is None:
         return {"Runs": address("experiments")}
-    with store.reading() as client:
-        newest = [run.data.metrics for run in client.search_runs([experiment], max_results=_RUNS_FOR_A_LOSS)]
-    timed_first = sorted(newest, key=lambda metrics: "time/step_ms" not in metrics)
-    keys = filter(None, ("summary/step_ms", "summary/peak_mib", loss_key(timed_first)))
     # Older releases open on the runs, and 3.1 has no such tab.
     runs = f"experiments/{experiment}" + "/runs" * ui_has_runs_tab()
-    found = {"Runs": address(runs, selectedColumns=",".join(f"metrics.`{key}`" for key in keys))}
+    try:
+        _save_view(store, experiment)
+        found = {"Runs": address(runs, viewStateShareKey=_VIEW)}
+    except PerfkitError:  # A store that cannot be written is still worth seeing.
+        found = {"Runs": address(runs)}
     if run_id := run_with_newest_page(store, experiment):
-        return {"Comparison": address(f"experiments/{experiment}/runs/{run_id}/artifacts/{LOGGED_PAGE}")} | found
+        return {
+            "Comparison": address(f"experiments/{experiment}/runs/{run_id}/artifacts/{LOGGED_PAGE}")
+        } | found
     return found
+
+
+def _save_view(store: Store, experiment_id: str) -> None:
+    """Saves the list's columns in a tag, as MLflow's Share button does. An address cannot hold them."""
+    with store.reading() as client:
+        runs = client.search_runs([experiment_id], max_results=_RUNS_FOR_A_LOSS)
+        timed_first = sorted((run.data.metrics for run in runs), key=lambda own: "time/step_ms" not in own)
+        keys = filter(None, ("summary/step_ms", "summary/peak_mib", loss_key(timed_first)))
+        columns = [f"metrics.`{key}`" for key in keys]
+        view = {"selectedColumns": columns, "columnOrder": columns}
+        client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
 
 
 def serve(store: Store, port: int) -> int:

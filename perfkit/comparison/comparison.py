@@ -176,7 +176,9 @@ class Comparison(ShowsPage):
             warnings.append(
                 f"These runs ran on different hardware, so times may differ for that reason alone: {which}."
             )
-        unsized = [at for at, run in enumerate(self.runs) if run.figure("step_ms") and not run.samples_per_step]
+        unsized = [
+            at for at, run in enumerate(self.runs) if run.figure("step_ms") and not run.samples_per_step
+        ]
         if figures.batches_differ and unsized:
             warnings.append(
                 f"The batch sizes differ, and no time per sample is known for {figures.some(unsized)}. "

@@ -93,7 +93,9 @@ class Figures:
         self.has_frontier = sum(map(bool, self.costs)) > 1
 
     def _add_metric(self, key: str) -> Column:
-        column = self.columns[f"metric:{key}"] = Column(one_line(key), [run.last(key) for run in self.runs], True)
+        column = self.columns[f"metric:{key}"] = Column(
+            one_line(key), [run.last(key) for run in self.runs], True
+        )
         return column
 
     def order_by(self, sort: str) -> list[int]:
@@ -132,4 +134,6 @@ def _place(value: str | float | None) -> tuple[float, list[str]] | None:
     try:
         return None if math.isnan(float(value)) else (float(value), [])
     except ValueError:
-        return math.inf, [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", str(value))]
+        return math.inf, [
+            part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", str(value))
+        ]

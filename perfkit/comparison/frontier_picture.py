@@ -18,9 +18,9 @@ from perfkit.report.tables import one_line
 Point = tuple[float, float]
 _LONGEST_LABEL, _MOST_ALL_NAMED = 24, 12
 # In points. The browser draws the names, so they have a fixed pitch, which makes their widths known here.
-_WIDTH, _HEIGHT, _AXES = 360, 270, Bbox.from_bounds(52, 38, 300, 190)
+_WIDTH, _HEIGHT, _AXES = 360, 280, Bbox.from_bounds(52, 38, 300, 208)
 _FONT_SIZE, _PITCH, _MARKER = 9, 0.62, 14
-_DISTANCES = (9, 20, 34, 50)
+_DISTANCES = (9, 20, 34, 50, 70)
 _DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (1, -1), (-1, 1))
 
 
@@ -47,7 +47,7 @@ def frontier_picture(figures: Figures) -> str:
         picture.legend(loc="upper center", ncols=2, fontsize=9, borderaxespad=0)
         named = sorted(points, key=lambda at: (at != 0, not figures.on_frontier[at]))
         if len(points) > _MOST_ALL_NAMED:
-            named = [at for at in named if not at or figures.on_frontier[at]]
+            named = [at for at in named if not at or figures.on_frontier[at]][:_MOST_ALL_NAMED]
         _name(axes, [(figures.labels[at], points[at]) for at in named], points.values(), _steps(best))
         return to_svg(picture)
 
@@ -62,39 +62,46 @@ def _name(
 ) -> None:
     """Puts each name in the nearest free place. One that has none is left out, rather than cover anything."""
     place = axes.transData.transform
-    taken = [Bbox([at, at]).padded(_MARKER / 2) for at in place(list(points))]
+    markers = [Bbox([at, at]).padded(_MARKER / 2) for at in place(list(points))]
+    boxes: list[Bbox] = []
     lines = [Path(place(corners))]
+
+    def is_free(box: Bbox, leader: Path) -> bool:
+        return (
+            _AXES.contains(*box.min)
+            and _AXES.contains(*box.max)
+            and not box.count_overlaps([*markers, *boxes])
+            and not any(line.intersects_bbox(box, filled=False) for line in lines)
+            and not _crosses(leader, boxes)
+        )
+
     for name, point in names:
         text, at = one_line(name, _LONGEST_LABEL), place(point)
-        for distance, box, end in _places(at, cell_len(text) * _FONT_SIZE * _PITCH):
-            leader = Path([at, end])
-            is_inside = _AXES.contains(*box.min) and _AXES.contains(*box.max)
-            if not is_inside or box.count_overlaps(taken):
-                continue
-            if any(line.intersects_bbox(box, filled=False) for line in lines):
-                continue
-            others = (other for other in taken if not other.contains(*at))
-            if any(leader.intersects_bbox(other, filled=False) for other in others):
-                continue
-            style = {"family": "monospace", "size": _FONT_SIZE, "ha": "center", "va": "center"}
-            axes.text(*(box.min + box.max) / 2, text, style, transform=None)
-            if distance > _DISTANCES[0]:
-                ends = axes.transData.inverted().transform(leader.vertices)
-                axes.plot(*ends.T, color="0.6", linewidth=0.6, zorder=1)
-            taken.append(box)
-            lines.append(leader)
-            break
+        free = [it for it in _places(at, cell_len(text) * _FONT_SIZE * _PITCH) if is_free(*it)]
+        if not free:
+            continue
+        others = [marker for marker in markers if not marker.contains(*at)]
+        box, leader = next((it for it in free if not _crosses(it[1], others)), free[0])
+        style = {"family": "monospace", "size": _FONT_SIZE, "ha": "center", "va": "center"}
+        axes.text(*(box.min + box.max) / 2, text, style, transform=None)
+        axes.plot(*axes.transData.inverted().transform(leader.vertices).T, color="0.6", lw=0.6, zorder=1)
+        boxes.append(box)
+        lines.append(leader)
 
 
-def _places(at: Sequence[float], width: float) -> Iterable[tuple[float, Bbox, Point]]:
-    """Boxes around a point, nearest first, each with its distance and the spot nearest to the point."""
+def _crosses(line: Path, boxes: Iterable[Bbox]) -> bool:
+    return any(line.intersects_bbox(box, filled=False) for box in boxes)
+
+
+def _places(at: Sequence[float], width: float) -> Iterable[tuple[Bbox, Path]]:
+    """Boxes around a point, nearest first, each with a line from the point to it."""
     height = _FONT_SIZE + 4
     for distance in _DISTANCES:
         for right, up in _DIRECTIONS:
             reach = distance if distance == _DISTANCES[0] else distance / math.hypot(right, up)
             x, y = at[0] + right * reach, at[1] + up * reach
             left, bottom = x + (right - 1) * width / 2, y + (up - 1) * height / 2
-            yield distance, Bbox.from_bounds(left, bottom, width, height), (x, y)
+            yield Bbox.from_bounds(left, bottom, width, height), Path([at, (x, y)])
 
 
 def _limits(values: Sequence[float]) -> tuple[float, float]:

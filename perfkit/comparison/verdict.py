@@ -91,14 +91,18 @@ def _learning(figures: Figures) -> str:
     sentences = []
     for outcome, phrase in reversed(_PHRASES.items()):
         if own := groups.get(outcome):
-            names = figures.some(own)
+            names = _named(figures, own)
             if len(own) == 1 and outcome in ("lower", "higher") and (found := figures.learning[own[0]].ratio):
                 names += f" ({found:.2f}×)"
-            sentences.append(f"{phrase} {baseline}'s in {names}")
+            sentences.append(f"{phrase} the baseline's in {names}")
     for outcome, phrase in (("diverged", "not finite in"), ("unknown", "not known for")):
         if own := groups.get(outcome):
-            sentences.append(f"{phrase} {figures.some(own)}")
+            sentences.append(f"{phrase} {_named(figures, own)}")
     return f"The final loss is {'; '.join(sentences)}."
+
+
+def _named(figures: Figures, own: Sequence[int]) -> str:
+    return figures.some(own) if len(own) <= 3 else f"{len(own)} runs"
 
 
 def explanations(figures: Figures, order: Sequence[int]) -> list[str]:

@@ -38,7 +38,9 @@ def _described(document: Document, *tables: Table) -> Page:
 @_page.register
 def _checkpoint_page(plan: CheckpointPlan) -> Page:
     values = Counter((*split_key(key)[0][:2], hold) for key, hold in plan.recompute.items())
-    rows = [[one_line(module) or "(root)", op, hold, str(count)] for (module, op, hold), count in values.items()]
+    rows = [
+        [one_line(module) or "(root)", op, hold, str(count)] for (module, op, hold), count in values.items()
+    ]
     return _described(plan, Table("Recomputed", ["module", "op", "held", "values"], rows, text_columns=3))
 
 

@@ -61,7 +61,9 @@ class RunRecord:
     @property
     def has_steps(self) -> bool:
         """Whether it trained at all, unlike a sweep's parent."""
-        logged = any(key in self.metrics for key in (SERIES["step_ms"], "summary/step_ms", "epoch", *LOSS_KEYS))
+        logged = any(
+            key in self.metrics for key in (SERIES["step_ms"], "summary/step_ms", "epoch", *LOSS_KEYS)
+        )
         return logged or any(len(points) > 1 for points in self.recent.values())
 
     @property

@@ -42,7 +42,7 @@ def one_line(text: str, length: int | None = None) -> str:
 
 
 def print_tables(tables: Iterable[Table], notes: Iterable[str] = ()) -> None:
-    console = Console(highlight=False)
+    console = Console(highlight=False, force_jupyter=False)
     if not console.is_terminal:  # A file or a pipe has no edge to fold at.
         console.width = _UNBOUNDED
     _print(console, tables, notes)

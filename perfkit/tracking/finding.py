@@ -104,7 +104,9 @@ class RunFinder:
         experiments = {}
         for store in self._stores:
             with store.reading() as client:
-                experiments[store] = {it.name: it.experiment_id for it in all_pages(client.search_experiments)}
+                experiments[store] = {
+                    it.name: it.experiment_id for it in all_pages(client.search_experiments)
+                }
         return experiments
 
     @functools.cached_property

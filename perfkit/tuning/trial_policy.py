@@ -64,7 +64,9 @@ def winner(trials: Sequence[Trial], *, finished: bool = True) -> PlacementPlan:
     return trials[0].plan
 
 
-def reason(trials: Sequence[Trial], describe: Callable[[PlacementPlan], str], *, finished: bool = True) -> str:
+def reason(
+    trials: Sequence[Trial], describe: Callable[[PlacementPlan], str], *, finished: bool = True
+) -> str:
     """Returns why the round's `winner` won, above all where another placement looks faster."""
     if not trials:
         return "Training ended before the first trial did, so the starting placement stays. Train for longer."

@@ -1,6 +1,7 @@
 import csv
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -88,11 +89,11 @@ def rows_of(path):
 def test_an_experiment_as_ratios_to_its_first_run(compare):
     status, output = compare("--experiment", "one", "--metric", "val_acc", "--csv", "out.csv")
     assert status == 0 and "Warning" not in output and "a sample" not in output
-    assert "half 125.0 1.25× 200.0 0.50× yes (1.20–1.30)" in output
-    assert "half 30.0 1.00× 95.0 1.36×" in output
-    assert "half 256.0 0.80× 0.5 2.00× 0.6 0.75× (0.77–0.83) (1.91–2.10)" in output
+    assert "half 125.0 200.0 higher yes 0.5 1.25× (1.20–1.30) 0.50× 1.98×" in output
+    assert "half 30.0 95.0 1.00× (0.96–1.04) 1.36×" in output
+    assert "half 256.0 0.5 0.6 0.80× (0.77–0.83) 2.00× (1.91–2.10) 0.75×" in output
     assert "1.25× the time (the largest change is in backward, +25.0 ms) and 0.50× the peak memory" in output
-    assert "On the memory-time frontier, fastest first: plain, half." in output
+    assert "On the memory-time frontier, fastest first: plain, half. The loss is worse in half." in output
     assert "half budget: unset → 0.5 checkpoint plan: none → recomputes" in output
     plain, half, worse = rows_of("out.csv")
     assert (plain["step_ms_ratio"], half["step_ms_ratio"], half["peak_mib_ratio"]) == ("1.0", "1.25", "0.5")
@@ -106,7 +107,7 @@ def test_runs_by_name_and_id_against_a_baseline_on_other_hardware(compare, store
     baseline, other = store[1]["one", "half"][:8], store[1]["it's", "half"]
     status, output = compare(" plain ", other.upper(), "--baseline", baseline)
     assert status == 0 and f"Against half ({baseline})" in output
-    assert "plain 100.0 0.80× 400.0 2.00×" in output
+    assert re.search(r"plain 100.0 400.0 [^×]* 0.80× \S+ 2.00×", output)
     assert "Warning: These runs ran on different hardware" in output and f"({other[:8]}) on B" in output
 
 
@@ -120,7 +121,9 @@ def test_different_batch_sizes_are_compared_by_time_per_sample(compare):
 
 def test_a_run_without_a_summary_is_judged_by_its_last_steps(compare):
     _, output = compare("plain", "killed", "unprofiled")
-    assert "killed 201.0 2.01× 600.0 1.50×" in output and "killed: marked KILLED" in output
+    assert (
+        re.search(r"killed 201.0 600.0 [^×]* 2.01× \S+ 1.50×", output) and "killed: marked KILLED" in output
+    )
     assert "killed: no summary yet" in output and "unprofiled: no step times" in output
 
 
@@ -176,14 +179,19 @@ def test_an_old_file_store_can_be_read(compare, monkeypatch):
         for name, ms in (("before", 100), ("after", 80)):
             add_run(MlflowClient(uri), "old", name, summary(ms), series={"loss": losses(ms)})
     status, output = compare("before", "after", "--tracking-uri", "old")
-    assert status == 0 and "after 80.0 0.80×" in output and "80 0.80× (1.23–1.27) (0.80–0.80)" in output
+    assert status == 0 and "after 80.0 400.0 lower yes 0.80×" in output
+    assert "80 1.25× (1.23–1.27) 0.80× (0.80–0.80)" in output
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "--experiment NAME"),
-        (["half"], "2 runs named 'half'"),
+        (["--parent", "plain"], "has no child runs"),
+        (["--filter", "acc is high"], "MLflow refuses the filter 'acc is high'"),
+        (["--filter", "metrics.val_acc > 2"], "has no run that passes the filter"),
+        (["worse", "--filter", "metrics.val_acc > 0"], "has no run 'worse'"),
+        (["plain", "--sort", "stepms"], "to sort by. The nearest: 'step_ms'"),
         (["plian"], "The nearest: 'plain'"),
         (["x' OR run_name != '"], "has no run"),
         (["--experiment", "once"], "The nearest: 'one'"),

@@ -1,11 +1,13 @@
 """Runs with known figures, written as perfkit's logger would write them."""
 
+import random
 from pathlib import Path
 
 import pytest
 
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.report.runs import RunRecord
 
 entities = pytest.importorskip("mlflow.entities")
 
@@ -36,13 +38,24 @@ def placement_plan(cut, layers=6):
 
 
 def add_run(
-    client, experiment, name, metrics=(), params=(), *, files=(), series=(), status="FINISHED", start=None
+    client,
+    experiment,
+    name,
+    metrics=(),
+    params=(),
+    *,
+    files=(),
+    series=(),
+    status="FINISHED",
+    start=None,
+    parent=None,
 ):
     """`series` maps a key to its steps and values."""
     found = client.get_experiment_by_name(experiment)
     experiment_id = found.experiment_id if found else client.create_experiment(experiment, _artifacts(client))
     start = start or len(client.search_runs([experiment_id])) + 1
-    run_id = client.create_run(experiment_id, start, run_name=name).info.run_id
+    tags = {"mlflow.parentRunId": parent} if parent else None
+    run_id = client.create_run(experiment_id, start, tags, run_name=name).info.run_id
     points = [entities.Metric(key, value, 0, 0) for key, value in dict(metrics).items()]
     points += [
         entities.Metric(key, value, step, step) for key, own in dict(series).items() for step, value in own
@@ -57,3 +70,23 @@ def add_run(
 def _artifacts(client):
     database = client.tracking_uri.removeprefix("sqlite:///")
     return (Path(database).parent / "artifacts").as_uri() if database != client.tracking_uri else None
+
+
+def sweep_records(count):
+    """Runs with long names that crowd together, as a sweep's do."""
+    draws, runs = random.Random(0), []
+    for index in range(count):
+        batch, budget = draws.choice([16, 32, 64]), draws.choice([1.0, 0.8, 0.6, 0.4])
+        precision = draws.choice(["32-true", "bf16-mixed"])
+        ms = (
+            (20 + 3 * batch)
+            * (1.5 - budget / 2)
+            * draws.uniform(0.95, 1.05)
+            * (0.8 if "bf" in precision else 1)
+        )
+        metrics = summary(ms, 60 + 5 * batch * budget, batch=batch) | {
+            "train_loss": draws.choice([1, 1, 1.5])
+        }
+        params = {"batch_size": str(batch), "budget": str(budget), "precision": precision}
+        runs.append(RunRecord(f"{index:032x}", f"trial-{index}-{precision}", "FINISHED", params, metrics))
+    return runs

@@ -9,9 +9,10 @@ import pytest
 
 from perfkit import PerfkitError, PlacementPlan, PlacementStrategy, PlacementTuner
 from perfkit.errors import PerfkitWarning
+from perfkit.formats.tuning_state import Trial
 from perfkit.placement.planning.correction import with_measured_times, with_proven_room
 from perfkit.placement.planning.trial_candidates import TrialCandidates
-from perfkit.tuning import rounds
+from perfkit.tuning import rounds, trial_policy
 from perfkit.tuning.step_timer import StepTimer, TimedBatch
 from tests.support import nets
 from tests.support.placement import Task, fit, make
@@ -74,6 +75,46 @@ def test_one_stall_does_not_undo_a_real_gain():
     assert winner(lambda device, trial: 30 if trial == 10 else 5 if device == 4 else 10) == 4
     trusted = InOrder(3, {1: 5.0})
     assert winner(lambda device, trial: 30 if trial == 1 else 5 if device == 1 else 10, trusted) == 1
+
+
+@pytest.mark.parametrize(
+    ("rounds_trials", "finished", "expected"),
+    [
+        ([(0, 100, 100)], True, "Kept the starting placement (a), at 100.0 ms. No other was predicted"),
+        ([(0, 100, 100), (1,)], True, "Every other failed."),
+        ([(0, 100, 100), (1, 120, 120)], True, "(b) took 120.0 ms, which is no faster."),
+        ([(0, 100, 100), (1, 98, 98)], True, "98.0 ms, 2.0% faster, but a move must gain 3%."),
+        ([(0, 95, 105), (1, 85, 95)], True, "10.0% faster, but the noise between steps could explain 24.2%"),
+        (
+            [(0, 100, 100), (1, 80, 80), (0, 70, 70)],
+            True,
+            "It took 100.0 ms at first, and less when timed again",
+        ),
+        (
+            [(0, 100, 100), (1, 80, 80), (0, 100, 100), (1, 99, 99)],
+            True,
+            "80.0 ms, but 99.0 ms when timed again.",
+        ),
+        (
+            [(0, 100, 100), (1, 80, 80), (0, 100, 100), (1, 81, 81)],
+            True,
+            "Moved to (b), at 80.0 ms: 20.0% faster",
+        ),
+        ([(0, 100, 100), (1, 80, 80)], False, "the start's 100.0 ms. Training ended before the round did."),
+        ([], False, "Training ended before the first trial did"),
+    ],
+)
+def test_the_tuner_says_why_it_chose(rounds_trials, finished, expected):
+    trials = [
+        Trial(
+            role=("start", "candidate", "recheck")[min(at, 2)],
+            plan=plan(device),
+            step_ms=steps,
+            failure=None if steps else "out of memory",
+        )
+        for at, (device, *steps) in enumerate(rounds_trials)
+    ]
+    assert expected in trial_policy.reason(trials, lambda it: it.devices[it.placement[""]], finished=finished)
 
 
 def test_lasting_drift_begins_a_round_and_one_in_vain_makes_the_next_wait_longer():

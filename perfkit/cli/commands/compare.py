@@ -9,7 +9,9 @@ GATE_FAILED, GATE_UNDECIDED = 1, 3
 
 
 def compare(
-    runs: Annotated[list[str] | None, typer.Argument(help="Run ids or names. A name that several share means the newest.")] = None,
+    runs: Annotated[
+        list[str] | None, typer.Argument(help="Run ids or names. A name that several share means the newest.")
+    ] = None,
     experiment: Annotated[
         str | None, typer.Option(help="Where to look for names. Without runs, compare all of its runs.")
     ] = None,
@@ -18,14 +20,18 @@ def compare(
     ] = None,
     filter_string: Annotated[
         str | None,
-        typer.Option("--filter", help="Only the runs that pass this MLflow filter, as in 'metrics.acc > 0.9'."),
+        typer.Option(
+            "--filter", help="Only the runs that pass this MLflow filter, as in 'metrics.acc > 0.9'."
+        ),
     ] = None,
     baseline: Annotated[
         str | None, typer.Option(help="The run to compare with. By default the first that has steps.")
     ] = None,
     sort: Annotated[
         str | None,
-        typer.Option(help="A figure such as step_ms, a metric or a parameter. Add DESC for the largest first."),
+        typer.Option(
+            help="A figure such as step_ms, a metric or a parameter. Add DESC for the largest first."
+        ),
     ] = None,
     metric: Annotated[
         list[str] | None, typer.Option(help="Also compare this metric's last value. May be repeated.")

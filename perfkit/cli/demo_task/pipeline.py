@@ -20,6 +20,7 @@ from perfkit.trainer.model_argument import without_lightnings_advice
 from perfkit.tuning.placement_tuner import PlacementTuner
 
 RANKS = 2
+TRIALS, STEPS_PER_TRIAL = 2, 3
 UNBALANCED = ["resnet.stages.3.1"]
 
 
@@ -51,14 +52,16 @@ def train_in_pipeline(run: TrackedRun, steps: int) -> None:
     typer.echo(f"{run.header.run_name}: {RANKS} ranks on the CPU, from an unbalanced split")
     # Forked ranks need no imports. Lightning's default would run the whole command again for the second.
     may_fork = sys.platform == "linux" and not torch.cuda.device_count()
-    threads, tuner = torch.get_num_threads(), PlacementTuner(trials=2, steps_per_trial=3)
+    threads, tuner = torch.get_num_threads(), PlacementTuner(TRIALS, steps_per_trial=STEPS_PER_TRIAL)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with without_lightnings_advice():
         trainer = pl.Trainer(
             accelerator="cpu",
             devices=RANKS,
-            strategy=PipelineStrategy(UNBALANCED, microbatches=2, start_method="fork" if may_fork else "spawn"),
+            strategy=PipelineStrategy(
+                UNBALANCED, microbatches=2, start_method="fork" if may_fork else "spawn"
+            ),
             max_epochs=1,
             logger=BackgroundLogger(run, log_model=False),
             callbacks=[_OnEachRank(tuner, max(1, threads // RANKS)), StepProfiler(), tuner],
