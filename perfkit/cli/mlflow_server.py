@@ -22,7 +22,7 @@ from perfkit.tracking.store import Store
 
 HOST = "127.0.0.1"
 _TRAINING_VIEW = {"workflowType": "machine_learning"}  # Without it, MLflow shows no training runs.
-_VIEW = "perfkit"
+_VIEW, _COLUMN_PIXELS = "perfkit", 180
 _STOP_S, _RUNS_FOR_A_LOSS = 5, 20
 
 
@@ -55,7 +55,8 @@ def _save_view(store: Store, experiment_id: str) -> None:
         timed_first = sorted((run.data.metrics for run in runs), key=lambda own: "time/step_ms" not in own)
         keys = filter(None, ("summary/step_ms", "summary/peak_mib", loss_key(timed_first)))
         columns = [f"metrics.`{key}`" for key in keys]
-        view = {"selectedColumns": columns, "columnOrder": columns}
+        widths = dict.fromkeys(columns, _COLUMN_PIXELS)
+        view = {"selectedColumns": columns, "columnOrder": columns, "columnWidths": widths}
         client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
 
 

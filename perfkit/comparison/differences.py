@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from perfkit.formats.checkpoint_plan import CheckpointPlan, split_key
@@ -131,7 +131,7 @@ def _change(old: object, new: object) -> str:
 def _where_they_differ(values: Sequence[str], length: int) -> list[str]:
     """Returns values as lines. Long ones are cut around the first place where they differ."""
     texts = [one_line(value) or '""' for value in values]
-    same = len(commonprefix(texts))
+    same = sum(1 for _ in takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False)))
     if max(map(len, texts), default=0) > length and same > length // 3:
         texts = ["…" + text[same - length // 4 :] for text in texts]
     return [text[:length] + "…" * (len(text) > length) for text in texts]

@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.path import Path
 from matplotlib.transforms import Bbox
+from numpy import ndarray
 from rich.cells import cell_len
 
 from perfkit.comparison.figures import Figures
@@ -83,7 +84,7 @@ def _name(
         others = [marker for marker in markers if not marker.contains(*at)]
         box, leader = next((it for it in free if not _crosses(it[1], others)), free[0])
         style = {"family": "monospace", "size": _FONT_SIZE, "ha": "center", "va": "center"}
-        axes.text(*(box.min + box.max) / 2, text, style, transform=None)
+        axes.text(box.x0 + box.width / 2, box.y0 + box.height / 2, text, style, transform=None)
         axes.plot(*axes.transData.inverted().transform(leader.vertices).T, color="0.6", lw=0.6, zorder=1)
         boxes.append(box)
         lines.append(leader)
@@ -93,7 +94,7 @@ def _crosses(line: Path, boxes: Iterable[Bbox]) -> bool:
     return any(line.intersects_bbox(box, filled=False) for box in boxes)
 
 
-def _places(at: Sequence[float], width: float) -> Iterable[tuple[Bbox, Path]]:
+def _places(at: ndarray, width: float) -> Iterable[tuple[Bbox, Path]]:
     """Boxes around a point, nearest first, each with a line from the point to it."""
     height = _FONT_SIZE + 4
     for distance in _DISTANCES:

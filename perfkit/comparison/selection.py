@@ -78,7 +78,8 @@ def comparing(
     are_local = bool(uris) and all(it.file_store or it.database for it in map(Store.named, uris))
     if not (wanted or are_local or any(value is not None for value in options.values())):
         raise PerfkitError(
-            "No runs were named. Give their ids or names, or --experiment NAME, --parent RUN or --filter TEXT."
+            "No runs were named. Give their ids or names, or choose them with --experiment NAME, "
+            "--parent RUN or --filter TEXT."
         )
     with stores_to_read(uris) as stores:
         finder = RunFinder(stores, experiment)

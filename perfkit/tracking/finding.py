@@ -81,9 +81,8 @@ class RunFinder:
         if exact := [it for it in runs if it.run.info.run_id == as_id]:
             return exact[0]
         if len(named) > 1:
-            self.notes.append(
-                f"{len(named)} runs are named {wanted.strip()}. This is the newest, {named[-1].run.info.run_id}."
-            )
+            newest = named[-1].run.info.run_id
+            self.notes.append(f"{len(named)} runs are named {wanted.strip()}. This is the newest, {newest}.")
         if named:
             return named[-1]
         begun = [it for it in runs if len(start) >= 8 and it.run.info.run_id.lower().startswith(start)]

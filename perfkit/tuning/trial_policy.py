@@ -80,15 +80,16 @@ def reason(
     ms = best_ms(trials, leader)
     gain = f"{1 - ms / start_ms:.1%} faster"
     if same(winner(trials, finished=finished), leader):
-        return f"Moved to ({describe(leader)}), at {ms:.1f} ms: {gain} than the start's {start_ms:.1f} ms.{cut_short}"
+        moved = f"Moved to ({describe(leader)}), at {ms:.1f} ms"
+        return f"{moved}: {gain} than the start's {start_ms:.1f} ms.{cut_short}"
     if start_ms < trials[0].ms:
         kept += f" It took {trials[0].ms:.1f} ms at first, and less when timed again."
     rival = f"The best other ({describe(leader)}) took {ms:.1f} ms"
     if ms >= start_ms:
         why = "which is no faster."
     elif _gains(ms, trials):
-        again = min(t.ms for t in trials if t.role == "recheck" and same(t.plan, leader))
-        why = f"but {again:.1f} ms when timed again."
+        again = [t.ms for t in trials if t.role == "recheck" and same(t.plan, leader)]
+        why = f"but {min(again):.1f} ms when timed again." if again else "but was not timed again."
     elif (margin := _margin(trials)) > _LEAST_GAIN:
         why = (
             f"{gain}, but the noise between steps could explain {-math.expm1(-margin):.1%}. "

@@ -25,7 +25,7 @@ from perfkit.cli.demo_task.names import unused_suffix
 from perfkit.cli.demo_task.pipeline import STEPS_PER_TRIAL, TRIALS
 from perfkit.comparison.comparison import Comparison
 from perfkit.report.runs import number
-from perfkit.tracking.installed import ui_fits_pictures_side_by_side
+from perfkit.tracking.installed import ui_fits_pictures_side_by_side, ui_has_runs_tab
 from tests.report.browser import browser_page, why_no_browser
 from tests.report.support import add_run, sweep_records
 from tests.support.forked import forked_python
@@ -226,8 +226,10 @@ def test_the_second_address_lists_step_time_peak_memory_and_loss(demo, ui, page)
     for header in headers:
         header.wait_for()
     edges = [box["x"] + box["width"] for box in (header.bounding_box() for header in headers)]
-    assert max(edges) <= 1280 and not page.get_by_role("columnheader").filter(has_text="Duration").count()
-    assert edges == sorted(edges)
+    assert max(edges) <= 1280
+    if ui_has_runs_tab():  # MLflow 3.1 has an order of its own.
+        duration = page.get_by_role("columnheader").filter(has_text="Duration").first
+        assert edges == sorted(edges) and edges[-1] <= duration.bounding_box()["x"] + 1
     loss = demo.runs["plain"].data.metrics["train_loss"]
     page.get_by_role("gridcell").filter(has_text=str(loss)[:5]).first.wait_for()
     page.get_by_role("link", name="budget-0.4").click()

@@ -21,8 +21,8 @@ def ui(
     with stores_to_read([tracking_uri or ""]) as (store, *others):
         if others:
             raise PerfkitError(
-                f"{tracking_uri or 'MLFLOW_TRACKING_URI'} holds {1 + len(others)} stores, and MLflow shows one. "
-                f"Give one, such as {store}, or see them together with `perfkit compare --html FILE`."
+                f"That folder holds {1 + len(others)} stores, and MLflow shows one. Give one, such as "
+                f"{store}, or see them together with `perfkit compare --html FILE`."
             )
         if store.scheme in _SERVERS:
             typer.echo(f"The store is a server, which has its own UI: {store}")
