@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import Any
 from urllib.parse import urlencode
 
 import psutil
@@ -23,6 +24,24 @@ from perfkit.tracking.store import Store
 HOST = "127.0.0.1"
 _TRAINING_VIEW = {"workflowType": "machine_learning"}  # Without it, MLflow shows no training runs.
 _VIEW, _COLUMN_PIXELS = "perfkit", 180
+# MLflow's own defaults. Older releases do not fill in what a saved view lacks, and crash.
+_DEFAULT_VIEW: dict[str, Any] = {
+    "orderByKey": "attributes.start_time",
+    "orderByAsc": False,
+    "searchFilter": "",
+    "startTime": "ALL",
+    "lifecycleFilter": "Active",
+    "modelVersionFilter": "All Runs",
+    "runsExpanded": {},
+    "runsPinned": [],
+    "runsHidden": [],
+    "runsVisibilityMap": {},
+    "runsHiddenMode": "FIRST_10_RUNS",
+    "groupBy": None,
+    "groupsExpanded": {},
+    "autoRefreshEnabled": True,
+    "globalLineChartConfig": {"xAxisKey": "step", "lineSmoothness": 0, "selectedXAxisMetricKey": ""},
+}
 _STOP_S, _RUNS_FOR_A_LOSS = 5, 20
 
 
@@ -56,7 +75,7 @@ def _save_view(store: Store, experiment_id: str) -> None:
         keys = filter(None, ("summary/step_ms", "summary/peak_mib", loss_key(timed_first)))
         columns = [f"metrics.`{key}`" for key in keys]
         widths = dict.fromkeys(columns, _COLUMN_PIXELS)
-        view = {"selectedColumns": columns, "columnOrder": columns, "columnWidths": widths}
+        view = _DEFAULT_VIEW | {"selectedColumns": columns, "columnOrder": columns, "columnWidths": widths}
         client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
 
 

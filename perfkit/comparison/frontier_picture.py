@@ -102,7 +102,7 @@ def _places(at: ndarray, width: float) -> Iterable[tuple[Bbox, Path]]:
             reach = distance if distance == _DISTANCES[0] else distance / math.hypot(right, up)
             x, y = at[0] + right * reach, at[1] + up * reach
             left, bottom = x + (right - 1) * width / 2, y + (up - 1) * height / 2
-            yield Bbox.from_bounds(left, bottom, width, height), Path([at, (x, y)])
+            yield Bbox.from_bounds(left, bottom, width, height), Path([tuple(at), (x, y)])
 
 
 def _limits(values: Sequence[float]) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import perfkit
+from perfkit._torch.features import why_too_old
 from perfkit.cli.commands.compare import compare
 from perfkit.cli.commands.demo import demo as demo_command
 from perfkit.cli.demo_task.names import unused_suffix
@@ -35,6 +36,7 @@ from tests.support.tracking import perfkit as command
 pytestmark = pytest.mark.slow
 MARKUP = "<script>ran=1</script>"
 LEAN = f"lean '{MARKUP}"
+NO_PIPELINE = why_too_old("PipelineStrategy")
 # Each writer's own process would take seconds to load MLflow.
 DEMO = """
 from perfkit.cli import main
@@ -129,9 +131,15 @@ def test_the_demo_meets_its_budgets_and_every_run_learns_the_same(demo):
         metrics = runs[f"budget-{budget}"].data.metrics
         assert metrics["summary/activation_mib"] <= budget * plain["summary/activation_mib"] * 1.01
         assert metrics["train_loss"] == plain["train_loss"]
-    assert runs["tuned-pipeline"].data.metrics["train_loss"] == pytest.approx(plain["train_loss"], rel=0.005)
+    assert perfkit.compare(experiment="perfkit-demo", tracking_uri=demo.store.uri).baseline.name == "plain"
+    if NO_PIPELINE:
+        assert f"tuned-pipeline is left out: {NO_PIPELINE}" in output
+    else:
+        loss = runs["tuned-pipeline"].data.metrics["train_loss"]
+        assert loss == pytest.approx(plain["train_loss"], rel=0.005)
 
 
+@pytest.mark.skipif(bool(NO_PIPELINE), reason=str(NO_PIPELINE))
 def test_the_demos_tuner_says_why_and_has_time_to_decide(demo, monkeypatch):
     client, tuned = demo.store.client(), demo.runs["tuned-pipeline"]
     run_id = tuned.info.run_id
@@ -212,6 +220,8 @@ def test_the_first_address_opens_on_the_demos_verdict(demo, ui, page):
         all(box["y"] < 500 for box in boxes)
         and boxes[-1]["y"] < frame.locator("table").first.bounding_box()["y"]
     )
+    if NO_PIPELINE:
+        return
     ranks = [demo.runs["tuned-pipeline"].data.metrics[f"summary/rank{rank}/peak_mib"] for rank in (0, 1)]
     cells = frame.get_by_role("row").filter(has_text="tuned-pipeline").first.locator("td").all_inner_texts()
     assert [cell.split("\n")[0] for cell in cells[2:4]] == [number(sum(ranks)), number(max(ranks))]

@@ -21,20 +21,24 @@ def demo(
     store = Store.chosen(tracking_uri)
     typer.echo(f"Training a 26-layer ResNet four ways, {steps} steps each. The runs go to {store}\n")
     suffix = unused_suffix(store)
-    tuned = TrackedRun(EXPERIMENT, run_name=PIPELINE + suffix, store=store)
-    tuned.begin()  # Its writer makes the store while torch loads.
+    names = [name + suffix for name in BUDGETS]
+    baseline = TrackedRun(EXPERIMENT, run_name=names[0], store=store)
+    baseline.begin()  # Its writer makes the store while torch loads.
     import torch
 
     from perfkit.cli.demo_task.pipeline import train_in_pipeline
     from perfkit.cli.demo_task.training import train
 
-    pipeline_id, _ = tuned.ids()
-    tuned.close()  # The first rank logs from here on.
-    train_in_pipeline(tuned, steps)
-    results = [train(store, name + suffix, budget, steps) for name, budget in BUDGETS.items()]
-    run_ids, states = zip(*results, strict=True)
+    begun = {names[0]: baseline.ids()[0]}
+    baseline.close()
+    has_pipeline = train_in_pipeline(store, PIPELINE + suffix, steps)
+    states = [
+        train(store, name, budget, steps, run_id=begun.get(name))
+        for name, budget in zip(names, BUDGETS.values(), strict=True)
+    ]
     typer.echo()
-    with comparing([*run_ids, pipeline_id], tracking_uri=store.uri) as (comparison, last):
+    names += [PIPELINE + suffix] * has_pipeline
+    with comparing(names, experiment=EXPERIMENT, tracking_uri=store.uri) as (comparison, last):
         comparison.print()
         log_page(comparison.to_html(), last)
     same = all(torch.equal(state[key], value) for state in states[1:] for key, value in states[0].items())

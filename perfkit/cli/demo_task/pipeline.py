@@ -11,11 +11,13 @@ import torch
 import typer
 
 from perfkit import PipelineStrategy
+from perfkit._torch.features import why_too_old
+from perfkit.cli.demo_task import EXPERIMENT
 from perfkit.cli.demo_task.task import StripeClassifier, striped_images
 from perfkit.errors import PerfkitWarning
 from perfkit.profiler.step_profiler import StepProfiler
-from perfkit.tracking.run import TrackedRun
-from perfkit.trainer.logger import BackgroundLogger
+from perfkit.tracking.store import Store
+from perfkit.trainer.logger import mlflow_logger
 from perfkit.trainer.model_argument import without_lightnings_advice
 from perfkit.tuning.placement_tuner import PlacementTuner
 
@@ -44,12 +46,15 @@ class _OnEachRank(pl.Callback):
         self._shown = len(rows)
 
 
-def train_in_pipeline(run: TrackedRun, steps: int) -> None:
-    """Trains as a tuned pipeline, and logs to `run`.
+def train_in_pipeline(store: Store, name: str, steps: int) -> bool:
+    """Trains as a tuned pipeline, and returns whether this torch can.
 
     Call it before torch has computed anything, because a forked rank would hang on OpenMP's threads.
     """
-    typer.echo(f"{run.header.run_name}: {RANKS} ranks on the CPU, from an unbalanced split")
+    if reason := why_too_old("PipelineStrategy"):
+        typer.echo(f"{name} is left out: {reason}")
+        return False
+    typer.echo(f"{name}: {RANKS} ranks on the CPU, from an unbalanced split")
     # Forked ranks need no imports. Lightning's default would run the whole command again for the second.
     may_fork = sys.platform == "linux" and not torch.cuda.device_count()
     threads, tuner = torch.get_num_threads(), PlacementTuner(TRIALS, steps_per_trial=STEPS_PER_TRIAL)
@@ -63,7 +68,7 @@ def train_in_pipeline(run: TrackedRun, steps: int) -> None:
                 UNBALANCED, microbatches=2, start_method="fork" if may_fork else "spawn"
             ),
             max_epochs=1,
-            logger=BackgroundLogger(run, log_model=False),
+            logger=mlflow_logger(EXPERIMENT, run_name=name, tracking_uri=store.uri),
             callbacks=[_OnEachRank(tuner, max(1, threads // RANKS)), StepProfiler(), tuner],
             log_every_n_steps=1,
             enable_checkpointing=False,
@@ -73,3 +78,4 @@ def train_in_pipeline(run: TrackedRun, steps: int) -> None:
         trainer.fit(StripeClassifier(), striped_images(steps))
     torch.set_num_threads(threads)
     typer.echo(f"  {tuner.reason}")
+    return True

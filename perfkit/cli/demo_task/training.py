@@ -37,15 +37,17 @@ class _ShowProgress(pl.Callback):
         self._progress.update(self._task, advance=1, note=f"loss {self._first_loss:.3f} to {loss:.3f}")
 
 
-def train(store: Store, name: str, budget: float | None, steps: int) -> tuple[str, dict[str, torch.Tensor]]:
-    """Trains under `budget`, or plainly if it is None. Returns the run's id and the final `state_dict`."""
+def train(
+    store: Store, name: str, budget: float | None, steps: int, run_id: str | None
+) -> dict[str, torch.Tensor]:
+    """Trains under `budget`, or plainly if it is None, and returns the final `state_dict`."""
     columns = [TextColumn("{task.description:<14}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
     progress = Progress(*columns, TextColumn("{task.fields[note]}"), refresh_per_second=2)
     with progress, without_lightnings_advice():
         callbacks: list[pl.Callback] = [StepProfiler(), _ShowProgress(progress, name, steps)]
         if budget is not None:
             callbacks.append(ActivationCheckpointing(budget=budget))
-        logger = mlflow_logger(EXPERIMENT, run_name=name, tracking_uri=store.uri)
+        logger = mlflow_logger(EXPERIMENT, run_name=name, tracking_uri=store.uri, run_id=run_id)
         torch.manual_seed(0)
         model = StripeClassifier()
         trainer = pl.Trainer(
@@ -61,5 +63,4 @@ def train(store: Store, name: str, budget: float | None, steps: int) -> tuple[st
             enable_progress_bar=False,
         )
         trainer.fit(model, striped_images(steps))
-    assert logger.run_id
-    return logger.run_id, model.state_dict()
+    return model.state_dict()
