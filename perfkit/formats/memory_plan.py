@@ -11,7 +11,13 @@ from perfkit.formats.files import Document, Record
 from perfkit.formats.sizes import format_size
 
 Technique = Literal[
-    "release_gradients", "tiled_loss", "step_in_backward", "microbatches", "recompute", "shard_optimizer", "offload"
+    "release_gradients",
+    "tiled_loss",
+    "step_in_backward",
+    "microbatches",
+    "recompute",
+    "shard_optimizer",
+    "offload",
 ]
 Exactness = Literal["bit-identical", "rounding", "other draws"]
 GRADES: tuple[Exactness, ...] = ("bit-identical", "rounding", "other draws")
@@ -120,7 +126,9 @@ class MemoryPlan(Document):
             f"  results: {self.exactness}",
         ]
         for saving in self.savings:
-            change = f"{'saves' if saving.saved_bytes >= 0 else 'adds'} {format_size(abs(saving.saved_bytes))}"
+            change = (
+                f"{'saves' if saving.saved_bytes >= 0 else 'adds'} {format_size(abs(saving.saved_bytes))}"
+            )
             lines.append(f"  {saving.technique}: {change}, for {saving.added_ms:.1f} ms")
         lines += [] if self.savings else ["  The step fits as it is."]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from perfkit._torch.features import require
 from perfkit.errors import PerfkitError
@@ -12,19 +12,16 @@ from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.memory.budget import Budget
 from perfkit.memory.budget_callback import BudgetCallback, truth_value
 from perfkit.memory.recompute_plans import RecomputePlans
-from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
+from perfkit.memory.request import CheckpointingRequest
 from perfkit.memory.stages import StageMemory
 from perfkit.plans import resolve_plan
-from perfkit.trainer.packages import Callback
-from perfkit.trainer.protocols import HasSettings, MemoryLimits, MemoryPolicy
-from perfkit.trainer.saved_plans import read_entry, read_plan, unless_unreadable
-from perfkit.trainer.spawned import ReturnsResults
+from perfkit.trainer.protocols import HasSettings
 
 if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule, Trainer
+    from pytorch_lightning import Trainer
 
 
-class ActivationCheckpointing(BudgetCallback):
+class ActivationCheckpointing(BudgetCallback, HasSettings):
     """Traces the real step, and recomputes as little as the budget allows. Results stay bit-identical.
 
     Args:

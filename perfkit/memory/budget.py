@@ -150,8 +150,7 @@ class MemoryHeadroom:
         if self.budget.max_bytes is None and not self.budget.fits_available_memory:
             return None
         overflow = {
-            device: self.whole_peak(device, activation_bytes.get(device, 0))
-            - self.hard_limit(device)
+            device: self.whole_peak(device, activation_bytes.get(device, 0)) - self.hard_limit(device)
             for device in self._capacity
         }
         return max(
@@ -160,7 +159,9 @@ class MemoryHeadroom:
 
     def fits_in_free_memory(self, activation_bytes: float) -> bool:
         """Whether each device could hold that much now, whatever the budget."""
-        return all(self.whole_peak(device, activation_bytes) <= usable for device, usable in self._usable.items())
+        return all(
+            self.whole_peak(device, activation_bytes) <= usable for device, usable in self._usable.items()
+        )
 
     def leaves_no_margin(self, activation_bytes: Mapping[str, float]) -> bool:
         """Whether the step fits so narrowly that it could fail in another process."""

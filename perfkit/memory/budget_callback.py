@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from perfkit.errors import PerfkitError
@@ -11,7 +10,7 @@ from perfkit.memory.fit_plans import FitPlans
 from perfkit.memory.hooks import MemoryHooks
 from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
 from perfkit.trainer.packages import Callback
-from perfkit.trainer.protocols import HasSettings, MemoryLimits, MemoryPolicy
+from perfkit.trainer.protocols import MemoryLimits, MemoryPolicy
 from perfkit.trainer.saved_plans import read_entry, read_plan, unless_unreadable
 from perfkit.trainer.spawned import ReturnsResults
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
@@ -28,7 +27,7 @@ def truth_value(value: object, name: str) -> bool:
     return value
 
 
-class BudgetCallback(ReturnsResults, MemoryPolicy, HasSettings, Callback):
+class BudgetCallback(ReturnsResults, MemoryPolicy, Callback):
     """A callback that runs each fit's steps under a memory plan, and keeps that plan in checkpoints."""
 
     _returned = ("_results",)
@@ -82,7 +81,9 @@ class BudgetCallback(ReturnsResults, MemoryPolicy, HasSettings, Callback):
         hooks.close()
 
     def _is_half_updated(self, hooks: MemoryHooks | None) -> bool:
-        return hooks is not None and hooks.batches is not None and hooks.batches.plans.applied.has_moved_weights
+        return (
+            hooks is not None and hooks.batches is not None and hooks.batches.plans.applied.has_moved_weights
+        )
 
     def state_dict(self) -> dict[str, Any]:
         if self._is_half_updated(self._hooks):

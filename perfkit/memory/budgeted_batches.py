@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +20,6 @@ from perfkit.memory.outer_state import OuterState
 from perfkit.memory.techniques.obstacles import users_hooks
 from perfkit.memory.undo import StepUndo
 from perfkit.memory.watched_step import WatchedStep
-from perfkit.microbatch.hand_over import loss_scale
 from perfkit.microbatch.rules import NotExact
 from perfkit.recompute.recording import pause_recording
 from perfkit.recompute.step import RecordedStep
@@ -34,7 +33,11 @@ class BudgetedBatches:
     """The steps of one fit, or of one trial. A step's context stays open from forward through backward."""
 
     def __init__(
-        self, setting: FitSetting, plans: type[FitPlans], args: tuple[Any, ...], before_finish: Callable[[], None]
+        self,
+        setting: FitSetting,
+        plans: type[FitPlans],
+        args: tuple[Any, ...],
+        before_finish: Callable[[], None],
     ) -> None:
         self._setting, self._trainer, self._before_finish = setting, setting.trainer, before_finish
         self._module = module = setting.trainer.lightning_module
@@ -52,7 +55,9 @@ class BudgetedBatches:
         self._hooks.on(Point.LOG, self._recovery.on_log)
 
     def _dry_run_of(self, args: tuple[Any, ...]) -> LeanDryRun:
-        return LeanDryRun(self._trainer, None if isinstance(args[0], Iterator) else args[0], args, self._outer)
+        return LeanDryRun(
+            self._trainer, None if isinstance(args[0], Iterator) else args[0], args, self._outer
+        )
 
     def _new_undo(self) -> StepUndo:
         return StepUndo(self._module, self._outer, self._trainer.strategy.root_device)
@@ -111,7 +116,9 @@ class BudgetedBatches:
         if applied.runner is not None and applied.mix.microbatch_rows:
             rows = max((shape[0] for shape in collated_shapes(batch) if shape), default=1)
             count = math.ceil(rows / applied.mix.microbatch_rows)
-            return applied.runner.run(lambda piece: training_step(piece, *args[1:]), batch, count, self._microbatch)
+            return applied.runner.run(
+                lambda piece: training_step(piece, *args[1:]), batch, count, self._microbatch
+            )
         self._step = step = self.plans.controller.begin(batch)
         step.__enter__()
         with applied.forward():
@@ -160,7 +167,7 @@ class BudgetedBatches:
         while True:
             try:
                 self._insist_on_room()
-                with self.plans.applied.backward(self._step and self._step.tape):
+                with self.plans.applied.backward(self._step.tape if self._step else None):
                     return original(loss, *args, **kwargs)
             except BaseException as error:
                 self._end_step()
@@ -177,11 +184,15 @@ class BudgetedBatches:
             for device, needed in self.plans.controller.growth_in_backward().items():
                 if (free := free_bytes(device)) < needed:
                     self._looked_at_memory = 0.0
-                    raise MemoryError(f"Backward needs {needed} more bytes on {device}, and {free:.0f} are free.")
+                    raise MemoryError(
+                        f"Backward needs {needed} more bytes on {device}, and {free:.0f} are free."
+                    )
 
     def _state_after_hooks(self) -> StepUndo | None:
         """The hooks between forward and backward have run once, and what they did must stand."""
-        if not any(name in ("on_before_zero_grad", "on_before_backward") for _, name in users_hooks(self._trainer)):
+        if not any(
+            name in ("on_before_zero_grad", "on_before_backward") for _, name in users_hooks(self._trainer)
+        ):
             return None
         (state := self._new_undo()).mark(None)
         return state
@@ -189,11 +200,16 @@ class BudgetedBatches:
     def _loss_again(self, after_hooks: StepUndo | None) -> Tensor:
         """Runs forward again inside Lightning's backward, and returns the loss as Lightning would scale it."""
         assert self._call is not None
-        may_plan = self._trainer.world_size == 1  # DDP's reducer is armed, and would take a dry run's gradients.
+        may_plan = (
+            self._trainer.world_size == 1
+        )  # DDP's reducer is armed, and would take a dry run's gradients.
         if may_plan:
             self.plans.prepare(self._call[1])
         self.plans.controller.learns_in_dry_runs &= may_plan
-        with StepHooks(self._trainer, Order.DRY_RUN) as muted, self._trainer.precision_plugin.train_step_context():
+        with (
+            StepHooks(self._trainer, Order.DRY_RUN) as muted,
+            self._trainer.precision_plugin.train_step_context(),
+        ):
             muted.on(Point.MODULE_LOG, lambda *_, **__: None)
             loss = loss_of(self._forward_until_it_fits(may_plan))
         assert loss is not None
@@ -201,11 +217,19 @@ class BudgetedBatches:
         if after_hooks is not None:
             after_hooks.restore()
             after_hooks.close()
-        loss, scaler = loss / self._trainer.accumulate_grad_batches, getattr(self._trainer.precision_plugin, "scaler", None)
+        loss, scaler = (
+            loss / self._trainer.accumulate_grad_batches,
+            getattr(self._trainer.precision_plugin, "scaler", None),
+        )
         return loss if scaler is None else scaler.scale(loss)
 
     def manual_update(
-        self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+        self,
+        original: Callable[..., Any],
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """Steps an optimizer inside `training_step`, unrecorded."""
         step = self._step
@@ -217,7 +241,9 @@ class BudgetedBatches:
                 loss = closure()
             self._recovery.has_stepped = True
             with pause_recording():
-                self.plans.applied.before_update([w for group in optimizer.param_groups for w in group["params"]])
+                self.plans.applied.before_update(
+                    [w for group in optimizer.param_groups for w in group["params"]]
+                )
             return loss
 
         with step.optimizer_step():

@@ -35,13 +35,13 @@ from perfkit.memory.active_plan import ActivePlan
 from perfkit.memory.budget import MemoryHeadroom
 from perfkit.memory.gradients import GradientLifetime
 from perfkit.memory.growth import growth
-from perfkit.memory.step_trace import StepTrace
-from perfkit.memory.watched_step import WatchedStep, most_held_by, watchable_devices
-from perfkit.recompute.lean_tracer import LeanTracingTape
 from perfkit.memory.limits import StepLimits
 from perfkit.memory.plan_cache import PlanCache, StepSize
 from perfkit.memory.replanning import NEW_LAYERS_SHARE, NewPlan, Replanner
+from perfkit.memory.step_trace import StepTrace
+from perfkit.memory.watched_step import WatchedStep, most_held_by, watchable_devices
 from perfkit.recompute.first_step import FirstStepPolicy
+from perfkit.recompute.lean_tracer import LeanTracingTape
 from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.step import RecordedStep
 from perfkit.recompute.tape import Tape
@@ -172,7 +172,9 @@ class Controller:
             if is_due or is_larger or (is_dry and not should_fit):
                 return StepState.RETRACE
         # A fixed plan is never traced, so its new layers are checked instead.
-        is_checked = not is_due and any(growth(shapes, seen).most <= _RETRACE_GROWTH for seen in active.checked)
+        is_checked = not is_due and any(
+            growth(shapes, seen).most <= _RETRACE_GROWTH for seen in active.checked
+        )
         if not active.recompute:  # One dry run still measures it.
             return StepState.CHECK if is_dry and not active.checked else StepState.PLAIN
         return StepState.PLANNED if is_checked else StepState.CHECK
@@ -188,12 +190,19 @@ class Controller:
     def headroom_for(self, batch: Any) -> MemoryHeadroom:
         """Returns the room with the gradients counted as always allocated."""
         context = self.context
-        static, held = static_memory(context.model, context.optimizers(), context.has_buckets), context.held_bytes()
+        static, held = (
+            static_memory(context.model, context.optimizers(), context.has_buckets),
+            context.held_bytes(),
+        )
         static = dataclasses.replace(static, others=held, present=static.present + held)
         batch_bytes = bytes_by_device(distinct_storages(tensors_in(batch)))
-        return MemoryHeadroom(self.budget, static, batch_bytes, context.processes, self._lasting_bytes, context.remedies)
+        return MemoryHeadroom(
+            self.budget, static, batch_bytes, context.processes, self._lasting_bytes, context.remedies
+        )
 
-    def traced_step(self, batch: Any, active: ActivePlan | None = None, is_lean: bool = False) -> RecordedStep:
+    def traced_step(
+        self, batch: Any, active: ActivePlan | None = None, is_lean: bool = False
+    ) -> RecordedStep:
         """Returns a step that is traced under `active`, or else under `FirstStepPolicy`.
 
         A lean one takes less memory than either, and gives no gradients worth having.
@@ -235,7 +244,11 @@ class Controller:
             self._after_check(step) if self.state is StepState.CHECK else self._after_trace(step)
         if tape is not None and not self._is_fixed:
             is_strict = self.budget.max_bytes is not None and cache.covers(self._shapes)
-            if tape.saved_elements > (_NOISE if is_strict else _HIDDEN_GROWTH) * cache.traces.saved_elements > 0:
+            if (
+                tape.saved_elements
+                > (_NOISE if is_strict else _HIDDEN_GROWTH) * cache.traces.saved_elements
+                > 0
+            ):
                 self._after_hidden_growth(StepSize(saved_elements=tape.saved_elements))
         if cache.active is not None and not self._is_dry:
             self.replanner.may_refuse = False
@@ -321,7 +334,10 @@ class Controller:
             self._lasting_bytes |= step.allocations.static_bytes
         graph = graph.model_copy(update={"optimizer_state_share": room.costs.state_share})
         trace = StepTrace.of(graph, self._shapes, room, log, step.allocations)
-        trace.saw_new_ops, trace.saved_elements = len(cache.checks.seen) > self._ops_seen_before, step.tape.saved_elements
+        trace.saw_new_ops, trace.saved_elements = (
+            len(cache.checks.seen) > self._ops_seen_before,
+            step.tape.saved_elements,
+        )
         return trace
 
     def planner_for(self, trace: StepTrace) -> Planner:
@@ -329,7 +345,9 @@ class Controller:
 
     def limits_for(self, planner: Planner) -> list[int]:
         """Returns each device's limit on activations, for the step that `traced_step` gave last."""
-        return self._limits.for_planner(planner, self._room.under(self.gradients, self.beside), self.cache.traces)
+        return self._limits.for_planner(
+            planner, self._room.under(self.gradients, self.beside), self.cache.traces
+        )
 
     def start_from(self, trace: StepTrace, planner: Planner) -> None:
         """Plans afresh from an earlier trace, once `gradients` and `beside` have been set."""
@@ -347,7 +365,10 @@ class Controller:
             planner, _ = self.cache.traces.largest
             solution = planner.following(active.recompute)
             kept = planner.kept_bytes(solution)
-            self._growth = active, {device: peak - kept for device, peak in planner.device_peaks(solution).items()}
+            self._growth = (
+                active,
+                {device: peak - kept for device, peak in planner.device_peaks(solution).items()},
+            )
         return self._growth[1]
 
     def go_leaner(self) -> bool:

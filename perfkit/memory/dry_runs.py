@@ -10,23 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.dispatch import OpOverload, TransparentMode
-from perfkit.core.devices import CPU
 from perfkit.core.oom import is_out_of_memory
-from perfkit.memory.survey import Survey
-from perfkit.core.rng import Randomness
-from perfkit.microbatch.events import ModelView
 from perfkit.core.storages import can_copy_on_write, distinct_storages
 from perfkit.formats.memory_plan import Mix
 from perfkit.memory.controller import Controller
 from perfkit.memory.outer_state import OuterState
+from perfkit.memory.survey import Survey
 from perfkit.memory.techniques.tiled_loss.projections import DeferredProjections, deferring
 from perfkit.microbatch.forward import WrittenWeights
 from perfkit.microbatch.slicing import rows_of
+from perfkit.patches import Patches
 from perfkit.recompute import ops
 from perfkit.recompute.step import RecordedStep
-from perfkit._torch.autograd import wrap_backward
-from perfkit.patches import Patches
 from perfkit.recompute.tracer import TracingTape
 from perfkit.trainer.dry_run import DryRun, StepWatcher, undone
 from perfkit.trainer.step_hooks import StepHooks
@@ -78,7 +75,9 @@ class LeanDryRun(DryRun):
     def undone(self) -> Iterator[StepHooks]:
         weights = list(self._model.parameters())
         # Weights that are mapped from a file cannot be copied on write, and a copy could be the peak.
-        is_guarded = any(s.device.type == "cpu" and not can_copy_on_write(s) for s in distinct_storages(weights))
+        is_guarded = any(
+            s.device.type == "cpu" and not can_copy_on_write(s) for s in distinct_storages(weights)
+        )
         with ExitStack() as stack:
             stack.enter_context(self.outer_state_restored())
             kind = self._trainer.strategy.root_device.type
@@ -86,10 +85,12 @@ class LeanDryRun(DryRun):
                 stack.enter_context(torch.autocast(kind, enabled=False))
             stack.enter_context(torch.enable_grad())
             stack.callback(torch.clear_autocast_cache)
-            hooks = stack.enter_context(undone(self._trainer, self.batch, writes_weights=False if is_guarded else None))
+            hooks = stack.enter_context(
+                undone(self._trainer, self.batch, writes_weights=False if is_guarded else None)
+            )
             self._guard = nullcontext()
             if is_guarded:
-                stack.callback((written := WrittenWeights(ModelView.of(self._model, {}, dict(self._model.named_parameters()), CPU, Randomness(CPU)))).rewind)
+                stack.callback((written := WrittenWeights(weights)).rewind)
                 self._guard = _WriteGuard(written)
             yield hooks
 

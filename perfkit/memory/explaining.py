@@ -19,30 +19,26 @@ from perfkit.memory.replanning import NewPlan
 
 _MOST_NAMED = 4
 _FIELDS: dict[Technique, tuple[str, ...]] = {
-    "release_gradients": ("release_gradients",),
     "tiled_loss": ("tiled_loss",),
-    "step_in_backward": ("step_in_backward",),
     "microbatches": ("microbatch_rows", "other_draws"),
+    "recompute": (),
+    "release_gradients": ("release_gradients",),
+    "step_in_backward": ("step_in_backward",),
 }
 
 
 def memory_plan(
-    new: NewPlan, mix: Mix, estimates: MixEstimates, obstacles: Mapping[Technique, str], others: Iterable[MixEstimate]
+    new: NewPlan,
+    mix: Mix,
+    estimates: MixEstimates,
+    obstacles: Mapping[Technique, str],
+    others: Iterable[MixEstimate],
 ) -> MemoryPlan:
     """`others` are the mixes to draw on the curve."""
     room, planner, chosen = new.room, new.planner, estimates.of(mix)
     peaks = planner.device_peaks(planner.following(new.plan.recompute))
     device = max(peaks, key=lambda each: room.whole_peak(each, peaks[each]))
     peak, plain = room.whole_peak(device, peaks[device]), estimates.of(Mix())
-    savings, so_far, before = [], Mix(), plain.whole_peak(plain.plain_peaks)
-    for technique in mix.techniques:
-        so_far = so_far.model_copy(update={name: getattr(mix, name) for name in _FIELDS[technique]})
-        after = (estimate := estimates.of(so_far)).whole_peak(estimate.plain_peaks)
-        savings.append(Saving(technique=technique, saved_bytes=before - after, added_ms=chosen.added_ms[technique]))
-        before = after
-    if new.plan.recompute or new.plan.compiler_budget is not None:
-        ms = new.plan.recompute_ms * chosen.count
-        savings.append(Saving(technique="recompute", saved_bytes=before - peak, added_ms=ms))
     limit = room.ceiling(device)
     return MemoryPlan(
         model=new.plan.model,
@@ -51,11 +47,32 @@ def memory_plan(
         plain_parts=_parts(plain),
         plain_step_ms=estimates.plain_step_ms,
         mix=mix,
-        savings=savings,
+        savings=_savings(new, chosen, estimates, peak),
         curve=_curve([plain, chosen, *others]),
         notes=[*(f"{name} is not used, because {why}" for name, why in obstacles.items()), *new.plan.notes],
         checkpointing=new.plan,
     )
+
+
+def _savings(new: NewPlan, chosen: MixEstimate, estimates: MixEstimates, peak: int) -> list[Saving]:
+    """Adds the techniques one by one. Gradients come last, since they make the peak once the rest is gone."""
+    mix, plan, so_far = chosen.mix, new.plan, estimates.of(Mix())
+    added_ms = dict(chosen.added_ms)
+    if plan.recompute or plan.compiler_budget is not None:
+        added_ms["recompute"] = plan.recompute_ms * chosen.count
+    used = [technique for technique in _FIELDS if technique in added_ms]
+    savings, before = [], so_far.whole_peak(so_far.plain_peaks)
+    for at, technique in enumerate(used):
+        so_far = estimates.of(so_far.mix.model_copy(update={name: getattr(mix, name) for name in _FIELDS[technique]}))
+        if technique == used[-1]:
+            after = peak
+        elif "recompute" in used[: at + 1]:
+            after = so_far.whole_peak(so_far.peaks_of(so_far.planner.following(plan.recompute)))
+        else:
+            after = so_far.whole_peak(so_far.plain_peaks)
+        savings.append(Saving(technique=technique, saved_bytes=before - after, added_ms=added_ms[technique]))
+        before = after
+    return savings
 
 
 def _static_parts(estimate: MixEstimate, device: str) -> Counter[str]:
@@ -91,7 +108,11 @@ def _curve(estimates: list[MixEstimate]) -> list[BudgetPoint]:
     for each in estimates:
         mix, ms = each.mix, sum(each.added_ms.values())
         found: list[tuple[dict[str, int], float]] = [(each.plain_peaks, 0.0)]
-        found += [(each.peaks_of(p), p.ms * each.count) for p in each.planner.curve[1:]] if each.has_planner else []
+        found += (
+            [(each.peaks_of(p), p.ms * each.count) for p in each.planner.curve[1:]]
+            if each.has_planner
+            else []
+        )
         for peaks, recompute_ms in found:
             techniques: list[Any] = [*mix.techniques, *["recompute"] * (recompute_ms > 0)]
             figures = {"peak_bytes": each.whole_peak(peaks), "added_ms": ms + recompute_ms}
@@ -137,10 +158,14 @@ def _kept_by_module(estimate: MixEstimate, states: np.ndarray) -> Counter[str]:
     for index, value in enumerate(graph.values):
         if saved[index] and not states[index] and value.op is not None:
             module, op, _ = split_key(value.key)[0]
-            kept[f"{re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', module) or 'training_step'} ({op})"] += value.nbytes
+            kept[f"{re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', module) or 'training_step'} ({op})"] += (
+                value.nbytes
+            )
     return kept
 
 
 def _listing(opening: str, found: Counter[str], sizes: bool = True) -> str:
-    names = [f"{name} {format_size(size)}" if sizes else name for name, size in found.most_common(_MOST_NAMED)]
+    names = [
+        f"{name} {format_size(size)}" if sizes else name for name, size in found.most_common(_MOST_NAMED)
+    ]
     return f"{opening} {', '.join(names)}." if names else ""

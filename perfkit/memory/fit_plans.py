@@ -110,15 +110,24 @@ class FitPlans(ABC):
         if self._epoch == trainer.current_epoch:
             return False
         self._epoch = trainer.current_epoch
-        own = (vars(callback) for callback in trainer.callbacks if not type(callback).__module__.startswith("perfkit."))
+        own = (
+            vars(callback)
+            for callback in trainer.callbacks
+            if not type(callback).__module__.startswith("perfkit.")
+        )
         tensors = (item for item in reachable(list(own)) if isinstance(item, Tensor))
         module = trainer.lightning_module
-        counted = [*state_tensors(module, trainer.optimizers), *(w.grad for w in module.parameters() if w.grad is not None)]
+        counted = [
+            *state_tensors(module, trainer.optimizers),
+            *(w.grad for w in module.parameters() if w.grad is not None),
+        ]
         known = set(map(id, counted_storages := distinct_storages(counted)))
         held = bytes_by_device(storage for storage in distinct_storages(tensors) if id(storage) not in known)
         devices = {str(storage.device) for storage in counted_storages}
         held = Counter({device: size for device, size in held.items() if device in devices})
-        has_grown = limit is not None and any(size > limit / 200 for size in (held - self._held_bytes).values())
+        has_grown = limit is not None and any(
+            size > limit / 200 for size in (held - self._held_bytes).values()
+        )
         if has_grown or not self._held_bytes:
             self._held_bytes = held
         return has_grown

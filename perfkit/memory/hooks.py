@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from perfkit._torch.compiler import on_compiling
 from perfkit._torch.features import COMPILED_CHECKPOINTING, require, why_too_old
-from perfkit.core.oom import is_out_of_memory
 from perfkit.core.trees import shapes_in
 from perfkit.errors import BudgetError
 from perfkit.measure.capacity import unfragmented_heap
+from perfkit.memory.budgeted_batches import BudgetedBatches
 from perfkit.memory.controller import Controller
 from perfkit.memory.fit_plans import FitPlans, FitSetting
-from perfkit.memory.budgeted_batches import BudgetedBatches
 from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
-from perfkit.recompute.recording import pause_recording, ready_for_any_step
+from perfkit.recompute.recording import ready_for_any_step
 from perfkit.trainer.protocols import StepRunner, memory_policy
 from perfkit.trainer.run_log import RunLog
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
@@ -37,7 +34,11 @@ class MemoryHooks:
     """
 
     def __init__(
-        self, trainer: Trainer, request: CheckpointingRequest, results: CheckpointingResults, plans: type[FitPlans]
+        self,
+        trainer: Trainer,
+        request: CheckpointingRequest,
+        results: CheckpointingResults,
+        plans: type[FitPlans],
     ) -> None:
         self.batches: BudgetedBatches | None = None
         self._trainer, self._request, self._results, self._plans = trainer, request, results, plans
@@ -121,7 +122,12 @@ class MemoryHooks:
             return self.batches.backward(original, *args, **kwargs)
 
     def _optimizer_step(
-        self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+        self,
+        original: Callable[..., Any],
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if self.batches is not None and self.batches.is_in_forward:
             return self.batches.manual_update(original, optimizer, closure, *args, **kwargs)

@@ -16,12 +16,13 @@ from perfkit.memory.request import BudgetRequest
 from perfkit.memory.stage_mixes import StageMixes
 from perfkit.memory.techniques.tiled_loss.evaluation import TiledEvaluation
 from perfkit.plans import resolve_plan
+from perfkit.trainer.protocols import HasSettings
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class MemoryBudget(BudgetCallback):
+class MemoryBudget(BudgetCallback, HasSettings):
     """Trains an unchanged model within a limit on weights, gradients, optimizer state and activations together.
 
     Args:
@@ -47,11 +48,17 @@ class MemoryBudget(BudgetCallback):
         is_least = isinstance(max_memory, str) and max_memory.strip().lower() == "min"
         budget = Budget(least=True) if is_least else Budget.parse(None, max_memory)
         if plan is not None and max_memory is not None:
-            raise PerfkitError(f"plan= is used as it is, so max_memory={max_memory!r} would be ignored. Give only one.")
+            raise PerfkitError(
+                f"plan= is used as it is, so max_memory={max_memory!r} would be ignored. Give only one."
+            )
         given = None if plan is None else resolve_plan(plan, MemoryPlan)
         if truth_value(exact, "exact") and given is not None and given.exactness != "bit-identical":
-            raise PerfkitError(f"exact=True rules out this plan, whose grade is {given.exactness!r}. Give only one.")
-        request = BudgetRequest(budget, given and given.checkpointing, truth_value(verify, "verify"), exact, given)
+            raise PerfkitError(
+                f"exact=True rules out this plan, whose grade is {given.exactness!r}. Give only one."
+            )
+        request = BudgetRequest(
+            budget, given.checkpointing if given else None, truth_value(verify, "verify"), exact, given
+        )
         super().__init__(request, given)
         self._evaluation: TiledEvaluation | None = None
 
@@ -64,14 +71,20 @@ class MemoryBudget(BudgetCallback):
         return StageMixes(trainer, self._request, self._results)
 
     def _run_settings(self) -> Mapping[str, object]:
-        return {"budget": self._request.budget, "exact": self._request.exact, "plan": self._request.given_plan}
+        return {
+            "budget": self._request.budget,
+            "exact": self._request.exact,
+            "plan": self._request.given_plan,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_evaluation": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._evaluation = TiledEvaluation(trainer, self._request.budget, self._request.exact, lambda: self.plan)
+        self._evaluation = TiledEvaluation(
+            trainer, self._request.budget, self._request.exact, lambda: self.plan
+        )
 
     def _close(self, trainer: Trainer) -> None:
         if self._evaluation is not None:

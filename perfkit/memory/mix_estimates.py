@@ -52,7 +52,9 @@ class MixEstimates:
         if not mix.microbatch_rows:
             return Counter()
         tail = self.findings.tail_bytes if self.findings else 0
-        copies = {device: size + size * mix.microbatch_rows // self.rows for device, size in batch_bytes.items()}
+        copies = {
+            device: size + size * mix.microbatch_rows // self.rows for device, size in batch_bytes.items()
+        }
         held = Counter(copies) + Counter(dict.fromkeys(self.trainable, tail))
         return held if mix.release_gradients else held + self.trainable
 
@@ -60,14 +62,18 @@ class MixEstimates:
         """Scales the nearest trace. Only one with a tiled loss knows of the loss under the other ways."""
         rows, level = form_of(mix)
         usable = [form for form in self.traces if form[1] >= level] or list(self.traces)
-        nearest = min(usable, key=lambda form: (abs(math.log((form[0] or self.rows) / (rows or self.rows))), form[1]))
+        nearest = min(
+            usable, key=lambda form: (abs(math.log((form[0] or self.rows) / (rows or self.rows))), form[1])
+        )
         return MixEstimate(self, mix, nearest)
 
     def step_ms(self, form: Form) -> float:
         """Returns the time of a plain forward and backward on the rows of that trace."""
         trace = self.traces[form]
         is_projection_unseen = trace.loss is not None and form[1] == TILED_WITH_PROJECTION
-        return trace.op_ms + ((4 - trace.loss.passes) * trace.loss.projection_ms if trace.loss and is_projection_unseen else 0)
+        return trace.op_ms + (
+            (4 - trace.loss.passes) * trace.loss.projection_ms if trace.loss and is_projection_unseen else 0
+        )
 
     @property
     def plain_step_ms(self) -> float:
@@ -82,16 +88,18 @@ class MixEstimate:
         self.mix, self.trace, self.is_traced = mix, estimates.traces[form], form == form_of(mix)
         self._estimates, self._form = estimates, form
         self._scale = (mix.microbatch_rows or estimates.rows) / (form[0] or estimates.rows)
-        self.gradients, self.beside = estimates.gradients(mix), estimates.beside(mix, self.trace.room.batch_bytes)
+        self.gradients, self.beside = (
+            estimates.gradients(mix),
+            estimates.beside(mix, self.trace.room.batch_bytes),
+        )
         self.room: MemoryHeadroom = self.trace.room.under(self.gradients, self.beside)
         self.devices = self.trace.graph.devices
         self._gradient_levels = self.trace.gradient_levels(self.gradients)
 
-    @cached_property
-    def _logits(self) -> np.ndarray:
-        """What the loss would hold beyond what it did in the trace."""
-        loss, level = self.trace.loss, form_of(self.mix)[1]
-        if loss is None or level >= self._form[1]:
+    def _logits(self, level: int) -> np.ndarray:
+        """Returns what the loss holds if it is tiled so far. Unless the trace was tiled, that is not set apart."""
+        loss = self.trace.loss
+        if loss is None or level == TILED_WITH_PROJECTION:
             return np.zeros_like(self._gradient_levels)
         return loss.untiled if level == UNTILED else loss.logits
 
@@ -101,8 +109,8 @@ class MixEstimate:
         values = self.trace.value_levels
         return {
             "gradients": self._gradient_levels,
-            "activations": values["activations"] * self._scale,
-            "logits": self._logits * self._scale,
+            "activations": (values["activations"] - self._logits(self._form[1])) * self._scale,
+            "logits": self._logits(form_of(self.mix)[1]) * self._scale,
             "casts of frozen weights": values["casts"],
             "workspaces": growing * self._scale + of_weights,
         }
@@ -127,11 +135,14 @@ class MixEstimate:
     def fits(self, peaks: dict[str, int], slack: float = 1.0) -> bool:
         """`slack` is the share of the activations' room that they may take."""
         room = self.room
-        return all(room.whole_peak(device, peak / slack) <= room.ceiling(device) for device, peak in peaks.items())
+        return all(
+            room.whole_peak(device, peak / slack) <= room.ceiling(device) for device, peak in peaks.items()
+        )
 
     @cached_property
     def planner(self) -> Planner:
-        return Planner(self.trace.graph_with(self._gradient_levels, self._logits), scale=self._scale)
+        logits = self._logits(form_of(self.mix)[1]) - self._logits(self._form[1])
+        return Planner(self.trace.graph_with(self._gradient_levels, logits), scale=self._scale)
 
     @property
     def has_planner(self) -> bool:
@@ -179,4 +190,4 @@ class MixEstimate:
             return None
         curve = sorted((point.activation_bytes, point.ms) for point in self.planner.curve)
         room = min(self.room.for_activations(self.devices)) * slack
-        return float(np.interp(room, *zip(*curve, strict=True))) * self.count
+        return float(np.interp(room, [size for size, _ in curve], [ms for _, ms in curve])) * self.count

@@ -125,7 +125,7 @@ class MixPlans(FitPlans):
             return self._adopt(given, dry_run)
         is_of_use = resumed is not None and not differences(resumed.checkpointing, self._module)
         # With no limit of the user's, the memory there is may have changed.
-        only = resumed.mix if is_of_use and not self._request.budget.fits_available_memory else None
+        only = resumed.mix if resumed and is_of_use and not self._request.budget.fits_available_memory else None
         return self._search(dry_run, None, only)
 
     def _can_search(self) -> bool:
@@ -139,7 +139,9 @@ class MixPlans(FitPlans):
         self._release()
         try:
             is_new = search is None
-            search = search or MixSearch(self._trainer, dry_run, self._make_controller, self._request.exact, self._barred)
+            search = search or MixSearch(
+                self._trainer, dry_run, self._make_controller, self._request.exact, self._barred
+            )
             self.communicates = search.survey.communicates
             choice = search.choose(dry_run, slack, only)
         except NoBackward:
@@ -150,10 +152,17 @@ class MixPlans(FitPlans):
                 raise
             self._no_dry_runs = f"a dry run of the step failed ({type(error).__name__}: {str(error)[:200]})"
             return self._without_search(dry_run)
-        if not choice.fits and (error := refusal(choice.estimate, search.obstacles, search.survey.saved_by_functions)):
-            self._refuse_or_warn(error)
+        if not choice.fits and (
+            refused := refusal(choice.estimate, search.obstacles, search.survey.saved_by_functions)
+        ):
+            self._refuse_or_warn(refused)
         mix, watched = choice.estimate.mix, None
-        if is_new and mix.step_in_backward and not self._has_trained and obstacles.has_hooks_between_steps(self._trainer):
+        if (
+            is_new
+            and mix.step_in_backward
+            and not self._has_trained
+            and obstacles.has_hooks_between_steps(self._trainer)
+        ):
             watched = search.without_step_in_backward(choice, slack)
         planned = self._started(search, watched or choice, slack)
         planned.after_watching = mix if watched else None
@@ -174,7 +183,9 @@ class MixPlans(FitPlans):
 
     def _started(self, search: MixSearch, choice: MixChoice, slack: float) -> _Planned:
         estimate, controller = choice.estimate, choice.controller
-        planned = _Planned(estimate.mix, controller, search.estimates, search.obstacles, search, fits=choice.fits)
+        planned = _Planned(
+            estimate.mix, controller, search.estimates, search.obstacles, search, fits=choice.fits
+        )
         controller.gradients, controller.beside = estimate.gradients, estimate.beside
         controller.replanner.first_slack, controller.replanner.may_refuse = slack, False
         controller.replanner.stays_silent = not choice.fits
@@ -189,7 +200,9 @@ class MixPlans(FitPlans):
         for technique in ("tiled_loss", "step_in_backward", "microbatches"):
             found.setdefault(technique, why)
         mix = Mix(release_gradients="release_gradients" not in found)
-        trainable = bytes_by_device(distinct_storages(p for p in self._module.parameters() if p.requires_grad))
+        trainable = bytes_by_device(
+            distinct_storages(p for p in self._module.parameters() if p.requires_grad)
+        )
         estimates = MixEstimates(1, trainable, obstacles.why_gradients_stay(trainer) is not None)
         controller = self._make_controller()
         controller.gradients, controller.learns_in_dry_runs = estimates.gradients(mix), False
@@ -203,14 +216,22 @@ class MixPlans(FitPlans):
         """Uses a plan as it is, or refuses it if one of its techniques cannot serve this fit."""
         run = dry_run.under(given.mix)
         check_made_for(given.checkpointing, self._module, shapes_in(run.batch))
-        planned = self._without_search(dry_run) if not self._can_search() or is_compiled(self._module) else None
+        planned = (
+            self._without_search(dry_run) if not self._can_search() or is_compiled(self._module) else None
+        )
         if planned is None:
-            search = MixSearch(self._trainer, dry_run, self._make_controller, self._request.exact, self._barred)
+            search = MixSearch(
+                self._trainer, dry_run, self._make_controller, self._request.exact, self._barred
+            )
             self.communicates, self.made_dry_runs = search.survey.communicates, True
             search.try_out(dry_run, given.mix)
             planned = _Planned(given.mix, self._make_controller(), search.estimates, search.obstacles, search)
-        if unfit := [f"{name}, but {why}" for name, why in planned.obstacles.items() if name in given.mix.techniques]:
-            raise PerfkitError(f"The memory plan uses {unfit[0]}. Give max_memory= in place of plan=, to plan anew.")
+        if unfit := [
+            f"{name}, but {why}" for name, why in planned.obstacles.items() if name in given.mix.techniques
+        ]:
+            raise PerfkitError(
+                f"The memory plan uses {unfit[0]}. Give max_memory= in place of plan=, to plan anew."
+            )
         planned.mix, planned.plan = given.mix, given
         planned.controller.adopt(given.checkpointing, fixed=True)
         if given.checkpointing.compiler_budget is not None:
@@ -234,7 +255,9 @@ class MixPlans(FitPlans):
             controller.replanner.may_refuse = planned.fits and not self.communicates
             try:
                 self.made_dry_runs |= settle(controller, run, in_lockstep=self.communicates)
-                may_be_slow = controller.cache.plans_for_growth > grown and self._searches_for_growth + 1 < len(_SLACKS)
+                may_be_slow = (
+                    controller.cache.plans_for_growth > grown and self._searches_for_growth + 1 < len(_SLACKS)
+                )
                 if not may_be_slow or self.communicates:
                     return planned
             except BudgetError:
@@ -247,7 +270,11 @@ class MixPlans(FitPlans):
 
     def learn_from(self, dry_run: LeanDryRun) -> None:
         """The optimizer has yet to read the gradients, so the new mix waits for the next batch."""
-        if (planned := self._planned) is not None and planned.controller.learns_in_dry_runs and not self.communicates:
+        if (
+            (planned := self._planned) is not None
+            and planned.controller.learns_in_dry_runs
+            and not self.communicates
+        ):
             self._keeps_gradients = True
             try:
                 self._by_state[self._state()] = self._settled(planned, dry_run)
@@ -284,7 +311,9 @@ class MixPlans(FitPlans):
         planned.new = new
         if planned.search is None:
             planned.estimates.traces[None, UNTILED] = new.trace
-        if planned is self._planned and not planned.controller.learns_in_dry_runs:  # A real step has taught it.
+        if (
+            planned is self._planned and not planned.controller.learns_in_dry_runs
+        ):  # A real step has taught it.
             self._log_plan(planned, new.seconds)
 
     def _log_plan(self, planned: _Planned, seconds: float) -> None:

@@ -10,7 +10,6 @@ A form is what changes the traced ops: the size of a micro-batch, and how much o
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -128,7 +127,9 @@ class MixSearch:
             elif not best.is_traced:
                 self._trace(dry_run, best.mix)
             else:
-                return MixChoice(best, self._controllers[form_of(best.mix)], self._is_least or fitting is not None)
+                return MixChoice(
+                    best, self._controllers[form_of(best.mix)], self._is_least or fitting is not None
+                )
 
     def try_out(self, dry_run: LeanDryRun, mix: Mix) -> None:
         """Adds to `obstacles` what stands in the way of a mix from another run."""
@@ -153,7 +154,9 @@ class MixSearch:
     def _cost(self, estimate: MixEstimate) -> float:
         """Returns the time that a mix adds before recompute, and a price for rounding and for each technique."""
         rounds = estimate.mix.exactness != "bit-identical"
-        price = (rounds * _PRICE_OF_ROUNDING + 1e-4 * len(estimate.mix.techniques)) * self.estimates.plain_step_ms
+        price = (
+            rounds * _PRICE_OF_ROUNDING + 1e-4 * len(estimate.mix.techniques)
+        ) * self.estimates.plain_step_ms
         return sum(estimate.added_ms.values()) + price
 
     def _fastest(self, slack: float) -> MixEstimate | None:
@@ -174,21 +177,26 @@ class MixSearch:
     def _worth_solving(
         self, candidates: list[MixEstimate], fitting: list[MixEstimate], other_draws: bool
     ) -> Iterator[MixEstimate]:
-        """Yields each form's leanest mix that needs recompute, with few sizes of micro-batch."""
-        by_form = {form_of(each.mix): each for each in candidates if each.mix.other_draws == other_draws}
-        for level in {level for _, level in by_form}:
-            own = [each for form, each in by_form.items() if form[1] == level and each not in fitting]
-            yield from (each for each in own if not each.mix.microbatch_rows)
-            yield from [each for each in own if each.mix.microbatch_rows][-1:]
+        """Yields the mixes that need recompute, with only the smallest micro-batches that do."""
+        own = [each for each in candidates if each.mix.other_draws == other_draws and each not in fitting]
+        releases = "release_gradients" not in self.obstacles  # which costs nothing
+        yield from (each for each in own if not each.mix.microbatch_rows and each.mix.release_gradients == releases)
+        yield from {form_of(each.mix)[1]: each for each in own if each.mix.microbatch_rows}.values()
 
     def _leanest(self) -> MixEstimate:
         """Under "min" it draws plain training's masks. As a last resort, it need not."""
         candidates = [each for each in self.candidates() if not (self._is_least and each.mix.other_draws)]
         peaks: dict[MixEstimate, int] = {}
-        for each in sorted(reversed(candidates), key=lambda each: each.whole_peak(each.floor_peaks))[:_MOST_PLANNERS]:
+        for each in sorted(candidates[::-1], key=lambda each: each.whole_peak(each.floor_peaks))[
+            :_MOST_PLANNERS
+        ]:
             if each.whole_peak(each.floor_peaks) <= _ALIKE * min(peaks.values(), default=math.inf):
                 peaks[each] = each.whole_peak(each.peaks_of(each.planner.least))
-        alike = (each for each, peak in peaks.items() if peak <= (_ALIKE if self._is_least else 1) * min(peaks.values()))
+        alike = (
+            each
+            for each, peak in peaks.items()
+            if peak <= (_ALIKE if self._is_least else 1) * min(peaks.values())
+        )
         return min(alike, key=lambda each: self._cost(each) + each.planner.least.ms * each.count)
 
     def candidates(self) -> list[MixEstimate]:
@@ -199,10 +207,14 @@ class MixSearch:
         forms = list(self._controllers) if is_settled else forms
         found = []
         for rows, level in forms:
-            if level > max(traced for _, traced in self._controllers) or (rows and "microbatches" in self.obstacles):
+            if level > max(traced for _, traced in self._controllers) or (
+                rows and "microbatches" in self.obstacles
+            ):
                 continue
             mix = self._mix(rows, level)
-            found += [] if rows else [mix.model_copy(update={"release_gradients": False})] * mix.release_gradients
+            found += (
+                [] if rows else [mix.model_copy(update={"release_gradients": False})] * mix.release_gradients
+            )
             found.append(mix)
             if not rows and "step_in_backward" not in self.obstacles:
                 found.append(mix.model_copy(update={"step_in_backward": True}))
@@ -221,7 +233,9 @@ class MixSearch:
         findings, loss = self.estimates.findings, None
         if level != UNTILED:
             whole = level == TILED_WITH_PROJECTION
-            loss = TiledLoss(projections=self._sites, includes_projection=whole, rounds=whole or self.survey.has_rounded)
+            loss = TiledLoss(
+                projections=self._sites, includes_projection=whole, rounds=whole or self.survey.has_rounded
+            )
         return Mix(
             release_gradients="release_gradients" not in self.obstacles,
             tiled_loss=loss,
@@ -243,12 +257,18 @@ class MixSearch:
         free = 0 if self._is_least else room.tightest()
         if survey.plain_bytes / self._surveyed_share * _GUESS_MARGIN < free:
             return self._mix(None, UNTILED)
-        free += 0 if self._is_least else min(self.estimates.trainable.values(), default=0)  # A dry run keeps none.
+        free += (
+            0 if self._is_least else min(self.estimates.trainable.values(), default=0)
+        )  # A dry run keeps none.
         floor = (survey.unreplayable_bytes + 4 * survey.largest_bytes) / self._surveyed_share
         if floor * _GUESS_MARGIN > free and "microbatches" not in self.obstacles:
             self._analyse(dry_run)
         sizes = self._sizes()
-        safe = (n for n in sizes if floor * _GUESS_MARGIN * (n or self.estimates.rows) <= free * self.estimates.rows)
+        safe = (
+            n
+            for n in sizes
+            if floor * _GUESS_MARGIN * (n or self.estimates.rows) <= free * self.estimates.rows
+        )
         return self._mix(next(safe, sizes[-1]), level)
 
     def _analyse(self, dry_run: LeanDryRun) -> None:

@@ -33,10 +33,11 @@ class OomRecovery:
 
     def __init__(self, trainer: Any, plans: FitPlans, undo: StepUndo) -> None:
         self._trainer, self._plans, self._undo = trainer, plans, undo
-        self._weights = [weight for weight in trainer.lightning_module.parameters()]
+        self._weights = list(trainer.lightning_module.parameters())
         self._gradients: list[tuple[Tensor | None, int]] | None = None  # before this step's first backward
         self._logged = self._logged_before = self._count = 0
-        self._wait, self._steps_left, self._steps_since_back = _FIRST_WAIT, None, 0
+        self._wait, self._steps_since_back = _FIRST_WAIT, 0
+        self._steps_left: int | None = None  # under the leaner plan
         self.has_stepped = False
 
     def before_batch(self, batch: Any) -> None:
@@ -89,15 +90,27 @@ class OomRecovery:
             gc.collect()
             why = None if plans.go_leaner(None if is_reducing else dry_run) else "no plan needs less memory"
         if why is not None:
-            raise StepOutOfMemory(f"The step ran out of memory, and cannot run again, because {why}. {_REMEDY} {cause}") from error
-        self._wait = 2 * self._wait if self._steps_left is None and self._steps_since_back < self._wait and self._count else self._wait
+            raise StepOutOfMemory(
+                f"The step ran out of memory, and cannot run again, because {why}. {_REMEDY} {cause}"
+            ) from error
+        self._wait = (
+            2 * self._wait
+            if self._steps_left is None and self._steps_since_back < self._wait and self._count
+            else self._wait
+        )
         self._count, self._steps_left = self._count + 1, self._wait
         where = "backward" if self._gradients is not None else "forward"
-        warn(f"Step {trainer.global_step} ran out of memory in {where}, so its batch runs again under a leaner plan.")
+        warn(
+            f"Step {trainer.global_step} ran out of memory in {where}, so its batch runs again under a leaner plan."
+        )
         RunLog(trainer).log_metrics({"budget/oom_recoveries": self._count}, trainer.global_step)
         if not in_backward:
             self._gradients = None
-        return rest if keeps and rest is not None and len(rest) < sum(w.requires_grad for w in self._weights) else None
+        return (
+            rest
+            if keeps and rest is not None and len(rest) < sum(w.requires_grad for w in self._weights)
+            else None
+        )
 
     def _weights_without_gradient(self) -> list[Tensor]:
         assert self._gradients is not None

@@ -162,7 +162,9 @@ class PlanCache:
         if self.traces.largest is None or not self._fallbacks:
             return False
         planner = self.traces.largest[0]
-        peak, *peaks = (planner.following(plan.recompute).activation_bytes for plan in (failed, *self._fallbacks))
+        peak, *peaks = (
+            planner.following(plan.recompute).activation_bytes for plan in (failed, *self._fallbacks)
+        )
         if peaks[-1] >= peak:
             return False
         pairs = zip(self._fallbacks, peaks, strict=True)

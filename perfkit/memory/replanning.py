@@ -13,10 +13,10 @@ from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import format_size
 from perfkit.memory.budget import AIM, MemoryHeadroom
 from perfkit.memory.growth import Shapes
-from perfkit.memory.step_trace import StepTrace
 from perfkit.memory.limits import StepLimits
 from perfkit.memory.plan_cache import PlanCache
 from perfkit.memory.plans import plan_of
+from perfkit.memory.step_trace import StepTrace
 from perfkit.recompute.planning.planner import Planner, Solution
 
 NEW_LAYERS_SHARE = 0.02  # of the plain peak. Less in ops that no planner has seen is not worth a plan.

@@ -43,7 +43,12 @@ class StepTrace:
 
     @classmethod
     def of(
-        cls, graph: StepGraph, shapes: Shapes, room: MemoryHeadroom, log: TraceLog, allocations: AllocationTrace | None
+        cls,
+        graph: StepGraph,
+        shapes: Shapes,
+        room: MemoryHeadroom,
+        log: TraceLog,
+        allocations: AllocationTrace | None,
     ) -> StepTrace:
         size = len(graph.moments), len(graph.devices)
         if allocations is None:  # Only the graph's own order is known.
@@ -62,7 +67,11 @@ class StepTrace:
         timeline, starts = allocations.timeline, _starts(log, allocations)
         untiled, logits = np.zeros_like(self.accumulated), np.zeros_like(self.accumulated)
         for column, device in enumerate(self.graph.devices):
-            own = ((timeline.marks[m], None, n) for m, where, n in changes if where == device and m in timeline.marks)
+            own = (
+                (timeline.marks[m], None, n)
+                for m, where, n in changes
+                if where == device and m in timeline.marks
+            )
             untiled[:, column] = np.maximum.reduceat(timeline.levels(own), starts)
             one_copy = sum(each.nbytes for each in tiling.logits if each.device == device)
             logits[:, column] = (untiled[:, column] > 0) * one_copy
@@ -80,7 +89,9 @@ class StepTrace:
 
     def gradient_levels(self, gradients: GradientLifetime) -> np.ndarray:
         columns = enumerate(self.graph.devices)
-        levels = [gradients.levels(device, self.accumulated[:, at], self.in_backward) for at, device in columns]
+        levels = [
+            gradients.levels(device, self.accumulated[:, at], self.in_backward) for at, device in columns
+        ]
         return np.stack(levels, axis=1)
 
     def graph_with(self, fixed: np.ndarray, growing: np.ndarray | int = 0) -> StepGraph:
@@ -89,7 +100,9 @@ class StepTrace:
             return self.graph
         start, peak, of_weights = self._rest
         peak = np.maximum(peak + growing, of_weights) + fixed
-        columns = (each.tolist() for each in (np.minimum(start + growing + fixed, peak), peak, of_weights + fixed))
+        columns = (
+            each.tolist() for each in (np.minimum(start + growing + fixed, peak), peak, of_weights + fixed)
+        )
         moments = [
             MemoryEvent.model_construct(
                 event=moment.event, subject=moment.subject, start_bytes=a, peak_bytes=b, fixed_bytes=c
@@ -127,7 +140,11 @@ class StepTrace:
         for index, value in enumerate(graph.values):
             if value.op is not None and value.op in born:
                 op = graph.ops[value.op]
-                is_cast = bool(op.weights) and not op.inputs and not any(graph.weights[w].trainable for w in op.weights)
+                is_cast = (
+                    bool(op.weights)
+                    and not op.inputs
+                    and not any(graph.weights[w].trainable for w in op.weights)
+                )
                 changes[_KINDS[is_cast]][born[value.op], value.device] += value.nbytes
                 changes[_KINDS[is_cast]][ends.get(index, -1), value.device] -= value.nbytes
         return {name: np.cumsum(each, axis=0)[:-1] for name, each in changes.items()}

@@ -61,7 +61,9 @@ class Survey:
         self.saved_by_functions = Counter[str]()  # by the name of the custom Function
         self.communicates = self.compiles = self.has_backward = False
         self.gradient_reader: str | None = None  # where the step reads a weight's `.grad`
-        self.late_weights: set[int] = set()  # ids. Backward reads them, or adds to them, once they seem whole.
+        self.late_weights: set[int] = (
+            set()
+        )  # ids. Backward reads them, or adds to them, once they seem whole.
         self._model, self._tiles_projections = model, tiles_projections
         self._tiling = Tiling(exact, self._count_deferred)
         self._deferred_bytes = self._most_deferred_bytes = 0
@@ -141,7 +143,10 @@ class Survey:
 
     def _note_op(self, func: Any, arguments: Any, result: Any) -> None:
         self.communicates |= func.namespace in COLLECTIVE_NAMESPACES
-        info, read = ops.describe(func), [s for tensor in tensors_among(arguments) for s in storages_of(tensor)]
+        info, read = (
+            ops.describe(func),
+            [s for tensor in tensors_among(arguments) for s in storages_of(tensor)],
+        )
         if in_backward():
             weights = {id(self._weights[id(storage)]) for storage in read if id(storage) in self._weights}
             self.late_weights |= weights & self._accumulated
@@ -149,7 +154,9 @@ class Survey:
             made = [s for tensor in tensors_among([result]) for s in storages_of(tensor) if s not in read]
             nbytes = sum(storage.nbytes() for storage in made)
             self.largest_bytes = max(self.largest_bytes, nbytes)
-            self.unreplayable_bytes += 0 if info.replayable or func.overloadpacket.__name__ == "empty_like" else nbytes
+            self.unreplayable_bytes += (
+                0 if info.replayable or func.overloadpacket.__name__ == "empty_like" else nbytes
+            )
 
     def _pack(self, tensor: Tensor) -> Any:
         storage = tensor.untyped_storage() if dense(tensor) is tensor else None

@@ -35,7 +35,9 @@ class StepUndo:
         self._buffer_tables = [table for inner in modules.values() if (table := buffers_of(inner))]
         # A library's layers keep only caches in their attributes.
         self._own = {
-            name: inner for name, inner in modules.items() if not type(inner).__module__.startswith(("torch.", "transformers."))
+            name: inner
+            for name, inner in modules.items()
+            if not type(inner).__module__.startswith(("torch.", "transformers."))
         }
         self._kinds: dict[str, tuple[tuple[type, ...], bool]] = {}
         self._weights = list(module.parameters())
@@ -59,8 +61,12 @@ class StepUndo:
         self._large = [*(buffer for buffer in buffers if not _is_small(buffer)), *tensors]
         self._versions = list(map(version_of, self._large))
         self._weight_versions = sum(map(version_of, self._weights))
-        self._trains = None if self._module.automatic_optimization else [w.requires_grad for w in self._weights]
-        self._copy([*filter(_is_small, buffers), *(t for at, t in enumerate(self._large) if at in self._written)])
+        self._trains = (
+            None if self._module.automatic_optimization else [w.requires_grad for w in self._weights]
+        )
+        self._copy(
+            [*filter(_is_small, buffers), *(t for at, t in enumerate(self._large) if at in self._written)]
+        )
 
     def _is_plain(self, name: str, module: nn.Module) -> bool:
         """Whether its attributes are all numbers and the like, so that a copy of their table will do."""

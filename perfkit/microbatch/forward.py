@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -28,16 +28,15 @@ _BACKWARD_IN_STEP = "the step runs a backward pass of its own, as for a gradient
 class WrittenWeights:
     """Copies a weight just before the step first writes it, as a teacher's update does."""
 
-    def __init__(self, model: ModelView) -> None:
-        self._model = model
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self._weights = weights
         self._by_storage: dict[int, Tensor] | None = None
         self._saved: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # the weight, its data, and their copy
 
     def unsaved_in(self, tensors: list[Tensor]) -> list[tuple[int, Tensor]]:
         """Returns the weights without a copy whose memory these tensors share, with their storages' ids."""
         if self._by_storage is None:
-            weights = self._model.weights.values()
-            self._by_storage = {storage_id(storage): w for w in weights for storage in storages_of(w)}
+            self._by_storage = {storage_id(storage): w for w in self._weights for storage in storages_of(w)}
         keys = {storage_id(storage) for tensor in tensors for storage in storages_of(tensor)}
         return [(key, self._by_storage[key]) for key in keys & self._by_storage.keys() - self._saved.keys()]
 

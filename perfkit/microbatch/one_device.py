@@ -148,7 +148,7 @@ class MicrobatchRunner:
             self._learn_again(step, batch, rows)
         while self.findings.reason is None:
             model, division = self._view(), self._divide(batch, rows, count)
-            glue, written = self._units.glue, WrittenWeights(model)
+            glue, written = self._units.glue, WrittenWeights(model.weights.values())
             attempt = Attempt(self._trainer, model, glue, division, step, self._filled, written)
             try:
                 with attempt:

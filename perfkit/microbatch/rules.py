@@ -19,7 +19,14 @@ SHAPE_OPS = frozenset(
     | {"new_zeros", "new_ones", "new_full", "new_empty"}
 )
 _MOST_DIMS = 6
-_NOT_THE_USERS = ("torch.", "perfkit.microbatch.", "perfkit.pipeline.", "perfkit.memory.", "perfkit.patches", "contextlib")
+_NOT_THE_USERS = (
+    "torch.",
+    "perfkit.microbatch.",
+    "perfkit.pipeline.",
+    "perfkit.memory.",
+    "perfkit.patches",
+    "contextlib",
+)
 
 
 class Kind(enum.Enum):

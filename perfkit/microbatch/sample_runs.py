@@ -26,7 +26,7 @@ class SampleRuns:
 
     def __init__(self, trainer: Any, view: Callable[[], ModelView], step: Step) -> None:
         self._trainer, self._view, self._step = trainer, view, step
-        self._written = WrittenWeights(view())
+        self._written = WrittenWeights(view().weights.values())
 
     @contextmanager
     def undone(self) -> Iterator[None]:

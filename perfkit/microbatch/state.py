@@ -56,7 +56,11 @@ class ModuleState:
     """The modules as they are when this is made. Close one that is `restorable`."""
 
     def __init__(
-        self, modules: Mapping[str, nn.Module], written: Collection[Path] | None, restorable: bool, with_buffers: bool = True
+        self,
+        modules: Mapping[str, nn.Module],
+        written: Collection[Path] | None,
+        restorable: bool,
+        with_buffers: bool = True,
     ) -> None:
         """Tensors in `written`, or all with None, are compared by value, since `.data` hides a write."""
         self._holders: dict[Path, _Holder] = {}

@@ -27,7 +27,6 @@ from perfkit.microbatch.exact_batch import Division
 from perfkit.microbatch.slicing import CannotSlice, Microbatch, sliced
 from perfkit.microbatch.state import ModuleState, is_data
 from perfkit.pipeline import inspection, splitting
-from perfkit.trainer import user_code
 from perfkit.pipeline.batch_step import BatchStep, RankReport
 from perfkit.pipeline.exactness import Exactness
 from perfkit.pipeline.planning import forward_layout
@@ -36,6 +35,7 @@ from perfkit.pipeline.request import PipelineRequest
 from perfkit.pipeline.runtime.stage import Stages
 from perfkit.pipeline.shared_model import SharedModel
 from perfkit.pipeline.splitting import SplitStages
+from perfkit.trainer import user_code
 from perfkit.trainer.batches import collated_shapes
 
 _PER_RANK = 2  # micro-batches, for the analysis

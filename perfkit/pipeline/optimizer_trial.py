@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.source_lines import refuse_code
 from perfkit.core.trees import tensors_in
-from perfkit.trainer import user_code
 from perfkit.pipeline.runtime.weights import StageWeight
 from perfkit.pipeline.shared_model import SharedModel
+from perfkit.trainer import user_code
 
 _KNOWN = ("torch.", "pytorch_lightning.", "lightning.")
 # Of each step's gradients. A global clip shows only above its limit, and Adam hides a constant factor.

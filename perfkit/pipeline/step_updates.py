@@ -26,12 +26,12 @@ from perfkit.errors import PerfkitError
 from perfkit.microbatch.events import ModelView, OpCall, PlaceholderTensor, real_value
 from perfkit.microbatch.state import ModuleState
 from perfkit.pipeline import inspection
-from perfkit.trainer import user_code
 from perfkit.pipeline.probe import Probe
 from perfkit.pipeline.runtime import tensor_ops
 from perfkit.pipeline.runtime.executor import Journal, StageExecutor
 from perfkit.pipeline.runtime.joint_run import jointly
 from perfkit.pipeline.shared_model import SharedModel
+from perfkit.trainer import user_code
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 _ARITHMETIC = frozenset(

@@ -12,9 +12,9 @@ from perfkit._torch.distributed import collective_methods
 from perfkit.core.source_lines import refuse_code
 from perfkit.errors import PerfkitError
 from perfkit.patches import Patches
-from perfkit.trainer import user_code
 from perfkit.pipeline.runtime.joint_run import jointly, separately
 from perfkit.pipeline.shared_model import SharedModel
+from perfkit.trainer import user_code
 from perfkit.trainer.packages import overrides
 from perfkit.trainer.step_hooks import Order, Point, StepHooks, around_module_hooks
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Set
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from perfkit.formats.files import Document
 from perfkit.tracking.keys import digest
 from perfkit.trainer.protocols import HasSettings
 
@@ -94,6 +95,8 @@ def _text(value: Any, depth: int = 0) -> str:
         return f"{{{', '.join(sorted(map(inner, value)))}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(inner, value))}]"
+    if isinstance(value, Document):
+        return inner(value.model_dump())
     if dataclasses.is_dataclass(value):
         # A strategy's timeout changes no result.
         names = [it.name for it in dataclasses.fields(value) if (it.name, kind.__name__) != _TIMEOUT]

@@ -42,7 +42,9 @@ class Point(enum.Enum):
     OPTIMIZER = enum.auto()
     FORWARD = enum.auto()
     FORWARD_PASS = enum.auto()  # one call of `training_step`, of which a pipeline makes several a batch
-    MODULE_STEP = enum.auto()  # the module's own `training_step`, inside DDP's forward. Patch it only for a while.
+    MODULE_STEP = (
+        enum.auto()
+    )  # the module's own `training_step`, inside DDP's forward. Patch it only for a while.
     MODULE_LOG = enum.auto()  # While it is patched, the module cannot be copied or pickled.
     LOG = enum.auto()  # where a training step's `self.log` arrives
     EVALUATION_LOG = enum.auto()

@@ -46,7 +46,9 @@ class AppliedMix:
         self._watch = GradientWatch(self._on_read)
         self._weights: list[Tensor] = []
         if mix.release_gradients or self._updates:
-            self._weights = [w for each in trainer.optimizers for group in each.param_groups for w in group["params"]]
+            self._weights = [
+                w for each in trainer.optimizers for group in each.param_groups for w in group["params"]
+            ]
             self._ids = frozenset(map(id, self._weights))
             self._open.enter_context(self._watch)
             hooks = self._open.enter_context(StepHooks(trainer, Order.MEMORY))
@@ -73,7 +75,9 @@ class AppliedMix:
     def release(self) -> None:
         """Frees the last step's gradients, which Lightning would keep until after forward."""
         if self.mix.release_gradients:
-            self._has_released = self._has_released or any(weight.grad is not None for weight in self._weights)
+            self._has_released = self._has_released or any(
+                weight.grad is not None for weight in self._weights
+            )
             for weight in self._weights:
                 weight.grad = None
             self._watch.watched, self._reading = set(self._ids), "release_gradients"
@@ -102,7 +106,9 @@ class AppliedMix:
     def take_readers(self) -> dict[Technique, str]:
         """Returns the techniques that a read of a gradient has ruled out since the last call, and why."""
         found, self._readers = self._readers, {}
-        return found | ({"step_in_backward": found["release_gradients"]} if "release_gradients" in found else {})
+        return found | (
+            {"step_in_backward": found["release_gradients"]} if "release_gradients" in found else {}
+        )
 
     # The step.
 

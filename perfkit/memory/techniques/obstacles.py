@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,13 +32,12 @@ _READS = frozenset(("grad", "grad_norm"))
 def users_hooks(trainer: Any) -> Iterator[tuple[Any, str]]:
     """Yields each owner and name of a hook that is neither Lightning's nor perfkit's."""
     for owner in (trainer.lightning_module, *trainer.callbacks):
-        kind = type(owner)
-        names = (n for n in dir(kind) if n.startswith("on_") or n in (*_BEFORE_THE_UPDATE, *_STEPS, "optimizer_zero_grad"))
-        for name in names:
-            own = vars(owner).get(name)
-            is_set = own is not None and not hasattr(own, "perfkit_patch")
-            if is_set or (overrides(kind, name) and not getattr(kind, name).__module__.startswith("perfkit.")):
-                yield owner, name
+        for name in dir(type(owner)):
+            is_hook = name.startswith("on_") or name in (*_BEFORE_THE_UPDATE, *_STEPS)
+            if is_hook and callable(inspect.getattr_static(owner, name)):
+                home = getattr(inspect.unwrap(getattr(owner, name)), "__module__", None) or ""
+                if not home.startswith(("perfkit.", "lightning.", "pytorch_lightning.")):
+                    yield owner, name
 
 
 def has_hooks_between_steps(trainer: Any) -> bool:
@@ -94,7 +94,9 @@ def obstacles_in(trainer: Any) -> dict[Technique, str]:
     keeps = why_gradients_stay(trainer) or late_reader
     found: dict[Technique, str | None] = {
         "release_gradients": keeps,
-        "step_in_backward": keeps or _why_updates_wait(trainer) or next(overridden, readers[0][1] if readers else None),
+        "step_in_backward": keeps
+        or _why_updates_wait(trainer)
+        or next(overridden, readers[0][1] if readers else None),
         "tiled_loss": "the model is compiled" if is_compiled(module) else None,
     }
     return {technique: why for technique, why in found.items() if why}
@@ -114,13 +116,19 @@ def _why_updates_wait(trainer: Any) -> str | None:
         return "there is not exactly one optimizer"
     (optimizer,) = trainer.optimizers
     weights = _weights_of(optimizer)
-    if type(optimizer) not in WEIGHT_BY_WEIGHT or any(g.get("differentiable") for g in optimizer.param_groups):
+    if type(optimizer) not in WEIGHT_BY_WEIGHT or any(
+        g.get("differentiable") for g in optimizer.param_groups
+    ):
         return f"{type(optimizer).__name__} is not known to work weight by weight"
     if has_step_hooks(optimizer, lambda hook: not _is_perfkits(hook)):
         return "the optimizer has hooks"
     if len(set(weights)) < len(weights) or not set(weights) <= set(trainer.lightning_module.parameters()):
         return "the optimizer lists a weight twice, or one that is not the module's"
-    if any(not _is_perfkits(hook) for weight in weights for hook in (accumulation_hooks_of(weight) or {}).values()):
+    if any(
+        not _is_perfkits(hook)
+        for weight in weights
+        for hook in (accumulation_hooks_of(weight) or {}).values()
+    ):
         return "a weight has a hook that gets its accumulated gradient"
     return None
 

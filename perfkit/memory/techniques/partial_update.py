@@ -19,7 +19,10 @@ _ELEMENTWISE = (
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 )
 WEIGHT_BY_WEIGHT = (*_ELEMENTWISE, optim.Adafactor, optim.Muon, optim.SparseAdam)
-_TRIAL_SLICES, _TRIAL_SLICE = 24, 15  # An odd length ends in a CPU kernel's scalar code, as the whole does not.
+_TRIAL_SLICES, _TRIAL_SLICE = (
+    24,
+    15,
+)  # An odd length ends in a CPU kernel's scalar code, as the whole does not.
 
 
 def update(optimizer: Optimizer, group: Group, weights: list[Tensor]) -> None:
@@ -66,7 +69,7 @@ def _is_like(item: Any, weight: Tensor) -> bool:
 
 def can_slice(optimizer: Optimizer, weight: Tensor) -> bool:
     """Whether the weight, its gradient and its state can be cut alike."""
-    tensors = [weight, weight.grad, *optimizer.state.get(weight, {}).values()]
+    tensors: list[Any] = [weight, weight.grad, *optimizer.state.get(weight, {}).values()]
     return all(t.layout is torch.strided and t.is_contiguous() for t in tensors if _is_like(t, weight))
 
 
@@ -75,7 +78,9 @@ def slices_alike(optimizer: Optimizer, group: Group, like: Tensor) -> bool:
     if type(optimizer) not in _ELEMENTWISE or like.is_complex():
         return False
     generator = torch.Generator().manual_seed(0)
-    start, *gradients = torch.randn(4, _TRIAL_SLICES * _TRIAL_SLICE, generator=generator, device="cpu").to(like)
+    start, *gradients = torch.randn(4, _TRIAL_SLICES * _TRIAL_SLICE, generator=generator, device="cpu").to(
+        like
+    )
     # A rate that is warming up from 0 would hide a difference.
     settings = {**group, "lr": group["lr"] * 0 + 0.1}
     results = []

@@ -16,7 +16,7 @@ from perfkit.memory.techniques import partial_update
 from perfkit.memory.techniques.partial_update import Group
 from perfkit.recompute.values import no_ambient_state
 
-_BUCKETS, _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES = 128, 8, 512 * 2**10
+_BUCKETS, _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES = 128, 16, 512 * 2**10
 _TEMPORARIES = 3  # of Adam, as a multiple of what it updates at once
 _MS_PER_UPDATE = 0.08
 _SLICE_MULTIPLE = 256
@@ -31,7 +31,9 @@ class StepInBackward:
     def __init__(self, optimizer: Optimizer, late: Collection[int]) -> None:
         """`late` has the ids of the weights that must wait for that."""
         self._optimizer = optimizer
-        trained = [(at, w) for at, g in enumerate(optimizer.param_groups) for w in g["params"] if w.requires_grad]
+        trained = [
+            (at, w) for at, g in enumerate(optimizer.param_groups) for w in g["params"] if w.requires_grad
+        ]
         self._late = [weight for _, weight in trained if id(weight) in late]
         self._groups = {weight: at for at, weight in trained if id(weight) not in late}
         total = sum(weight.nbytes for _, weight in trained)
@@ -63,7 +65,9 @@ class StepInBackward:
         if weight.nbytes <= self._bucket_bytes or not partial_update.can_slice(self._optimizer, weight):
             return False
         if (key := (self._groups[weight], weight.device, weight.dtype)) not in self._slices_alike:
-            self._slices_alike[key] = partial_update.slices_alike(self._optimizer, self._group(key[0]), weight)
+            self._slices_alike[key] = partial_update.slices_alike(
+                self._optimizer, self._group(key[0]), weight
+            )
         return self._slices_alike[key]
 
     def _group(self, at: int) -> Group:
@@ -83,7 +87,9 @@ class StepInBackward:
             yield
 
     @contextmanager
-    def during(self, before_update: Callable[[list[Tensor]], None], clip_value: float | None) -> Iterator[None]:
+    def during(
+        self, before_update: Callable[[list[Tensor]], None], clip_value: float | None
+    ) -> Iterator[None]:
         """Surrounds the backward pass that updates. `before_update` gets the weights that are about to change."""
         self._before_update, self._clip_value = before_update, clip_value
         self._on_cpu = self._groups_with_cpu_weights()  # A placement may have changed.
@@ -96,7 +102,9 @@ class StepInBackward:
         """Call it after the optimizer's own step. The state is put in the order that plain training gives it."""
         state = self._optimizer.state
         if self._has_new_state:
-            for weight in (w for group in self._optimizer.param_groups for w in group["params"] if w in state):
+            for weight in (
+                w for group in self._optimizer.param_groups for w in group["params"] if w in state
+            ):
                 state[weight] = state.pop(weight)
         self.updated, self._has_new_state = set(), False
 

@@ -41,7 +41,9 @@ def indexed(logits, labels):
 
 
 def with_accuracy(logits, labels):
-    return flat(logits, labels) + (logits.argmax(-1) == labels).double().mean() + logits.topk(3)[1].sum() * 1e-9
+    return (
+        flat(logits, labels) + (logits.argmax(-1) == labels).double().mean() + logits.topk(3)[1].sum() * 1e-9
+    )
 
 
 def smoothed_by_hand(logits, labels):
@@ -115,7 +117,9 @@ NEED_REAL_LOGITS = {
     "repeated rows": lambda logits, labels: flat(logits[torch.tensor([0, 0, 2, 1])], labels),
     "chunks": lambda logits, labels: sum(map(flat, logits.chunk(2), labels.chunk(2))),
     "checkpointed": lambda logits, labels: checkpoint(flat, logits, labels, use_reentrant=False),
-    "nothing counts": lambda logits, labels: flat(logits[labels < -500], labels[labels < -500], reduction="sum"),
+    "nothing counts": lambda logits, labels: flat(
+        logits[labels < -500], labels[labels < -500], reduction="sum"
+    ),
 }
 
 

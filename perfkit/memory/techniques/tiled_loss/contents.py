@@ -25,7 +25,9 @@ class RowLayout(NamedTuple):
     @classmethod
     def dense(cls, shape: Sequence[int], axis: int, like: Tensor | None = None) -> RowLayout:
         """Returns a contiguous layout, or one with its dimensions in the same order as `like` has them."""
-        order = range(len(shape)) if like is None else sorted(range(len(shape)), key=lambda d: -like.stride(d))
+        order = (
+            range(len(shape)) if like is None else sorted(range(len(shape)), key=lambda d: -like.stride()[d])
+        )
         strides, size = [0] * len(shape), 1
         for dim in reversed(order):
             strides[dim], size = size, size * max(shape[dim], 1)
@@ -89,7 +91,7 @@ class Contents:
         self.real: Tensor | None = None
         tiling.deferred.add(self)
         self._uncount: Callable[[], object] = _nothing
-        if tiling.on_bytes is not None and not isinstance(rows, StoredRows):
+        if tiling.on_bytes is not None:
             device, nbytes = str(rows.device), rows.count * rows.width * rows.dtype.itemsize
             tiling.on_bytes(device, nbytes)
             self._uncount = weakref.finalize(self, tiling.on_bytes, device, -nbytes)

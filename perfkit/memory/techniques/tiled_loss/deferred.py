@@ -83,10 +83,10 @@ class DeferredTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with no_torch_function():
-            if torch.is_inference_mode_enabled() and isinstance(func, OpOverload):
-                # No autograd kernel has taken composite ops apart.
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
+            # In inference mode, no autograd kernel has taken composite ops apart.
+            is_whole = torch.is_inference_mode_enabled() and isinstance(func, OpOverload)
+            if is_whole and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
             own = [tensor for tensor in tensors_among((args, kwargs)) if type(tensor) is cls]
             if any(tensor.contents.real is None for tensor in own):
                 with suppress(rules.NotRowWise):

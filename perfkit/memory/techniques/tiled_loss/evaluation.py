@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from perfkit.core.modules import is_compiled
+from perfkit.core.storages import distinct_storages
 from perfkit.core.warn import WarnOnce
 from perfkit.formats.memory_plan import MemoryPlan
 from perfkit.formats.sizes import format_size
 from perfkit.measure.capacity import free_bytes, usable_bytes
 from perfkit.measure.memory import MemoryMeter, bytes_by_device, state_tensors
-from perfkit.core.storages import distinct_storages
 from perfkit.memory.budget import Budget
 from perfkit.memory.techniques.tiled_loss.contents import Tiling
 from perfkit.memory.techniques.tiled_loss.projections import DeferredProjections, Site
@@ -29,7 +29,9 @@ class TiledEvaluation:
     It also measures each stage's first batch, and warns if that breaks the limit all the same.
     """
 
-    def __init__(self, trainer: Any, budget: Budget, exact: bool, plan: Callable[[], MemoryPlan | None]) -> None:
+    def __init__(
+        self, trainer: Any, budget: Budget, exact: bool, plan: Callable[[], MemoryPlan | None]
+    ) -> None:
         self._trainer, self._budget, self._exact, self._plan = trainer, budget, exact, plan
         self._hooks, self._warn = StepHooks(trainer, Order.MEMORY), WarnOnce()
         self._room: float | None = None
@@ -59,7 +61,12 @@ class TiledEvaluation:
         if (limit := budget.max_bytes or (plan.peak_bytes if budget.least and plan else None)) is None:
             return usable_bytes(device, free_bytes(device))
         gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
-        return limit - bytes_by_device(distinct_storages([*state_tensors(module, trainer.optimizers), *gradients]))[device]
+        return (
+            limit
+            - bytes_by_device(distinct_storages([*state_tensors(module, trainer.optimizers), *gradients]))[
+                device
+            ]
+        )
 
     def _wants(self, site: Site, nbytes: int) -> bool | None:
         assert self._room is not None
@@ -72,7 +79,11 @@ class TiledEvaluation:
         if self._room is None:
             self._room = self._begin()
         meter = None
-        if limit is not None and trainer.state.stage not in self._measured and not has_torch_profiler(trainer):
+        if (
+            limit is not None
+            and trainer.state.stage not in self._measured
+            and not has_torch_profiler(trainer)
+        ):
             self._measured.add(trainer.state.stage)
             meter = MemoryMeter(trainer.lightning_module, trainer.optimizers, batch)
             meter = meter if meter.start() else None

@@ -84,7 +84,10 @@ class DeferredProjections:
     """
 
     def __init__(
-        self, tiling: Tiling, wants: Callable[[Site, int], bool | None], functions: Collection[str] = _FUNCTIONS
+        self,
+        tiling: Tiling,
+        wants: Callable[[Site, int], bool | None],
+        functions: Collection[str] = _FUNCTIONS,
     ) -> None:
         self.tiling, self._wants, self._functions = tiling, wants, functions
         self._patches = Patches()
@@ -124,9 +127,9 @@ class DeferredProjections:
     def _may_defer(self) -> bool:
         """A checkpoint runs its code again in backward, where nothing is patched, and must get the same graph."""
         hooks = top_saved_tensor_hooks()
-        is_checkpointed = hooks != self._hooks and not getattr(hooks and hooks[0], "__module__", "").startswith(
-            "perfkit."
-        )
+        is_checkpointed = hooks != self._hooks and not getattr(
+            hooks and hooks[0], "__module__", ""
+        ).startswith("perfkit.")
         return threading.get_ident() == self._thread and not is_checkpointed and not in_func_transform()
 
 
@@ -191,7 +194,13 @@ class _Projected(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any, tiling: Tiling, logits: Logits
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: Any,
+        tiling: Tiling,
+        logits: Logits,
     ) -> Tensor:
         needs_hidden, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(hidden if needs_weight else None, weight if needs_hidden else None)
@@ -220,7 +229,9 @@ class _Projected(torch.autograd.Function):
                 whole.sum(0) if ctx.needs_input_grad[2] else None,
             ]
         found[0] = None if found[0] is None else found[0].view(ctx.shape)
-        cast = (each if each is None else each.to(dtype) for each, dtype in zip(found, ctx.dtypes, strict=True))
+        cast = (
+            each if each is None else each.to(dtype) for each, dtype in zip(found, ctx.dtypes, strict=True)
+        )
         return *cast, None, None, None
 
 

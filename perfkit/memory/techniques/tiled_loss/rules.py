@@ -138,7 +138,9 @@ def _kept(item: Any) -> Any:
 
 def _reshape(call: _Call) -> View:
     shell, before = call.on_first(call.layout.shell), math.prod(call.shape[: call.axis])
-    fits = (d for d, n in enumerate(shell.shape) if n == call.rows.width and math.prod(shell.shape[:d]) == before)
+    fits = (
+        d for d, n in enumerate(shell.shape) if n == call.rows.width and math.prod(shell.shape[:d]) == before
+    )
     axis = next(fits, None)
     _require(axis is not None and call["dtype"] is None)
     return View(RowLayout(shell, axis or 0))
@@ -216,7 +218,9 @@ def _new_zeros(call: _Call) -> Formula | Tensor:
 def _place_rows(call: _Call) -> Formula:
     """The backward of `_select_rows`, which puts the rows into zeros."""
     values = call["values"]
-    _require(isinstance(call["self"], Formula) and isinstance(call.rows, ZeroRows) and isinstance(values, Formula))
+    _require(
+        isinstance(call["self"], Formula) and isinstance(call.rows, ZeroRows) and isinstance(values, Formula)
+    )
     _require(values.layout.axis == values.layout.shell.dim() - 1)
     places = aten.index(call.row_numbers(), _leading_indices(call, call.shape, call.axis)).reshape(-1).numpy()
     _require(len(np.unique(places)) == len(places) == values.rows.count)
@@ -313,7 +317,15 @@ _GROUPS: dict[Callable[[_Call], Any], tuple[str, ...]] = {
     _new_zeros: ("new_zeros",),
     _place_rows: ("index_put",),
     _pad_with_zeros: ("slice_backward", "select_backward"),
-    _needs_no_values: ("new_empty", "new_ones", "new_full", "zeros_like", "ones_like", "full_like", "empty_like"),
+    _needs_no_values: (
+        "new_empty",
+        "new_ones",
+        "new_full",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "empty_like",
+    ),
     _reduce: (
         *("sum", "mean", "logsumexp", "amax", "amin", "max", "min"),
         *("argmax", "argmin", "topk", "gather", "any", "all"),
