@@ -43,7 +43,7 @@ class BudgetedBatches:
         self._module = module = setting.trainer.lightning_module
         self._outer = OuterState(module)
         self.plans = plans(setting, self._dry_run_of(args))
-        self._recovery = OomRecovery(self._trainer, self.plans, self._new_undo())
+        self._recovery = OomRecovery(self._trainer, setting.log, self.plans, self._new_undo())
         self._step: RecordedStep | None = None
         self._call: tuple[Callable[..., Any], LeanDryRun, tuple[Any, ...]] | None = None
         self._losses: list[Tensor] = []
@@ -113,12 +113,8 @@ class BudgetedBatches:
     def _forward(self, training_step: Callable[..., Any], batch: Any, args: tuple[Any, ...]) -> Any:
         applied = self.plans.applied
         applied.release()
-        if applied.runner is not None and applied.mix.microbatch_rows:
-            rows = max((shape[0] for shape in collated_shapes(batch) if shape), default=1)
-            count = math.ceil(rows / applied.mix.microbatch_rows)
-            return applied.runner.run(
-                lambda piece: training_step(piece, *args[1:]), batch, count, self._microbatch
-            )
+        if applied.runner is not None:
+            return applied.in_microbatches(training_step, args, self.plans.controller)
         self._step = step = self.plans.controller.begin(batch)
         step.__enter__()
         with applied.forward():
@@ -126,16 +122,6 @@ class BudgetedBatches:
         if isinstance(step, WatchedStep):
             step.look()
         return output
-
-    @contextmanager
-    def _microbatch(self, piece: Any, with_backward: bool = True) -> Iterator[None]:
-        applied, controller = self.plans.applied, self.plans.controller
-        step = controller.begin(piece) if with_backward else RecordedStep()
-        with step, applied.forward():
-            yield
-        applied.before_update()
-        if with_backward:
-            controller.finish(step)
 
     def _recover(self, error: BaseException, in_backward: bool) -> list[Tensor] | None:
         """Raises unless the batch can run again. Lightning's search for a batch size wants to see an OOM."""
@@ -271,7 +257,7 @@ class BudgetedBatches:
         self._end_batch()
         # A step that grew may be the only one of its kind for a while, so it is traced now.
         if call is not None and plans.controller.has_just_grown():
-            plans.learn_from(call[1])
+            plans.learn_from(self._dry_run_of(call[2]))
 
 
 def _without_recording(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

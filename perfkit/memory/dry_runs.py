@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import math
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -29,6 +31,7 @@ from perfkit.trainer.dry_run import DryRun, StepWatcher, undone
 from perfkit.trainer.step_hooks import StepHooks
 
 _MOST_DRY_RUNS = 8
+MOST_MICROBATCHES = 32
 
 
 class LeanDryRun(DryRun):
@@ -44,6 +47,10 @@ class LeanDryRun(DryRun):
         if self._outer.takes_from_an_iterator:
             return "training_step may take items from an iterator that the module does not hold"
         return super().unsupported_reason()
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._args
 
     def ordinary(self) -> DryRun:
         """Returns a dry run that keeps its gradients."""
@@ -145,14 +152,16 @@ def survey_of(
     """Returns a survey of a few rows, and their share of the batch. With None, no product is deferred."""
 
     def surveyed(run: LeanDryRun) -> Survey:
-        survey = Survey(run.module, exact, bool(tiles_projections))
+        survey = Survey(run.module, run.batch, exact, bool(tiles_projections))
         run.projections = lambda: None if tiles_projections is None else survey.projections()
         return run.run(lambda: survey)
 
-    if rows is not None and rows > (few := max(2, rows // 8)):
+    fewest = math.ceil((rows or 1) / MOST_MICROBATCHES)
+    for few in (size for size in sorted({fewest, max(fewest, 2)}) if rows and size < rows):
         try:
-            return surveyed(dry_run.under(Mix(microbatch_rows=few))), few / rows
-        except Exception as error:  # The step may insist on the batch's size.
+            with warnings.catch_warnings(action="ignore"):
+                return surveyed(dry_run.under(Mix(microbatch_rows=few))), few / (rows or 1)
+        except Exception as error:  # Batch norm needs two rows, and a step may insist on the batch's size.
             if is_out_of_memory(error):
                 raise
     return surveyed(dry_run.under(Mix())), 1.0

@@ -24,7 +24,7 @@ from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.limits import StepLimits
 from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
 from perfkit.memory.techniques.applied import AppliedMix
-from perfkit.memory.verification import verify
+from perfkit.memory.verification import MixDryRun, verify
 from perfkit.trainer.batches import evident_batch_size
 from perfkit.trainer.packages import has_torch_profiler
 from perfkit.trainer.remedies import memory_remedies
@@ -38,6 +38,7 @@ class FitSetting:
     trainer: Any
     request: CheckpointingRequest
     results: CheckpointingResults
+    log: RunLog
     in_trial: bool
     in_search: bool  # for a batch size
 
@@ -49,7 +50,7 @@ class FitPlans(ABC):
 
     def __init__(self, setting: FitSetting, dry_run: LeanDryRun) -> None:
         self._setting, self._trainer, self._results = setting, setting.trainer, setting.results
-        self._log = RunLog(setting.trainer)
+        self._log = setting.log
         self._batch_size = evident_batch_size(dry_run.batch, setting.trainer)
         self.applied = AppliedMix(setting.trainer, Mix())
         self.communicates = setting.trainer.world_size > 1  # until a dry run shows otherwise
@@ -134,9 +135,12 @@ class FitPlans(ABC):
 
     def _verify(self, dry_run: LeanDryRun) -> None:
         if self._must_verify:
-            self._must_verify = False
-            self._results.verification = verify(self.controller, dry_run.ordinary())
-            plan_log.report_verification(self._trainer, self._log, self._results.verification)
+            self._must_verify, mix = False, self.applied.mix
+            is_changed = mix.tiled_loss or mix.microbatch_rows
+            under_mix = MixDryRun(self._trainer, dry_run.args, self.applied, self.controller) if is_changed else None
+            with dry_run.outer_state_restored():
+                found = self._results.verification = verify(self.controller, dry_run.ordinary(), under_mix)
+            plan_log.report_verification(self._trainer, self._log, found, mix.exactness == "bit-identical")
 
 
 def is_dry_runs_fault(error: Exception) -> bool:

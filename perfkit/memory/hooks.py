@@ -43,6 +43,7 @@ class MemoryHooks:
         self.batches: BudgetedBatches | None = None
         self._trainer, self._request, self._results, self._plans = trainer, request, results, plans
         self._attempt: object = None
+        self._log = RunLog(trainer)
         self._hooks = StepHooks(trainer, Order.MEMORY)
         self._for_the_fit = ExitStack()
         self._for_the_fit.enter_context(ready_for_any_step())
@@ -52,7 +53,7 @@ class MemoryHooks:
         if request.budget.fits_available_memory:
             self._for_the_fit.enter_context(unfragmented_heap())
         if isinstance(trainer.strategy, StepRunner):  # It applies the policy itself, through `StageMemory`.
-            RunLog(trainer).log_params(request.params())
+            self._log.log_params(request.params())
             return
         self._hooks.on(Point.FORWARD, self._training_step)
         self._hooks.on(Point.BACKWARD, self._backward)
@@ -107,7 +108,7 @@ class MemoryHooks:
             self._end_attempt()
         with self._refusal_as_the_tuner_expects():
             if self.batches is None:
-                setting = FitSetting(self._trainer, self._request, self._results, in_trial, in_search)
+                setting = FitSetting(self._trainer, self._request, self._results, self._log, in_trial, in_search)
                 self.batches = BudgetedBatches(setting, self._plans, args, self._refuse_compiled_code)
             return self.batches.forward(forward, args)
 

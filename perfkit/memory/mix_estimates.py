@@ -38,6 +38,7 @@ class MixEstimates:
     gradients_stay: bool  # whatever the mix
     updates: StepInBackward | None = None
     findings: Findings | None = None
+    analysis_bytes: int = 0  # that finding out whether micro-batches are exact takes
     traces: dict[Form, StepTrace] = field(default_factory=dict)
 
     def gradients(self, mix: Mix) -> GradientLifetime:
@@ -70,10 +71,8 @@ class MixEstimates:
     def step_ms(self, form: Form) -> float:
         """Returns the time of a plain forward and backward on the rows of that trace."""
         trace = self.traces[form]
-        is_projection_unseen = trace.loss is not None and form[1] == TILED_WITH_PROJECTION
-        return trace.op_ms + (
-            (4 - trace.loss.passes) * trace.loss.projection_ms if trace.loss and is_projection_unseen else 0
-        )
+        # The projection and its two gradients are in no op's time. Each further pass over its tiles is.
+        return trace.op_ms + ((4 - trace.loss.passes) * trace.loss.projection_ms if trace.loss else 0)
 
     @property
     def plain_step_ms(self) -> float:
@@ -109,15 +108,19 @@ class MixEstimate:
         values = self.trace.value_levels
         return {
             "gradients": self._gradient_levels,
-            "activations": (values["activations"] - self._logits(self._form[1])) * self._scale,
+            "activations": values["activations"] * self._scale,
             "logits": self._logits(form_of(self.mix)[1]) * self._scale,
             "casts of frozen weights": values["casts"],
-            "workspaces": growing * self._scale + of_weights,
+            "workspaces": np.maximum(growing - self._logits(self._form[1]), 0) * self._scale + of_weights,
         }
 
     def _peaks(self, *names: str) -> dict[str, int]:
         levels = np.sum([self.parts[name] for name in names or self.parts], axis=0)
-        return dict(zip(self.devices, levels.max(axis=0, initial=0).astype(int).tolist(), strict=True))
+        return self._with_analysis(dict(zip(self.devices, levels.max(axis=0, initial=0).tolist(), strict=True)))
+
+    def _with_analysis(self, peaks: dict[str, float] | dict[str, int]) -> dict[str, int]:
+        least = self._estimates.analysis_bytes if self.mix.microbatch_rows else 0
+        return {device: int(max(peak, least)) for device, peak in peaks.items()}
 
     @cached_property
     def plain_peaks(self) -> dict[str, int]:
@@ -149,7 +152,7 @@ class MixEstimate:
         return "planner" in vars(self)
 
     def peaks_of(self, solution: Solution) -> dict[str, int]:
-        return self.planner.device_peaks(solution)
+        return self._with_analysis(self.planner.device_peaks(solution))
 
     @property
     def count(self) -> int:

@@ -19,7 +19,7 @@ from perfkit.formats.memory_plan import Mix, Technique, TiledLoss
 from perfkit.measure.cold_steps import cudnn_searches, starts_cold
 from perfkit.measure.memory import bytes_by_device
 from perfkit.memory.controller import Controller
-from perfkit.memory.dry_runs import LeanDryRun, had_backward, survey_of
+from perfkit.memory.dry_runs import MOST_MICROBATCHES, LeanDryRun, had_backward, survey_of
 from perfkit.memory.mix_estimates import (
     TILED_AFTER_PROJECTION,
     TILED_WITH_PROJECTION,
@@ -38,10 +38,11 @@ from perfkit.recompute.tracer import TracingTape
 from perfkit.trainer.batches import evident_batch_size
 
 _PRICE_OF_ROUNDING = 0.03  # as a share of the step's time
-_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
-_MOST_TRACES, _MOST_PLANNERS = 4, 6
+_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, MOST_MICROBATCHES)
+_MOST_TRACES, _MOST_PLANNERS = 5, 6
 _ALIKE = 1.01  # Under "min", peaks this close count as equal.
 _GUESS_MARGIN = 1.25
+_NEEDS_ALL_ROWS = "the step fails on a part of the batch"
 _NOT_EXACT = "exact=True allows only bit-identical techniques"
 
 
@@ -86,6 +87,8 @@ class MixSearch:
         self._note_obstacles(rows)
         trainable = bytes_by_device(distinct_storages(p for p in module.parameters() if p.requires_grad))
         self.estimates = MixEstimates(rows or 1, trainable, why_gradients_stay(trainer) is not None)
+        row_bytes = self.survey.one_layer_bytes / self._surveyed_share / (rows or 1)
+        self.estimates.analysis_bytes = int(2 * row_bytes)  # It runs on two rows.
         if "step_in_backward" not in self.obstacles:
             self.estimates.updates = StepInBackward(trainer.optimizers[0], self.survey.late_weights)
         self._known: dict[str, MixEstimate] = {}
@@ -102,6 +105,7 @@ class MixSearch:
         why = _NOT_EXACT if self._exact else obstacle_in(self._trainer)
         why = why or ("the step communicates with other ranks" if survey.communicates else None)
         why = why or ("the step runs compiled code" if survey.compiles else None)
+        why = why or (_NEEDS_ALL_ROWS if rows and rows > 2 and self._surveyed_share == 1 else None)
         if why := why or (None if rows and rows > 1 else "the batch does not have several evident rows"):
             note("microbatches", why)
 
@@ -118,7 +122,7 @@ class MixSearch:
             if self._is_least or estimate.recompute_ms(slack) is not None:
                 return MixChoice(estimate, self._controllers[form_of(only)], True)
         if not self._controllers:
-            self._trace(dry_run, self._first_to_trace(dry_run))
+            self._trace_first(dry_run)
         while True:
             fitting = None if self._is_least else self._fastest(slack)
             best = fitting or self._leanest()
@@ -204,7 +208,8 @@ class MixSearch:
         # Ranks that communicate must make as many traces, so they make one.
         is_settled = len(self._controllers) >= _MOST_TRACES or self.survey.communicates
         forms = [(rows, level) for rows in self._sizes() for level in self._levels()]
-        forms = list(self._controllers) if is_settled else forms
+        whole = (None, self._levels()[-1])  # It is there to fall back on.
+        forms = [form for form in forms if form in self._controllers or form == whole] if is_settled else forms
         found = []
         for rows, level in forms:
             if level > max(traced for _, traced in self._controllers) or (
@@ -251,25 +256,17 @@ class MixSearch:
 
     # Dry runs.
 
-    def _first_to_trace(self, dry_run: LeanDryRun) -> Mix:
-        """Returns the plain step if it surely fits, and else the leanest loss, on as many rows as are safe."""
-        survey, level, room = self.survey, self._levels()[-1], self._room
-        free = 0 if self._is_least else room.tightest()
-        if survey.plain_bytes / self._surveyed_share * _GUESS_MARGIN < free:
-            return self._mix(None, UNTILED)
-        free += (
-            0 if self._is_least else min(self.estimates.trainable.values(), default=0)
-        )  # A dry run keeps none.
-        floor = (survey.unreplayable_bytes + 4 * survey.largest_bytes) / self._surveyed_share
-        if floor * _GUESS_MARGIN > free and "microbatches" not in self.obstacles:
-            self._analyse(dry_run)
-        sizes = self._sizes()
-        safe = (
-            n
-            for n in sizes
-            if floor * _GUESS_MARGIN * (n or self.estimates.rows) <= free * self.estimates.rows
-        )
-        return self._mix(next(safe, sizes[-1]), level)
+    def _trace_first(self, dry_run: LeanDryRun) -> None:
+        """Traces the plain step if it surely fits, and else the leanest loss on as many rows as surely do."""
+        rows, level = self.estimates.rows, self._levels()[-1]
+        free = 0 if self._is_least else self._room.tightest() / _GUESS_MARGIN
+
+        def surely_fits(size: int | None, level: int) -> bool:
+            return self.survey.peak_guess((size or rows) / rows / self._surveyed_share, level != UNTILED) < free
+
+        sizes = [size for size in self._sizes() if size is None or size >= self._surveyed_share * rows]
+        size = next((size for size in sizes if surely_fits(size, level)), sizes[-1])
+        self._trace(dry_run, self._mix(size, UNTILED if surely_fits(None, UNTILED) else level))
 
     def _analyse(self, dry_run: LeanDryRun) -> None:
         if self.estimates.findings is None and "microbatches" not in self.obstacles:

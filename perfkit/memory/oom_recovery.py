@@ -31,8 +31,8 @@ class StepOutOfMemory(BudgetError, torch.OutOfMemoryError):
 class OomRecovery:
     """Follows each step far enough to undo it, and brings the faster plan back once memory allows."""
 
-    def __init__(self, trainer: Any, plans: FitPlans, undo: StepUndo) -> None:
-        self._trainer, self._plans, self._undo = trainer, plans, undo
+    def __init__(self, trainer: Any, log: RunLog, plans: FitPlans, undo: StepUndo) -> None:
+        self._trainer, self._log, self._plans, self._undo = trainer, log, plans, undo
         self._weights = list(trainer.lightning_module.parameters())
         self._gradients: list[tuple[Tensor | None, int]] | None = None  # before this step's first backward
         self._logged = self._logged_before = self._count = 0
@@ -103,7 +103,7 @@ class OomRecovery:
         warn(
             f"Step {trainer.global_step} ran out of memory in {where}, so its batch runs again under a leaner plan."
         )
-        RunLog(trainer).log_metrics({"budget/oom_recoveries": self._count}, trainer.global_step)
+        self._log.log_metrics({"budget/oom_recoveries": self._count}, trainer.global_step)
         if not in_backward:
             self._gradients = None
         return (

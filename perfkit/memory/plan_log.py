@@ -65,10 +65,10 @@ def log_largest_batches(log: RunLog, new: NewPlan, batch_size: int, step: int) -
         log.log_metrics({"checkpoint/largest_batch_plain": plain, "checkpoint/largest_batch": least}, step)
 
 
-def report_verification(trainer: Any, log: RunLog, verification: Verification) -> None:
+def report_verification(trainer: Any, log: RunLog, verification: Verification, is_exact: bool = True) -> None:
     log.log_metrics(verification.metrics(), trainer.global_step)
     trainer.print(verification)
-    if verification.output_difference or verification.gradient_difference:
+    if is_exact and (verification.output_difference or verification.gradient_difference):
         warn(
             "The step gave other results with the checkpoint plan than without. On CUDA, set "
             "Trainer(deterministic=True) and verify again: two plain steps differ there too."

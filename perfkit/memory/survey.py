@@ -18,8 +18,8 @@ from perfkit._torch.dispatch import OpOverload, TransparentMode
 from perfkit._torch.distributed import COLLECTIVE_NAMESPACES
 from perfkit._torch.tensors import no_dispatch
 from perfkit.core.saved_hooks import lift_for_transforms
-from perfkit.core.storages import dense, storages_of
-from perfkit.core.trees import tensors_among
+from perfkit.core.storages import dense, distinct_storages, storages_of
+from perfkit.core.trees import tensors_among, tensors_in
 from perfkit.memory.techniques.gradient_watch import GradientWatch
 from perfkit.memory.techniques.tiled_loss.contents import Tiling
 from perfkit.memory.techniques.tiled_loss.projections import DeferredProjections, Site
@@ -29,6 +29,7 @@ from perfkit.recompute.lean_tracer import filler
 from perfkit.recompute.saved_tensors import nodes_under
 
 _SMALL_BYTES = 4096
+_COPIES_OF_LOGITS = 2  # that a tiled loss saves at the least
 _LEAST_SHARE = 0.02  # of what the step saves. Smaller logits are not worth tiling.
 
 
@@ -56,14 +57,17 @@ class _Watch(TransparentMode):
 class Survey:
     """Watches one dry run. Its sizes are for the rows of that run."""
 
-    def __init__(self, model: nn.Module, exact: bool = False, tiles_projections: bool = True) -> None:
-        self.saved_bytes = self.unreplayable_bytes = self.largest_bytes = 0
+    def __init__(self, model: nn.Module, batch: Any, exact: bool = False, tiles_projections: bool = True) -> None:
+        self._saved_bytes = self._largest_bytes = 0
+        self._cast_bytes = 0  # saved, and made from weights alone
+        self._casts: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self.saved_by_functions = Counter[str]()  # by the name of the custom Function
         self.communicates = self.compiles = self.has_backward = False
         self.gradient_reader: str | None = None  # where the step reads a weight's `.grad`
         self.late_weights: set[int] = (
             set()
         )  # ids. Backward reads them, or adds to them, once they seem whole.
+        self._batch = distinct_storages(tensors_in(batch))  # Its few rows are views of all.
         self._model, self._tiles_projections = model, tiles_projections
         self._tiling = Tiling(exact, self._count_deferred)
         self._deferred_bytes = self._most_deferred_bytes = 0
@@ -80,10 +84,17 @@ class Survey:
         wants = lambda site, nbytes: self._tiles_projections if site[1] > site[2] else None  # noqa: E731
         return DeferredProjections(self._tiling, wants)
 
+    def peak_guess(self, scale: float, is_tiled: bool) -> float:
+        """Returns a generous guess at the activation peak without recompute, on `scale` times the rows."""
+        tiled = set(self.loss_sites()) if is_tiled else set()
+        logits = sum(each.nbytes for each in self._tiling.logits if each.site in tiled)
+        deferred = max(logits, self._most_deferred_bytes - _COPIES_OF_LOGITS * logits)
+        return self._cast_bytes + scale * (self._saved_bytes + deferred + 4 * self._largest_bytes)
+
     @property
-    def plain_bytes(self) -> int:
-        """A generous guess at plain training's activation peak."""
-        return self.saved_bytes + self._most_deferred_bytes + 4 * self.largest_bytes
+    def one_layer_bytes(self) -> int:
+        """About what the largest layer, or the untiled loss, holds in its forward and backward."""
+        return max(3 * self._largest_bytes, self._most_deferred_bytes)
 
     @property
     def has_rounded(self) -> bool:
@@ -93,7 +104,7 @@ class Survey:
     def loss_sites(self) -> list[Site]:
         found = self._tiling.logits
         spoilt = {each.site for each in found if each.is_needed_whole or not each.is_reduced}
-        large = (each for each in found if each.nbytes >= _LEAST_SHARE * self.saved_bytes)
+        large = (each for each in found if each.nbytes >= _LEAST_SHARE * self._saved_bytes)
         return sorted({each.site for each in large} - spoilt)
 
     def why_no_loss_site(self) -> str:
@@ -143,27 +154,24 @@ class Survey:
 
     def _note_op(self, func: Any, arguments: Any, result: Any) -> None:
         self.communicates |= func.namespace in COLLECTIVE_NAMESPACES
-        info, read = (
-            ops.describe(func),
-            [s for tensor in tensors_among(arguments) for s in storages_of(tensor)],
-        )
+        read = [storage for tensor in tensors_among(arguments) for storage in storages_of(tensor)]
         if in_backward():
             weights = {id(self._weights[id(storage)]) for storage in read if id(storage) in self._weights}
             self.late_weights |= weights & self._accumulated
-        elif not info.is_view and any(id(storage) not in self._weights for storage in read):
+        elif not ops.describe(func).is_view:
             made = [s for tensor in tensors_among([result]) for s in storages_of(tensor) if s not in read]
-            nbytes = sum(storage.nbytes() for storage in made)
-            self.largest_bytes = max(self.largest_bytes, nbytes)
-            self.unreplayable_bytes += (
-                0 if info.replayable or func.overloadpacket.__name__ == "empty_like" else nbytes
-            )
+            if read and all(id(storage) in self._weights or storage in self._casts for storage in read):
+                self._casts.update(made)
+            else:
+                self._largest_bytes = max(self._largest_bytes, sum(storage.nbytes() for storage in made))
 
     def _pack(self, tensor: Tensor) -> Any:
         storage = tensor.untyped_storage() if dense(tensor) is tensor else None
-        if storage is not None and id(storage) not in self._weights:
+        if storage is not None and id(storage) not in self._weights and storage not in self._batch:
             nbytes = 0 if storage in self._saved else storage.nbytes()
             self._saved.add(storage)
-            self.saved_bytes += nbytes
+            self._cast_bytes += nbytes * (storage in self._casts)
+            self._saved_bytes += nbytes * (storage not in self._casts)
             if tensor.is_floating_point() and storage.nbytes() > _SMALL_BYTES:
                 return _Forgotten(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, nbytes)
         with no_dispatch() if storage is not None else nullcontext():

@@ -7,7 +7,10 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from typing import Any
 from torch import Tensor
+from perfkit.memory.techniques.applied import AppliedMix
+from perfkit.trainer.batches import loss_of
 
 from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.errors import PerfkitError
@@ -59,24 +62,46 @@ class Verification:
         )
 
 
-def verify(controller: Controller, dry_run: DryRun) -> Verification:
+class MixDryRun(DryRun):
+    """A dry run under a mix's tiled loss and micro-batches, which keeps its gradients."""
+
+    def __init__(self, trainer: Any, args: tuple[Any, ...], applied: AppliedMix, controller: Controller) -> None:
+        super().__init__(trainer, args[0], args)
+        self._applied, self._controller = applied, controller
+        self.has_microbatches = applied.runner is not None
+
+    def forward_and_backward(self, *, keeps_outputs: bool) -> Any:
+        if not self.has_microbatches:
+            with self._applied.forward():
+                return super().forward_and_backward(keeps_outputs=keeps_outputs)
+        with self._trainer.precision_plugin.train_step_context():
+            output = self._applied.in_microbatches(self._model.training_step, self._args, self._controller)
+        if (loss := loss_of(output)) is not None:
+            loss.backward()
+        return output
+
+
+def verify(controller: Controller, dry_run: DryRun, under_mix: MixDryRun | None = None) -> Verification:
     """Compares the step with and without the plan. It plans first, on dry runs, as training would."""
     if reason := dry_run.unsupported_reason():
         raise PerfkitError(f"verify=True cannot run a step and undo it, because {reason}. Leave it out.")
 
     def planned_step() -> RecordedStep:
-        return controller.begin(dry_run.batch)
+        return controller.step() if under_mix and under_mix.has_microbatches else controller.begin(dry_run.batch)
 
-    for _ in range(_MOST_PLANNING_STEPS):
+    for _ in range(0 if under_mix else _MOST_PLANNING_STEPS):
         controller.finish(dry_run.run(planned_step))
         if not dry_run.max_over_ranks(float(controller.is_planning)):
             break
 
     plain_step = controller.step
 
+    def run_of(make_step: Callable[[], RecordedStep]) -> DryRun:
+        return under_mix if under_mix and make_step is planned_step else dry_run
+
     def measured(make_step: Callable[[], RecordedStep], outcome: StepResults) -> int:
         meter = controller.meter()
-        allocations = dry_run.run(lambda: make_step().measured_by(meter), outcome).allocations
+        allocations = run_of(make_step).run(lambda: make_step().measured_by(meter), outcome).allocations
         return max(allocations.reading().activation_bytes.values(), default=0) if allocations else 0
 
     plain, planned = StepResults(), StepResults()
@@ -92,8 +117,8 @@ def verify(controller: Controller, dry_run: DryRun) -> Verification:
     planned_bytes = measured(planned_step, planned)
 
     def timed(make_step: Callable[[], RecordedStep]) -> float:
-        dry_run.run(make_step)
-        return dry_run.ms
+        run_of(make_step).run(make_step)
+        return run_of(make_step).ms
 
     pairs = [(timed(plain_step), timed(planned_step)) for _ in range(_TIMED_PAIRS)]
     plain_ms = statistics.median(plain_ms for plain_ms, _ in pairs)

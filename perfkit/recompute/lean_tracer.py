@@ -38,7 +38,8 @@ class _FillingTape(CheckedTape):
         if not output.is_floating_point() and output.numel() * output.element_size() <= _SMALL_BYTES:
             return None  # It may hold lengths or offsets, which zeros cannot stand for.
         self._devices[name] = output.device
-        return super()._drop(output, recipe, name, cached)
+        # With no operands, the recipe holds nothing in memory.
+        return super()._drop(output, Recipe(recipe.func, [], {}, []), name, cached)
 
     def unpack(self, packed: Any) -> Tensor:
         source = getattr(packed, "source", None)

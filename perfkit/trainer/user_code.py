@@ -127,6 +127,8 @@ def _names_in(code: CodeType) -> frozenset[str]:
     for step in _instructions(code):
         if step.opcode in dis.hasname:
             names.add(f"{step.argval}=" if step.opname == "STORE_ATTR" else step.argval)
+        if step.opname == "LOAD_CONST" and step.argval == "grad":  # as `getattr` takes it
+            names.add("grad")
         if step.opname == "STORE_GLOBAL" or (
             step.opname == "STORE_DEREF" and step.argval in code.co_freevars
         ):

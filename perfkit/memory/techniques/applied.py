@@ -16,6 +16,10 @@ from perfkit.memory.techniques.step_in_backward import StepInBackward
 from perfkit.memory.techniques.tiled_loss.contents import Tiling
 from perfkit.memory.techniques.tiled_loss.projections import deferring
 from perfkit.microbatch.one_device import MicrobatchRunner
+import math
+from perfkit.memory.controller import Controller
+from perfkit.trainer.batches import collated_shapes
+from perfkit.recompute.step import RecordedStep
 from perfkit.recompute.tape import Tape
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
@@ -117,6 +121,23 @@ class AppliedMix:
         projections = deferring(self.mix.tiled_loss)
         self._tiling = None if projections is None else projections.tiling
         return projections or nullcontext()
+
+    def in_microbatches(self, training_step: Callable[..., Any], args: tuple[Any, ...], controller: Controller) -> Any:
+        """Runs forward and backward on each, and returns the whole batch's output."""
+
+        @contextmanager
+        def around(piece: Any, with_backward: bool = True) -> Iterator[None]:
+            step = controller.begin(piece) if with_backward else RecordedStep()
+            with step, self.forward():
+                yield
+            self.before_update()
+            if with_backward:
+                controller.finish(step)
+
+        assert self.runner is not None and self.mix.microbatch_rows
+        rows = max((shape[0] for shape in collated_shapes(args[0]) if shape), default=1)
+        count = math.ceil(rows / self.mix.microbatch_rows)
+        return self.runner.run(lambda piece: training_step(piece, *args[1:]), args[0], count, around)
 
     @contextmanager
     def backward(self, tape: Tape | None) -> Iterator[None]:

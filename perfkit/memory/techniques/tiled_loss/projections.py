@@ -21,6 +21,7 @@ from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
 from perfkit.memory.techniques.tiled_loss.rows import TILES, Logits, ProjectedRows, Rows, StoredRows
 from perfkit.patches import Patches
+from perfkit.recompute.recording import pause_recording
 from perfkit.recompute.values import no_ambient_state
 
 Site = tuple[str, int, int]  # a function, and the widths of its output and its input
@@ -120,7 +121,10 @@ class DeferredProjections:
         logits = Logits(site, nbytes, str(found.hidden.device), timings=[] if self.tiling.on_bytes else None)
         self.tiling.logits.append(logits)
         if not is_tiled:
-            return _Stored.apply(original(*args, **kwargs), self.tiling, logits)
+            # A tape would try to replay the product, which takes a second copy.
+            with pause_recording(), logits.projecting(found.hidden.device, 1.0):
+                real = original(*args, **kwargs)
+            return _Stored.apply(real, self.tiling, logits)
         weight = found.weight.t() if found.is_transposed else found.weight
         return _Projected.apply(found.hidden, weight, found.bias, _dtype_of(found), self.tiling, logits)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,6 +38,16 @@ class Logits:
     is_rounded: bool = False  # An op on its tiles may give other bits than on the whole.
     timings: list[tuple[Stamp, Stamp]] | None = field(default=None, repr=False)  # of the projection's tiles
     rows_computed: float = 0.0  # as a multiple of all rows
+
+    @contextmanager
+    def projecting(self, device: torch.device, share: float) -> Iterator[None]:
+        """Surrounds the projection of that share of the rows."""
+        gpu = device if device.type == "cuda" else None
+        start = None if self.timings is None else Stamp(gpu)
+        yield
+        self.rows_computed += share
+        if self.timings is not None and start is not None:
+            self.timings.append((start, Stamp(gpu)))
 
 
 class Rows:
@@ -166,13 +177,8 @@ class ProjectedRows(Rows):
                 "after backward, or give exact=True."
             )
         assert self.logits is not None
-        timings, gpu = self.logits.timings, self.device if self.device.type == "cuda" else None
-        start = None if timings is None else Stamp(gpu)
-        tile = _linear(self.hidden[_index(picks, self.device)], self.weight, self._bias)
-        if timings is not None and start is not None:
-            timings.append((start, Stamp(gpu)))
-        self.logits.rows_computed += len(picks) / self.count
-        return tile
+        with self.logits.projecting(self.device, len(picks) / self.count):
+            return _linear(self.hidden[_index(picks, self.device)], self.weight, self._bias)
 
     def whole(self, out: Tensor | None = None) -> Tensor:
         return self.compute(np.arange(self.count))
