@@ -91,7 +91,7 @@ class BatchStep:
             self._stages.schedule.run(self)
             if self.failure is None and self._model.group.rank == self._last % self._model.group.size:
                 with self._failure_noted(), self._timed(self._last):
-                    report.result = self.results.finish()
+                    report.result = self.finish()
         report.wall_ms, report.saw_new_events = start.ms_until(self._stamp()), self._saw_new_events
         # NCCL's wait for a neighbour blocks only the device, until a stage reads a value.
         for stage, began, ended in self._stamps:
@@ -100,6 +100,10 @@ class BatchStep:
         if self._memory is not None:
             report.checkpoint_plans, report.made_dry_runs = self._memory.news()
         return report
+
+    def finish(self) -> BatchResult:
+        """Returns the batch's result. Only the last stage's rank calls it, after the schedule."""
+        return self.results.finish()
 
     def _stamp(self) -> Stamp:
         device = self._model.group.device

@@ -13,22 +13,13 @@ from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.microbatch.steps import Reverse
 from tests.pipeline.models import Gpt2, Mlp
 from tests.pipeline.support import Launch, assert_close, assert_matches, fit, make, piped, plain
 
 pytestmark = pytest.mark.slow
 launch = Launch(2)
 ONE_CUT, THREE_CUTS = ["blocks.2"], ["blocks.1", "blocks.2", "blocks.3"]
-
-
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 class Branches(Mlp):
@@ -44,7 +35,7 @@ class Branches(Mlp):
         penalty = torch.zeros((), dtype=x.dtype)
         penalty += early[early > 0].sum() / 50
         h = self.blocks[1](early) * (2 if self.blocks[0][0].bias.mean().item() > 0 else 0.5)
-        h = self.blocks[3](self.blocks[2](Reversal.apply(h)))
+        h = self.blocks[3](self.blocks[2](Reverse.apply(h)))
         loss = F.cross_entropy(self.head(h), y) + penalty
         return loss + self.spare(early).square().mean() * batch_idx if batch_idx else loss
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from perfkit._torch.distributed import as_default_group
-from perfkit.patches import Patches
+from perfkit.pipeline.batch_results import BatchResult
 from perfkit.pipeline.batch_step import BatchStep, RankReport
 from perfkit.pipeline.replicas.buckets import Buckets
 from perfkit.pipeline.replicas.step_collectives import end_collectives
@@ -37,14 +37,7 @@ class ReplicaStep(BatchStep):
 
             return subscriber
 
-        def with_tails_backward(finish: Callable[[], Any]) -> Any:
-            with as_default_group(self._replicas.mesh.for_user):
-                return finish()
-
         with ExitStack() as stack:
-            patches = Patches()
-            stack.callback(patches.undo)
-            patches.wrap(self.results, "finish", with_tails_backward)
             if self._replicas.count > 1:
                 hooks = stack.enter_context(StepHooks(self._trainer, Order.STRATEGY))
                 if is_exact:
@@ -58,6 +51,10 @@ class ReplicaStep(BatchStep):
         if self._replicas.count > 1:
             end_collectives(self._replicas.column)
         return report
+
+    def finish(self) -> BatchResult:
+        with as_default_group(self._replicas.mesh.for_user):  # It may run the tail's backward.
+            return super().finish()
 
     def forward(self, stage: int, index: int, message: StageMessage | None) -> StageMessage | None:
         with as_default_group(self._replicas.mesh.for_user), self._replicas.answering(Answers.MADE_UP):
