@@ -21,6 +21,7 @@ LONGEST_FILES = (
     "tracking/test_processes.py",
     "test_package.py",
 )
+SITE = str(Path(__file__).parent / "support" / "site")
 
 
 def _set_up_this_process_and_its_children():
@@ -33,8 +34,8 @@ def _set_up_this_process_and_its_children():
     # Hundreds of processes import perfkit, and each would compile it anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
-    paths = [str(Path(__file__).parent / "support" / "site"), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))
+    sys.path.append(SITE)
 
     # On busy cores, gloo's polling thread would preempt the thread whose lock it needs, and then spin.
     with contextlib.suppress(AttributeError, OSError):
@@ -42,6 +43,36 @@ def _set_up_this_process_and_its_children():
 
 
 _set_up_this_process_and_its_children()
+
+
+def pytest_configure(config):
+    if sys.platform == "linux" and import_module("warm_start").SERVERS not in os.environ:
+        servers = contextlib.ExitStack()
+        servers.enter_context(import_module("warm_server").running())
+        config.add_cleanup(servers.close)
+
+
+@pytest.fixture
+def warm_start(monkeypatch):
+    """`warm_start(kind)` has each Python that the test starts begin with "mlflow", "torch" or "all" loaded.
+
+    After `warm_start("cold")`, even a writer imports all that it needs by itself.
+    """
+    return lambda kind: monkeypatch.setenv(import_module("warm_start").KIND, kind)
+
+
+@pytest.fixture
+def without_mlflow(warm_start, monkeypatch):
+    """No Python that the test starts can find MLflow."""
+    warm_start("torch")
+    monkeypatch.setenv(import_module("warm_start").HIDES_MLFLOW, "1")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Hides what earlier files have loaded from `gc.collect`, which Lightning's tuner calls at each trial."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +112,7 @@ def pytest_collection_finish(session):
     if "lightning_fabric" in sys.modules:
         import_module("tests.support.plugin_cache")
     gc.freeze()
-    gc.set_threshold(700)  # Python's usual pace, which sitecustomize.py slowed in xdist's workers.
+    gc.set_threshold(5000)  # as in tests/support/preloaded.py
     gc.enable()
 
 

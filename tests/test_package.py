@@ -50,7 +50,8 @@ def test_ci_runs_the_readmes_test_command():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_example(example):
+def test_example(example, warm_start):
+    warm_start("all")
     ready_store()
     assert forked_python(example).stdout.strip()
 

@@ -26,11 +26,9 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def without_mlflow(tmp_path):
+def without_mlflow(without_mlflow):
     """The variables of a process in which MLflow cannot be found."""
-    usual = (ROOT / "tests/support/site/sitecustomize.py").read_text()
-    (tmp_path / "sitecustomize.py").write_text(f"{usual}\nimport sys; sys.modules['mlflow'] = None")
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    return os.environ | {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT)])}
 
 
 def python(*arguments, **options):

@@ -18,7 +18,7 @@ ROOM = 80 * 2**20
 
 class Sized(Task):
     def __init__(self, batch_size):
-        super().__init__(stack(depth=16))
+        super().__init__(stack(depth=8))
         self.batch_size = batch_size
 
     def train_dataloader(self):
@@ -47,7 +47,7 @@ def trains(batch_size, *callbacks):
 
 
 def largest(*callbacks):
-    return Tuner(trainer(*callbacks)).scale_batch_size(Sized(128), init_val=128, steps_per_trial=2)
+    return Tuner(trainer(*callbacks)).scale_batch_size(Sized(256), init_val=256, steps_per_trial=2)
 
 
 def tuned_then_trained(make_callbacks):

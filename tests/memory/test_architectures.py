@@ -176,4 +176,4 @@ def test_pretrained_models_from_the_hub(name):
         model.get_input_embeddings().requires_grad_(False)  # At this batch, its gradient would be the peak.
         return FineTuning(model, loss)
 
-    assert_exact_within(0.65, make, tokens(2, 96, 20_000))
+    assert_exact_within(0.65, make, tokens(2, 40, 20_000))

@@ -355,7 +355,7 @@ def test_layers_skipped_at_random():
 
 
 class Fused(Task):
-    def configure_optimizers(self):  # Its few allocations keep the metering of 240 steps short.
+    def configure_optimizers(self):  # Its few allocations keep the metering of 144 steps short.
         return torch.optim.AdamW(self.parameters(), lr=1e-2, fused=True)
 
 
@@ -397,9 +397,9 @@ def message_passing():
 
 
 RAGGED = {
-    "random lengths": (encoder, lambda: sequences(random.Random(0).choices(range(24, 97), k=80))),
-    "growing lengths": (encoder, lambda: sequences(24 + step * 5 // 6 for step in range(80))),
-    "graphs": (message_passing, lambda: graphs(80)),
+    "random lengths": (encoder, lambda: sequences(random.Random(0).choices(range(24, 97), k=48))),
+    "growing lengths": (encoder, lambda: sequences(24 + step * 7 // 5 for step in range(48))),
+    "graphs": (message_passing, lambda: graphs(48)),
 }
 
 

@@ -57,7 +57,8 @@ def started_by_lightning(start_method):
 
 
 @pytest.mark.parametrize("start_method", ["fork", "forkserver"])
-def test_the_process_that_forks_the_ranks_gets_the_trained_weights(start_method):
+def test_the_process_that_forks_the_ranks_gets_the_trained_weights(start_method, warm_start):
+    warm_start("all")
     assert_close(on_ranks(1, started_by_lightning, start_method)[0], trained())
 
 

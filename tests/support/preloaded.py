@@ -1,10 +1,11 @@
-"""What the forking server loads once, so that each of its processes is spared seconds."""
+"""What is loaded once for xdist's workers and all ranks, so that each of them is spared seconds."""
 
 import gc
 from importlib import import_module
 
 for name in (
     "perfkit.cli.self_check.preload",
+    "perfkit.pipeline.planning.costs",
     "torchvision",
     "transformers.models.gpt2.modeling_gpt2",
     "matplotlib.backends.backend_svg",
@@ -14,4 +15,4 @@ for name in (
 ):
     import_module(name)
 gc.freeze()
-gc.set_threshold(700)  # Python's usual pace, which sitecustomize.py slowed for the imports.
+gc.set_threshold(5000)  # Python 3.11's 700 takes a twentieth of a small fit's time.

@@ -11,6 +11,7 @@ import os
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -23,6 +24,7 @@ from filelock import FileLock
 REPOSITORY = Path(__file__).parents[2]
 ADMIN = ("admin", "made-up-admin-password")
 MEMBER = ("member@corp.example", "made-up-member-password")  # No admin.
+WARM = {"TESTS_WARM_KIND": "mlflow"}  # A server's Python begins with MLflow loaded: see site/warm_start.py.
 _CONFIG = f"""[mlflow]
 default_permission = READ
 database_uri = sqlite:///logins.db
@@ -81,6 +83,7 @@ def login_server(folder, python=sys.executable):
         "MLFLOW_FLASK_SERVER_SECRET_KEY": "made-up",
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_DISABLE_TELEMETRY": "true",
+        **WARM,
     }
     command = [python, "-m", "mlflow", "server", "--app-name", "basic-auth", "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(server.port), "--backend-store-uri", "sqlite:///runs.db"]
@@ -92,11 +95,21 @@ def login_server(folder, python=sys.executable):
         wait_until(lambda: process.poll() is not None or answers(server.port), 300)
         assert process.poll() is None, (folder / "server.log").read_text()[-3000:]
         server.as_admin("users/create", username=MEMBER[0], password=MEMBER[1])
+        _hash_cheaply(folder / "logins.db")
         yield server
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _hash_cheaply(database):
+    """A server hashes the password of every request, which with its own settings takes a fifth of a second."""
+    from werkzeug.security import generate_password_hash
+
+    rows = [(generate_password_hash(password, "pbkdf2:sha256:1"), name) for name, password in (ADMIN, MEMBER)]
+    with contextlib.closing(sqlite3.connect(database)) as connection, connection:
+        connection.executemany("UPDATE users SET password_hash = ? WHERE username = ?", rows)
 
 
 def python_with(release):

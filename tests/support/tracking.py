@@ -22,6 +22,7 @@ from perfkit.tracking.store import Store
 from perfkit.trainer.spawning import unshare_weights
 from tests.support.ranks import forking_server
 from tests.support.servers import REPOSITORY as REPOSITORY
+from tests.support.servers import WARM
 from tests.support.servers import answers as answers
 from tests.support.servers import free_port as free_port
 from tests.support.servers import wait_until as wait_until
@@ -161,7 +162,8 @@ def python(*arguments, **options):
 
 @contextlib.contextmanager
 def serving(port, *arguments, **options):
-    process = python(*arguments, start_new_session=True, **options)
+    with mock.patch.dict(os.environ, WARM):
+        process = python(*arguments, start_new_session=True, **options)
     try:
         wait_until(lambda: process.poll() is not None or answers(port))
         assert process.poll() is None, "the server did not start"

@@ -16,6 +16,7 @@ from perfkit.tracking.spool import ROOT_NAME
 from perfkit.tracking.store import Store
 from perfkit.trainer.run_resuming import CHECKPOINT_KEY
 from tests.support.profiling import Regression, fit, loader, make_trainer, same_weights
+from tests.support.ranks import forking_server
 from tests.support.tracking import only_run, steps_of
 
 mlflow = pytest.importorskip("mlflow")
@@ -70,8 +71,8 @@ def test_the_parent_of_spawned_ranks_learns_which_run_they_resumed(client):
     torch.save(torch.load("three.ckpt") | state, "three.ckpt")
     logger = mlflow_logger("spawn")
     logger.log_hyperparams({"before": "fit"})
+    forking_server()
     strategy = pl.strategies.DDPStrategy(start_method="forkserver")
-    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "pytorch_lightning"])
     second = make_trainer(logger=logger, max_steps=5, max_epochs=None, strategy=strategy, log_every_n_steps=1)
     second.fit(Regression(), loader(), ckpt_path="three.ckpt")
     assert logger.version == earlier
@@ -84,7 +85,8 @@ def test_the_parent_of_spawned_ranks_learns_which_run_they_resumed(client):
 
 
 @pytest.mark.slow
-def test_points_show_within_ten_seconds_from_the_start_while_training_has_every_core():
+def test_points_show_within_ten_seconds_from_the_start_while_training_has_every_core(warm_start):
+    warm_start("cold")
     store = Store.chosen()  # The writer has yet to create it.
 
     def stored_steps():

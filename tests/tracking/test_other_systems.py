@@ -25,8 +25,6 @@ for name in "SIGHUP SIGALRM SIGUSR1 SIGCHLD alarm setitimer pthread_sigmask".spl
 open(f"{os.getpid()}.started", "w").close()
 """
 WITHOUT_MLFLOW = """
-import sys
-sys.modules["mlflow"] = None
 import pytest, pytorch_lightning as pl, perfkit, perfkit.lightning
 import tests.tracking.conftest
 from tests.support.budgets import Task, loader, rows
@@ -75,7 +73,7 @@ with TrackedRun("portable") as run:
     assert len(list(Path().glob("*.started"))) == 2  # The job and one writer.
 
 
-def test_without_mlflow_training_works_and_what_needs_it_says_so():
+def test_without_mlflow_training_works_and_what_needs_it_says_so(without_mlflow):
     job = python("-c", WITHOUT_MLFLOW, stderr=subprocess.PIPE)
     errors = job.communicate()[1]
     assert job.returncode == 0 and "could not" not in errors, errors

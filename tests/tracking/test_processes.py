@@ -39,7 +39,8 @@ pytestmark = pytest.mark.slow
     [(signal.SIGTERM, True), (signal.SIGINT, True), (signal.SIGKILL, False), (signal.SIGKILL, True)],
     ids=["SIGTERM", "Ctrl-C", "SIGKILL", "SIGKILL for the writer too"],
 )
-def test_a_signal_loses_no_logged_step(client, number, writer_too):
+def test_a_signal_loses_no_logged_step(client, number, writer_too, warm_start):
+    warm_start("cold")  # The writer itself must get the signal, and see its parent die.
     trained = Path("trained")
     trained.touch()
     job = forking_server().Process(target=jobs.endless, args=(dict(os.environ),))

@@ -6,6 +6,7 @@ from importlib import import_module
 
 import perfkit
 from perfkit._torch import compiler
+from perfkit._torch.extensions import extension_names
 from perfkit.core.collector import without_collecting
 
 with without_collecting():
@@ -16,4 +17,5 @@ with without_collecting():
     with contextlib.suppress(Exception):
         import_module(compiler.MODULE)
         import_module("numba.core.registry").cpu_target.target_context.refresh()  # as a first kernel would
+        extension_names()  # It reads each loaded library once.
     gc.freeze()
