@@ -16,8 +16,10 @@ LONGEST_FILES = (
     "cli/test_demo_and_ui.py",
     "tracking/test_team_server.py",
     "memory/test_architectures.py",
-    "memory/test_compiled.py",
+    "pipeline/replicas/test_replicas.py",
     "tracking/test_spool.py",
+    "microbatch/test_whole_batch.py",
+    "memory/test_compiled.py",
     "tracking/test_processes.py",
     "test_package.py",
 )
@@ -91,7 +93,7 @@ def _planner_effort(request, monkeypatch):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_xdist_auto_num_workers(config):
-    return (yield) + 1  # The spare one works while another waits out a timeout.
+    return (yield) + 2  # The spare ones work while others wait out a timeout.
 
 
 def pytest_collection(session):
@@ -109,8 +111,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish(session):
-    if "lightning_fabric" in sys.modules:
-        import_module("tests.support.plugin_cache")
+    import_module("tests.support.lookup_caches").cache_lookups()
     gc.freeze()
     gc.set_threshold(5000)  # as in tests/support/preloaded.py
     gc.enable()

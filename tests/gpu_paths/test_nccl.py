@@ -69,12 +69,12 @@ def transfers(**options):
 
 
 for schedule in ("interleaved", "zero-bubble", "gpipe"):
-    launch.add(schedule, transfers, schedule=schedule)
+    launch.add(schedule, transfers, schedule=schedule, max_epochs=1)
 
 
 @pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble", "gpipe"])
 def test_messages_keep_torchs_order_and_the_host_computes_before_it_waits(schedule):
-    assert_matches([result for result, *_ in launch[schedule]], plain(DeepMlp, 6))
+    assert_matches([result for result, *_ in launch[schedule]], plain(DeepMlp, 6, max_epochs=1))
     waits_later = False
     for _, events, listed in launch[schedule]:
         messages = [action for action in listed if "SEND" in action or "RECV" in action]

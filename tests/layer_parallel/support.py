@@ -1,5 +1,6 @@
 """Trains on real ranks, and beside that plainly, on the same global batches."""
 
+import functools
 import logging
 import os
 import random
@@ -111,16 +112,27 @@ class Outcome:
     warnings: str
 
 
+def _plain(make, dtype, data, **options):
+    model = build(make).to(dtype)
+    plain_trainer(**options).fit(model, loader(joined(data)))
+    return model
+
+
+@functools.cache
+def _usual_plain(make, dtype):
+    return _plain(make, dtype, usual_batches(dtype=dtype))
+
+
 def compare(make, plan, data=None, dtype=torch.float64, **options):
     """Each rank starts from other weights, and must get rank 0's."""
-    data = data or usual_batches(dtype=dtype)
-    model, plain = build(make, int(os.environ["RANK"])).to(dtype), build(make).to(dtype)
+    is_usual, data = not (data or options), data or usual_batches(dtype=dtype)
+    model = build(make, int(os.environ["RANK"])).to(dtype)
     fresh = options.pop("fresh_options", dict)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", perfkit.errors.PerfkitWarning)
         trainer = split_trainer(plan, **options, **fresh())
         trainer.fit(model, own(data))
-    plain_trainer(**options, **fresh()).fit(plain, loader(joined(data)))
+    plain = _usual_plain(make, dtype) if is_usual else _plain(make, dtype, data, **options, **fresh())
     held = {name: count / plain.held[name] for name, count in model.held.items()}
     said = "\n".join(str(w.message) for w in caught if w.category is perfkit.errors.PerfkitWarning)
     return Outcome(difference(state_of(model), state_of(plain)), held, trainer.strategy.plan, said)

@@ -3,16 +3,21 @@
 import gc
 from importlib import import_module
 
+from matplotlib.figure import Figure
+
+from perfkit.report.pictures import to_svg
+from tests.support.lookup_caches import cache_lookups
+
 for name in (
     "perfkit.cli.self_check.preload",
     "perfkit.pipeline.planning.costs",
     "torchvision",
     "transformers.models.gpt2.modeling_gpt2",
-    "matplotlib.backends.backend_svg",
     "mlflow.store.tracking.sqlalchemy_store",
     "pytest",
-    "tests.support.plugin_cache",
 ):
     import_module(name)
+cache_lookups()
+to_svg(Figure().subplots().figure)  # The first picture loads the fonts.
 gc.freeze()
 gc.set_threshold(5000)  # Python 3.11's 700 takes a twentieth of a small fit's time.

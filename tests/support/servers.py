@@ -104,7 +104,7 @@ def login_server(folder, python=sys.executable):
 
 
 def _hash_cheaply(database):
-    """A server hashes the password of every request, which with its own settings takes a fifth of a second."""
+    """A server hashes the password of every request, which by default takes a fifth of a second."""
     from werkzeug.security import generate_password_hash
 
     rows = [(generate_password_hash(password, "pbkdf2:sha256:1"), name) for name, password in (ADMIN, MEMBER)]

@@ -83,7 +83,7 @@ def outcome(transform, place, strategy=None):
     """The trained weights, or a refusal that left them as they were."""
     model = Transforming(transform, place)
     try:
-        fit(trainer_for(strategy, max_steps=3, limit_val_batches=0), model)
+        fit(trainer_for(strategy, max_steps=2, limit_val_batches=0), model)
     except perfkit.PerfkitError as error:
         assert_has(model.state_dict(), dict(Transforming(transform, place).named_parameters()))
         return str(error), None

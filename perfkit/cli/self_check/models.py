@@ -90,11 +90,11 @@ def convnet() -> Task:
     return Task(nn.Sequential(*features, *head), _images)
 
 
-def transformer(dropout: float = 0.1) -> Task:
+def transformer(dropout: float = 0.1, layers: int = 6) -> Task:
     def tokens(size: int) -> Batch:
         return torch.randint(64, (size, 64)), torch.randint(64, (size, 64))
 
-    return Task(Transformer(vocabulary=64, width=64, layers=6, dropout=dropout), tokens)
+    return Task(Transformer(vocabulary=64, width=64, layers=layers, dropout=dropout), tokens)
 
 
 def lstm() -> Task:

@@ -14,10 +14,10 @@ from perfkit.cli.self_check.models import fit
 from perfkit.cli.self_check.one_process import trials_of
 from perfkit.cli.self_check.verdicts import ROUNDING, expect, expect_same, without_tf32
 
-_WITHOUT_DROPOUT = partial(models.transformer, 0.0)  # A pipeline draws masks of its own.
+_WITHOUT_DROPOUT = partial(models.transformer, 0.0, layers=4)  # A pipeline draws masks of its own.
 _TIMEOUT_S = 60
 # "auto" splits by measured times, and may leave a rank's first stage with nothing to recompute.
-_FOUR_STAGES = ["net.blocks.2", "net.blocks.4", "net.blocks.5"]
+_FOUR_STAGES = ["net.blocks.1", "net.blocks.2", "net.blocks.3"]
 
 
 def ddp(where: dict[str, Any], backend: str) -> str:

@@ -81,6 +81,7 @@ def serve(kind, listener):
             import_module(name)
     if kind == "mlflow" and "sqlalchemy.orm" in sys.modules:
         sys.modules["sqlalchemy.orm"].configure_mappers()  # as the first query would
+        import_module("tests.support.lookup_caches").cache_lookups()
     gc.freeze()
     gc.enable()
     _run(*_fork_for_each_command(socket.socket(fileno=listener)))
