@@ -57,14 +57,14 @@ def running():
                 code = f"import warm_server; warm_server.serve({kind!r}, {listener.fileno()})"
                 server = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-c", code],
-                    stdin=subprocess.PIPE,  # It ends when this closes.
+                    stdin=subprocess.PIPE,  # It ends when this has a byte, or closes.
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     pass_fds=[listener.fileno()],
                     env=os.environ | {"OMP_NUM_THREADS": "1"},
                     start_new_session=True,
                 )
-            servers.enter_context(server)
+            servers.callback(server.communicate, b".")  # A byte, as a test's fork may hold the pipe open.
         yield
 
 
