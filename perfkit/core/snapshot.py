@@ -6,7 +6,7 @@ import functools
 import operator
 import random
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
@@ -27,6 +27,9 @@ from perfkit.core.storages import PLAIN_TYPES, can_copy_on_write, distinct_stora
 _MAX_DEPTH = 10
 _SMALL_BYTES = 64 * 2**10
 _NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
+# Most of what a module holds is of these kinds, and its tables of hooks are empty. They take a short way.
+_ATOMS = frozenset((type(None), bool, int, float, str))
+_CONTAINERS = frozenset((dict, OrderedDict, set, list))
 _MACHINERY = ("logging.", "threading.", "queue.", "torch.distributed.", "perfkit.", "mlflow.")
 _LIGHTNING = ("pytorch_lightning.", "lightning.", "lightning_fabric.", "lightning_utilities.")
 
@@ -52,7 +55,9 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
     dropped instead of closed.
     """
     found = reachable([*model.modules(), *model.parameters(), *model.buffers(), *others])
-    tensors = [item for item in found if isinstance(item, Tensor) and not item.is_meta]
+    empty = [item for item in found if type(item) in _CONTAINERS and not item]
+    rest = [item for item in found if type(item) not in _CONTAINERS or item]
+    tensors = [item for item in rest if isinstance(item, Tensor) and not item.is_meta]
     undo = ExitStack()
     _rewind_iterators(undo, found)
     weights = {id(s) for s in distinct_storages(t for t in tensors if isinstance(t, nn.Parameter))}
@@ -64,7 +69,8 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
             undo.callback(_restore_if_written, storage, [lazy_clone(flat_view(storage))])
         elif writes_weights is not False or id(storage) not in weights:
             copied.append(storage)
-    for item in (*found, *copied, random, np.random):
+    undo.callback(_empty_again, empty)
+    for item in (*rest, *copied, random, np.random):
         if restore := _restorer(item):
             undo.callback(restore)
     for tensor in tensors:
@@ -80,6 +86,11 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
     return undo
 
 
+def _empty_again(containers: list[Any]) -> None:
+    for container in filter(None, containers):
+        container.clear()
+
+
 def _restore_if_written(storage: UntypedStorage, saved: list[Tensor]) -> None:
     """Copies the lazy clone back if a write has parted them. It is in a list, so that it can be freed."""
     if const_address_of(live := flat_view(storage)) != const_address_of(saved[0]):
@@ -93,8 +104,9 @@ def _rewind_iterators(undo: ExitStack, found: list[Any]) -> None:
     entries = [
         (holder, key, item)
         for holder in found
-        if isinstance(holder, dict | list)
+        if (type(holder) not in _CONTAINERS or holder) and isinstance(holder, dict | list)
         for key, item in (holder.items() if isinstance(holder, dict) else enumerate(holder))
+        if type(item) not in _CONTAINERS and type(item) not in _ATOMS
         if not isinstance(item, _NOT_STATE) and is_opaque_iterator(item)
     ]
     if not entries:
@@ -127,9 +139,15 @@ def reachable(roots: list[Any]) -> list[Any]:
     """Returns all that these hold, as far as it could be a step's state."""
     found: dict[int, Any] = {}
     for _ in range(_MAX_DEPTH):
-        new = {id(item): item for item in roots if id(item) not in found and _is_state(item)}
+        new = {
+            id(item): item
+            for item in roots
+            if type(item) not in _ATOMS and id(item) not in found
+            if type(item) in _CONTAINERS or _is_state(item)
+        }
         found |= new
-        roots = [part for item in new.values() for part in _parts(item)]
+        holders = (item for item in new.values() if type(item) not in _CONTAINERS or item)
+        roots = [part for item in holders for part in _parts(item)]
     return list(found.values())
 
 
