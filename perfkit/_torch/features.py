@@ -28,13 +28,13 @@ class Needs(NamedTuple):
     contracts: tuple[str, ...]  # modules of `contracts/`
 
 
-_MEASURING = ("tensors", "modules", "autograd", "profiler", "compiler")
+_MEASURING = ("tensors", "modules", "autograd", "profiler", "compiler", "optimizers")
 _TRACING = (*_MEASURING, "dispatch", "extensions")
 FEATURES = {
     "benchmark": Needs((2, 9), ("tensors", "profiler", "compiler")),
     "StepProfiler": Needs((2, 9), (*_MEASURING, "distributed")),
     "ActivationCheckpointing": Needs((2, 9), _TRACING),
-    "MemoryBudget": Needs((2, 9), (*_TRACING, "distributed", "transforms", "optimizers")),
+    "MemoryBudget": Needs((2, 9), (*_TRACING, "distributed", "transforms")),
     # Under a dispatch mode, 2.9 compiles at every call, and past its limit silently runs eagerly.
     COMPILED_CHECKPOINTING: Needs((2, 10), ()),
     "PlacementStrategy": Needs((2, 9), _TRACING),

@@ -17,3 +17,8 @@ def has_step_hooks(optimizer: Optimizer, counts: Callable[[Any], bool]) -> bool:
     """Whether a hook that `counts` runs before or after the optimizer's step."""
     own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return any(counts(hook) for table in (*own, _GLOBAL_BEFORE, _GLOBAL_AFTER) for hook in table.values())
+
+
+def step_below_hooks(optimizer: Optimizer) -> Callable[[Optimizer], Any]:
+    """Returns the `step` of one of torch's optimizers, which then calls no hook and tells no scheduler."""
+    return type(optimizer).step.__wrapped__  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ import copy
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from perfkit._torch.optimizers import step_below_hooks
 from perfkit.core.interrupts import uninterrupted
 from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_in
@@ -158,11 +159,6 @@ def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
             state[device] += round(state_share * total)
             workspace[device] = max(workspace[device], round(needed))
     return state, workspace
-
-
-def step_below_hooks(optimizer: Optimizer) -> Callable[[Optimizer], Any]:
-    """Returns the `step` of one of torch's optimizers, which then calls no hook and tells no scheduler."""
-    return type(optimizer).step.__wrapped__  # type: ignore[attr-defined]
 
 
 def _probe(

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +21,7 @@ from perfkit.memory.watched_step import WatchedStep
 from perfkit.microbatch.rules import NotExact
 from perfkit.recompute.recording import pause_recording
 from perfkit.recompute.step import RecordedStep
-from perfkit.trainer.batches import collated_shapes, loss_of
+from perfkit.trainer.batches import loss_of
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 _LOOK_AT_FREE_MEMORY_EVERY_S = 0.05

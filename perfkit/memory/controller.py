@@ -24,6 +24,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from perfkit._torch.autograd import next_node_number
 from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import shapes_in, tensors_in
 from perfkit.core.warn import WarnOnce
@@ -50,6 +51,7 @@ from perfkit.recompute.tracer import TracingTape
 
 _RETRACE_GROWTH = 1.1
 _HIDDEN_GROWTH = 1.25  # more than a batch that was not traced can have grown
+_LIGHTNINGS_NODES = 4  # that a real step has and a dry run has not, such as for scaling the loss
 _NOISE = 1.005
 _MODEL_STATES_KEPT = 8
 _MEASURE_EVERY = 256  # plain steps, after measuring at each power of two
@@ -139,7 +141,7 @@ class Controller:
 
     def begin(self, batch: Any, is_dry: bool = False) -> RecordedStep:
         """Returns the context in which to run this batch's forward and backward."""
-        self._steps += 1
+        self._steps, self._first_node = self._steps + 1, next_node_number()
         self.state = state = self._look_at(batch, is_dry)
         cache, active = self.cache, self._running
         self._is_dry, self.is_planning = is_dry, state is not StepState.PLANNED
@@ -228,7 +230,7 @@ class Controller:
 
     def finish(self, step: RecordedStep) -> None:
         """Learns from the step. Call it before the optimizer, so that a refusal changes no weight."""
-        tape, cache = step.tape, self.cache
+        tape, cache, self._nodes = step.tape, self.cache, next_node_number() - self._first_node
         if tape is None:
             self._after_plain(step)
         elif self.state is StepState.PLANNED:
@@ -260,7 +262,7 @@ class Controller:
 
     def _after_hidden_growth(self, size: StepSize) -> None:
         retraces, self._has_grown = self.cache.retraces, True
-        retraces.look_for(size) if self.budget.max_bytes is not None else retraces.ask_for_one()
+        retraces.look_for(size._replace(nodes=self._nodes - _LIGHTNINGS_NODES)) if self.budget.max_bytes is not None else retraces.ask_for_one()
 
     def _after_plain(self, step: RecordedStep) -> None:
         """Asks for a trace if the step grew while the batch's shapes stayed, as when a loss term sets in."""
@@ -300,7 +302,7 @@ class Controller:
         if not is_search:
             trace = self.trace_of(step)
             planner, room = self.planner_for(trace), trace.room.under(self.gradients, self.beside)
-            size = StepSize(step.tape.saved_elements, most_held_by(planner))
+            size = StepSize(step.tape.saved_elements, most_held_by(planner), self._nodes)
             if (cache.retraces.finds(size) or not self._is_dry) and self._running is not None:
                 self.replanner.warn_if_over(planner, planner.following(self._running.recompute), room)
             if self._steps > 1 or not starts_cold(self.context.model):

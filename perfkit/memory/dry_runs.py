@@ -27,7 +27,7 @@ from perfkit.patches import Patches
 from perfkit.recompute import ops
 from perfkit.recompute.step import RecordedStep
 from perfkit.recompute.tracer import TracingTape
-from perfkit.trainer.dry_run import DryRun, StepWatcher, undone
+from perfkit.trainer.dry_run import DryRun, StepWatcher, Watcher, undone
 from perfkit.trainer.step_hooks import StepHooks
 
 _MOST_DRY_RUNS = 8
@@ -40,7 +40,7 @@ class LeanDryRun(DryRun):
     def __init__(self, trainer: Any, batch: Any, args: tuple[Any, ...], outer: OuterState) -> None:
         super().__init__(trainer, batch, args)
         self.module, self._outer, self._mix = self._model, outer, Mix()
-        self.projections: Callable[[], DeferredProjections | None] = lambda: deferring(self._mix.tiled_loss)
+        self._projections: DeferredProjections | None = None
         self._guard: AbstractContextManager[Any] = nullcontext()
 
     def unsupported_reason(self) -> str | None:
@@ -59,11 +59,21 @@ class LeanDryRun(DryRun):
     def under(self, mix: Mix) -> LeanDryRun:
         """Returns the dry run of the first micro-batch, or of the whole batch, with the mix's tiled loss."""
         other = copy.copy(self)
-        other._mix, other.projections = mix, lambda: deferring(mix.tiled_loss)
+        other._mix = mix
         if mix.microbatch_rows is not None:
             other.batch = rows_of(self.batch, slice(mix.microbatch_rows))
             other._args = other.batch, *self._args[1:]
         return other
+
+    def run_with(self, watcher: Watcher, projections: DeferredProjections | None) -> Watcher:
+        self._projections = projections
+        try:
+            return self.run(lambda: watcher)
+        finally:
+            self._projections = None
+
+    def run_under_its_mix(self, step: RecordedStep) -> RecordedStep:
+        return self.run_with(step, deferring(self._mix.tiled_loss))
 
     def on(self, batch: Any) -> Any:
         """Calls `training_step` on another batch."""
@@ -102,7 +112,7 @@ class LeanDryRun(DryRun):
             yield hooks
 
     def forward_and_backward(self, *, keeps_outputs: bool) -> Any:
-        projections, inner_passes = self.projections(), list[bool]()
+        projections, inner_passes = self._projections, list[bool]()
 
         def note_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             inner_passes.append(True)
@@ -153,8 +163,7 @@ def survey_of(
 
     def surveyed(run: LeanDryRun) -> Survey:
         survey = Survey(run.module, run.batch, exact, bool(tiles_projections))
-        run.projections = lambda: None if tiles_projections is None else survey.projections()
-        return run.run(lambda: survey)
+        return run.run_with(survey, None if tiles_projections is None else survey.projections())
 
     fewest = math.ceil((rows or 1) / MOST_MICROBATCHES)
     for few in (size for size in sorted({fewest, max(fewest, 2)}) if rows and size < rows):
@@ -182,7 +191,7 @@ def settle(controller: Controller, dry_run: LeanDryRun, in_lockstep: bool = Fals
         if not (dry_run.max_over_ranks(float(is_needed)) if in_lockstep else is_needed):
             return count > 0
         step = controller.begin(dry_run.batch, is_dry=True)
-        controller.finish(dry_run.run(lambda step=step: step))  # type: ignore[misc]
+        controller.finish(dry_run.run_under_its_mix(step))
         if not in_lockstep and not had_backward(step):
             break
     return True

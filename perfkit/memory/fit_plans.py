@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from perfkit._torch.compiler import forget_compiled_code
@@ -111,21 +111,7 @@ class FitPlans(ABC):
         if self._epoch == trainer.current_epoch:
             return False
         self._epoch = trainer.current_epoch
-        own = (
-            vars(callback)
-            for callback in trainer.callbacks
-            if not type(callback).__module__.startswith("perfkit.")
-        )
-        tensors = (item for item in reachable(list(own)) if isinstance(item, Tensor))
-        module = trainer.lightning_module
-        counted = [
-            *state_tensors(module, trainer.optimizers),
-            *(w.grad for w in module.parameters() if w.grad is not None),
-        ]
-        known = set(map(id, counted_storages := distinct_storages(counted)))
-        held = bytes_by_device(storage for storage in distinct_storages(tensors) if id(storage) not in known)
-        devices = {str(storage.device) for storage in counted_storages}
-        held = Counter({device: size for device, size in held.items() if device in devices})
+        held = held_by_callbacks(trainer)
         has_grown = limit is not None and any(
             size > limit / 200 for size in (held - self._held_bytes).values()
         )
@@ -141,6 +127,19 @@ class FitPlans(ABC):
             with dry_run.outer_state_restored():
                 found = self._results.verification = verify(self.controller, dry_run.ordinary(), under_mix)
             plan_log.report_verification(self._trainer, self._log, found, mix.exactness == "bit-identical")
+
+
+def held_by_callbacks(trainer: Any) -> Counter[str]:
+    """Returns the bytes that callbacks hold on the model's devices, such as an averaged copy of the weights."""
+    module = trainer.lightning_module
+    others = [vars(each) for each in trainer.callbacks if not type(each).__module__.startswith("perfkit.")]
+    found = reachable(others)
+    tensors = [item for item in found if isinstance(item, Tensor)]
+    tensors += [tensor for item in found if isinstance(item, nn.Module) for tensor in state_tensors(item, ())]
+    gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
+    counted = distinct_storages([*state_tensors(module, trainer.optimizers), *gradients])
+    known, devices = set(map(id, counted)), {storage.device for storage in counted}
+    return bytes_by_device(s for s in distinct_storages(tensors) if id(s) not in known and s.device in devices)
 
 
 def is_dry_runs_fault(error: Exception) -> bool:

@@ -20,6 +20,7 @@ from perfkit.measure.cold_steps import cudnn_searches, starts_cold
 from perfkit.measure.memory import bytes_by_device
 from perfkit.memory.controller import Controller
 from perfkit.memory.dry_runs import MOST_MICROBATCHES, LeanDryRun, had_backward, survey_of
+from perfkit.memory.loss_observer import LossObserver
 from perfkit.memory.mix_estimates import (
     TILED_AFTER_PROJECTION,
     TILED_WITH_PROJECTION,
@@ -31,10 +32,8 @@ from perfkit.memory.mix_estimates import (
 )
 from perfkit.memory.techniques.obstacles import obstacles_in, why_gradients_stay
 from perfkit.memory.techniques.step_in_backward import StepInBackward
-from perfkit.memory.techniques.tiled_loss.projections import deferring
 from perfkit.microbatch.obstacles import obstacle_in
 from perfkit.microbatch.one_device import MicrobatchRunner
-from perfkit.recompute.tracer import TracingTape
 from perfkit.trainer.batches import evident_batch_size
 
 _PRICE_OF_ROUNDING = 0.03  # as a share of the step's time
@@ -282,21 +281,11 @@ class MixSearch:
         is_cold = (starts_cold(model) and not self._controllers) or cudnn_searches(model)
         for _ in range(1 + is_cold):
             controller.cache.checks.exact.clear()
-            step, changes = controller.traced_step(run.batch, is_lean=True), list[tuple[int, str, int]]()
-            assert isinstance(step.tape, TracingTape)
-            tape = step.tape
-
-            def on_bytes(device: str, change: int, tape: TracingTape = tape, changes: Any = changes) -> None:
-                tape.note("other")
-                changes.append((tape.log.events[-1][2], device, change))
-
-            projections = deferring(mix.tiled_loss, on_bytes)
-            run.projections = lambda projections=projections: projections  # type: ignore[misc]
-            run.run(lambda step=step: step)  # type: ignore[misc]
+            step = controller.traced_step(run.batch, is_lean=True)
+            observer = LossObserver(step, mix.tiled_loss)
+            run.run_with(step, observer.projections)
         if not had_backward(step):
             raise NoBackward
-        trace = controller.trace_of(step)
-        if projections is not None and step.allocations is not None:
-            trace.add_loss(projections.tiling, changes, tape.log, step.allocations)
+        observer.add_to(trace := controller.trace_of(step))
         self._controllers[form_of(mix)], self.estimates.traces[form_of(mix)] = controller, trace
         self._known = {key: each for key, each in self._known.items() if each.is_traced}

@@ -64,10 +64,11 @@ class Traces:
 
 
 class StepSize(NamedTuple):
-    """A step's size, by the two measures that cost almost nothing to take."""
+    """A step's size, by the measures that cost almost nothing to take."""
 
     saved_elements: int = 0
     held_bytes: int = 0
+    nodes: int = 0  # of autograd
 
 
 @dataclass

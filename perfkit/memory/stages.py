@@ -7,12 +7,12 @@ So they happen in dry runs, and the schedule runs only steps that are planned.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from perfkit.core.warn import warn
 from perfkit.errors import BudgetError
-from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.memory import plan_log
 from perfkit.memory.budget import Budget
 from perfkit.memory.controller import Controller, StepState, TrainingContext
@@ -38,8 +38,8 @@ class StageMemory(StageMemoryPolicy):
         self._trainer, self._request, self._results = trainer, request, results
         self._log = RunLog(trainer)
         self._controllers: dict[int, Controller] = {}
-        self._new: dict[int, CheckpointPlan] = {}
-        self._of_all_stages: dict[int, CheckpointPlan] = {}
+        self._new: dict[int, Any] = {}
+        self._of_all_stages: dict[int, Any] = {}
         self._made_dry_runs = False
         self._must_verify = request.verify
 
@@ -47,26 +47,28 @@ class StageMemory(StageMemoryPolicy):
         self._controllers.clear()
         self._of_all_stages.clear()
 
-    def news(self) -> tuple[dict[int, CheckpointPlan], bool]:
+    def news(self) -> tuple[dict[int, Any], bool]:
         news, self._new, self._made_dry_runs = (self._new, self._made_dry_runs), {}, False
         return news
 
-    def begin(self, stage: StageFacts, dry_run: DryRun) -> RecordedStep:
+    def begin(self, stage: StageFacts, dry_run: DryRun) -> Any:
         if stage.index not in self._controllers:
             self._start(stage, dry_run)
-        return self._planned_step(self._controllers[stage.index], dry_run)
+        return self._context(stage.index, self._planned_step(stage.index, dry_run))
 
-    def finish(self, stage: int, step: RecordedStep) -> None:
+    def finish(self, stage: int, step: Any) -> None:
         if step.tape is not None:
             self._controllers[stage].finish(step)
 
-    def _planned_step(self, controller: Controller, dry_run: DryRun) -> RecordedStep:
+    def _planned_step(self, stage: int, dry_run: DryRun) -> RecordedStep:
+        controller = self._controllers[stage]
         for _ in range(_MOST_DRY_RUNS):
             step = controller.begin(dry_run.batch)
             if controller.state in (StepState.PLANNED, StepState.PLAIN):
                 return step.measured_by(None)
             self._made_dry_runs = True
-            controller.finish(dry_run.run(lambda step=step: step))  # type: ignore[misc]
+            dry_run.run(functools.partial(self._context, stage, step))
+            controller.finish(step)
         return RecordedStep()  # A stage that has no backward gets no plan.
 
     def _start(self, stage: StageFacts, dry_run: DryRun) -> None:
@@ -89,9 +91,9 @@ class StageMemory(StageMemoryPolicy):
         trainer, model, given = self._trainer, self._trainer.lightning_module, self._request.given
 
         def on_plan(new: NewPlan) -> None:
-            self._new[stage.index] = new.plan
+            self._new[stage.index] = plan = self._plan_of(stage, new)
             if stage.index == trainer.global_rank:
-                self._results.plan = new.plan
+                self._results.plan = plan
 
         context = TrainingContext(
             model,
@@ -104,21 +106,38 @@ class StageMemory(StageMemoryPolicy):
         if given is not None:
             check_made_for(given, model, given.input_shapes)
             controller.adopt(given, fixed=True)
-            self._new[stage.index] = given
-        self._planned_step(controller, dry_run)
+            self._new[stage.index] = self._given_plan()
+        self._before_planning(stage, controller, dry_run)
+        self._planned_step(stage.index, dry_run)
         if self._must_verify:
             self._results.verification = verify(controller, dry_run)
             plan_log.report_verification(trainer, self._log, self._results.verification)
             self._must_verify = not stage.is_ranks_last
 
-    def log(self, plans: Mapping[int, CheckpointPlan]) -> None:
+    def log(self, plans: Mapping[int, Any]) -> None:
         """Logs each stage's plan, and their union, which `plan=` takes in the next run."""
         if not plans or not self._trainer.is_global_zero:
             return
         self._of_all_stages |= plans
-        for stage, plan in plans.items():
+        self._log_plans(plans, list(self._of_all_stages.values()))
+
+    # `MemoryBudget` overrides these.
+
+    def _before_planning(self, stage: StageFacts, controller: Controller, dry_run: DryRun) -> None:
+        pass
+
+    def _context(self, stage: int, step: RecordedStep) -> Any:
+        return step
+
+    def _plan_of(self, stage: StageFacts, new: NewPlan) -> Any:
+        return new.plan
+
+    def _given_plan(self) -> Any:
+        return self._request.given
+
+    def _log_plans(self, new: Mapping[int, Any], known: list[Any]) -> None:
+        for stage, plan in new.items():
             self._log.log_artifact(f"plans/checkpoint-stage{stage}.json", plan.to_json())
-        known = self._of_all_stages.values()
         fullest = max(known, key=lambda plan: plan.activation_bytes)
         recompute = {key: hold for plan in known for key, hold in plan.recompute.items()}
         union = fullest.model_copy(update={"recompute": recompute})

@@ -13,7 +13,6 @@ from perfkit.measure.memory import AllocationTrace
 from perfkit.memory.budget import MemoryHeadroom
 from perfkit.memory.gradients import GradientLifetime, accumulated_bytes
 from perfkit.memory.growth import Shapes
-from perfkit.memory.techniques.tiled_loss.contents import Tiling
 from perfkit.recompute.trace_log import TraceLog
 
 
@@ -56,32 +55,9 @@ class StepTrace:
             in_backward, accumulated = np.arange(size[0]) > last_op, np.zeros(size, dtype=np.int64)
             accumulated[in_backward] = sum(weight.nbytes for weight in graph.weights if weight.trainable)
             return cls(graph, shapes, room, accumulated, in_backward)
-        starts = _starts(log, allocations)
+        starts = moment_starts(log, allocations)
         accumulated = np.stack([accumulated_bytes(allocations, d)[starts] for d in graph.devices], axis=1)
         return cls(graph, shapes, room, accumulated.reshape(size), starts >= allocations.backward_start)
-
-    def add_loss(
-        self, tiling: Tiling, changes: list[tuple[int, str, int]], log: TraceLog, allocations: AllocationTrace
-    ) -> None:
-        """`changes` has the marks at which plain training's memory would have changed, by device."""
-        timeline, starts = allocations.timeline, _starts(log, allocations)
-        untiled, logits = np.zeros_like(self.accumulated), np.zeros_like(self.accumulated)
-        for column, device in enumerate(self.graph.devices):
-            own = (
-                (timeline.marks[m], None, n)
-                for m, where, n in changes
-                if where == device and m in timeline.marks
-            )
-            untiled[:, column] = np.maximum.reduceat(timeline.levels(own), starts)
-            one_copy = sum(each.nbytes for each in tiling.logits if each.device == device)
-            logits[:, column] = (untiled[:, column] > 0) * one_copy
-        projected = [each for each in tiling.logits if each.rows_computed]
-        ms = [sum(start.ms_until(end) for start, end in each.timings or ()) for each in projected]
-        once = sum(total / each.rows_computed for total, each in zip(ms, projected, strict=True))
-        passes = sum(ms) / once if once else 1.0
-        in_forward = sum(start.ms_until(end) for start, end in tiling.forward_timings)
-        forward_ms = max(0.0, in_forward - (passes - 1) * once)
-        self.loss = LossMemory(untiled, logits, once, passes, forward_ms)
 
     @cached_property
     def op_ms(self) -> float:
@@ -153,5 +129,5 @@ class StepTrace:
 _KINDS = ("activations", "casts")
 
 
-def _starts(log: TraceLog, allocations: AllocationTrace) -> np.ndarray:
+def moment_starts(log: TraceLog, allocations: AllocationTrace) -> np.ndarray:
     return np.sort(np.array([allocations.timeline.marks[mark] for *_, mark in log.events], dtype=np.int64))

@@ -6,17 +6,17 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-
 from typing import Any
+
 from torch import Tensor
-from perfkit.memory.techniques.applied import AppliedMix
-from perfkit.trainer.batches import loss_of
 
 from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.errors import PerfkitError
 from perfkit.formats.sizes import format_size
 from perfkit.memory.controller import Controller
+from perfkit.memory.techniques.applied import AppliedMix
 from perfkit.recompute.step import RecordedStep
+from perfkit.trainer.batches import loss_of
 from perfkit.trainer.dry_run import DryRun, StepResults
 
 _TIMED_PAIRS = 3

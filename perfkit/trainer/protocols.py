@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 
-from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.formats.tuning_state import Trial
 
@@ -80,11 +79,11 @@ class StageMemoryPolicy(ABC):
         """Drops the plans, because the model has been cut elsewhere."""
 
     @abstractmethod
-    def news(self) -> tuple[dict[int, CheckpointPlan], bool]:
+    def news(self) -> tuple[dict[int, Any], bool]:
         """Returns the plans made since the last call, by stage, and whether there were dry runs."""
 
     @abstractmethod
-    def log(self, plans: Mapping[int, CheckpointPlan]) -> None:
+    def log(self, plans: Mapping[int, Any]) -> None:
         """Logs the new plans of all ranks."""
 
 

@@ -140,3 +140,15 @@ def check_trees() -> None:
     tree = {"a": [1, (2.0,)]}
     assert tensors.tree_leaves(tree) == [1, 2.0] and tensors.tree_map(str, tree) == {"a": ["1", ("2.0",)]}
     assert tensors.tree_map_only(int, str, tree) == {"a": ["1", (2.0,)]}
+
+
+def check_accumulation_hooks_are_listed() -> None:
+    weight = torch.ones(1, requires_grad=True)
+    with weight.register_post_accumulate_grad_hook(print):
+        assert list(tensors.accumulation_hooks_of(weight).values()) == [print]
+
+
+def check_tensors_of_any_dtype_are_copied_together() -> None:
+    given = [torch.ones(2), torch.tensor(3), torch.tensor([True])]
+    tensors.copy_each(copies := list(map(torch.zeros_like, given)), given)
+    assert all(map(torch.equal, copies, given))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -10,17 +11,16 @@ from torch import Tensor
 
 from perfkit.errors import PerfkitError
 from perfkit.formats.memory_plan import Mix, Technique
+from perfkit.memory.controller import Controller
 from perfkit.memory.techniques.gradient_watch import GradientWatch
 from perfkit.memory.techniques.obstacles import clipping_of
 from perfkit.memory.techniques.step_in_backward import StepInBackward
 from perfkit.memory.techniques.tiled_loss.contents import Tiling
 from perfkit.memory.techniques.tiled_loss.projections import deferring
 from perfkit.microbatch.one_device import MicrobatchRunner
-import math
-from perfkit.memory.controller import Controller
-from perfkit.trainer.batches import collated_shapes
 from perfkit.recompute.step import RecordedStep
 from perfkit.recompute.tape import Tape
+from perfkit.trainer.batches import collated_shapes
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 

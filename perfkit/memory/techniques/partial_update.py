@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from perfkit.measure.capacity import step_below_hooks
+from perfkit._torch.optimizers import step_below_hooks
 
 Group = dict[str, Any]
 # Each element's update depends on that element alone.

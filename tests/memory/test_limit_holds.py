@@ -1,0 +1,126 @@
+"""`max_memory` holds from the first step on, under both callbacks, whatever the step and the callbacks do later."""
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitWarning
+from tests.support.whole_peak import Activations, Job, Weights, assert_learns_the_same, batches_of, fit
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::perfkit.PerfkitWarning"),
+    pytest.mark.parametrize(
+        "budget",
+        [lambda size: ActivationCheckpointing(max_memory=size), lambda size: MemoryBudget(size, exact=True)],
+        ids=["ActivationCheckpointing", "MemoryBudget"],
+    ),
+]
+
+
+class Attends(Job):
+    def build(self):
+        self.net = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 64, batch_first=True) for _ in range(3)))
+
+    def loss(self, x):
+        return self.net(x).square().mean()
+
+
+def least_of(job, batches, budget, **options):
+    with pytest.raises(BudgetError) as caught:
+        fit(job, batches, budget("8KiB"), **options)
+    return caught.value.least_bytes
+
+
+@pytest.mark.parametrize("job", [Attends, Activations])
+def test_the_least_that_a_refusal_names_holds_from_the_first_step(job, budget):
+    def with_sgd():  # It has no state whose absence would leave the first step room.
+        return job(torch.optim.SGD)
+
+    batches = batches_of(Activations, 3, rows=16, length=64)
+    run = fit(with_sgd, batches, budget(least := least_of(with_sgd, batches, budget)))
+    assert 0.95 * least <= max(run.peaks) <= least
+    assert_learns_the_same(run, fit(with_sgd, batches))
+
+
+class Unrolls(Activations):
+    def loss(self, x):
+        for _ in range(3 if self.options["is_long"](self) else 1):
+            x = self.blocks(x)
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("share", [0.5, 0.25], ids=["no recompute before", "recompute before"])
+@pytest.mark.parametrize(
+    ("is_long", "first"),
+    [(lambda job: job.global_step >= 5, 5), (lambda job: job.trainer.fit_loop.batch_idx % 3 == 2, 2)],
+    ids=["from a later step on", "now and then"],
+)
+def test_a_step_that_grows_unannounced_passes_the_limit_once_with_a_warning(is_long, first, share, budget):
+    def job():
+        return Unrolls(is_long=is_long)
+
+    batches = batches_of(Activations, 9, rows=4)
+    plain = fit(job, batches)
+    with pytest.warns(PerfkitWarning, match="A step grew") as warned:
+        run = fit(job, batches, budget(limit := int(share * max(plain.peaks))))
+    assert [step for step, peak in enumerate(run.peaks) if peak > limit] == [first]
+    assert sum(warning.category is PerfkitWarning for warning in warned) == 1
+    assert_learns_the_same(run, plain)
+
+
+class Gan(pl.LightningModule):
+    """Every fourth optimizer step of the critic has a gradient penalty, on a part of the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.maker, self.critic = Activations().blocks, Activations().blocks
+
+    def training_step(self, real, batch_idx):
+        of_maker, of_critic = self.optimizers()
+        has_penalty = self.global_step % 8 == 4
+        of_maker.zero_grad()
+        self.manual_backward(self.critic[0](fake := self.maker(torch.randn_like(real))).mean())
+        of_maker.step()
+        loss = self.critic(real).mean() - self.critic(fake.detach()).mean()
+        if has_penalty:
+            some = real[:2].detach().requires_grad_()
+            loss = loss + torch.autograd.grad(self.critic(some).sum(), some, create_graph=True)[0].square().mean()
+        of_critic.zero_grad()
+        self.manual_backward(loss)
+        of_critic.step()
+        return {"loss": loss.detach()}
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters()) for part in (self.maker, self.critic)]
+
+
+def test_a_gradient_penalty_now_and_then_passes_the_limit_once(budget):
+    batches = batches_of(Activations, 11, rows=4, length=128)
+    plain = fit(Gan, batches)
+    assert plain.peaks[2] > 1.3 * plain.peaks[1]
+    with pytest.warns(PerfkitWarning, match="A step grew"):
+        run = fit(Gan, batches, budget(limit := (plain.peaks[1] + plain.peaks[2]) // 2))
+    assert [step for step, peak in enumerate(run.peaks) if peak > limit] == [2]
+    assert_learns_the_same(run, plain)
+
+
+def test_an_averaged_copy_of_the_weights_counts(budget):
+    def options():
+        return {"extra": [pl.callbacks.StochasticWeightAveraging(1e-3, 1, 1)], "max_epochs": 2}
+
+    batches = batches_of(Weights, 2, rows=512)
+    plain = fit(Weights, batches, **options())
+    copy = sum(weight.nbytes for weight in plain.task.parameters())  # which the meter does not see
+    run = fit(Weights, batches, budget(limit := int(0.7 * (max(plain.peaks) + copy))), **options())
+    assert 0.9 * limit < max(run.peaks) + copy <= limit
+    assert_learns_the_same(run, plain)
+
+
+def test_a_longer_batch_is_planned_for_before_it_runs(budget):
+    batches = [Activations.batch(4, length) for length in (64, 66, 256, 70, 272, 128)]
+    plain = fit(Activations, batches)
+    run = fit(Activations, batches, budget(limit := max(plain.peaks) // 2))
+    assert max(run.peaks) <= limit
+    assert_learns_the_same(run, plain)

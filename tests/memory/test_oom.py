@@ -1,0 +1,184 @@
+"""A step that runs out of memory is undone, and its batch runs again under a leaner plan."""
+
+import gc
+import json
+import sys
+import weakref
+from functools import partial
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torchmetrics
+from torch import nn
+
+from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitError, PerfkitWarning
+from tests.support.forked import forked_python
+from tests.support.ooms import Failing, failing
+from tests.support.whole_peak import Activations, Forecaster, Weights, assert_learns_the_same, batches_of, fit
+
+BUDGETS = pytest.mark.parametrize("budget", [ActivationCheckpointing, partial(MemoryBudget, exact=True)])
+
+
+class Stateful(Failing, Activations):
+    """It has each kind of state that a second run could count twice."""
+
+    def build(self):
+        super().build()
+        self.norm, self.mean, self.seen, self.hooked = nn.BatchNorm1d(64), torchmetrics.MeanMetric(), [], 0
+        self.register_buffer("queue", torch.zeros(2**15))
+
+    def training_step(self, batch, batch_idx):
+        x = batch.pop("x").mul_(2)
+        self.seen.append(batch_idx)
+        self.mean(x.mean())
+        self.queue[batch_idx] += 1
+        self.log("early", x.mean(), on_epoch=True, reduce_fx="sum", batch_size=1)
+        hidden = self.blocks[:2](nn.functional.dropout(self.norm(x), 0.1))
+        loss = self.blocks[2:](self.may_fail(hidden)).square().mean()
+        self.log("late", loss, on_epoch=True, reduce_fx="sum", batch_size=1)
+        return loss
+
+    def on_before_backward(self, loss):
+        self.hooked += 1
+
+
+class Stateless(Failing, Activations):
+    def loss(self, x):
+        return self.blocks[2:](self.may_fail(self.blocks[:2](x))).square().mean()
+
+
+def batches(steps=5):
+    return [{"x": batch} for batch in batches_of(Activations, steps, length=64)]
+
+
+def recovered(job, make_batches, budget, **options):
+    with pytest.warns(PerfkitWarning, match="ran out of memory in .*, so its batch runs again"):
+        run = fit(job, make_batches(), budget, **options)
+    assert not run.task.failures
+    return run
+
+
+@BUDGETS
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_the_result_is_plain_trainings_and_the_next_step_is_leaner(where, accumulate, budget):
+    options = {"accumulate_grad_batches": accumulate}
+    run = recovered(failing(Stateful, {3: [where]}), batches, budget(), **options)
+    plain = fit(Stateful, batches(), **options)
+    assert_learns_the_same(run, plain)
+    assert run.task.seen == [0, 1, 2, 3, 4] and run.task.hooked == 5 and run.task.mean.update_count == 5
+    torch.testing.assert_close(run.trainer.callback_metrics, plain.trainer.callback_metrics, rtol=0, atol=0)
+    assert run.peaks[4] < 0.8 * run.peaks[2]
+
+
+def test_the_first_step_and_a_gradient_scaler():
+    def options():
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        return {"plugins": [pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)]}
+
+    job, batches = failing(Stateless, {0: ["forward"], 2: ["backward"]}), partial(batches_of, Activations)
+    run = recovered(job, batches, ActivationCheckpointing(), **options())
+    assert_learns_the_same(run, fit(Stateless, batches(), **options()))
+
+
+@BUDGETS
+def test_the_faster_plan_comes_back_and_the_failed_step_is_freed(budget):
+    class Tracked(Stateful):
+        def may_fail(self, hidden):
+            made.append(weakref.ref(hidden.untyped_storage()))
+            return super().may_fail(hidden)
+
+        def on_train_batch_end(self, *_):
+            assert all(ref() is None for ref in made)
+
+    made = []
+    gc.disable()
+    try:
+        run = recovered(failing(Tracked, {2: ["backward"]}), partial(batches, 9), budget())
+    finally:
+        gc.enable()
+    assert max(run.peaks[3:7]) < 0.8 * run.peaks[1] and run.peaks[8] == pytest.approx(run.peaks[1], rel=0.02)
+
+
+class Recurrent(Failing, Forecaster):
+    def loss(self, x):
+        return nn.functional.mse_loss(self.head(self.may_fail(self.lstm(x[:, :-1])[0])), x[:, 1:])
+
+
+def test_where_recompute_cannot_help_another_mix_does():
+    job = failing(Recurrent, {1: ["forward"] * 20}, min_rows=32)
+    with pytest.warns(PerfkitWarning, match="runs again"):
+        run = fit(job, batches_of(Forecaster), MemoryBudget())
+    assert "microbatches" in run.plan.techniques and run.peaks[-1] < 0.3 * run.peaks[0]
+    assert_learns_the_same(run, fit(Recurrent, batches_of(Forecaster)), 1e-4)
+
+
+@BUDGETS
+def test_where_no_plan_is_leaner_the_run_ends_by_name(budget):
+    with pytest.warns(PerfkitWarning), pytest.raises(BudgetError, match="no plan needs less.*smaller batch") as caught:
+        fit(failing(Stateful, {2: ["forward"] * 20}), batches(), budget())
+    assert isinstance(caught.value, torch.OutOfMemoryError)
+
+
+class Manual(Stateful):
+    def build(self):
+        super().build()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(loss := super().training_step(batch, batch_idx))
+        self.optimizers().step()
+        self.fail_if_due("after the update")
+        return {"loss": loss.detach()}
+
+
+def test_manual_optimization_runs_again_until_it_has_stepped():
+    run = recovered(failing(Manual, {2: ["forward"], 3: ["backward"]}), batches, ActivationCheckpointing())
+    assert_learns_the_same(run, fit(Manual, batches()))
+    with pytest.raises(BudgetError, match="some weights have been updated already"):
+        fit(failing(Manual, {2: ["after the update"]}), batches(), ActivationCheckpointing())
+
+
+def test_a_step_that_writes_weights_is_not_run_twice():
+    class Averages(Stateful):
+        def training_step(self, batch, batch_idx):
+            for weight in self.norm.parameters():
+                weight.data.mul_(0.99)
+            return super().training_step(batch, batch_idx)
+
+    with pytest.raises(BudgetError, match="the step has changed weights"):
+        fit(failing(Averages, {2: ["forward"]}), batches(), ActivationCheckpointing())
+
+
+def test_a_half_updated_model_is_never_saved(tmp_path):
+    class Halfway(Failing, Weights):
+        def loss(self, x):
+            return self.blocks[1:](self.may_fail(self.blocks[0](x))).square().mean()
+
+    def job():
+        tasks.append(failing(Halfway, {2: ["backward"]})())
+        return tasks[0]
+
+    tasks = []
+    with pytest.raises(BudgetError, match="some weights have been updated already"):
+        fit(job, batches_of(Weights), MemoryBudget("min"))
+    with pytest.raises(PerfkitError, match="updated some weights and not the others"):
+        tasks[0].trainer.save_checkpoint(tmp_path / "half.ckpt")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers mapped memory only on Linux")
+def test_under_real_limits():
+    outcome = json.loads(forked_python("-m", "tests.memory.lowered_limit_job").stdout.splitlines()[-1])
+    assert outcome == {
+        "plain survives a lowered limit": False,
+        "survives it": True,
+        "has plain training's weights": True,
+        "recovered": True,
+        "is fast again": True,
+        "recompute alone fits the large model": False,
+        "MemoryBudget fits it": True,
+    }
