@@ -25,7 +25,7 @@ from perfkit.core.rng import RandomState, generator_access, rnns_with_cudnn_drop
 from perfkit.core.storages import PLAIN_TYPES, can_copy_on_write, distinct_storages, flat_view
 
 _MAX_DEPTH = 10
-_SMALL_BYTES = 64 * 2**10
+_SMALL_BYTES = 4096
 _NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
 # Most of what a module holds is of these kinds, and its tables of hooks are empty. They take a short way.
 _ATOMS = frozenset((type(None), bool, int, float, str))
@@ -62,12 +62,14 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
     _rewind_iterators(undo, found)
     weights = {id(s) for s in distinct_storages(t for t in tensors if isinstance(t, nn.Parameter))}
     # Compiled kernels ask for a writable address of all that they read.
-    is_lazy, copied = writes_weights is None and not is_compiled(model), []
+    is_lazy, copied = not writes_weights and not is_compiled(model), []
     for storage in distinct_storages(tensors):
+        if writes_weights is False and id(storage) in weights:
+            continue
         is_large = id(storage) in weights or storage.nbytes() > _SMALL_BYTES
         if is_lazy and is_large and storage.device.type == "cpu" and can_copy_on_write(storage):
             undo.callback(_restore_if_written, storage, [lazy_clone(flat_view(storage))])
-        elif writes_weights is not False or id(storage) not in weights:
+        else:
             copied.append(storage)
     undo.callback(_empty_again, empty)
     for item in (*rest, *copied, random, np.random):

@@ -75,6 +75,7 @@ class MemoryHeadroom:
         """`seen` is what earlier steps allocated and kept. Only CUDA's allocator can be asked for that."""
         self.budget, self.costs, self.batch_bytes = budget, costs, batch_bytes
         self.remedies = remedies
+        self.traced_peaks = Counter[str]()  # whole, in the dry run that traced the step
         self._taken, self._seen = costs.total(), Counter[str]()
         self._capacity: dict[str, float] = {}  # for tensors, with nothing held back
         self._usable: dict[str, float] = {}
@@ -139,7 +140,10 @@ class MemoryHeadroom:
 
     def least_limit(self, device: str, activation_bytes: float) -> int:
         """Returns a limit that these activations meet, with the room that a plan aims to leave."""
-        return math.ceil(self.whole_peak(device, activation_bytes) / AIM)
+        return math.ceil(self._most(device, activation_bytes) / AIM)
+
+    def _most(self, device: str, activation_bytes: float) -> int:
+        return max(self.whole_peak(device, activation_bytes), self.traced_peaks[device])
 
     def other_bytes(self, device: str) -> int:
         """Returns what is taken besides weights, gradients and optimizer state."""
@@ -150,7 +154,7 @@ class MemoryHeadroom:
         if self.budget.max_bytes is None and not self.budget.fits_available_memory:
             return None
         overflow = {
-            device: self.whole_peak(device, activation_bytes.get(device, 0)) - self.hard_limit(device)
+            device: self._most(device, activation_bytes.get(device, 0)) - self.hard_limit(device)
             for device in self._capacity
         }
         return max(

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from perfkit.core.oom import is_out_of_memory
+from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.measure.capacity import free_bytes
 from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.fit_plans import FitPlans, FitSetting
@@ -81,7 +81,7 @@ class BudgetedBatches:
         dry_run, self._has_recovered = self._dry_run_of(args), False
         self._call = training_step, dry_run, args
         self._recovery.before_batch(dry_run.batch)
-        self.plans.prepare(dry_run)
+        self._prepare(dry_run)
         self._recovery.before_forward(dry_run.batch)
         output = self._forward_until_it_fits(may_plan=True)
         if not self._module.automatic_optimization:
@@ -106,7 +106,17 @@ class BudgetedBatches:
             finally:
                 self.is_in_forward = False
             if may_plan:
-                self.plans.prepare(dry_run)
+                self._prepare(dry_run)
+
+    def _prepare(self, dry_run: LeanDryRun) -> None:
+        while True:
+            try:
+                return self.plans.prepare(dry_run)
+            except OOM_TYPES as error:
+                if not is_out_of_memory(error) or self._setting.in_search:
+                    raise
+                self._has_recovered = True
+                self._recovery.after_dry_run_failed(error, dry_run)
 
     def _forward(self, training_step: Callable[..., Any], batch: Any, args: tuple[Any, ...]) -> Any:
         applied = self.plans.applied
@@ -188,7 +198,7 @@ class BudgetedBatches:
             self._trainer.world_size == 1
         )  # DDP's reducer is armed, and would take a dry run's gradients.
         if may_plan:
-            self.plans.prepare(self._call[1])
+            self._prepare(self._call[1])
         self.plans.controller.learns_in_dry_runs &= may_plan
         with (
             StepHooks(self._trainer, Order.DRY_RUN) as muted,

@@ -27,7 +27,7 @@ from torch.optim import Optimizer
 from perfkit._torch.autograd import next_node_number
 from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import shapes_in, tensors_in
-from perfkit.core.warn import WarnOnce
+from perfkit.core.warn import WarnOnce, warn
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.measure.capacity import static_memory
 from perfkit.measure.cold_steps import CudnnSearches, starts_cold
@@ -303,8 +303,7 @@ class Controller:
             trace = self.trace_of(step)
             planner, room = self.planner_for(trace), trace.room.under(self.gradients, self.beside)
             size = StepSize(step.tape.saved_elements, most_held_by(planner), self._nodes)
-            if (cache.retraces.finds(size) or not self._is_dry) and self._running is not None:
-                self.replanner.warn_if_over(planner, planner.following(self._running.recompute), room)
+            self._report_growth(size, planner, room)
             if self._steps > 1 or not starts_cold(self.context.model):
                 self.replanner.after_trace(cache, trace, planner, room)
                 return
@@ -315,6 +314,21 @@ class Controller:
             cache.checks.exact.clear()  # So that the next trace times the shortcuts again.
         elif cache.covers(self._shapes):
             cache.retraces.ask_for_one()
+
+    def _report_growth(self, size: StepSize, planner: Planner, room: MemoryHeadroom) -> None:
+        """Warns once of a real step that has broken the limit, or that may have and cannot be repeated."""
+        retraces, running = self.cache.retraces, self._running
+        is_news = retraces.sought is not None and not retraces.was_reported
+        if retraces.finds(size) or (retraces.sought is None and not self._is_dry):
+            if running is not None and not retraces.was_reported:
+                self.replanner.warn_if_over(planner, planner.following(running.recompute), room)
+            retraces.was_reported = False
+        elif is_news:
+            retraces.was_reported = True
+            warn(
+                f"A step grew in a way that its batch did not show, and may have been over {self.budget}. perfkit "
+                "traces the next steps before they run, to plan for the next such step."
+            )
 
     def _was_cudnns_search(self) -> bool:
         return self._cudnn.count_step((self.model_state_key(), *map(tuple, self._shapes)))
@@ -333,6 +347,8 @@ class Controller:
         graph = build_graph(log, step.allocations, cache.checks, cache.shortcut_costs)
         if step.allocations is not None:
             room.take(step.allocations.static_bytes)
+            if isinstance(step.tape, LeanTracingTape) and self.budget.max_bytes is not None:
+                room.traced_peaks = Counter(step.allocations.reading().peak_bytes) + self.context.held_bytes()
             self._lasting_bytes |= step.allocations.static_bytes
         graph = graph.model_copy(update={"optimizer_state_share": room.costs.state_share})
         trace = StepTrace.of(graph, self._shapes, room, log, step.allocations)

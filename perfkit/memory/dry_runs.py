@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.dispatch import OpOverload, TransparentMode
@@ -78,6 +79,10 @@ class LeanDryRun(DryRun):
     def on(self, batch: Any) -> Any:
         """Calls `training_step` on another batch."""
         return self._model.training_step(batch, *self._args[1:])
+
+    def after_skipped_update(self, optimizer: Optimizer) -> None:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            _drop_gradient(weight)
 
     def kind_of(self, watcher: StepWatcher) -> Hashable:
         return self._mix.microbatch_rows, str(self._mix.tiled_loss), isinstance(watcher, RecordedStep)

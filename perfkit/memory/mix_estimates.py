@@ -92,6 +92,7 @@ class MixEstimate:
             estimates.beside(mix, self.trace.room.batch_bytes),
         )
         self.room: MemoryHeadroom = self.trace.room.under(self.gradients, self.beside)
+        self.room.traced_peaks = self.trace.room.traced_peaks if self.is_traced else Counter()
         self.devices = self.trace.graph.devices
         self._gradient_levels = self.trace.gradient_levels(self.gradients)
 
@@ -138,6 +139,8 @@ class MixEstimate:
     def fits(self, peaks: dict[str, int], slack: float = 1.0) -> bool:
         """`slack` is the share of the activations' room that they may take."""
         room = self.room
+        if any(peak > room.hard_limit(device) for device, peak in room.traced_peaks.items()):
+            return False
         return all(
             room.whole_peak(device, peak / slack) <= room.ceiling(device) for device, peak in peaks.items()
         )

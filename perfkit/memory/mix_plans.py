@@ -64,6 +64,7 @@ class MixPlans(FitPlans):
         self._by_state: dict[Hashable, _Planned] = {}
         self._planned: _Planned | None = None
         self._before_oom: dict[Hashable, _Planned] | None = None
+        self._after_oom: Budget | None = None
         self._searches_for_growth, self._has_trained, self._warn = 0, False, WarnOnce()
         self._no_dry_runs, self._was_lazy = dry_run.unsupported_reason(), has_lazy_layers(self._module)
         self._keeps_gradients = False
@@ -169,14 +170,15 @@ class MixPlans(FitPlans):
         return planned
 
     def _refuse_or_warn(self, error: BudgetError) -> None:
-        if not self._has_trained:
+        if not self._has_trained and self._after_oom is None:
             raise error
-        self._warn(f"Training goes on under the plan that needs the least memory. {error}", "unmet")
+        if self._after_oom is None:
+            self._warn(f"Training goes on under the plan that needs the least memory. {error}", "unmet")
 
     def _make_controller(self) -> Controller:
         limits = self._limits()
-        if self._before_oom is not None:
-            limits = dataclasses.replace(limits, budget=Budget(least=True))
+        if self._after_oom is not None:
+            limits = dataclasses.replace(limits, budget=self._after_oom)
         controller = self._new_controller(limits, self._on_plan)
         controller.learns_in_dry_runs = True
         return controller
@@ -286,20 +288,26 @@ class MixPlans(FitPlans):
             self.applied.release()
 
     def go_leaner(self, dry_run: LeanDryRun | None) -> bool:
-        """Where recompute can give no more, it searches for the leanest mix, which takes dry runs."""
+        """Where recompute can give no more, it searches for a leaner mix, which takes dry runs."""
         if self.controller.go_leaner():
             return True
-        is_final = self._before_oom is not None or self._request.given_plan or self._request.budget.least
+        planned, budget = self._planned, self._after_oom or self._request.budget
+        is_final = budget.least or self._request.given_plan or (planned and not planned.fits)
         if dry_run is None or is_final or not self._can_search() or is_compiled(self._module):
             return False
-        self._before_oom, self._by_state = self._by_state, {}
+        plan, self._after_oom = planned and planned.plan, Budget(least=True)
+        if plan and self._before_oom is None:  # At first, the step itself gets half of what it had.
+            static = sum(plan.plain_parts.get(part, 0) for part in ("weights", "optimizer state", "batch"))
+            self._after_oom = Budget(max_bytes=(plan.peak_bytes + static) // 2)
+        self._before_oom, self._by_state = self._by_state if self._before_oom is None else self._before_oom, {}
         return True
 
     def go_back(self, batch: Any) -> bool:
         planned = (self._before_oom or self._by_state).get(self._state())
         if planned is not None and not planned.controller.has_room_for_its_plan(batch):
             return False
-        self._by_state, self._before_oom = self._before_oom or self._by_state, None
+        self._by_state = self._by_state if self._before_oom is None else self._before_oom
+        self._before_oom = self._after_oom = None
         for each in self._by_state.values():
             each.controller.go_back()
         return True

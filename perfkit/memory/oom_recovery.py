@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkit._torch.tensors import version_of
+from perfkit._torch.tensors import version_of, weak_ref
 from perfkit.core.warn import warn
 from perfkit.errors import BudgetError
 from perfkit.memory.dry_runs import LeanDryRun
@@ -21,11 +21,23 @@ from perfkit.trainer.packages import overrides
 from perfkit.trainer.run_log import RunLog
 
 _FIRST_WAIT = 4  # steps under the leaner plan. It doubles each time that the faster one fails again.
+_COMMUNICATES = "it may have communicated with other ranks, which cannot run it again"
 _REMEDY = "Give a lower max_memory, so that the plan leaves more room, or use a smaller batch."
 
 
 class StepOutOfMemory(BudgetError, torch.OutOfMemoryError):
     """A step ran out of memory, and could not be run again."""
+
+
+def _is_unchanged(gradient: Tensor | None, old: Any, version: int) -> bool:
+    if old is None or gradient is None:
+        return old is gradient
+    return old() is gradient and version_of(gradient) == version
+
+
+def _ended(error: BaseException, why: str) -> StepOutOfMemory:
+    opening = f"The step ran out of memory, and cannot run again, because {why}."
+    return StepOutOfMemory(f"{opening} {_REMEDY} {type(error).__name__}: {error}")
 
 
 class OomRecovery:
@@ -34,7 +46,7 @@ class OomRecovery:
     def __init__(self, trainer: Any, log: RunLog, plans: FitPlans, undo: StepUndo) -> None:
         self._trainer, self._log, self._plans, self._undo = trainer, log, plans, undo
         self._weights = list(trainer.lightning_module.parameters())
-        self._gradients: list[tuple[Tensor | None, int]] | None = None  # before this step's first backward
+        self._gradients: list[tuple[Any, int]] | None = None  # before this step's first backward
         self._logged = self._logged_before = self._count = 0
         self._wait, self._steps_since_back = _FIRST_WAIT, 0
         self._steps_left: int | None = None  # under the leaner plan
@@ -64,7 +76,7 @@ class OomRecovery:
     def before_backward(self) -> None:
         if self._gradients is None:
             gradients = [weight.grad for weight in self._weights]
-            self._gradients = [(each, 0 if each is None else version_of(each)) for each in gradients]
+            self._gradients = [(None, 0) if each is None else (weak_ref(each), version_of(each)) for each in gradients]
 
     def after_step(self) -> None:
         self._undo.close()
@@ -75,42 +87,37 @@ class OomRecovery:
 
         Returns the weights that still lack this batch's gradient, where the others keep theirs.
         """
-        trainer, plans = self._trainer, self._plans
-        cause = f"{type(error).__name__}: {error}"
         traceback.clear_frames(error.__traceback__)
         rest = self._weights_without_gradient() if self._gradients is not None else None
-        is_reducing = in_backward and trainer.world_size > 1
+        is_reducing = in_backward and self._trainer.world_size > 1
         keeps = rest is not None and (is_reducing or any(old is not None for old, _ in self._gradients or ()))
-        why = self._why_not() or (self._why_not_finish(rest or [], in_backward) if keeps else None)
-        if why is None:
-            self._undo.restore()
-            self._logged, self._logged_before = 0, max(self._logged, self._logged_before)
-            for weight in self._weights if rest is not None and not keeps else ():
-                weight.grad = None
-            gc.collect()
-            why = None if plans.go_leaner(None if is_reducing else dry_run) else "no plan needs less memory"
-        if why is not None:
-            raise StepOutOfMemory(
-                f"The step ran out of memory, and cannot run again, because {why}. {_REMEDY} {cause}"
-            ) from error
-        self._wait = (
-            2 * self._wait
-            if self._steps_left is None and self._steps_since_back < self._wait and self._count
-            else self._wait
-        )
-        self._count, self._steps_left = self._count + 1, self._wait
-        where = "backward" if self._gradients is not None else "forward"
-        warn(
-            f"Step {trainer.global_step} ran out of memory in {where}, so its batch runs again under a leaner plan."
-        )
-        self._log.log_metrics({"budget/oom_recoveries": self._count}, trainer.global_step)
+        if why := self._why_not() or (self._why_not_finish(rest or [], in_backward) if keeps else None):
+            raise _ended(error, why) from error
+        self._undo.restore()
+        self._logged, self._logged_before = 0, max(self._logged, self._logged_before)
+        for weight in self._weights if rest is not None and not keeps else ():
+            weight.grad = None
+        self._go_leaner(error, None if is_reducing else dry_run, "forward" if rest is None else "backward")
         if not in_backward:
             self._gradients = None
-        return (
-            rest
-            if keeps and rest is not None and len(rest) < sum(w.requires_grad for w in self._weights)
-            else None
-        )
+        return rest if keeps and len(rest or ()) < sum(w.requires_grad for w in self._weights) else None
+
+    def after_dry_run_failed(self, error: BaseException, dry_run: LeanDryRun) -> None:
+        """Takes a leaner plan, or raises `StepOutOfMemory`. The dry run has undone itself."""
+        traceback.clear_frames(error.__traceback__)
+        if self._plans.communicates:
+            raise _ended(error, _COMMUNICATES) from error
+        self._go_leaner(error, dry_run, "a dry run")
+
+    def _go_leaner(self, error: BaseException, dry_run: LeanDryRun | None, where: str) -> None:
+        gc.collect()
+        if not self._plans.go_leaner(dry_run):
+            raise _ended(error, "no plan needs less memory") from error
+        came_back_too_soon = self._count and self._steps_left is None and self._steps_since_back < self._wait
+        self._wait *= 2 if came_back_too_soon else 1
+        self._count, self._steps_left, step = self._count + 1, self._wait, self._trainer.global_step
+        warn(f"Step {step} ran out of memory in {where}, so its batch runs again under a leaner plan.")
+        self._log.log_metrics({"budget/oom_recoveries": self._count}, step)
 
     def _weights_without_gradient(self) -> list[Tensor]:
         assert self._gradients is not None
@@ -118,14 +125,14 @@ class OomRecovery:
         return [
             weight
             for weight, (old, version) in pairs
-            if weight.requires_grad and weight.grad is old and (old is None or version_of(old) == version)
+            if weight.requires_grad and _is_unchanged(weight.grad, old, version)
         ]
 
     def _why_not(self) -> str | None:
         if self.has_stepped or self._plans.applied.has_moved_weights:
             return "some weights have been updated already. Resume from the last checkpoint"
         if self._plans.communicates:
-            return "it may have communicated with other ranks, which cannot run it again"
+            return _COMMUNICATES
         return self._undo.why_not()
 
     def _why_not_finish(self, rest: list[Tensor], in_backward: bool) -> str | None:

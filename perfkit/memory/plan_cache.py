@@ -77,13 +77,14 @@ class Retraces:
 
     due: int = 0
     sought: StepSize | None = None  # of a real step that no trace has matched yet
+    was_reported: bool = False
     _for_new_layers: int = 0
     _for_growth: int = _TRACES_FOR_GROWTH
 
     def look_for(self, size: StepSize) -> None:
         """Asks for traces until one is as large, since a step may be large only now and then."""
         self._for_growth *= 2 if self.sought is not None and not self.due else 1
-        self.sought, self.due = size, self._for_growth
+        self.sought, self.due, self.was_reported = size, self._for_growth, False
 
     def finds(self, size: StepSize) -> bool:
         """Whether a trace of this size is the one that was looked for. That ends the search."""

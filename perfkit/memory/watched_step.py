@@ -41,7 +41,12 @@ class WatchedStep(RecordedStep):
         super()._start(stack)
         wrap_backward(patches := Patches(), self._before_backward)
         stack.callback(patches.undo)
-        self._at_the_start = self._in_use()
+        stack.callback(self._end)
+        self._at_the_start = self._most = self._in_use()
+
+    def _end(self) -> None:
+        """What stays, such as a module that the step has imported, is no growth of the step."""
+        self.held_bytes = self._most - max(self._at_the_start, self._in_use())
 
     def _in_use(self) -> int:
         if self._devices == ["cpu"]:
@@ -49,7 +54,7 @@ class WatchedStep(RecordedStep):
         return sum(map(torch.cuda.memory_allocated, self._devices))
 
     def look(self) -> None:
-        self.held_bytes = max(self.held_bytes, self._in_use() - self._at_the_start)
+        self._most = max(self._most, self._in_use())
 
     def _before_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.look()

@@ -50,7 +50,10 @@ class _FillingTape(CheckedTape):
             return super().unpack(source)
         with self._overhead():
             count = value.nbytes // source.dtype.itemsize
-            return source.view(filler(count, source.dtype, self._devices[value.name]).untyped_storage())
+            ones = filler(count, source.dtype, self._devices[value.name])
+            if source.wrapper is not None:
+                return source.view(ones.untyped_storage())
+            return ones.as_strided(source.shape, source.stride, source.offset)
 
 
 class LeanTracingTape(TracingTape, _FillingTape):

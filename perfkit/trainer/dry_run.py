@@ -140,6 +140,7 @@ class DryRun:
                 with watcher.closure(optimizer):
                     loss = closure()
                 self._copy_gradients(results)
+                self.after_skipped_update(optimizer)
             return loss
 
         with self.undone() as hooks:
@@ -178,6 +179,9 @@ class DryRun:
         self._first_norms.clear()
 
     # A pipeline stage and a memory budget override these.
+
+    def after_skipped_update(self, optimizer: Optimizer) -> None:
+        pass
 
     def kind_of(self, watcher: StepWatcher) -> Hashable:
         return watcher.kind

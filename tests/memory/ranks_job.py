@@ -1,11 +1,15 @@
 """On two ranks, each strategy trains plainly and under a budget."""
 
+import os
 import torch
+from torch import nn
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
-from perfkit import ActivationCheckpointing
+from perfkit import ActivationCheckpointing, MemoryBudget
+from tests.support.ooms import Failing, failing
+from tests.support.whole_peak import WORDS, Activations, Forecaster, Words, assert_learns_the_same, batches_of, fit
 from tests.support.budgets import Task, assert_same_training, rows, stack, train
 
 
@@ -43,6 +47,59 @@ CASES = {
 }
 
 
+class ShardedWords(Words):
+    def configure_model(self):
+        for unit in (*self.blocks, self.output):
+            fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+
+    def build(self):
+        super().build()
+        self.embedding.requires_grad_(False)
+        self.head, self.output = None, nn.Sequential(nn.LayerNorm(32), nn.Linear(32, WORDS))
+
+    def logits(self, words):
+        return self.output(self.blocks(self.embedding(words)))
+
+
+class FailsOnOneRank(Failing, Activations):
+    def loss(self, x):
+        hidden = self.blocks[:2](x)
+        return self.blocks[2:](self.may_fail(hidden) if self.global_rank else hidden).square().mean()
+
+
+def _own(job, steps=4):
+    """Returns batches that differ among the ranks."""
+    return [batch.roll(int(os.environ["RANK"]), 1) for batch in batches_of(job, steps)]
+
+
+def memory_budget_cases():
+    def ddp(**options):
+        return {"strategy": DDPStrategy(**options), "devices": 2, "use_distributed_sampler": False}
+
+    def sharding():
+        return {**ddp(), "strategy": Sharding()}
+
+    clipped = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.01}
+    cases = [
+        (Words, 0.4, "tiled_loss", ddp, {}),
+        (Forecaster, 0.5, "microbatches", ddp, clipped),
+        (ShardedWords, 0.7, "tiled_loss", sharding, {}),
+    ]
+    for job, share, technique, strategy, options in cases:
+        plain = fit(job, _own(job), **strategy(), **options)
+        run = fit(job, _own(job), MemoryBudget(limit := int(share * max(plain.peaks))), **strategy(), **options)
+        assert technique in run.plan.techniques and max(run.peaks) <= limit, (run.peaks, limit, run.plan)
+        assert_learns_the_same(run, plain, 0.0 if run.plan.exactness == "bit-identical" else 1e-4)
+    for options in ({}, clipped):
+        # With small buckets, some have been reduced by the time that backward fails.
+        plain = fit(FailsOnOneRank, _own(Activations, 6), **ddp(bucket_cap_mb=0.001), **options)
+        job = failing(FailsOnOneRank, {2: ["forward"], 3: ["backward"], 4: ["backward"]})
+        run = fit(job, _own(Activations, 6), MemoryBudget(), **ddp(bucket_cap_mb=0.001), **options)
+        assert len(job.failures) == 3 * (1 - dist.get_rank())
+        assert_learns_the_same(run, plain)
+    return len(cases) + 2
+
+
 def exact_cases():
     for name, (make, strategy) in CASES.items():
         plain, planned = (
@@ -58,3 +115,7 @@ def exact_cases():
             *(state["model.0.0.weight" if "ddp" in name else "loss"] for state in plain.states[:2])
         )
     return len(CASES)
+
+
+def all_cases():
+    return exact_cases() + memory_budget_cases()

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import perfkit
 from perfkit import BudgetError, MemoryBudget, MemoryPlan, PerfkitError
+from perfkit._torch.features import COMPILED_CHECKPOINTING, why_too_old
 from perfkit.formats.sizes import parse_size
 from perfkit.measure.memory import MemoryMeter
 from perfkit.memory.mix_search import MixSearch
@@ -454,6 +455,18 @@ def test_the_batch_size_search_runs_under_the_budget(tmp_path):
     trainer = pl.Trainer(callbacks=[budget], logger=False, default_root_dir=tmp_path, enable_progress_bar=False)
     found = pl.tuner.Tuner(trainer).scale_batch_size(Loads(), init_val=1, steps_per_trial=1)
     assert found == 4  # Plain training takes 4.5 MiB for 2 rows.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(why_too_old(COMPILED_CHECKPOINTING) is not None, reason="needs torch 2.10")
+def test_compiled_code_gets_recompute_and_the_plan_says_why_no_more():
+    class Compiled(Activations):
+        def build(self):
+            super().build()
+            self.blocks[0].compile(backend="aot_eager")
+
+    run, _ = assert_holds(Compiled, batches_of(Activations, 3), 0.75, ["recompute"])
+    assert why_not(run, TILED).endswith("the model is compiled")
 
 
 def test_verify_compares_with_plain_training(capsys):

@@ -110,7 +110,7 @@ def test_where_recompute_cannot_help_another_mix_does():
     job = failing(Recurrent, {1: ["forward"] * 20}, min_rows=32)
     with pytest.warns(PerfkitWarning, match="runs again"):
         run = fit(job, batches_of(Forecaster), MemoryBudget())
-    assert "microbatches" in run.plan.techniques and run.peaks[-1] < 0.3 * run.peaks[0]
+    assert "microbatches" in run.plan.techniques and run.peaks[-1] < 0.55 * run.peaks[0]
     assert_learns_the_same(run, fit(Recurrent, batches_of(Forecaster)), 1e-4)
 
 

@@ -127,6 +127,24 @@ def test_auto_fits_each_ranks_memory_with_recompute_or_says_what_it_needs():
     assert any(outcome[4].recompute for _, outcome, _ in launch[limited])
 
 
+class Wordy(Long):
+    layers, vocabulary = 2, 1000
+
+
+@launch.case
+def tiled():
+    budget = perfkit.MemoryBudget("min", exact=True)
+    return measured(Wordy, [H + "1"], [budget]), measured(Wordy, [H + "1"]), budget.plan
+
+
+def test_memory_budget_tiles_the_last_stages_loss():
+    for (result, *_), (plainly, *_), _ in launch[tiled]:
+        assert_close(result.weights, plainly.weights, 0)
+    (_, whole, *_), (_, plain_whole, *_), plan = launch[tiled][-1]
+    assert "tiled_loss" in plan.techniques and whole[-1] < 0.7 * plain_whole[-1]
+    assert plan.peak_bytes == pytest.approx(whole[-1], rel=0.2)
+
+
 def logged(store):
     logger = perfkit.mlflow_logger("pipeline", tracking_uri=store)
     callbacks = [perfkit.StepProfiler(), perfkit.ActivationCheckpointing(budget=0.8)]

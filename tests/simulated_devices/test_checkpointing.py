@@ -1,9 +1,9 @@
-"""PlacementStrategy together with ActivationCheckpointing."""
+"""PlacementStrategy together with ActivationCheckpointing and MemoryBudget."""
 
 import pytest
 import torch
 
-from perfkit import ActivationCheckpointing, PlacementStrategy
+from perfkit import ActivationCheckpointing, MemoryBudget, PlacementStrategy
 from perfkit.measure.memory import MemoryMeter
 from tests.support.placement import Task, assert_same_training, fit, loader, make, residual_net, scatter
 
@@ -36,3 +36,28 @@ def test_results_stay_exact_and_memory_falls(devices, scattered):
     assert torch.equal(torch.get_rng_state(), random_state)
     assert callback.plan.recompute and len(set(both.weight_devices.values())) > 1
     assert both.activation_bytes < 0.7 * placed.activation_bytes
+
+
+class Classifies(Metered):
+    def training_step(self, batch, batch_idx):
+        x = batch[0]
+        return torch.nn.functional.cross_entropy(self.net(x), x.argmax(-1))
+
+    def on_after_backward(self):
+        pass
+
+    def on_train_batch_end(self, *_):
+        if meter := vars(self).pop("meter", None):
+            self.peak_bytes = sum(meter.stop().peak_bytes.values())
+
+
+def test_memory_budget_tiles_the_loss_on_another_device(devices):
+    def net():
+        return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1000))
+
+    placed, both = (make(net, Classifies) for _ in range(2))
+    mapping, data = {"": devices[0], "net.2": devices[1]}, loader(7, (512, 8))
+    fit(placed, PlacementStrategy(mapping), data)
+    fit(both, PlacementStrategy(mapping), data, callbacks=[budget := MemoryBudget("min", exact=True)])
+    assert_same_training(both, placed)
+    assert "tiled_loss" in budget.plan.techniques and both.peak_bytes < 0.6 * placed.peak_bytes

@@ -23,7 +23,7 @@ class Failing:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
     def may_fail(self, hidden):
-        if hidden.requires_grad:
+        if type(hidden) is torch.Tensor and hidden.requires_grad:
             self.fail_if_due("forward", len(hidden))
             hidden.register_hook(lambda _: self.fail_if_due("backward"))
         return hidden

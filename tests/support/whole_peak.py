@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+from lightning_utilities import apply_to_collection
 from torch import nn
 
 from perfkit import MemoryBudget
@@ -141,7 +142,8 @@ class Peaks(pl.Callback):
     @property
     def state(self):
         optimizers = [optimizer.state_dict()["state"] for optimizer in self.trainer.optimizers]
-        return {"weights": dict(self.task.state_dict()), "optimizers": optimizers}
+        state = {"weights": dict(self.task.state_dict()), "optimizers": optimizers}
+        return apply_to_collection(state, torch.Tensor, lambda t: t.to_local() if hasattr(t, "to_local") else t)
 
 
 def batches_of(job, steps=4, **shape):

@@ -37,7 +37,7 @@ def update(optimizer: Optimizer, group: Group, weights: list[Tensor]) -> None:
 def update_in_slices(optimizer: Optimizer, group: Group, weight: Tensor, elements: int) -> None:
     """Steps on a contiguous weight, with temporaries of only `elements` each. Its step count advances once."""
     assert weight.grad is not None
-    before, after = dict(optimizer.state[weight]), dict[str, Any]()
+    before, after = dict(optimizer.state.get(weight, {})), dict[str, Any]()
     for start in range(0, weight.numel(), elements):
         span = slice(start, start + elements)
         part = weight.detach().view(-1)[span]
@@ -60,7 +60,8 @@ def update_in_slices(optimizer: Optimizer, group: Group, weight: Tensor, element
                 after[name] = before[name] if is_there else torch.empty_like(weight, dtype=item.dtype)
             if item is not given.get(name):
                 after[name].view(-1)[span] = item
-    optimizer.state[weight].update(after)
+    if after:
+        optimizer.state[weight].update(after)
 
 
 def _is_like(item: Any, weight: Tensor) -> bool:
