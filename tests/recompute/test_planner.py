@@ -9,6 +9,7 @@ from torch import nn
 from perfkit.errors import PerfkitError
 from perfkit.formats.graph import StepGraph
 from perfkit.recompute.planning.planner import Planner
+from perfkit.recompute.planning.repeats import BlockSample
 from perfkit.recompute.tracer import trace_step
 from tests.support.budgets import rows, stack
 
@@ -99,3 +100,22 @@ def test_effort_changes_only_how_fast_a_plan_is_and_its_variable_is_checked(trac
     monkeypatch.setenv("PERFKIT_PLANNER_EFFORT", "none")
     with pytest.raises(PerfkitError, match="PERFKIT_PLANNER_EFFORT is 'none'"):
         Planner(traced[2])
+
+
+def test_a_deep_model_gets_the_plan_of_a_few_of_its_blocks():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Tanh()) for _ in range(48)))
+    batch = torch.randn(512, 32)
+    graph = trace_step(model, lambda: model(batch).sum(), batch)
+    timed = [
+        value.model_copy(update={"replay": value.replay.model_copy(update={"ms": ms})})
+        if value.replay and (ms := 10.0 if "addmm" in value.key else 1.0)
+        else value
+        for value in graph.values
+    ]
+    planner = Planner(graph.model_copy(update={"values": timed}), effort=0.2)
+    assert BlockSample.of(planner.problem) is not None
+    limit = int(0.6 * planner.plain.activation_bytes)
+    found = planner.solve(limit)
+    assert found.activation_bytes <= limit
+    # Each block saves two tensors, and can make one from the other with two cheap ops.
+    assert found.ms < 48 * 2.2

@@ -26,7 +26,7 @@ from perfkit.recompute.planning.problem import (
     RELEASE,
     REPLAY_MS,
     RESIDUE,
-    SAVE,
+    SAVES,
     TARGET,
     WORKSPACE,
     Moves,
@@ -35,6 +35,7 @@ from perfkit.recompute.planning.problem import (
 
 # Columns of the simulator's scratch table.
 HOLDERS, IN_MEMORY, STAYS, HAS_RECIPE, USES, REPLAYS = range(6)
+TO_THE_END = math.inf, math.inf, 0.0
 
 
 @compiled
@@ -57,45 +58,47 @@ def _let_go(model: StepArrays, live: np.ndarray, memory: np.ndarray, pending: np
 
 
 @compiled
+def _cost(ms: float, peak: int, area: float, price: float) -> float:
+    """Returns what the search minimises. It only grows as a simulation goes on."""
+    return ms + price * (max(peak, 0) + 4 * area)
+
+
+@compiled
 def simulate(
     model: StepArrays,
     states: np.ndarray,
     live: np.ndarray,
     work: np.ndarray,
     trace: np.ndarray,
-    give_up_ms: float,
+    give_up: tuple[float, float, float],
 ) -> tuple[float, int, float]:
     """Simulates a plan, and returns its added milliseconds, its highest level and its mean level above 0.
 
-    A level is the bytes over the limit. `trace` gets the level at each event.
+    A level is the bytes over the limit. `trace` gets the level at each event. `give_up` holds the most
+    milliseconds, the most that `_cost` may be, and a byte's price. Beyond them the time is infinite.
     """
     values, inputs, costs = model.values, model.inputs, model.costs
     devices = model.peak_levels.shape[1]
     memory, pending, steps = work[0, :devices], work[1], work[2]
     for device in range(devices):
         memory[device] = 0
-    for value in range(len(live)):
-        for column in range(6):
-            live[value, column] = 0
-    ms, peak, area = 0.0, -(2**62), 0.0
+    most_ms, most_cost, price = give_up
+    ms, peak, area, weight = 0.0, -(2**62), 0.0, 1 / max(len(model.events), 1)
     for event in range(len(model.events)):
         kind, value = model.events[event, 0], model.events[event, 1]
         level, forgotten, released = -(2**62), -1, 0
         if kind == BORN:
-            live[value, HOLDERS] = live[value, IN_MEMORY] = 1
+            live[value, HOLDERS], live[value, IN_MEMORY] = 1 + values[value, SAVES], 1
+            live[value, STAYS], live[value, HAS_RECIPE] = states[value] == KEEP, states[value] != KEEP
+            live[value, USES] = live[value, REPLAYS] = 0
             memory[values[value, DEVICE]] += values[value, NBYTES]
-            if states[value] == KEEP:
-                live[value, STAYS] = 1
-            else:
-                live[value, HAS_RECIPE] = 1
+            if states[value] != KEEP:
                 memory[values[value, DEVICE]] += values[value, RESIDUE]
                 for at in range(values[value, FIRST_INPUT], values[value, END_INPUT]):
                     live[inputs[at], HOLDERS] += 1
             forgotten = values[value, PREVIOUS]
             if forgotten >= 0 and live[forgotten, STAYS] and live[forgotten, HOLDERS] > 1:
                 ms += costs[forgotten, COPY_MS]
-        elif kind == SAVE:
-            live[value, HOLDERS] += 1
         elif kind == RELEASE:
             pending[0], released = value, 1
         elif kind == FORGET:
@@ -147,8 +150,6 @@ def simulate(
                     memory[device] -= values[step, RESIDUE]
                     _let_go(model, live, memory, pending, released)
                     released = 0
-            if ms > give_up_ms:
-                return math.inf, peak, area
         if forgotten >= 0:
             if not live[forgotten, STAYS]:
                 memory[values[forgotten, DEVICE]] -= live[forgotten, IN_MEMORY] * values[forgotten, NBYTES]
@@ -160,8 +161,10 @@ def simulate(
             level = max(level, memory[device] + model.peak_levels[event, device])
         trace[event] = level
         peak = max(peak, level)
-        area += max(level, 0)
-    return ms, peak, area / max(len(model.events), 1)
+        area += max(level, 0) * weight
+        if event % 16 == 0 and (ms > most_ms or _cost(ms, peak, area, price) > most_cost):
+            return math.inf, peak, area
+    return ms if ms <= most_ms else math.inf, peak, area
 
 
 @compiled
@@ -172,15 +175,36 @@ def _draw(random: np.ndarray, count: int) -> int:
 
 
 @compiled
+def _spread_block(moves: Moves, states: np.ndarray, random: np.ndarray, undo: np.ndarray, first: int) -> int:
+    """Gives a run of neighbouring blocks the plan of the block that begins at the value `first`."""
+    start, place, end = moves.twin_spans[first, 0], moves.twin_spans[first, 1], moves.twin_spans[first, 2]
+    direction = 2 * _draw(random, 2) - 1
+    length = 1 + _draw(random, 1 + ((end - start) >> _draw(random, 6)))
+    count = 0
+    for value in range(first, moves.twins[place + 1] if place + 1 < end else first):
+        start, place, end = moves.twin_spans[value, 0], moves.twin_spans[value, 1], moves.twin_spans[value, 2]
+        for at in range(place + direction, place + direction * (length + 1), direction):
+            if start <= at < end and states[moves.twins[at]] != states[value] and count < len(undo):
+                undo[count, 0], undo[count, 1] = moves.twins[at], states[moves.twins[at]]
+                states[moves.twins[at]] = states[value]
+                count += 1
+    return count
+
+
+@compiled
 def _propose(moves: Moves, states: np.ndarray, random: np.ndarray, undo: np.ndarray) -> int:
     """Makes a random change to `states`, lists it in `undo`, and returns the number of entries."""
     value = moves.free[_draw(random, len(moves.free))]
+    group = moves.twin_spans[value, 2] - moves.twin_spans[value, 0]
+    if _draw(random, 3 * group + 64) < group:
+        count = _spread_block(moves, states, random, undo, value)
+        if count:
+            return count
     state = (states[value] + 1 + _draw(random, 2)) % 3
     # Repeated blocks want the same change: it goes to a run of twins, or to every second or third of them.
     before = after = 0
     stride = 1
-    if _draw(random, 4) == 0:
-        group = moves.twin_spans[value, 2] - moves.twin_spans[value, 0]
+    if _draw(random, 64 + group) < 16 + group:  # The more twins, the less a single value matters.
         reach = 1 + (group >> _draw(random, 4))
         before, after = _draw(random, reach), _draw(random, reach)
         stride = 1 if _draw(random, 3) else 2 + _draw(random, 3)
@@ -227,7 +251,7 @@ def anneal(
     """
     live, work, trace, undo = scratch
     hot, cold, price, highest_price, most_ms = settings
-    ms, peak, area = simulate(model, states, live, work, trace, math.inf)
+    ms, peak, area = simulate(model, states, live, work, trace, TO_THE_END)
     best_ms, best_over = ms, max(peak, 0)
     for value in range(len(states)):
         best[value] = states[value]
@@ -236,15 +260,15 @@ def anneal(
         temperature = hot * (cold / hot) ** (trial / trials)
         price = min(price * drift, highest_price) if peak > 0 else price / drift
         luck = -temperature * math.log((_draw(random, 2**30) + 1) / 2**30)
-        acceptable = ms + price * (max(peak, 0) + 4 * area) + luck
         count = _propose(moves, states, random, undo)
-        new_ms, new_peak, new_area = simulate(model, states, live, work, trace, min(acceptable, most_ms))
+        acceptable = _cost(ms, peak, area, price) + luck
+        new_ms, new_peak, new_area = simulate(model, states, live, work, trace, (most_ms, acceptable, price))
         over = max(new_peak, 0)
         if new_ms < math.inf and (over < best_over or (over == best_over and new_ms < best_ms)):
             best_ms, best_over = new_ms, over
             for value in range(len(states)):
                 best[value] = states[value]
-        if new_ms + price * (over + 4 * new_area) <= acceptable:
+        if _cost(new_ms, new_peak, new_area, price) <= acceptable:
             ms, peak, area = new_ms, new_peak, new_area
         else:
             for at in range(count - 1, -1, -1):

@@ -20,16 +20,18 @@ from perfkit.recompute.planning.problem import (
     NO_LEVEL,
     REPLAY_MS,
     Limits,
+    Moves,
     RecomputeProblem,
     StepArrays,
 )
+from perfkit.recompute.planning.repeats import BlockSample
 from perfkit.recompute.planning.segments import segment_plans
 
 CURVE_POINTS = 8
 # The search's length counts simulated events, never seconds, so that a seed fixes its result.
-_EVENTS_PER_SOLVE = 1.3e8
-_LARGE_GRAPH_EVENTS = 3000
-_TRIALS_PER_VALUE = 1500
+_EVENTS_PER_SOLVE = 8e7
+_FEWEST_TRIALS, _TRIALS_PER_VALUE = 2500, 1500
+_SAMPLE_SHARE = 0.25  # of a search, where a few repeated blocks are planned first
 _CURVE_SHARE, _SOLVE_SHARE, _LOWEST_SHARE = 0.2, 0.6, 0.2  # of the search, at an effort of 1
 _LOWEST_ROUNDS = 4
 _EFFORT_VARIABLE = "PERFKIT_PLANNER_EFFORT"
@@ -67,14 +69,10 @@ class Planner:
         self._model = model = self.problem.model()
         count, events = len(graph.values), len(model.events)
         self._scratch = (
-            np.zeros((count, 6), dtype=np.int64),
+            np.zeros((count, 6), dtype=np.int32),
             np.zeros((3, count + len(model.inputs) + len(graph.devices) + 1), dtype=np.int64),
             np.zeros(events, dtype=np.int64),
             np.zeros((4 * count + 4, 2), dtype=np.int64),
-        )
-        total_events = _EVENTS_PER_SOLVE * max(1.0, events / _LARGE_GRAPH_EVENTS) ** 0.8
-        self._trials = min(
-            total_events / max(events, 1), _TRIALS_PER_VALUE * len(set(self.problem.moves.free))
         )
         self.plain = self.solution(self.problem.nothing_dropped())
 
@@ -159,6 +157,11 @@ class Planner:
     def _fastest(self, limits: Limits, known: Sequence[Solution], share: float) -> Solution:
         model = self.problem.model(limits)
         starts = [self.problem.opened(solution.states) for solution in known] + self._starts()
+        if (sample := self._sample) is not None:
+            part = sample.model(self._simulate(model, self.plain.states)[1])
+            states = self._anneal(part, self._starts()[0], share * _SAMPLE_SHARE, 1.0, sample.moves)
+            starts.append(sample.spread(states))
+            share *= 1 - _SAMPLE_SHARE
         price = self._first_price(model)
 
         def penalised(states: np.ndarray) -> float:
@@ -177,6 +180,10 @@ class Planner:
         return [self.problem.opened(self.plain.states), *self._segment_plans]
 
     @cached_property
+    def _sample(self) -> BlockSample | None:
+        return BlockSample.of(self.problem)
+
+    @cached_property
     def _segment_plans(self) -> list[np.ndarray]:
         return segment_plans(self.problem)
 
@@ -190,8 +197,11 @@ class Planner:
     def _first_price(self, model: StepArrays) -> float:
         return float(model.costs[:, REPLAY_MS].sum() + 1e-9) / max(self.plain.activation_bytes, 1)
 
-    def _anneal(self, model: StepArrays, start: np.ndarray, share: float, heat: float) -> np.ndarray:
-        free = self.problem.moves.free
+    def _anneal(
+        self, model: StepArrays, start: np.ndarray, share: float, heat: float, moves: Moves | None = None
+    ) -> np.ndarray:
+        moves = moves or self.problem.moves
+        free = moves.free
         if not len(free):
             return start
         price = self._first_price(model)
@@ -199,8 +209,10 @@ class Planner:
         settings = hot, hot / _COOLING, price, 100 * price, _most_ms(model)
         best = start.copy()
         random = np.array([self._seed], dtype=np.int64)
-        trials = int(self._trials * share) + 1
-        kernels.anneal(model, self.problem.moves, start.copy(), best, self._scratch, trials, settings, random)
+        affordable = max(_EVENTS_PER_SOLVE / max(len(model.events), 1), _FEWEST_TRIALS)
+        trials = int(min(affordable, _TRIALS_PER_VALUE * len(np.unique(free))) * share) + 1
+        self._scratch[0][:] = 0  # for the values that this model never makes
+        kernels.anneal(model, moves, start.copy(), best, self._scratch, trials, settings, random)
         return best
 
     def _tidy(self, states: np.ndarray, model: StepArrays) -> Solution:
@@ -214,7 +226,7 @@ class Planner:
         return self.solution(states)
 
     def _simulate(self, model: StepArrays, states: np.ndarray) -> tuple[float, int]:
-        ms, level, _ = kernels.simulate(model, states, *self._scratch[:3], math.inf)
+        ms, level, _ = kernels.simulate(model, states, *self._scratch[:3], kernels.TO_THE_END)
         return ms, level
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,8 @@ from perfkit.formats.graph import StepGraph
 
 KEEP, ONCE, ON_DEMAND = 0, 1, 2
 HOLDS: dict[int, Hold] = {ONCE: "once", ON_DEMAND: "on demand"}
-BORN, SAVE, READ, RELEASE, FORGET, NOTHING = range(6)
-_EVENTS = {"save": SAVE, "read": READ, "release": RELEASE, "forget": FORGET}
+BORN, READ, RELEASE, FORGET, NOTHING = range(5)
+_EVENTS = {"read": READ, "release": RELEASE, "forget": FORGET}
 NO_LEVEL = -(2**61)
 Limits = Sequence[int] | int  # activation bytes, for each device or for all
 
@@ -25,7 +26,7 @@ _FLOPS_PER_MS = 1e8
 _NEIGHBOURS = 12
 _NEGLIGIBLE = 256  # Saved values this many times smaller than the largest live as they do in plain training.
 # Columns of `StepArrays.values` and `StepArrays.costs`.
-NBYTES, DEVICE, PREVIOUS, TARGET, WORKSPACE, RESIDUE, FIRST_INPUT, END_INPUT = range(8)
+NBYTES, DEVICE, PREVIOUS, TARGET, WORKSPACE, RESIDUE, FIRST_INPUT, END_INPUT, SAVES = range(9)
 REPLAY_MS, PREPARE_MS, COPY_MS = range(3)
 
 
@@ -55,8 +56,9 @@ class RecomputeProblem:
     def __init__(self, graph: StepGraph, scale: float = 1.0) -> None:
         self.graph, self._scale = graph, scale
         self._indices = {value.key: index for index, value in enumerate(graph.values) if value.replay}
-        self.saved = np.zeros(len(graph.values), dtype=bool)
-        self.saved[[moment.subject for moment in graph.moments if moment.event == "save"]] = True
+        saves = np.array([moment.subject for moment in graph.moments if moment.event == "save"], dtype=int)
+        self._saves = np.bincount(saves, minlength=len(graph.values))
+        self.saved = self._saves > 0
         self.replayable = np.array([value.replay is not None for value in graph.values], dtype=bool)
         self._decided = self._depends_on_the_plan()
         self._from_batch = self._made_from_the_batch()
@@ -64,7 +66,6 @@ class RecomputeProblem:
         self._events, moments, ends_moment = self._event_table()
         self._start, self._peak = self._levels(moments, ends_moment)
         self._costs = {timed: self._cost_table(timed) for timed in (True, False)}
-        self.moves = self._moves()
 
     def model(self, limits: Limits = 0, timed: bool = True) -> StepArrays:
         """Returns the simulator's arrays. With `timed=False`, costs come from sizes, and so never vary."""
@@ -131,7 +132,7 @@ class RecomputeProblem:
         return found
 
     def _value_table(self) -> tuple[np.ndarray, np.ndarray]:
-        table = np.zeros((len(self.graph.values), 8), dtype=np.int64)
+        table = np.zeros((len(self.graph.values), 9), dtype=np.int64)
         inputs: list[int] = []
         for index, value in enumerate(self.graph.values):
             replay = value.replay
@@ -148,6 +149,7 @@ class RecomputeProblem:
                 replay.residue_bytes * scale if replay else 0,
                 first,
                 len(inputs),
+                self._saves[index],  # They count from its birth, since the user holds it until the last.
             )
             table[index] = row
         return table, np.array(inputs, dtype=np.int64)
@@ -163,7 +165,7 @@ class RecomputeProblem:
                 made = outputs[moment.subject]
                 rows += [(BORN, value, at, value == made[0]) for value in reversed(made)]
             elif (
-                moment.event != "other"
+                moment.event in _EVENTS
                 and (self.replayable if moment.event == "read" else self._decided)[moment.subject]
             ):
                 rows.append((_EVENTS[moment.event], moment.subject, at, True))
@@ -200,14 +202,20 @@ class RecomputeProblem:
                 costs[index, REPLAY_MS], costs[index, PREPARE_MS] = replay_ms + HOST_MS_PER_REPLAY, prepare_ms
         return costs
 
-    def _moves(self) -> Moves:
+    @cached_property
+    def moves(self) -> Moves:
+        return self.moves_among(range(len(self.saved)))
+
+    def moves_among(self, indices: range) -> Moves:
         values = self.graph.values
         count = len(values)
         links: list[list[int]] = [[] for _ in range(count)]
-        needed = self.saved & self.replayable
-        for index in reversed(range(count)):
-            for source in self._inputs[self._values[index, FIRST_INPUT] : self._values[index, END_INPUT]]:
-                if self.replayable[source] and needed[index]:
+        needed = np.zeros(count, dtype=bool)
+        needed[indices] = (self.saved & self.replayable)[indices]
+        inputs, spans = self._inputs.tolist(), self._values[:, FIRST_INPUT : END_INPUT + 1].tolist()
+        for index in reversed(indices):
+            for source in inputs[slice(*spans[index])] if needed[index] else ():
+                if self.replayable[source] and source in indices:
                     needed[source] = True
                     links[index].append(source)
                     links[source].append(index)
