@@ -11,10 +11,10 @@ from torch import Tensor
 
 from perfkit.core.jit import compiled
 from perfkit.core.storages import flat_view
-from perfkit.recompute import raw_access
+from perfkit.recompute.checksums import host_bytes
 
 Packed = tuple[Callable[..., Tensor], tuple[Any, ...]]  # Calling it gives the storage's bytes back.
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORDS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
 _LANES = 256  # Each word of bits takes one element from each of 32 runs this long, which vectorises.
 _GATHER_BITS, _SPREAD_BITS = 0x0102040810204080, 0x0101010101010101
 _SELECT_BITS = 0x8040201008040201 - 2**64
@@ -22,21 +22,22 @@ _SELECT_BITS = 0x8040201008040201 - 2**64
 
 def pack_on_host(mask: Tensor) -> Packed | None:
     """Packs in one pass, which also checks that the storage holds only zero and one other value."""
-    words = flat_view(mask.untyped_storage(), _WORDS[mask.element_size()])
+    words = host_bytes(mask, 0, mask.untyped_storage().nbytes()).view(_WORDS[mask.element_size()])
     count = len(words)
     lanes = min(_LANES, -(-count // 32))
     bits = torch.empty(-(-count // (32 * lanes)), lanes, dtype=torch.int32, device="cpu")
-    # `.numpy()` would forbid resizing the user's storage.
-    with raw_access.unannounced():
-        other, is_two_valued = _pack(np.from_dlpack(words), bits.numpy())
-    return (_unpack_on_host, (bits, count, words.dtype, other, mask.dtype)) if is_two_valued else None
+    other, is_two_valued = _pack(words, _rows_of(bits))
+    return (_unpack_on_host, (bits, count, other, mask.dtype)) if is_two_valued else None
 
 
-def _unpack_on_host(bits: Tensor, count: int, word: torch.dtype, other: int, dtype: torch.dtype) -> Tensor:
-    words = torch.empty(count, dtype=word, device="cpu")
-    with raw_access.unannounced():
-        _unpack(bits.numpy(), other, words.numpy())
-    return words.view(dtype)
+def _unpack_on_host(bits: Tensor, count: int, other: int, dtype: torch.dtype) -> Tensor:
+    mask = torch.empty(count, dtype=dtype, device="cpu")
+    _unpack(_rows_of(bits), other, host_bytes(mask, 0, mask.nbytes).view(_WORDS[dtype.itemsize]))
+    return mask
+
+
+def _rows_of(bits: Tensor) -> np.ndarray:
+    return host_bytes(bits, 0, bits.nbytes).view(np.int32).reshape(bits.shape)
 
 
 @compiled

@@ -202,6 +202,14 @@ def test_masks_of_any_length_survive_packing(pack, dtype):
         assert torch.equal(unpack(bits, *rest), mask) and bits.nbytes <= count // 8 + 1024
 
 
+def test_a_large_dropout_mask_is_packed_too():
+    def program():
+        x = leaf(2**20)
+        return F.dropout(x, 0.5).sum(), [x]
+
+    assert assert_exact(program)[0].exact[("", "div_", 0), 0].name == "one bit an element"
+
+
 def test_a_third_value_is_not_packed():
     mask = torch.zeros(10_000)
     mask[[5, 9_999]] = torch.tensor([2.0, -0.0])
