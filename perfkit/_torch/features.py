@@ -29,7 +29,7 @@ class Needs(NamedTuple):
 
 
 _MEASURING = ("tensors", "modules", "autograd", "profiler", "compiler")
-_TRACING = (*_MEASURING, "dispatch", "extensions")
+_TRACING = (*_MEASURING, "dispatch", "extensions", "copy_on_write")
 FEATURES = {
     "benchmark": Needs((2, 9), ("tensors", "profiler", "compiler")),
     "StepProfiler": Needs((2, 9), (*_MEASURING, "distributed")),

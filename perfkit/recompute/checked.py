@@ -6,6 +6,7 @@ What it learns goes into `ReplayChecks`, from which the plain `Tape` gets its de
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -23,17 +24,11 @@ from perfkit.recompute import pointer_escapes
 from perfkit.recompute.checksums import checksum, words_of
 from perfkit.recompute.first_step import FirstStepPolicy
 from perfkit.recompute.ops import Args, Kwargs, OpInfo, outputs_of
-from perfkit.recompute.shortcuts import Call, Shortcut
-from perfkit.recompute.tape import (
-    SNAPSHOT_BYTES,
-    Decisions,
-    Drop,
-    ModulePaths,
-    Tape,
-    Unrecordable,
-    could_be_small_state,
-)
+from perfkit.recompute.shortcuts import Shortcut
+from perfkit.recompute.tape import Decisions, Drop, ModulePaths, Tape
+from perfkit.recompute.unwatched import ModuleCalls
 from perfkit.recompute.values import LiveValue, Recipe, ValueView, no_ambient_state
+from perfkit.recompute.write_guards import SNAPSHOT_BYTES, Unrecordable, could_be_small_state
 
 Output = tuple[OpKey, int]
 _SAVED_THEN_WRITTEN = "its storage is written after autograd saved it"
@@ -46,8 +41,8 @@ class ReplayChecks:
     seen: set[OpKey] = field(default_factory=set)
     exact: dict[Output, Shortcut | None] = field(default_factory=dict)  # None: by running the op again
     kept: dict[Output, str] = field(default_factory=dict)  # never replayed, and why
-
     read_outside_state: set[OpKey] = field(default_factory=set)
+    calls: ModuleCalls = field(default_factory=ModuleCalls)
 
     def decisions(self, wanted: Mapping[Output, bool]) -> Decisions:
         """Returns the part of a plan (output -> stays once replayed) that is known to be safe."""
@@ -58,7 +53,8 @@ class ReplayChecks:
                 drops[key] += (
                     Drop(index, wanted[output], self.exact[output], key in self.read_outside_state),
                 )
-        return Decisions(drops, frozenset(name for (_, name, _), dropped in drops.items() if dropped))
+        dropping = [key for key, dropped in drops.items() if dropped]
+        return Decisions(drops, frozenset(key[1] for key in dropping), self.calls.unwatched(dropping))
 
 
 @dataclass(slots=True)
@@ -81,7 +77,12 @@ class CheckedTape(Tape):
         self._wanted = {} if isinstance(wanted, FirstStepPolicy) else wanted
         self._born: set[int] = set()  # addresses of the storage objects made in this step
         self._ambient = _ambient_settings()
+        self._saves_by_module = Counter[str]()
         self._histories: weakref.WeakKeyDictionary[UntypedStorage, _History] = weakref.WeakKeyDictionary()
+
+    def close(self) -> None:
+        self.checks.calls.saves |= self._saves_by_module
+        super().close()
 
     # A subclass may observe these.
 
@@ -131,10 +132,6 @@ class CheckedTape(Tape):
         tensors = (item for item in candidates if isinstance(item, Tensor))
         self._born.update(storage_id(storage) for tensor in tensors for storage in storages_of(tensor))
 
-    def _capture_shortcut(self, call: Call, args: Args) -> Recipe:
-        self._note_born(item for item in call[1] if all(item is not given for given in args))  # residues
-        return super()._capture_shortcut(call, args)
-
     def _capture_target(self, recipe: Recipe, info: OpInfo, target: Tensor) -> None:
         if any(storage_id(storage) not in self._born for storage in storages_of(target)):
             raise Unrecordable  # Dropping something that outlives the step would free nothing.
@@ -145,6 +142,7 @@ class CheckedTape(Tape):
 
     def _run_checking(self, info: OpInfo, key: OpKey, args: Args, kwargs: Kwargs) -> Any:
         self.checks.seen.add(key)
+        self.checks.calls.note_op(self.paths.running(), key)
         if self._policy is not None and self._policy.cuts_here(sum(v.nbytes for v in self._dropped.values())):
             for value in list(self._dropped.values()):
                 if (storage := value.alive()) is not None:
@@ -288,7 +286,9 @@ class CheckedTape(Tape):
                 self._history(storage).saved = True
                 if self._policy is not None and (value := self._dropped.get(id(storage))) and not value.saved:
                     self._policy.note_saved(value.nbytes)
-            packed = super().pack(tensor)
+            saves, packed = self._saves, super().pack(tensor)
+            if self._saves > saves:
+                self._saves_by_module.update(set(self.paths.running()))
             if type(packed) is not ValueView or packed.value.recipe is None:
                 return packed
             with self._overhead(), no_dispatch():
@@ -320,7 +320,7 @@ def _lend_overwritten(rerun: Recipe | None) -> list[LiveValue]:
     """Copies the dropped inputs that the op will overwrite, since trying its replay needs them."""
     lent = []
     for source in () if rerun is None else (rerun.target, *(rerun.args[at] for at in rerun.scratch)):
-        if source is not None and (storage := source.value.alive()) is not None:
+        if type(source) is ValueView and (storage := source.value.alive()) is not None:
             source.value.storage = copy_of(storage)
             lent.append(source.value)
     return lent

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -49,11 +49,12 @@ def with_workarounds(
 ) -> Iterator[None]:
     """Runs the named ops under `pause`, which lifts the mode, where the mode would change them."""
 
-    def composite(name: str, *args: Any, **kwargs: Any) -> Any:
-        op = dispatch.aten_op(name)
+    def composite(op: Any, differs: Callable[..., bool], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return op.decompose(*args, **kwargs)
-        with pause() if _OTHER_KERNEL_WHEN[name](*args, **kwargs) else nullcontext():
+        if not differs(*args, **kwargs):
+            return dispatch.run_composite(op, *args, **kwargs)
+        with pause():
             return dispatch.run_composite(op, *args, **kwargs)
 
     names = set(names) - _installed
@@ -63,8 +64,9 @@ def with_workarounds(
     with dispatch.aten_overrides() as library:
         for name in names:
             if name in _OTHER_KERNEL_WHEN:
+                kernel = functools.partial(composite, dispatch.aten_op(name), _OTHER_KERNEL_WHEN[name])
                 for backend in ("AutogradCPU", "AutogradCUDA"):
-                    library.impl(name, functools.partial(composite, name), backend)
+                    library.impl(name, kernel, backend)
             else:
                 dispatch.wrap_under_autocast(library, name, pause)
         _installed.update(names)

@@ -83,7 +83,8 @@ class OpInfo:
 
     def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in self.writes]
-        return tensors_among((*targets, *(args[at] for at in self.hidden_writes(args))))
+        targets += map(args.__getitem__, self.hidden_writes(args))
+        return tensors_among(targets)
 
 
 @functools.cache

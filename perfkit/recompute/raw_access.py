@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,8 +18,9 @@ from torch import Tensor, UntypedStorage, nn
 
 from perfkit._torch.autograd import in_backward, in_custom_function
 from perfkit._torch.compiler import never_compiled
-from perfkit._torch.tensors import DATA, no_dispatch, no_torch_function
-from perfkit.core.storages import storages_of
+from perfkit._torch.copy_on_write import is_copy_on_write
+from perfkit._torch.tensors import DATA, address_of, no_dispatch, no_torch_function
+from perfkit.core.storages import dense, storages_of
 
 _HANDS_OUT_MEMORY: tuple[tuple[type, str], ...] = (
     (Tensor, "data_ptr"),
@@ -43,7 +43,6 @@ handed_out: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # whose address
 _ONLY_READ = ("torch.", "safetensors.", "transformers.", "perfkit.")  # They take addresses to save weights.
 _users = 0
 _replaced: dict[tuple[type, str], Any] = {}
-_own = threading.local()
 
 
 @contextmanager
@@ -54,9 +53,9 @@ def watched() -> Iterator[None]:
     try:
         if _users == 1:
             members = {place: _announcing(getattr(*place)) for place in _HANDS_OUT_MEMORY}
-            for (owner, name), member in (
-                members | {(Tensor, "data"): property(_get_data, _set_data)}
-            ).items():
+            members[Tensor, "data"] = property(_get_data, _set_data)
+            members[Tensor, "record_stream"] = _with_memory_of_its_own(Tensor.record_stream)
+            for (owner, name), member in members.items():
                 _replaced[owner, name] = vars(owner).get(name)
                 setattr(owner, name, member)
         yield
@@ -67,18 +66,8 @@ def watched() -> Iterator[None]:
             delattr(owner, name) if member is None else setattr(owner, name, member)
 
 
-@contextmanager
-def unannounced() -> Iterator[None]:
-    """Hides perfkit's own raw reads and writes from the tapes."""
-    _own.is_active = True
-    try:
-        yield
-    finally:
-        _own.is_active = False
-
-
 def _announce(target: Tensor | UntypedStorage, may_come_later: bool) -> None:
-    if listeners and not getattr(_own, "is_active", False) and not torch.compiler.is_compiling():
+    if listeners and not torch.compiler.is_compiling():
         with no_torch_function(), no_dispatch():
             for storage in storages_of(target) if isinstance(target, Tensor) else [target]:
                 for listener in list(listeners):
@@ -96,6 +85,20 @@ def _announcing(method: Callable[..., Any]) -> Any:
         return method(target, *args, **kwargs)
 
     return never_compiled(announcing)
+
+
+def _with_memory_of_its_own(record_stream: Callable[..., Any]) -> Any:
+    """Ends copy-on-write first, because CUDA's allocator ignores `record_stream` on such a storage."""
+
+    @functools.wraps(record_stream)
+    def recording(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and dense(tensor) is tensor and is_copy_on_write(tensor):
+            torch.cuda.synchronize(tensor.device)  # Any stream may be using the old memory, or the new.
+            address_of(tensor.untyped_storage())
+            torch.cuda.synchronize(tensor.device)
+        return record_stream(tensor, *args, **kwargs)
+
+    return recording
 
 
 @never_compiled

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from perfkit._torch.autograd import wrap_backward
+from perfkit._torch.autograd import in_func_transform, wrap_backward
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.dispatch import DispatchMode, OpOverload, TransparentMode, dispatch_modes
+from perfkit._torch.modules import is_compiled, reroute_calls
+from perfkit._torch.tensors import no_torch_function
 from perfkit.core.saved_hooks import lift_for_transforms
 from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_among
@@ -96,6 +98,7 @@ class TapeRecorder:
         self._installed = ExitStack()
         self._thread = threading.get_ident()
         self._on: ExitStack | None = None
+        self._unwatched: str | None = None  # the module for whose call the mode is lifted
 
     def start(self) -> None:
         patches = Patches()
@@ -108,6 +111,9 @@ class TapeRecorder:
         wrap_backward(patches, self._run_backward)
         lift_for_transforms(self._hooks, patches)
         pointer_escapes.on_new_extension(patches, self._watch_new_extension)
+        for path, module in self.tape.unwatched_modules().items() if _is_on_the_default_stream() else ():
+            if not is_compiled(module):
+                self._installed.callback(reroute_calls(module, functools.partial(self._call_unwatched, path)))
         self._switch(on=True)
 
     def stop(self) -> None:
@@ -124,6 +130,7 @@ class TapeRecorder:
             self._switch(was_on)
 
     def _switch(self, on: bool) -> None:
+        self._watch_again()
         if on and self._on is None:
             self._on = ExitStack()
             self._on.enter_context(self._mode)
@@ -132,6 +139,33 @@ class TapeRecorder:
         elif not on and self._on is not None:
             stack, self._on = self._on, None
             stack.close()
+
+    def _call_unwatched(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls a module in which the plan drops nothing, with the mode lifted."""
+        if torch.compiler.is_compiling() or dispatch_modes() != [self._mode] or in_func_transform():
+            return call(*args, **kwargs)
+        try:
+            self._stop_watching(path)
+            return call(*args, **kwargs)
+        finally:
+            self._watch_again()
+
+    @never_compiled
+    def _stop_watching(self, path: str) -> None:
+        DispatchMode.__exit__(self._mode, None, None, None)
+        try:
+            with no_torch_function(), torch.set_grad_enabled(False):
+                self._unwatched = path if self.tape.begin_unwatched(path) else None
+        finally:
+            if self._unwatched is None:
+                DispatchMode.__enter__(self._mode)
+
+    @never_compiled
+    def _watch_again(self) -> None:
+        if (path := self._unwatched) is not None:
+            self._unwatched = None
+            DispatchMode.__enter__(self._mode)
+            self.tape.end_unwatched(path)
 
     def _watch_new_extension(self) -> None:
         """Starts watching the calls of a C++ extension that the step itself has imported."""
@@ -145,6 +179,11 @@ class TapeRecorder:
         # The hooks stay: what `create_graph=True` saves is kept, and the user's own hooks may lie above.
         with _without(self._mode), self.tape.in_backward(roots), with_forwards_kernels():
             return run(roots, *args, **kwargs)
+
+
+def _is_on_the_default_stream() -> bool:
+    """Whether a copy on write, which CUDA makes on that stream, would be in order with the step's kernels."""
+    return not torch.cuda.is_initialized() or torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
 @contextmanager

@@ -50,6 +50,8 @@ def _held_by(item: Any) -> Iterable[Any]:
         return item
     if isinstance(item, ValueView):  # A dropped value holds what its replay will read.
         value = item.value
-        return [value.storage] if value.recipe is None else value.recipe.sources
+        return (
+            [value.storage] if value.recipe is None else [*value.recipe.sources, *value.recipe.own_tensors()]
+        )
     # A traced or checked step's handle.
     return [getattr(item, "packed", None), getattr(item, "source", None)]

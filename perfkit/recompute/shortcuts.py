@@ -32,8 +32,8 @@ class Shortcut:
 
 def _normalise(args: Sequence[Any], outputs: Sequence[Any]) -> Call | None:
     x, weight, bias, _, _, training = args[:6]
-    layouts = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    if not training or not any(x.is_contiguous(memory_format=layout) for layout in layouts):
+    layouts = (torch.channels_last, torch.channels_last_3d)
+    if not training or not (x.is_contiguous() or any(x.is_contiguous(memory_format=one) for one in layouts)):
         return None
     return _apply_statistics, (x, weight, bias, outputs[1], outputs[2])
 

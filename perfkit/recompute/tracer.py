@@ -31,10 +31,11 @@ from perfkit.recompute.ops import Args, Kwargs, OpInfo, outputs_of
 from perfkit.recompute.saved_tensors import nodes_under
 from perfkit.recompute.shortcuts import Shortcut
 from perfkit.recompute.step import RecordedStep
-from perfkit.recompute.tape import ModulePaths, witness_in_handler
+from perfkit.recompute.tape import ModulePaths
 from perfkit.recompute.trace_log import OpEntry, ReplayEntry, ReplayTrial, TraceLog, ValueEntry, weights_of
 from perfkit.recompute.trace_to_graph import build_graph
 from perfkit.recompute.values import LiveValue, Recipe, ValueView
+from perfkit.recompute.write_guards import witness_in_handler
 
 
 def trace_step(model: nn.Module, step: Callable[[], Tensor], batch: Any) -> StepGraph:
@@ -199,13 +200,13 @@ class TracingTape(CheckedTape):
             needs_gradient=tensor.requires_grad,
         )
 
-    def _source(self, tensor: Tensor) -> ValueView:
-        source = super()._source(tensor)
+    def _source(self, tensor: Tensor, is_new: bool = False) -> ValueView:
+        source = super()._source(tensor, is_new)
         storage = next(storages_of(tensor))
         if storage in self._indices and (source.value.recipe or source.value.storage is storage):
             self._source_indices[id(source)] = self._indices[storage]
         elif source.value.storage is not storage or storage_id(storage) in self._born:
-            self._source_indices[id(source)] = None  # a snapshot or a residue, which the recipe owns
+            self._source_indices[id(source)] = None  # a snapshot, which the recipe owns
         else:
             self._source_indices.pop(id(source), None)
         return source
@@ -235,6 +236,7 @@ class TracingTape(CheckedTape):
                 (s, self._source_indices[id(s)]) for s in recipe.sources if id(s) in self._source_indices
             ]
             residue = sum(source.value.nbytes for source, at in known if at is None)
+            residue += sum(tensor.nbytes for tensor in recipe.own_tensors())
             self.log.values[index].replay = ReplayEntry(
                 inputs=[at for _, at in known if at is not None],
                 residue_bytes=residue + (recipe.random.state.nbytes if recipe.random else 0),

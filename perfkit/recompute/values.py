@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from perfkit._torch.copy_on_write import is_copy_on_write
 from perfkit._torch.dispatch import (
     count_dispatch_modes,
     has_function_mode,
@@ -27,7 +28,8 @@ from perfkit._torch.dispatch import (
 )
 from perfkit._torch.tensors import DATA, no_dispatch, no_torch_function, version_of
 from perfkit.core.rng import RandomState
-from perfkit.core.storages import copy_of, dense
+from perfkit.core.storages import copy_of, dense, flat_view
+from perfkit.core.trees import tensors_among
 from perfkit.errors import PerfkitError
 from perfkit.recompute.checksums import fingerprint
 
@@ -139,9 +141,9 @@ class ValueView:
         assert storage is not None
         if value.is_original:
             witness = self.witness()
-            if (
-                witness is not None and version_of(witness) != self.version
-            ) or storage.nbytes() < value.nbytes:
+            is_newer = witness is not None and version_of(witness) != self.version
+            # An unseen `unsqueeze_` counts as a version, but writes nothing.
+            if (is_newer and not is_copy_on_write(flat_view(storage))) or storage.nbytes() < value.nbytes:
                 raise PerfkitError(
                     f"A tensor of shape {list(self.shape)} that recompute needs was changed or freed between "
                     "forward and backward, where perfkit could not copy it first. Change it inside "
@@ -160,7 +162,7 @@ def lasting_witness(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 class Recipe:
-    """A call whose tensors are `ValueView`s."""
+    """A call whose tensors are `ValueView`s, unless they are its own."""
 
     target: ValueView | None = None  # what an in-place op writes; it is not among `args`
     fills: torch.device | None = None  # set when it writes all of the target, unread
@@ -172,6 +174,10 @@ class Recipe:
     ) -> None:
         self.func, self.args, self.kwargs, self.sources = func, args, kwargs, sources
         self.default_dtype = torch.get_default_dtype()
+
+    def own_tensors(self) -> list[Tensor]:
+        """Returns the operands that it alone holds, such as a packed mask."""
+        return tensors_among((self.args, self.kwargs))
 
     def run(self, may_overwrite: bool = False) -> Tensor:
         """Runs the op again, and returns a plain tensor over its new storage."""

@@ -13,14 +13,13 @@ from perfkit.measure.step_clock import Stamp
 from perfkit.measure.timing import Timing
 from perfkit.placement.operands import OperandMover
 from perfkit.profiler import flops
-from perfkit.recompute import pointer_escapes, raw_access
+from perfkit.recompute import pointer_escapes
 from tests.recompute.support import assert_exact, leaf
 
 
 def test_what_a_bare_triton_launch_could_write_is_kept():
     def kernel(tensor):
-        with raw_access.unannounced():
-            tensor.detach().numpy()[:4] = 7
+        torch._C.TensorBase.numpy(tensor.detach())[:4] = 7
 
     launcher = {"__name__": "triton.runtime.jit", "kernel": kernel}
     exec("def run(self, *args, grid, **kwargs): kernel(*args)", launcher)

@@ -16,6 +16,16 @@ from tests.support.budgets import rows, stack
 pytestmark = pytest.mark.full_search
 
 
+def with_replay_ms(graph, ms_of):
+    timed = [
+        value.model_copy(update={"replay": value.replay.model_copy(update={"ms": ms_of(value)})})
+        if value.replay
+        else value
+        for value in graph.values
+    ]
+    return graph.model_copy(update={"values": timed})
+
+
 def small_graph(seed):
     """A real trace of a random branching program, with seeded times in place of measured ones."""
     dice = random.Random(seed)
@@ -30,14 +40,7 @@ def small_graph(seed):
             live = [*live[-2:], dice.choice(steps)()]
         return live[-1].cumsum(0)[-1]
 
-    graph = trace_step(weight, step, None)
-    timed = [
-        value.model_copy(update={"replay": value.replay.model_copy(update={"ms": dice.uniform(0.1, 5)})})
-        if value.replay
-        else value
-        for value in graph.values
-    ]
-    return graph.model_copy(update={"values": timed})
+    return with_replay_ms(trace_step(weight, step, None), lambda value: dice.uniform(0.1, 5))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -106,16 +109,20 @@ def test_a_deep_model_gets_the_plan_of_a_few_of_its_blocks():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Tanh()) for _ in range(48)))
     batch = torch.randn(512, 32)
     graph = trace_step(model, lambda: model(batch).sum(), batch)
-    timed = [
-        value.model_copy(update={"replay": value.replay.model_copy(update={"ms": ms})})
-        if value.replay and (ms := 10.0 if "addmm" in value.key else 1.0)
-        else value
-        for value in graph.values
-    ]
-    planner = Planner(graph.model_copy(update={"values": timed}), effort=0.2)
+    planner = Planner(with_replay_ms(graph, lambda value: 10 if "addmm" in value.key else 1), effort=0.2)
     assert BlockSample.of(planner.problem) is not None
     limit = int(0.6 * planner.plain.activation_bytes)
     found = planner.solve(limit)
     assert found.activation_bytes <= limit
     # Each block saves two tensors, and can make one from the other with two cheap ops.
     assert found.ms < 48 * 2.2
+
+
+def test_a_host_bound_plan_drops_in_few_modules():
+    model = nn.Sequential(*(nn.Sequential(*(nn.Softplus() for _ in range(12))) for _ in range(4)))
+    batch = torch.randn(4096, requires_grad=True)
+    graph = with_replay_ms(trace_step(model, lambda: model(batch).sum(), batch), lambda value: 0.001)
+    planner = Planner(graph, effort=0.3)
+    found = planner.solve(planner.plain.activation_bytes - 5 * batch.nbytes)
+    modules = [key.partition(".")[0] for key in planner.problem.recompute_of(found.states)]
+    assert len(modules) >= 5 and len(set(modules)) == 1

@@ -18,6 +18,7 @@ from perfkit.recompute.planning.problem import (
     FIRST_INPUT,
     FORGET,
     KEEP,
+    MODULE,
     NBYTES,
     ONCE,
     PREPARE_MS,
@@ -35,7 +36,7 @@ from perfkit.recompute.planning.problem import (
 
 # Columns of the simulator's scratch table.
 HOLDERS, IN_MEMORY, STAYS, HAS_RECIPE, USES, REPLAYS = range(6)
-TO_THE_END = math.inf, math.inf, 0.0
+TO_THE_END = math.inf, math.inf, 0.0, 0
 
 
 @compiled
@@ -58,6 +59,17 @@ def _let_go(model: StepArrays, live: np.ndarray, memory: np.ndarray, pending: np
 
 
 @compiled
+def _watch(model: StepArrays, is_watched: np.ndarray, module: int) -> float:
+    """Returns what it adds to run a module, and those around it, under the dispatch mode."""
+    ms = 0.0
+    while module >= 0 and not is_watched[module]:
+        is_watched[module] = 1
+        ms += model.watching_ms[module]
+        module = model.outer_modules[module]
+    return ms
+
+
+@compiled
 def _cost(ms: float, peak: int, area: float, price: float) -> float:
     """Returns what the search minimises. It only grows as a simulation goes on."""
     return ms + price * (max(peak, 0) + 4 * area)
@@ -70,19 +82,22 @@ def simulate(
     live: np.ndarray,
     work: np.ndarray,
     trace: np.ndarray,
-    give_up: tuple[float, float, float],
+    give_up: tuple[float, float, float, int],
 ) -> tuple[float, int, float]:
     """Simulates a plan, and returns its added milliseconds, its highest level and its mean level above 0.
 
     A level is the bytes over the limit. `trace` gets the level at each event. `give_up` holds the most
-    milliseconds, the most that `_cost` may be, and a byte's price. Beyond them the time is infinite.
+    milliseconds, the most that `_cost` may be, a byte's price, and the level below which that cost is no
+    reason to stop. A simulation that stops early gives an infinite time.
     """
     values, inputs, costs = model.values, model.inputs, model.costs
     devices = model.peak_levels.shape[1]
-    memory, pending, steps = work[0, :devices], work[1], work[2]
+    memory, pending, steps, is_watched = work[0, :devices], work[1], work[2], work[3]
+    for module in range(len(model.outer_modules)):
+        is_watched[module] = 0
     for device in range(devices):
         memory[device] = 0
-    most_ms, most_cost, price = give_up
+    most_ms, most_cost, price, lowest = give_up
     ms, peak, area, weight = 0.0, -(2**62), 0.0, 1 / max(len(model.events), 1)
     for event in range(len(model.events)):
         kind, value = model.events[event, 0], model.events[event, 1]
@@ -124,6 +139,7 @@ def simulate(
                 step = steps[done]
                 device, target = values[step, DEVICE], values[step, TARGET]
                 ms += costs[step, REPLAY_MS] + (0.0 if live[step, REPLAYS] else costs[step, PREPARE_MS])
+                ms += _watch(model, is_watched, values[step, MODULE])
                 live[step, REPLAYS] += 1
                 if target >= 0 and live[target, USES] == 1 and not live[target, STAYS]:
                     live[target, IN_MEMORY] = 0  # The op runs in its input's storage.
@@ -162,7 +178,9 @@ def simulate(
         trace[event] = level
         peak = max(peak, level)
         area += max(level, 0) * weight
-        if event % 16 == 0 and (ms > most_ms or _cost(ms, peak, area, price) > most_cost):
+        if event % 16 == 0 and (
+            ms > most_ms or (max(peak, 0) >= lowest and _cost(ms, peak, area, price) > most_cost)
+        ):
             return math.inf, peak, area
     return ms if ms <= most_ms else math.inf, peak, area
 
@@ -262,7 +280,9 @@ def anneal(
         luck = -temperature * math.log((_draw(random, 2**30) + 1) / 2**30)
         count = _propose(moves, states, random, undo)
         acceptable = _cost(ms, peak, area, price) + luck
-        new_ms, new_peak, new_area = simulate(model, states, live, work, trace, (most_ms, acceptable, price))
+        new_ms, new_peak, new_area = simulate(
+            model, states, live, work, trace, (min(most_ms, acceptable), acceptable, price, best_over)
+        )
         over = max(new_peak, 0)
         if new_ms < math.inf and (over < best_over or (over == best_over and new_ms < best_ms)):
             best_ms, best_over = new_ms, over

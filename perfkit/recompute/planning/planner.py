@@ -28,11 +28,14 @@ from perfkit.recompute.planning.repeats import BlockSample
 from perfkit.recompute.planning.segments import segment_plans
 
 CURVE_POINTS = 8
-# The search's length counts simulated events, never seconds, so that a seed fixes its result.
-_EVENTS_PER_SOLVE = 8e7
-_FEWEST_TRIALS, _TRIALS_PER_VALUE = 2500, 1500
+# The search's length counts trials, never seconds, so that a seed fixes its result.
+_TRIALS_AT_1000_EVENTS, _DECAY = (
+    140_000,
+    1.17,
+)  # A larger graph gets fewer events in all, as it has more twins.
+_FEWEST_TRIALS, _TRIALS_PER_VALUE = 2500, 2500
 _SAMPLE_SHARE = 0.25  # of a search, where a few repeated blocks are planned first
-_CURVE_SHARE, _SOLVE_SHARE, _LOWEST_SHARE = 0.2, 0.6, 0.2  # of the search, at an effort of 1
+_CURVE_SHARE, _SOLVE_SHARE, _LOWEST_SHARE = 0.16, 0.6, 0.12  # of the search, at an effort of 1
 _LOWEST_ROUNDS = 4
 _EFFORT_VARIABLE = "PERFKIT_PLANNER_EFFORT"
 _FIRST_HEAT, _COOLING = 0.25, 100  # in units of the time that an average value is worth
@@ -70,7 +73,9 @@ class Planner:
         count, events = len(graph.values), len(model.events)
         self._scratch = (
             np.zeros((count, 6), dtype=np.int32),
-            np.zeros((3, count + len(model.inputs) + len(graph.devices) + 1), dtype=np.int64),
+            np.zeros(
+                (4, count + len(model.inputs) + len(graph.devices) + len(model.outer_modules)), dtype=np.int64
+            ),
             np.zeros(events, dtype=np.int64),
             np.zeros((4 * count + 4, 2), dtype=np.int64),
         )
@@ -172,9 +177,11 @@ class Planner:
             ms, level = self._simulate(model, states)
             return max(level, 0), ms
 
-        found = self._anneal(model, min(starts, key=penalised), share * 0.7, heat=1.0)
-        best = min([found, *(solution.states for solution in known), *starts], key=rank)
-        return self._tidy(self._anneal(model, best, share * 0.3, heat=0.2), model)
+        start = min(starts, key=penalised)
+        # Three short searches end in a poor local optimum less often than one long one.
+        found = [self._anneal(model, start, share * 0.25, 1.0, run=run) for run in range(3)]
+        best = min([*found, *(solution.states for solution in known), *starts], key=rank)
+        return self._tidy(self._anneal(model, best, share * 0.25, heat=0.2), model)
 
     def _starts(self) -> list[np.ndarray]:
         return [self.problem.opened(self.plain.states), *self._segment_plans]
@@ -198,7 +205,13 @@ class Planner:
         return float(model.costs[:, REPLAY_MS].sum() + 1e-9) / max(self.plain.activation_bytes, 1)
 
     def _anneal(
-        self, model: StepArrays, start: np.ndarray, share: float, heat: float, moves: Moves | None = None
+        self,
+        model: StepArrays,
+        start: np.ndarray,
+        share: float,
+        heat: float,
+        moves: Moves | None = None,
+        run: int = 0,
     ) -> np.ndarray:
         moves = moves or self.problem.moves
         free = moves.free
@@ -208,8 +221,10 @@ class Planner:
         hot = _FIRST_HEAT * heat * price * float(model.values[free, NBYTES].mean()) + 1e-12
         settings = hot, hot / _COOLING, price, 100 * price, _most_ms(model)
         best = start.copy()
-        random = np.array([self._seed], dtype=np.int64)
-        affordable = max(_EVENTS_PER_SOLVE / max(len(model.events), 1), _FEWEST_TRIALS)
+        random = np.array([self._seed + 1000 * run], dtype=np.int64)
+        affordable = max(
+            _TRIALS_AT_1000_EVENTS * (1000 / max(len(model.events), 1)) ** _DECAY, _FEWEST_TRIALS
+        )
         trials = int(min(affordable, _TRIALS_PER_VALUE * len(np.unique(free))) * share) + 1
         self._scratch[0][:] = 0  # for the values that this model never makes
         kernels.anneal(model, moves, start.copy(), best, self._scratch, trials, settings, random)

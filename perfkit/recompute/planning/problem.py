@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from perfkit.formats.checkpoint_plan import Hold
 from perfkit.formats.graph import StepGraph
+from perfkit.recompute.unwatched import FEWEST_OPS
 
 KEEP, ONCE, ON_DEMAND = 0, 1, 2
 HOLDS: dict[int, Hold] = {ONCE: "once", ON_DEMAND: "on demand"}
@@ -20,13 +21,14 @@ _EVENTS = {"read": READ, "release": RELEASE, "forget": FORGET}
 NO_LEVEL = -(2**61)
 Limits = Sequence[int] | int  # activation bytes, for each device or for all
 
-HOST_MS_PER_REPLAY = 0.07  # Python's share of recording and replaying one op
+HOST_MS_PER_REPLAY = 0.05  # Python's share of recording and replaying one op
+HOST_MS_PER_WATCHED_OP = 0.01  # what the dispatch mode adds to an op and the views around it
 _COPIED_BYTES_PER_MS = 5e6
 _FLOPS_PER_MS = 1e8
 _NEIGHBOURS = 12
 _NEGLIGIBLE = 256  # Saved values this many times smaller than the largest live as they do in plain training.
 # Columns of `StepArrays.values` and `StepArrays.costs`.
-NBYTES, DEVICE, PREVIOUS, TARGET, WORKSPACE, RESIDUE, FIRST_INPUT, END_INPUT, SAVES = range(9)
+NBYTES, DEVICE, PREVIOUS, TARGET, WORKSPACE, RESIDUE, FIRST_INPUT, END_INPUT, SAVES, MODULE = range(10)
 REPLAY_MS, PREPARE_MS, COPY_MS = range(3)
 
 
@@ -39,6 +41,9 @@ class StepArrays(NamedTuple):
     events: np.ndarray  # kind, value
     start_levels: np.ndarray  # event x device
     peak_levels: np.ndarray
+    # For each module that could run unwatched: the next one around it or -1, and what watching it costs.
+    outer_modules: np.ndarray
+    watching_ms: np.ndarray
 
 
 class Moves(NamedTuple):
@@ -62,6 +67,7 @@ class RecomputeProblem:
         self.replayable = np.array([value.replay is not None for value in graph.values], dtype=bool)
         self._decided = self._depends_on_the_plan()
         self._from_batch = self._made_from_the_batch()
+        self._op_modules, self._outer_modules, self._watching_ms = _module_table(graph)
         self._values, self._inputs = self._value_table()
         self._events, moments, ends_moment = self._event_table()
         self._start, self._peak = self._levels(moments, ends_moment)
@@ -70,7 +76,8 @@ class RecomputeProblem:
     def model(self, limits: Limits = 0, timed: bool = True) -> StepArrays:
         """Returns the simulator's arrays. With `timed=False`, costs come from sizes, and so never vary."""
         start, peak = (levels - np.asarray(limits, dtype=np.int64) for levels in (self._start, self._peak))
-        return StepArrays(self._values, self._inputs, self._costs[timed], self._events, start, peak)
+        modules = self._outer_modules, self._watching_ms * timed
+        return StepArrays(self._values, self._inputs, self._costs[timed], self._events, start, peak, *modules)
 
     def nothing_dropped(self) -> np.ndarray:
         return np.zeros(len(self.saved), dtype=np.int8)
@@ -132,7 +139,7 @@ class RecomputeProblem:
         return found
 
     def _value_table(self) -> tuple[np.ndarray, np.ndarray]:
-        table = np.zeros((len(self.graph.values), 9), dtype=np.int64)
+        table = np.zeros((len(self.graph.values), 10), dtype=np.int64)
         inputs: list[int] = []
         for index, value in enumerate(self.graph.values):
             replay = value.replay
@@ -150,6 +157,7 @@ class RecomputeProblem:
                 first,
                 len(inputs),
                 self._saves[index],  # They count from its birth, since the user holds it until the last.
+                -1 if value.op is None else self._op_modules[value.op],
             )
             table[index] = row
         return table, np.array(inputs, dtype=np.int64)
@@ -232,6 +240,24 @@ class RecomputeProblem:
         sizes = np.sqrt(self._values[free, NBYTES] * np.where(self.saved[free], 1.0, 0.1))
         draws = np.ceil(8 * sizes / max(sizes.max(initial=0), 1)).astype(np.int64).clip(1)
         return Moves(np.repeat(free, draws), neighbours, *_spans(groups.values(), count))
+
+
+def _module_table(graph: StepGraph) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """Returns the innermost module around each op that could run unwatched, and `StepArrays`' two tables."""
+    own, sizes = Counter(op.module for op in graph.ops), Counter({"": FEWEST_OPS})
+    for path, count in own.items():
+        while path:
+            sizes[path] += count
+            path = path.rpartition(".")[0]
+    numbers = {path: at for at, path in enumerate(p for p, size in sizes.items() if size >= FEWEST_OPS)}
+
+    def innermost(path: str) -> int:
+        return numbers[path] if path in numbers else innermost(path.rpartition(".")[0])
+
+    modules = [innermost(op.module) for op in graph.ops]
+    outer = [innermost(path.rpartition(".")[0]) if path else -1 for path in numbers]
+    counts = np.bincount(np.array(modules, dtype=np.int64), minlength=len(numbers))
+    return modules, np.array(outer, dtype=np.int64), HOST_MS_PER_WATCHED_OP * counts
 
 
 def _without_block_numbers(module: str) -> str:
