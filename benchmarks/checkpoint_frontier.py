@@ -13,7 +13,7 @@ import json
 import math
 from pathlib import Path
 
-from checkpoint_methods import METHODS, compare, keep_freed_memory
+from checkpoint_methods import INSTALLED, METHODS, compare, keep_freed_memory
 from checkpoint_workloads import ROWS, workload
 
 from perfkit.formats.sizes import MIB
@@ -32,6 +32,8 @@ def measure(name: str, methods: list[str], rounds: int) -> dict:
         controller = ran["perfkit"].controller
         figures["perfkit"]["predicted_bytes"] = controller.plan.activation_bytes
         figures["perfkit"]["solve_s"] = controller.replanner.solve_seconds
+    if "torch_remat" in ran:
+        figures["torch_remat"]["marking"] = ran["torch_remat"].marking
     return figures
 
 
@@ -72,7 +74,7 @@ def picture(results: dict) -> str:
         grid = drawing.subplots(math.ceil(len(names) / columns), columns, sharex=True, squeeze=False)
         legend = {}
         for axes, name in zip(grid.flat, names, strict=False):
-            for (method, marker), colour in zip(zip(METHODS, "*osD", strict=True), PALETTE, strict=False):
+            for (method, marker), colour in zip(zip(METHODS, "*osD^", strict=True), PALETTE, strict=False):
                 if result := results[name].get(method):
                     size = 13 if marker == "*" else 6
                     (legend[method],) = axes.plot(
@@ -85,7 +87,7 @@ def picture(results: dict) -> str:
             axes.axhline(1, color="0.8", linewidth=0.8, zorder=0)
             axes.set(title=name, xlim=(0, 1.1))
             axes.margins(y=0.15)
-        drawing.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=5)
+        drawing.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=6)
         drawing.supxlabel("activation peak, as a share of plain training's")
         drawing.supylabel("step time on a CPU, as a multiple")
         return to_svg(drawing)
@@ -94,7 +96,7 @@ def picture(results: dict) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(ROWS)}; all by default")
-    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=INSTALLED, default=INSTALLED)
     parser.add_argument("--rounds", type=int, default=9, help="timed steps for each method")
     parser.add_argument("--results", type=Path, default=Path("mlruns/checkpoint-frontier.json"))
     parser.add_argument("--picture", type=Path, default=Path("mlruns/checkpoint-frontier.svg"))

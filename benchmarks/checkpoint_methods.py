@@ -1,8 +1,10 @@
 """perfkit and its peers, each training a copy of one workload, in turns."""
 
+import contextlib
 import copy
 import ctypes
 import functools
+import importlib.util
 import statistics
 import sys
 import time
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 import torch._functorch.config
+from checkpoint_remat import MARKINGS, mark
 from checkpoint_workloads import Workload, blocks_of
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -20,6 +23,8 @@ from perfkit.measure.memory import MemoryMeter
 from perfkit.memory.budget import Budget
 from perfkit.memory.controller import Controller, TrainingContext
 from perfkit.memory.limits import StepLimits
+from perfkit.recompute.mode_workarounds import ALL_OPS, with_workarounds
+from perfkit.recompute.recording import pause_recording, ready_for_any_step
 
 aten = torch.ops.aten
 _DEAR_OPS = [
@@ -63,6 +68,12 @@ class Plain:
         synchronize([self.work.batch[0].device])
         return time.perf_counter() - start
 
+    def activation_peak(self, seed: int) -> int:
+        meter = MemoryMeter(self.model)
+        meter.start()
+        self.step(seed)
+        return meter.stop().activation_bytes[str(self.work.batch[0].device)]
+
 
 class PerBlock(Plain):
     name = "per-block"
@@ -81,6 +92,29 @@ class PerBlock(Plain):
 class Selective(PerBlock):
     name = "selective"
     options = {"context_fn": lambda: create_selective_checkpoint_contexts(_DEAR_OPS, True)}  # noqa: RUF012
+
+
+class Remat(Plain):
+    """`torch_remat`, under the quickest marking that reaches the memory, or else the smallest."""
+
+    name = "torch_remat"
+
+    def __init__(self, work: Workload, share: float) -> None:
+        super().__init__(work, share)
+        limit, ranks = share * self._tried(None)[0], {}
+        for marking in MARKINGS:
+            with contextlib.suppress(RuntimeError):  # It refuses an in-place op on a saved output.
+                peak, seconds = self._tried(marking)
+                ranks[marking] = max(peak, limit), seconds
+        self.marking = min(ranks, key=ranks.__getitem__)
+        mark(self.model, self.marking)
+
+    def _tried(self, marking: str | None) -> tuple[int, float]:
+        trial = Plain(self.work, self.share)
+        if marking:
+            mark(trial.model, marking)
+        seconds = min(trial.step(seed) for seed in range(3))
+        return trial.activation_peak(0), seconds
 
 
 class Compiled(Plain):
@@ -105,6 +139,11 @@ class Perfkit(Plain):
         super().__init__(work, share)
         self.controller = Controller(StepLimits(Budget(share)), TrainingContext(self.model))
 
+    def step(self, seed: int) -> float:
+        # A fit installs its workarounds once. Here they come and go untimed, so as not to slow the peers.
+        with with_workarounds(ALL_OPS, pause_recording):
+            return super().step(seed)
+
     def forward_and_backward(self) -> None:
         with self.controller.begin(self.work.batch) as step:
             super().forward_and_backward()
@@ -115,7 +154,8 @@ class Perfkit(Plain):
             self.controller.finish(step)
 
 
-METHODS = {method.name: method for method in (Perfkit, PerBlock, Selective, Compiled)}
+METHODS = {method.name: method for method in (Perfkit, PerBlock, Selective, Compiled, Remat)}
+INSTALLED = [name for name in METHODS if name != Remat.name or importlib.util.find_spec(name)]
 
 
 @dataclass
@@ -127,6 +167,7 @@ class Result:
     step_ms: float
 
 
+@ready_for_any_step()
 def compare(
     work: Workload, share: float, names: list[str], rounds: int
 ) -> tuple[dict[str, Result], dict[str, Plain]]:
@@ -134,12 +175,9 @@ def compare(
     peaks, seconds = {}, {name: [] for name in methods}
     device = work.batch[0].device
     for name, method in methods.items():
-        for _ in range(1 if device.type == "cpu" else 3):  # A GPU's first step is too cold to plan from.
+        for _ in range(2 if device.type == "cpu" else 3):  # to trace and to check; a GPU's first is too cold
             method.step(0)
-        meter = MemoryMeter(method.model)
-        meter.start()
-        method.step(1)
-        peaks[name] = meter.stop().activation_bytes[str(device)]
+        peaks[name] = method.activation_peak(1)
     for seed in range(2, 2 + rounds):
         for name in list(methods)[:: 1 if seed % 2 else -1]:
             seconds[name].append(methods[name].step(seed))

@@ -37,7 +37,8 @@ ROWS = {
     "gpt2": Row(4, 0.37),
     "vit": Row(4, 0.37),
 }
-_BLOCKS = ("BasicBlock", "Bottleneck", "_DenseLayer", "EncoderBlock", "GPT2Block", "Cell", "Stage")
+_BLOCKS = ("BasicBlock", "Bottleneck", "_DenseLayer", "EncoderBlock", "Cell", "Stage")
+_BLOCKS += ("GPT2Block", "LlamaDecoderLayer")
 
 
 @dataclass
@@ -131,6 +132,27 @@ def gpt2(
     model = GPT2LMHeadModel(GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0))
     tokens = torch.randint(vocabulary, (batch_size, length))
     return Workload(model.train(), lambda m, x, y: m(input_ids=x, labels=y).loss, (tokens, tokens))
+
+
+def llama(batch_size: int, width: int, length: int, vocabulary: int, layers: int = 12) -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
+    model = LlamaForCausalLM(
+        LlamaConfig(**sizes, vocab_size=vocabulary, num_attention_heads=4, use_cache=False)
+    )
+    tokens = torch.randint(vocabulary, (batch_size, length))
+    return Workload(model.train(), lambda m, x, y: m(input_ids=x, labels=y).loss, (tokens, tokens))
+
+
+def narrow_resnet(batch_size: int, width: int, pixels: int, blocks: int = 16) -> Workload:
+    trunk = (torchvision.models.resnet.Bottleneck(4 * width, width) for _ in range(blocks))
+    model = nn.Sequential(
+        nn.Conv2d(3, 4 * width, 1), *trunk, nn.Flatten(), nn.Linear(4 * width * pixels**2, 10)
+    )
+    return Workload(
+        model, _classify, (torch.randn(batch_size, 3, pixels, pixels), torch.randint(10, (batch_size,)))
+    )
 
 
 def workload(name: str, batch_size: int, pixels: int | None = None) -> Workload:
