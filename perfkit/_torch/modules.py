@@ -35,6 +35,9 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+REROUTED_CALL = "_compiled_call_impl"  # the attribute that `reroute_calls` sets
+
+
 def reroute_calls(module: nn.Module, detour: Callable[..., Any]) -> Callable[[], Any]:
     """Makes each call of the module, its hooks included, `detour(call, args, kwargs)`. Returns the undo.
 

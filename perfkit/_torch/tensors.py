@@ -27,6 +27,7 @@ is_alias_of = private("torch._C:_is_alias_of")
 can_assign_data = private("torch:_has_compatible_shallow_copy_type")
 make_wrapper = private("torch:Tensor._make_wrapper_subclass")
 no_torch_function = private("torch._C:DisableTorchFunction")
+no_subclass_function = private("torch._C:DisableTorchFunctionSubclass")  # Modes stay on.
 no_dispatch = private("torch._C:_DisableTorchDispatch")
 disabled_torch_function = private("torch._C:_disabled_torch_function_impl")
 pack_padded_sequence = private("torch:_pack_padded_sequence")

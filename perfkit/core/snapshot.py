@@ -25,7 +25,6 @@ from perfkit.core.rng import RandomState, generator_access, rnns_with_cudnn_drop
 from perfkit.core.storages import PLAIN_TYPES, can_copy_on_write, distinct_storages, flat_view
 
 _MAX_DEPTH = 10
-_SMALL_BYTES = 4096
 _NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
 # Most of what a module holds is of these kinds, and its tables of hooks are empty. They take a short way.
 _ATOMS = frozenset((type(None), bool, int, float, str))
@@ -50,7 +49,7 @@ def preserve_state(model: nn.Module, *others: object, writes_weights: bool | Non
 def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = None) -> ExitStack:
     """Returns a stack whose `close` restores every random state, and all that these hold but gradients.
 
-    A weight or a large tensor in host memory is copied only if it is written, and one on an accelerator is
+    A tensor in host memory is copied only if it is written, and one on an accelerator is
     copied to the host. With `writes_weights`, all weights or none are copied, and the snapshot may be
     dropped instead of closed.
     """
@@ -66,8 +65,7 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
     for storage in distinct_storages(tensors):
         if writes_weights is False and id(storage) in weights:
             continue
-        is_large = id(storage) in weights or storage.nbytes() > _SMALL_BYTES
-        if is_lazy and is_large and storage.device.type == "cpu" and can_copy_on_write(storage):
+        if is_lazy and storage.nbytes() and storage.device.type == "cpu" and can_copy_on_write(storage):
             undo.callback(_restore_if_written, storage, [lazy_clone(flat_view(storage))])
         else:
             copied.append(storage)

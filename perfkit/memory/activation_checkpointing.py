@@ -32,7 +32,7 @@ class ActivationCheckpointing(BudgetCallback, HasSettings):
         verify: Before training, run one batch with and without the plan, and log what differs.
     """
 
-    _name, _plans, _plan_kind = "ActivationCheckpointing", RecomputePlans, CheckpointPlan
+    _plans, _plan_kind = RecomputePlans, CheckpointPlan
 
     def __init__(
         self,

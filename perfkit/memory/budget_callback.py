@@ -31,7 +31,6 @@ class BudgetCallback(ReturnsResults, MemoryPolicy, Callback):
     """A callback that runs each fit's steps under a memory plan, and keeps that plan in checkpoints."""
 
     _returned = ("_results",)
-    _name: ClassVar[str]
     _plans: ClassVar[type[FitPlans]]
     _plan_kind: ClassVar[type[Document]]
 
@@ -57,7 +56,7 @@ class BudgetCallback(ReturnsResults, MemoryPolicy, Callback):
             return
         if self._save_guard is not None:
             self._save_guard.close()
-        names = [each._name for each in trainer.callbacks if isinstance(each, BudgetCallback)]  # type: ignore[attr-defined]
+        names = [type(each).__name__ for each in trainer.callbacks if isinstance(each, BudgetCallback)]  # type: ignore[attr-defined]
         if len(names) > 1:
             both = f"two {names[0]} callbacks" if names[0] == names[1] else f"both {names[0]} and {names[1]}"
             raise PerfkitError(f"The trainer has {both}. Keep one.")
@@ -95,7 +94,7 @@ class BudgetCallback(ReturnsResults, MemoryPolicy, Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes up the checkpoint's plan, unless that was made for another budget."""
-        with unless_unreadable(self._name):
+        with unless_unreadable(type(self).__name__):
             if read_entry(state_dict, _STATE_VERSION).get("budget") == self._request.params():
                 self._results.resumed = read_plan(self._plan_kind, state_dict.get("plan"))
 

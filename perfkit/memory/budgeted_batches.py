@@ -13,7 +13,7 @@ from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.measure.capacity import free_bytes
 from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.fit_plans import FitPlans, FitSetting
-from perfkit.memory.oom_recovery import OomRecovery
+from perfkit.memory.oom_recovery import OomRecovery, can_recover_from
 from perfkit.memory.outer_state import OuterState
 from perfkit.memory.techniques.obstacles import users_hooks
 from perfkit.memory.undo import StepUndo
@@ -58,7 +58,9 @@ class BudgetedBatches:
         )
 
     def _new_undo(self) -> StepUndo:
-        return StepUndo(self._module, self._outer, self._trainer.strategy.root_device)
+        request = self._setting.request
+        has_no_limit = request.budget.fits_available_memory and request.given is None
+        return StepUndo(self._module, self._outer, self._trainer.strategy.root_device, has_no_limit)
 
     @property
     def is_planning(self) -> bool:
@@ -131,10 +133,15 @@ class BudgetedBatches:
             step.look()
         return output
 
-    def _recover(self, error: BaseException, in_backward: bool) -> list[Tensor] | None:
-        """Raises unless the batch can run again. Lightning's search for a batch size wants to see an OOM."""
+    def _may_recover(self, error: BaseException) -> bool:
+        """Lightning's search for a batch size wants to see an OOM, and an iterator's batch is gone."""
         assert self._call is not None
-        if not is_out_of_memory(error) or self._setting.in_search or self._call[1].batch is None:
+        return can_recover_from(error) and not self._setting.in_search and self._call[1].batch is not None
+
+    def _recover(self, error: BaseException, in_backward: bool) -> list[Tensor] | None:
+        """Raises unless the batch can run again."""
+        assert self._call is not None
+        if not self._may_recover(error):
             raise error
         self._has_recovered = True
         return self._recovery.recover(error, self._call[1], in_backward)
@@ -165,10 +172,13 @@ class BudgetedBatches:
                     return original(loss, *args, **kwargs)
             except BaseException as error:
                 self._end_step()
-                after_hooks = self._state_after_hooks() if is_out_of_memory(error) else None
-                for failed in (loss, *self._losses) if is_out_of_memory(error) else ():
+                if not self._may_recover(error):
+                    raise
+                after_hooks = self._state_after_hooks()
+                for failed in (loss, *self._losses):
                     failed.detach_()  # Lightning holds it, and with it all that backward has not reached.
                 rest = self._recover(error, in_backward=True)
+            self._losses = []
             loss, kwargs = self._loss_again(after_hooks), kwargs | ({"inputs": rest} if rest else {})
 
     def _insist_on_room(self) -> None:

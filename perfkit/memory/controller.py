@@ -25,6 +25,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from perfkit._torch.autograd import next_node_number
+from perfkit.core.interrupts import uninterrupted
 from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import shapes_in, tensors_in
 from perfkit.core.warn import WarnOnce, warn
@@ -41,6 +42,7 @@ from perfkit.memory.plan_cache import PlanCache, StepSize
 from perfkit.memory.replanning import NEW_LAYERS_SHARE, NewPlan, Replanner
 from perfkit.memory.step_trace import StepTrace
 from perfkit.memory.watched_step import WatchedStep, most_held_by, watchable_devices
+from perfkit.recompute.checked import Output
 from perfkit.recompute.first_step import FirstStepPolicy
 from perfkit.recompute.lean_tracer import LeanTracingTape
 from perfkit.recompute.planning.planner import Planner
@@ -149,7 +151,8 @@ class Controller:
             # Under the plan, a step that is looked for would break the limit again.
             return self.traced_step(batch, None if cache.retraces.sought else active, is_dry)
         if state is StepState.CHECK:
-            return self.step(active.checked_tape(cache.paths, cache.checks), self.meter(batch))
+            with uninterrupted():
+                return self.step(active.checked_tape(cache.paths, cache.checks), self.meter(batch))
         if state is StepState.PLANNED:
             return self.step(active.planned_tape(cache.paths, cache.checks))
         self.is_planning = False
@@ -219,11 +222,12 @@ class Controller:
         meter = MemoryMeter(model, self.context.optimizers(), batch)
         share = 0.0 if budget.least else budget.share or 1.0
         policy = FirstStepPolicy(room.tightest(), share * self._caution)
-        tape = (
-            LeanTracingTape(model, batch, meter, checks)
-            if is_lean
-            else TracingTape(model, batch, meter, checks, active.wanted if active else policy)
-        )
+        with uninterrupted():  # A tape listens for writes before it is whole.
+            tape = (
+                LeanTracingTape(model, batch, meter, checks)
+                if is_lean
+                else TracingTape(model, batch, meter, checks, active.wanted if active else policy)
+            )
         return self.step(tape, meter if self.context.can_measure else None)
 
     # After backward: `finish`.
@@ -404,6 +408,16 @@ class Controller:
         """Whether the memory that is free now would hold the plan from before the OOM."""
         room, plan = self.headroom_for(batch).under(self.gradients, self.beside), self.plan
         return plan is None or room.fits_in_free_memory(plan.activation_bytes)
+
+    def never_replay(self, output: Output | None) -> bool:
+        """Keeps a value from now on, and plans around it. False if it was kept already."""
+        cache = self.cache
+        if output is None or output in cache.checks.kept:
+            return False
+        cache.checks.kept[output] = "its replay gave other values in backward"
+        cache.forget_decisions()
+        cache.retraces.ask_for_one()
+        return True
 
     def go_back(self) -> None:
         self.cache.after_oom, self._caution = None, 1.0

@@ -26,6 +26,7 @@ from perfkit.microbatch.forward import WrittenWeights
 from perfkit.microbatch.slicing import rows_of
 from perfkit.patches import Patches
 from perfkit.recompute import ops
+from perfkit.recompute.checked import ReplayMismatch
 from perfkit.recompute.step import RecordedStep
 from perfkit.recompute.tracer import TracingTape
 from perfkit.trainer.dry_run import DryRun, StepWatcher, Watcher, undone
@@ -196,7 +197,13 @@ def settle(controller: Controller, dry_run: LeanDryRun, in_lockstep: bool = Fals
         if not (dry_run.max_over_ranks(float(is_needed)) if in_lockstep else is_needed):
             return count > 0
         step = controller.begin(dry_run.batch, is_dry=True)
-        controller.finish(dry_run.run_under_its_mix(step))
+        try:
+            controller.finish(dry_run.run_under_its_mix(step))
+        except ReplayMismatch as mismatch:
+            if in_lockstep or not controller.never_replay(mismatch.output):
+                raise
+            controller.expect_new_batch()
+            return settle(controller, dry_run)
         if not in_lockstep and not had_backward(step):
             break
     return True

@@ -24,6 +24,7 @@ from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.limits import StepLimits
 from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
 from perfkit.memory.techniques.applied import AppliedMix
+from perfkit.memory.undo import bytes_to_undo
 from perfkit.memory.verification import MixDryRun, verify
 from perfkit.trainer.batches import evident_batch_size
 from perfkit.trainer.packages import has_torch_profiler
@@ -111,7 +112,7 @@ class FitPlans(ABC):
         if self._epoch == trainer.current_epoch:
             return False
         self._epoch = trainer.current_epoch
-        held = held_by_callbacks(trainer)
+        held = held_by_callbacks(trainer) + bytes_to_undo(trainer.lightning_module)
         has_grown = limit is not None and any(
             size > limit / 200 for size in (held - self._held_bytes).values()
         )

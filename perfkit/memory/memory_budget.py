@@ -33,7 +33,7 @@ class MemoryBudget(BudgetCallback, HasSettings):
         verify: Before training, run one batch with and without the plan, and log what differs.
     """
 
-    _name, _plans, _plan_kind = "MemoryBudget", MixPlans, MemoryPlan
+    _plans, _plan_kind = MixPlans, MemoryPlan
     _request: BudgetRequest
 
     def __init__(

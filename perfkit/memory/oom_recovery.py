@@ -1,4 +1,4 @@
-"""Undoes a step that ran out of memory (OOM), so that its batch can run again under a leaner plan."""
+"""Undoes a step that ran out of memory (OOM), or whose replay differed, so that its batch can run again."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from perfkit._torch.tensors import version_of, weak_ref
+from perfkit.core.oom import is_out_of_memory
 from perfkit.core.warn import warn
-from perfkit.errors import BudgetError
+from perfkit.errors import BudgetError, PerfkitError
+from perfkit.formats.checkpoint_plan import value_key
 from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.fit_plans import FitPlans
 from perfkit.memory.undo import StepUndo
+from perfkit.recompute.checked import ReplayMismatch
 from perfkit.trainer.packages import overrides
 from perfkit.trainer.run_log import RunLog
 
@@ -35,7 +38,13 @@ def _is_unchanged(gradient: Tensor | None, old: Any, version: int) -> bool:
     return old() is gradient and version_of(gradient) == version
 
 
-def _ended(error: BaseException, why: str) -> StepOutOfMemory:
+def can_recover_from(error: BaseException) -> bool:
+    return is_out_of_memory(error) or isinstance(error, ReplayMismatch)
+
+
+def _ended(error: BaseException, why: str) -> PerfkitError:
+    if isinstance(error, ReplayMismatch):
+        return PerfkitError(f"{error} The step cannot run again with that value kept, because {why}.")
     opening = f"The step ran out of memory, and cannot run again, because {why}."
     return StepOutOfMemory(f"{opening} {_REMEDY} {type(error).__name__}: {error}")
 
@@ -97,7 +106,13 @@ class OomRecovery:
         self._logged, self._logged_before = 0, max(self._logged, self._logged_before)
         for weight in self._weights if rest is not None and not keeps else ():
             weight.grad = None
-        self._go_leaner(error, None if is_reducing else dry_run, "forward" if rest is None else "backward")
+        if not isinstance(error, ReplayMismatch):
+            self._go_leaner(error, None if is_reducing else dry_run, "forward" if rest is None else "backward")
+        elif self._plans.controller.never_replay(error.output):
+            assert error.output is not None
+            warn(f"The replay of {value_key(*error.output)} differed, so the batch runs again, and that value is kept.")
+        else:
+            raise error
         if not in_backward:
             self._gradients = None
         return rest if keeps and len(rest or ()) < sum(w.requires_grad for w in self._weights) else None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from perfkit._torch.modules import buffers_of
+from perfkit._torch.modules import REROUTED_CALL, buffers_of
 from perfkit._torch.tensors import copy_each, version_of
 from perfkit.core.rng import Randomness
 from perfkit.core.snapshot import container_restorer, reachable
@@ -25,10 +26,11 @@ _PLAIN = frozenset((type(None), bool, int, float, str, tuple))
 class StepUndo:
     """Random state, buffers, the modules' attributes, the batch and the step's outer state, as at `mark`.
 
-    It copies no weight. A large tensor is copied only once a step has been seen to write it.
+    It copies no weight. With `may_copy_more`, it copies a large tensor once a step has been seen to write it.
     """
 
-    def __init__(self, module: Any, outer: OuterState, device: torch.device) -> None:
+    def __init__(self, module: Any, outer: OuterState, device: torch.device, may_copy_more: bool) -> None:
+        self._may_copy_more = may_copy_more
         self._module, self._outer, self._randomness = module, outer, Randomness(device)
         self._blends_weights = user_code.blends_weights(user_code.mentions(module.training_step, module))
         modules = dict(module.named_modules())
@@ -54,7 +56,7 @@ class StepUndo:
         self._restorers += [container_restorer(item) for item in in_batch if isinstance(item, list | dict)]
         stateful = {name: inner for name, inner in self._own.items() if not self._is_plain(name, inner)}
         tables = [*self._buffer_tables, *(vars(m) for name, m in self._own.items() if name not in stateful)]
-        self._tables = [(table, table.copy()) for table in tables]
+        self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
         self._state = ModuleState(stateful, None, restorable=True, with_buffers=False)
         buffers = [buffer for table in self._buffer_tables for buffer in table.values() if buffer is not None]
         tensors = [item for item in in_batch if isinstance(item, Tensor) and not item.is_inference()]
@@ -94,7 +96,7 @@ class StepUndo:
         if self._outer.takes_from_an_iterator:
             return "the step may have taken an item from an iterator that the module does not hold"
         if self._now_written() - self._written:
-            return "the step has begun to write its batch or a large buffer in place"
+            return "the step has written its batch or a large buffer in place"
         return None
 
     def _now_written(self) -> set[int]:
@@ -105,7 +107,8 @@ class StepUndo:
         assert self._state is not None
         self._state.rewind()
         for table, before in self._tables:
-            table.clear()
+            for key in table.keys() - before.keys() - {REROUTED_CALL}:  # That one is the running tape's.
+                del table[key]
             table.update(before)
         for restore in self._restorers:
             restore()
@@ -119,10 +122,18 @@ class StepUndo:
         """Lets go of the step, which stands."""
         if self._state is not None:
             self._state.close()
-            self._written |= self._now_written()
+            self._written |= self._now_written() if self._may_copy_more else set()
             if self._written:  # They may be the batch's.
                 self._copied, self._copies = [], []
             self._state, self._restorers, self._tables, self._large = None, [], [], []
+
+
+def bytes_to_undo(module: nn.Module) -> Counter[str]:
+    """Returns what a `StepUndo` holds on each device, if it copies no more than it must."""
+    found = Counter[str]()
+    for buffer in filter(_is_small, module.buffers()):
+        found[str(buffer.device)] += buffer.nbytes
+    return found
 
 
 def _is_small(buffer: Tensor) -> bool:

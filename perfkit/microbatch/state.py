@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perfkit._torch.modules import BUFFERS, buffers_of
+from perfkit._torch.modules import BUFFERS, REROUTED_CALL, buffers_of
 from perfkit._torch.tensors import lazy_clone, version_of
 from perfkit.core.rewinding import Rewindable, is_opaque_iterator, is_same_state
 from perfkit.core.rng import generator_access
@@ -27,6 +27,7 @@ from perfkit.distributed.skeleton import is_dense
 
 Path = tuple[Any, ...]
 _MACHINERY = frozenset(vars(nn.Module())) - {BUFFERS} | {"_trainer", "_metric_attributes", "_hparams", "log"}
+_MACHINERY |= {REROUTED_CALL}
 _LIBRARIES = ("torch", "transformers", "lightning", "pytorch_lightning", "perfkit", "mlflow", "logging")
 _MOST_DEPTH, _MOST_KEYS, _SMALL_BYTES = 4, 512, 64 * 2**10
 _GONE = "gone"

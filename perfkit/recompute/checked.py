@@ -34,6 +34,14 @@ Output = tuple[OpKey, int]
 _SAVED_THEN_WRITTEN = "its storage is written after autograd saved it"
 
 
+class ReplayMismatch(PerfkitError):
+    """In backward, the replay of `output` gave other values than forward did."""
+
+    def __init__(self, message: str, output: Output | None = None) -> None:
+        super().__init__(message)
+        self.output = output
+
+
 @dataclass
 class ReplayChecks:
     """What checked steps have shown about one model."""
@@ -357,11 +365,12 @@ def _survives_probe(shortcut: Shortcut, info: OpInfo, args: Args) -> bool:
     return call is not None and _same_bytes(*(next(storages_of(t)) for t in (call[0](*call[1]), outputs[0])))
 
 
-def _unseen_write(value: LiveValue) -> PerfkitError:
+def _unseen_write(value: LiveValue) -> ReplayMismatch:
     (module, op, _), _ = value.name
-    return PerfkitError(
+    return ReplayMismatch(
         f"Recomputing {op} in module {module or '(the root)'!r} gave other values than forward did. "
         "Something that perfkit cannot see, most likely a C++ kernel, wrote to its output or its inputs. "
         "No optimizer step has used these gradients. Call that kernel directly or from a "
-        "torch.autograd.Function, or train without ActivationCheckpointing."
+        "torch.autograd.Function, or train without recompute.",
+        value.name,
     )

@@ -10,8 +10,9 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
+from perfkit.core.storages import dense
 from perfkit.measure.memory import MemoryMeter
 from perfkit.recompute.checked import CheckedTape, ReplayChecks
 from perfkit.recompute.first_step import FirstStepPolicy
@@ -37,9 +38,15 @@ class _FillingTape(CheckedTape):
     def _drop(self, output: Tensor, recipe: Recipe, name: Any, cached: bool) -> LiveValue | None:
         if not output.is_floating_point() and output.numel() * output.element_size() <= _SMALL_BYTES:
             return None  # It may hold lengths or offsets, which zeros cannot stand for.
-        self._devices[name] = output.device
+        self._devices[name] = (output if (inner := dense(output)) is None else inner).device
         # With no operands, the recipe holds nothing in memory.
         return super()._drop(output, Recipe(recipe.func, [], {}, []), name, cached)
+
+    def _before_storage_write(self, storage: UntypedStorage) -> None:
+        value = self._pinned_value(storage)
+        super()._before_storage_write(storage)
+        if value is not None and value.latest is not None:  # No recipe will read the copy.
+            value.storage = value.latest
 
     def unpack(self, packed: Any) -> Tensor:
         source = getattr(packed, "source", None)

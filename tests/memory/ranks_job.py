@@ -1,16 +1,25 @@
 """On two ranks, each strategy trains plainly and under a budget."""
 
 import os
+
 import torch
-from torch import nn
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from perfkit import ActivationCheckpointing, MemoryBudget
-from tests.support.ooms import Failing, failing
-from tests.support.whole_peak import WORDS, Activations, Forecaster, Words, assert_learns_the_same, batches_of, fit
 from tests.support.budgets import Task, assert_same_training, rows, stack, train
+from tests.support.ooms import Failing, failing
+from tests.support.whole_peak import (
+    WORDS,
+    Activations,
+    Forecaster,
+    Words,
+    assert_learns_the_same,
+    batches_of,
+    fit,
+)
 
 
 class Collective(Task):

@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+import warnings
 import weakref
 from functools import partial
 
@@ -13,6 +14,8 @@ import torchmetrics
 from torch import nn
 
 from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitError, PerfkitWarning
+from perfkit._torch.autograd import in_backward
+from perfkit.recompute.values import Recipe
 from tests.support.forked import forked_python
 from tests.support.ooms import Failing, failing
 from tests.support.whole_peak import Activations, Forecaster, Weights, assert_learns_the_same, batches_of, fit
@@ -119,6 +122,21 @@ def test_where_no_plan_is_leaner_the_run_ends_by_name(budget):
     with pytest.warns(PerfkitWarning), pytest.raises(BudgetError, match="no plan needs less.*smaller batch") as caught:
         fit(failing(Stateful, {2: ["forward"] * 20}), batches(), budget())
     assert isinstance(caught.value, torch.OutOfMemoryError)
+
+
+@pytest.mark.parametrize("arguments", [{"budget": 0.5}, {"max_memory": "1.2MiB"}], ids=["real step", "dry run"])
+def test_a_replay_that_differs_never_reaches_the_optimizer(arguments, monkeypatch):
+    def flaky(recipe, *args):
+        result = run_recipe(recipe, *args)
+        return result + 1 if in_backward() and "gelu" in str(recipe.func) else result
+
+    run_recipe, batches = Recipe.run, batches_of(Activations, rows=4, length=128)
+    plain = fit(Activations, batches)
+    monkeypatch.setattr(Recipe, "run", flaky)
+    with warnings.catch_warnings(action="ignore"):
+        run = fit(Activations, batches, ActivationCheckpointing(**arguments))
+    assert_learns_the_same(run, plain)
+    assert run.plan.recompute and max(run.peaks[1:]) < 0.9 * max(plain.peaks)
 
 
 class Manual(Stateful):

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from perfkit import ActivationCheckpointing, PerfkitError
+from perfkit import ActivationCheckpointing, PerfkitError, PerfkitWarning
 from perfkit._torch.extensions import extension_names
 from tests.memory.test_raw_access import Edited
 from tests.support.budgets import WIDTH, Task, assert_same_training, rows, train
@@ -134,12 +134,15 @@ def test_an_extension_may_be_called_by_a_partial_or_by_map(built, write):
     assert early.func is write is built.zero_start
 
 
-def test_a_checked_step_refuses_a_write_that_python_does_not_report(write):
+def test_a_checked_step_runs_again_after_a_write_that_python_does_not_report(write):
     """The `partial` is made in the step, from a function that a closure holds."""
-    task = Edited(lambda hidden: before_it_is_read(functools.partial(write), hidden), 0)
-    with pytest.raises(PerfkitError, match="gave other values than forward did"):
-        train(lambda: task, rows(2, 256), ActivationCheckpointing("min"))
-    assert task.trainer.global_step == 0
+
+    def task():
+        return Edited(lambda hidden: before_it_is_read(functools.partial(write), hidden), 0)
+
+    with pytest.warns(PerfkitWarning, match="differed, so the batch runs again"):
+        planned = train(task, rows(3, 256), ActivationCheckpointing("min"))
+    assert_same_training(planned, train(task, rows(3, 256)))
 
 
 class WritesWeights(Task):

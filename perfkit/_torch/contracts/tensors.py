@@ -152,3 +152,16 @@ def check_tensors_of_any_dtype_are_copied_together() -> None:
     given = [torch.ones(2), torch.tensor(3), torch.tensor([True])]
     tensors.copy_each(copies := list(map(torch.zeros_like, given)), given)
     assert all(map(torch.equal, copies, given))
+
+
+def check_a_subclass_can_pass_a_call_on() -> None:
+    class Counts(torch.Tensor):
+        calls = 0
+
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            cls.calls += 1
+            with tensors.no_subclass_function():
+                return func(*args, **kwargs or {})
+
+    assert type(torch.ones(1).as_subclass(Counts).neg()) is torch.Tensor and Counts.calls == 1

@@ -79,7 +79,7 @@ class Tiling:
         updated = None if weights is None else {id(s) for weight in weights for s in storages_of(weight)}
         for contents in list(self.deferred):
             projections = [rows for rows in contents.rows.ancestors() if isinstance(rows, ProjectedRows)]
-            if any(updated is None or id(rows.weight.untyped_storage()) in updated for rows in projections):
+            if any(updated is None or not updated.isdisjoint(map(id, storages_of(rows.weight))) for rows in projections):
                 contents.compute()
 
 

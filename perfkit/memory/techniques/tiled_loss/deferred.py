@@ -11,7 +11,13 @@ from torch import Tensor
 
 from perfkit._torch.compiler import never_compiled
 from perfkit._torch.dispatch import OpOverload, no_dispatch_modes, schema_of
-from perfkit._torch.tensors import make_wrapper, no_dispatch, no_torch_function, tree_map_only
+from perfkit._torch.tensors import (
+    make_wrapper,
+    no_dispatch,
+    no_subclass_function,
+    no_torch_function,
+    tree_map_only,
+)
 from perfkit.core.trees import tensors_among
 from perfkit.memory.techniques.tiled_loss import rewrites, rules
 from perfkit.memory.techniques.tiled_loss.contents import Contents, RowLayout, Tiling
@@ -72,7 +78,7 @@ class DeferredTensor(Tensor):
         first = args[0] if args and type(args[0]) is cls else None
         if first is not None and name in _READ_MEMORY:
             return func(first.computed(), *args[1:], **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_function():
             if first is not None and name in rewrites.BY_NAME and (formula := first.formula()):
                 with suppress(rewrites.DoesNotApply):
                     return rewrites.rewritten(name, formula, first.contents.tiling, args, kwargs)

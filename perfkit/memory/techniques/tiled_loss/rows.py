@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from perfkit._torch.tensors import version_of
-from perfkit.core.storages import copy_of, lazy_copy_of
+from perfkit.core.storages import PLAIN_TYPES, copy_of, lazy_copy_of
 from perfkit.errors import PerfkitError
 from perfkit.formats.sizes import MIB
 from perfkit.measure.step_clock import Stamp
@@ -136,6 +136,8 @@ def _index(picks: np.ndarray, device: torch.device) -> slice | Tensor:
 
 def unchanging(tensor: Tensor) -> Tensor:
     """Returns a copy that later writes leave alone. A large one takes no memory until such a write."""
+    if type(tensor) not in PLAIN_TYPES:
+        return tensor.clone()
     storage = tensor.untyped_storage()
     copy = copy_of(storage) if storage.nbytes() <= _SMALL_BYTES else lazy_copy_of(storage)
     return tensor.new_empty(0).set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())

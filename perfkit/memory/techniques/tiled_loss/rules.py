@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from perfkit._torch.dispatch import OpOverload, schema_of
-from perfkit.core.storages import PLAIN_TYPES, dense
+from perfkit.core.storages import dense
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.rows import (
     MappedRows,
@@ -96,7 +96,7 @@ class _Call:
             return operand.rows
         shape = [*self.shape[: self.axis], width or self.rows.width, *self.shape[self.axis + 1 :]]
         pairs = zip(reversed(operand.shape), reversed(shape), strict=False)
-        _require(type(operand) in PLAIN_TYPES and dense(operand) is not None)
+        _require(dense(operand) is not None)
         _require(operand.dim() <= len(shape) and all(own in (1, wanted) for own, wanted in pairs))
         _require(operand.device == self.rows.device)
         return StoredRows(unchanging(operand).expand(shape).movedim(self.axis, -1))
@@ -123,6 +123,10 @@ class _Call:
 def _require(condition: object) -> None:
     if not condition:
         raise NotRowWise
+
+
+def _is_real(item: Any) -> bool:
+    return isinstance(item, Tensor) and dense(item) is not None
 
 
 def _has_rows(item: Any) -> bool:
@@ -200,7 +204,7 @@ def _select_rows(call: _Call) -> Formula:
 
 def _leading_indices(call: _Call, shape: Sequence[int], axis: int) -> list[Tensor | None]:
     indices = call["indices"]
-    _require(all(index is None or type(index) is Tensor for index in indices))
+    _require(all(index is None or _is_real(index) for index in indices))
     covered = sum(1 if index is None or index.dtype is not torch.bool else index.dim() for index in indices)
     _require(covered <= axis == len(shape) - 1)
     return [index if index is None else index.cpu() for index in indices]
@@ -259,7 +263,7 @@ def _reduce(call: _Call) -> Any:
     keeps_dim = call.name in ("topk", "gather") or call["keepdim"]
     if call.name == "gather":
         index = call["index"]
-        _require(type(index) is Tensor and index.movedim(call.axis, -1).shape[:-1] == call.layout.others)
+        _require(_is_real(index) and index.movedim(call.axis, -1).shape[:-1] == call.layout.others)
         index = index.movedim(call.axis, -1).reshape(call.rows.count, -1)
         parts = call.over_tiles(lambda span, tile: call.on_first(tile, index=index[span], **along))
     else:
@@ -271,7 +275,7 @@ def _reduce(call: _Call) -> Any:
 
 
 def _targets(call: _Call) -> Tensor:
-    _require(isinstance(call["self"], Formula) and call.axis == 1 and type(call["target"]) is Tensor)
+    _require(isinstance(call["self"], Formula) and call.axis == 1 and _is_real(call["target"]))
     _require(call["target"].shape == call.layout.others)
     return call["target"].reshape(-1).long()
 
@@ -294,7 +298,7 @@ def _nll_loss(call: _Call) -> tuple[Tensor, Tensor]:
 
 def _nll_loss_backward(call: _Call) -> Formula:
     targets, rows, reduction, gradient = _targets(call), call.rows, call["reduction"], call["grad_output"]
-    _require(type(gradient) is Tensor)
+    _require(_is_real(gradient))
     settings = _kept(call["weight"]), reduction, call["ignore_index"], _kept(call["total_weight"])
     one = torch.empty((), dtype=rows.dtype, device=rows.device)
     width, shared = rows.width, gradient.clone()
