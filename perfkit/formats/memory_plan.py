@@ -29,6 +29,7 @@ class TiledLoss(Record):
     projections: list[tuple[str, PositiveInt, PositiveInt]]  # a function, its output's width and its input's
     includes_projection: bool  # so that not even one copy of the logits exists
     rounds: bool  # Some sum is taken in another order.
+    tiles: PositiveInt = 16
 
 
 class Mix(Record):

@@ -52,11 +52,12 @@ class MixEstimates:
         """Returns what micro-batches hold: copies of the batch, their records, and perhaps earlier gradients."""
         if not mix.microbatch_rows:
             return Counter()
+        # That counts the batch twice, as the last run holds it, when the activations are gone.
         tail = self.findings.tail_bytes if self.findings else 0
         copies = {
             device: size + size * mix.microbatch_rows // self.rows for device, size in batch_bytes.items()
         }
-        held = Counter(copies) + Counter(dict.fromkeys(self.trainable, tail))
+        held = Counter(copies) + Counter(dict.fromkeys(self.trainable, tail - 2 * batch_bytes.total()))
         return held if mix.release_gradients else held + self.trainable
 
     def of(self, mix: Mix) -> MixEstimate:
@@ -120,7 +121,7 @@ class MixEstimate:
         return self._with_analysis(dict(zip(self.devices, levels.max(axis=0, initial=0).tolist(), strict=True)))
 
     def _with_analysis(self, peaks: dict[str, float] | dict[str, int]) -> dict[str, int]:
-        least = self._estimates.analysis_bytes if self.mix.microbatch_rows else 0
+        least = max(self._estimates.analysis_bytes, self.room.batch_bytes.total()) if self.mix.microbatch_rows else 0
         return {device: int(max(peak, least)) for device, peak in peaks.items()}
 
     @cached_property

@@ -38,7 +38,8 @@ from perfkit.trainer.batches import evident_batch_size
 
 _PRICE_OF_ROUNDING = 0.03  # as a share of the step's time
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, MOST_MICROBATCHES)
-_MOST_TRACES, _MOST_PLANNERS = 5, 6
+_TILES, _MORE_TILES = 16, 32  # More take less memory, and make slower products.
+_MOST_TRACES, _MOST_PLANNERS = 5, 8
 _ALIKE = 1.01  # Under "min", peaks this close count as equal.
 _GUESS_MARGIN = 1.25
 _NEEDS_ALL_ROWS = "the step fails on a part of the batch"
@@ -82,7 +83,7 @@ class MixSearch:
         self.survey, self._surveyed_share = survey_of(dry_run, rows, exact, tiles)
         if not self.survey.has_backward:
             raise NoBackward
-        self._sites = self.survey.loss_sites()
+        self._sites, self._tiles = self.survey.loss_sites(), _MORE_TILES if self._is_least else _TILES
         self._note_obstacles(rows)
         trainable = bytes_by_device(distinct_storages(p for p in module.parameters() if p.requires_grad))
         self.estimates = MixEstimates(rows or 1, trainable, why_gradients_stay(trainer) is not None)
@@ -113,6 +114,7 @@ class MixSearch:
     def choose(self, dry_run: LeanDryRun, slack: float = 1.0, only: Mix | None = None) -> MixChoice:
         """`slack` is the share of the activations' room to aim at. `only` skips the search."""
         if only is not None:
+            self._tiles = only.tiled_loss.tiles if only.tiled_loss else self._tiles
             self.try_out(dry_run, only)
         if only is not None and not self.obstacles.keys() & only.techniques:
             if form_of(only) not in self._controllers:
@@ -124,6 +126,10 @@ class MixSearch:
             self._trace_first(dry_run)
         while True:
             fitting = None if self._is_least else self._fastest(slack)
+            if fitting is None and self._sites and self._tiles < _MORE_TILES and not self.survey.communicates:
+                self._tiles, self._controllers, self.estimates.traces, self._known = _MORE_TILES, {}, {}, {}
+                self._trace_first(dry_run)
+                continue
             best = fitting or self._leanest()
             if best.mix.microbatch_rows and self.estimates.findings is None:
                 self._analyse(dry_run)
@@ -184,13 +190,14 @@ class MixSearch:
         own = [each for each in candidates if each.mix.other_draws == other_draws and each not in fitting]
         releases = "release_gradients" not in self.obstacles  # which costs nothing
         yield from (each for each in own if not each.mix.microbatch_rows and each.mix.release_gradients == releases)
-        yield from {form_of(each.mix)[1]: each for each in own if each.mix.microbatch_rows}.values()
+        for level in self._levels():
+            yield from [each for each in own if each.mix.microbatch_rows and form_of(each.mix)[1] == level][-3:]
 
     def _leanest(self) -> MixEstimate:
         """Under "min" it draws plain training's masks. As a last resort, it need not."""
         candidates = [each for each in self.candidates() if not (self._is_least and each.mix.other_draws)]
         peaks: dict[MixEstimate, int] = {}
-        for each in sorted(candidates[::-1], key=lambda each: each.whole_peak(each.floor_peaks))[
+        for each in sorted(candidates, key=lambda each: (each.whole_peak(each.floor_peaks), each.whole_peak(each.plain_peaks)))[
             :_MOST_PLANNERS
         ]:
             if each.whole_peak(each.floor_peaks) <= _ALIKE * min(peaks.values(), default=math.inf):
@@ -238,7 +245,7 @@ class MixSearch:
         if level != UNTILED:
             whole = level == TILED_WITH_PROJECTION
             loss = TiledLoss(
-                projections=self._sites, includes_projection=whole, rounds=whole or self.survey.has_rounded
+                projections=self._sites, includes_projection=whole, rounds=whole or self.survey.has_rounded, tiles=self._tiles
             )
         return Mix(
             release_gradients="release_gradients" not in self.obstacles,

@@ -51,8 +51,8 @@ class Tiling:
         on_bytes: Told of each change in what plain training would hold for them on a device.
     """
 
-    def __init__(self, exact: bool, on_bytes: Callable[[str, int], None] | None = None) -> None:
-        self.exact, self.on_bytes = exact, on_bytes
+    def __init__(self, exact: bool, on_bytes: Callable[[str, int], None] | None = None, tiles: int = 16) -> None:
+        self.exact, self.on_bytes, self.tiles = exact, on_bytes, tiles
         self.logits: list[Logits] = []
         self.forward_timings: list[tuple[Stamp, Stamp]] = []
         self.deferred: weakref.WeakSet[Contents] = weakref.WeakSet()

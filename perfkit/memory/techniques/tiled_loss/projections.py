@@ -19,12 +19,13 @@ from perfkit.core.storages import dense
 from perfkit.formats.memory_plan import TiledLoss
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
-from perfkit.memory.techniques.tiled_loss.rows import TILES, Logits, ProjectedRows, Rows, StoredRows
+from perfkit.memory.techniques.tiled_loss.rows import Logits, ProjectedRows, Rows, StoredRows
 from perfkit.patches import Patches
 from perfkit.recompute.recording import pause_recording
 from perfkit.recompute.values import no_ambient_state
 
 Site = tuple[str, int, int]  # a function, and the widths of its output and its input
+_WEIGHT_PARTS = 32
 _EINSUM = re.compile(r"(?P<rows>[\w.]+)(?P<inner>\w),(?P<weight>\w\w)->(?P=rows)(?P<outer>\w)")
 
 
@@ -118,7 +119,7 @@ class DeferredProjections:
             return handle_torch_function(again, (), *args, **kwargs)
         if not _is_ordinary(found):
             return original(*args, **kwargs)
-        logits = Logits(site, nbytes, str(found.hidden.device), timings=[] if self.tiling.on_bytes else None)
+        logits = Logits(site, nbytes, str(found.hidden.device), self.tiling.tiles, timings=[] if self.tiling.on_bytes else None)
         self.tiling.logits.append(logits)
         if not is_tiled:
             # A tape would try to replay the product, which takes a second copy.
@@ -144,7 +145,7 @@ def deferring(
     if loss is None:
         return None
     return DeferredProjections(
-        Tiling(not loss.rounds, on_bytes),
+        Tiling(not loss.rounds, on_bytes, loss.tiles),
         lambda site, nbytes: loss.includes_projection if site in loss.projections else None,
         {function for function, *_ in loss.projections} & _FUNCTIONS.keys(),
     )
@@ -247,7 +248,7 @@ def _gradients_by_tile(
     of_hidden = torch.empty_like(hidden, memory_format=torch.contiguous_format) if needs[0] else None
     of_weight = torch.zeros_like(weight, dtype=wide) if needs[1] else None
     of_bias = weight.new_zeros(rows.width, dtype=wide) if needs[2] else None
-    part = math.ceil(rows.width / TILES)
+    part = math.ceil(rows.width / _WEIGHT_PARTS)
     for span, tile in gradient.tiles():
         if of_hidden is not None:
             torch.mm(tile, weight, out=of_hidden[span])

@@ -18,7 +18,7 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.sizes import MIB
 from perfkit.measure.step_clock import Stamp
 
-TILES = 16
+_TILES_WITHOUT_LOGITS = 32  # for a gradient that does not read them
 _MOST_TILE_ELEMENTS = 64 * MIB
 _ROW_MULTIPLE = 16  # A CUDA kernel's order of sums depends on each row's alignment.
 _SMALL_BYTES = 64 * 2**10
@@ -33,6 +33,7 @@ class Logits:
     site: tuple[str, int, int]  # the function, and the widths of its output and its input
     nbytes: int
     device: str
+    tiles: int
     is_reduced: bool = False  # along its rows, on the way to a gradient
     is_needed_whole: bool = False  # likewise
     is_rounded: bool = False  # An op on its tiles may give other bits than on the whole.
@@ -81,7 +82,8 @@ class Rows:
         """Yields the matrix from top to bottom. Let go of each tile before asking for the next."""
         ancestors = self.ancestors()
         readers = Counter(parent for rows in ancestors for parent in rows.parents)
-        size = tile_rows(self.count, max(rows.width for rows in ancestors))
+        tiles = max((rows.logits.tiles for rows in ancestors if rows.logits), default=_TILES_WITHOUT_LOGITS)
+        size = _tile_rows(self.count, max(rows.width for rows in ancestors), tiles)
         for start in range(0, max(self.count, 1), size):
             stop = min(start + size, self.count)
             yield slice(start, stop), _Tile(readers).read(self, np.arange(start, stop))
@@ -108,8 +110,8 @@ class Rows:
         return True
 
 
-def tile_rows(count: int, width: int) -> int:
-    rows = min(math.ceil(count / TILES), _MOST_TILE_ELEMENTS // max(width, 1))
+def _tile_rows(count: int, width: int, tiles: int) -> int:
+    rows = min(math.ceil(count / tiles), _MOST_TILE_ELEMENTS // max(width, 1))
     return max(1, math.ceil(rows / _ROW_MULTIPLE)) * _ROW_MULTIPLE
 
 
