@@ -28,7 +28,7 @@ from perfkit.recompute.shortcuts import Shortcut
 from perfkit.recompute.tape import Decisions, Drop, ModulePaths, Tape
 from perfkit.recompute.unwatched import ModuleCalls
 from perfkit.recompute.values import LiveValue, Recipe, ValueView, no_ambient_state
-from perfkit.recompute.write_guards import SNAPSHOT_BYTES, Unrecordable, could_be_small_state
+from perfkit.recompute.write_guards import SNAPSHOT_BYTES, CopyProbe, Unrecordable, could_be_small_state
 
 Output = tuple[OpKey, int]
 _SAVED_THEN_WRITTEN = "its storage is written after autograd saved it"
@@ -67,6 +67,7 @@ class CheckedTape(Tape):
     """Drops the `wanted` outputs, or follows a `FirstStepPolicy`, and checks each replay."""
 
     is_checked = True
+    _probes_reads = True
 
     def __init__(
         self, paths: ModulePaths, checks: ReplayChecks, wanted: Mapping[Output, bool] | FirstStepPolicy
@@ -78,6 +79,8 @@ class CheckedTape(Tape):
         self._born: set[int] = set()  # addresses of the storage objects made in this step
         self._ambient = _ambient_settings()
         self._saves_by_module = Counter[str]()
+        may_go_unwatched = self._probes_reads and self._policy is None and not self._is_sharded
+        self._probe = CopyProbe() if may_go_unwatched and checks.calls.allow_copy_on_write else None
         self._histories: weakref.WeakKeyDictionary[UntypedStorage, _History] = weakref.WeakKeyDictionary()
 
     def close(self) -> None:
@@ -153,7 +156,9 @@ class CheckedTape(Tape):
         with self._overhead():
             rerun = self._rerun_recipe(info, args, kwargs) if self._may_rerun(key, candidates) else None
             lent = _lend_overwritten(rerun) if (key, 0) not in self.checks.exact else []
+        self._probe_reads(read)
         result = self._run_keeping(info, args, kwargs)
+        self._probe_reads(())
         outputs = outputs_of(result)
         recipes: dict[int, Recipe] = {}
         with self._overhead():
@@ -169,6 +174,16 @@ class CheckedTape(Tape):
         self._remember(key, recipes, outputs)
         self._after_op(info, key, result, recipes)
         return result
+
+    def _probe_reads(self, storages: Iterable[UntypedStorage]) -> None:
+        """Keeps every module watched if copy-on-write would take memory that the plan does not count."""
+        if self._probe is not None:
+            with self._overhead():
+                if self._probe.found_one():
+                    self.checks.calls.allow_copy_on_write = False
+                for storage in storages:
+                    if id(storage) in self._dropped or self._pinned_value(storage):
+                        self._probe.before_read(storage)
 
     def _candidates(self, info: OpInfo, key: OpKey, read: list[UntypedStorage], args: Args) -> list[int]:
         """Returns the outputs that may be replayed, last first."""
@@ -273,6 +288,8 @@ class CheckedTape(Tape):
         if storage_id(storage) not in self._born and storage.nbytes() > SNAPSHOT_BYTES:
             self._forbid([*history.readers], "it reads a weight or buffer that the step overwrites")
         history.maker, history.readers = None, []
+        if self._probe is not None:
+            self._probe.before_write(storage)
         with self._overhead():
             super()._before_storage_write(storage)
 
@@ -296,7 +313,10 @@ class CheckedTape(Tape):
 
     def unpack(self, packed: Any) -> Tensor:
         if type(packed) is not _Summed:
-            return super().unpack(packed)
+            tensor = super().unpack(packed)
+            self._probe_reads(storages_of(tensor))
+            return tensor
+        self._probe_reads(())
         value = packed.source.value
         with self._overhead():
             tensor = super().unpack(packed.source)

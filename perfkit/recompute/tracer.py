@@ -72,6 +72,8 @@ class _Watched:
 class TracingTape(CheckedTape):
     """A checked tape that also notes each op, each value and its lifetime in a `TraceLog`."""
 
+    _probes_reads = False  # It takes addresses itself.
+
     def __init__(
         self,
         model: nn.Module,

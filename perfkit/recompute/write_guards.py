@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -35,6 +36,7 @@ from perfkit.recompute.checksums import fingerprint
 from perfkit.recompute.values import LiveValue, ValueView, lasting_witness
 
 SNAPSHOT_BYTES = 64 * 2**10
+_LATEST_READS = 8  # more than one kernel makes
 
 
 class Unrecordable(Exception):
@@ -188,28 +190,25 @@ class WriteGuards:
     def before_unseen_ops(self) -> bool:
         """Makes what recipes read copy-on-write, so that any code may run until `after_unseen_ops`.
 
-        Returns False where that would take a large copy. Call it with gradients and modes off.
+        Returns False where that would take a real copy. Call it with gradients and modes off.
         """
         marked = []
         for value, storage in self._kept_originals():
             original = value.tensor
             if original is None or original.untyped_storage() is not storage:
                 original = flat_view(storage)
-            if (clone := _lazy_clone(original, storage)) is not None:
-                marked.append(original)
-                if not _is_activation(original):
-                    self._sharers.setdefault(id(storage), []).append(weakref.ref(value))
-                self._read_a_copy(value, storage, clone.untyped_storage())
-                value.tensor = clone
-            elif value.nbytes <= SNAPSHOT_BYTES:
-                self._read_a_copy(value, storage, copy_of(storage))
-            else:
+            if (clone := try_lazy_clone(original, storage)) is None:
                 return False
+            marked.append(original)
+            if not _is_activation(original):
+                self._sharers.setdefault(id(storage), []).append(weakref.ref(value))
+            self._read_a_copy(value, storage, clone.untyped_storage())
+            value.tensor = clone
         for value in list(self._dropped.values()):
             if (held := value.alive()) is not None:
                 # Its recipe has the old contents, so the clone only leaves the mark that a write clears.
                 marked.append(original := flat_view(held))
-                if _lazy_clone(original, held) is None:
+                if try_lazy_clone(original, held) is None:
                     return False
         self._marked = marked
         return True
@@ -238,6 +237,24 @@ class WriteGuards:
         value.forget_original()
 
 
+class CopyProbe:
+    """Finds kernels that ask to write what they only read, and so would copy a copy-on-write storage."""
+
+    def __init__(self) -> None:
+        self._marked: deque[Callable[[], UntypedStorage | None]] = deque(maxlen=_LATEST_READS)
+
+    def before_read(self, storage: UntypedStorage) -> None:
+        if try_lazy_clone(flat_view(storage), storage) is not None:  # The clone goes, so no copy is made.
+            self._marked.append(weak_ref(storage))
+
+    def before_write(self, storage: UntypedStorage) -> None:
+        self._marked = deque((ref for ref in self._marked if ref() is not storage), maxlen=_LATEST_READS)
+
+    def found_one(self) -> bool:
+        storages = (reference() for reference in self._marked)
+        return any(storage is not None and not is_copy_on_write(flat_view(storage)) for storage in storages)
+
+
 def witness_in_handler(tensor: Tensor) -> Callable[[], Tensor]:
     with sharing_version_counters():
         return lasting_witness(tensor)
@@ -248,7 +265,7 @@ def could_be_small_state(tensor: Tensor, storage: UntypedStorage) -> bool:
     return storage.nbytes() <= SNAPSHOT_BYTES and not tensor.requires_grad and not is_weight(tensor)
 
 
-def _lazy_clone(tensor: Tensor, storage: UntypedStorage) -> Tensor | None:
+def try_lazy_clone(tensor: Tensor, storage: UntypedStorage) -> Tensor | None:
     if not can_copy_on_write(storage) or (raw_access.handed_out and storage in raw_access.handed_out):
         return None
     try:

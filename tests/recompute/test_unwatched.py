@@ -130,6 +130,22 @@ def test_new_layers_in_an_unwatched_module_are_reported():
     assert grown.saved_elements - same.saved_elements == 2 * 50 and model[0].modes == [0, 0]
 
 
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_every_module_is_watched_if_a_kernel_would_copy_what_a_recipe_reads(in_backward):
+    model = nn.Sequential(Runs())
+
+    def program():
+        x = leaf(50)
+        kept = x.cumsum(0)
+        waves, asks_to_write = (kept + 1).sin(), lambda *_: torch._C.TensorBase.data_ptr(kept) and None
+        result = model[0](torch.cos, kept)
+        result.grad_fn.register_hook(asks_to_write) if in_backward else asks_to_write()
+        return (waves + result).sum(), [x]
+
+    outcome(program, planned(model, program))
+    assert model[0].modes == [1]
+
+
 def test_a_module_is_watched_if_it_calls_one_that_drops():
     model = nn.Sequential(Runs(), nn.Softplus())
 
