@@ -32,6 +32,7 @@ _STRATEGIES = {  # each with its mixin, and the Lightning strategy that it exten
 }
 _PICTURES = {  # what draws each kind of plan
     "CheckpointPlan": "perfkit.memory.picture:checkpoint_picture",
+    "MemoryPlan": "perfkit.memory.budget_picture:budget_picture",
     "ParallelPlan": "perfkit.layer_parallel.picture:parallel_svg",
     "PlacementPlan": "perfkit.report.placement_picture:placement_svg",
 }

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from perfkit.formats.checkpoint_plan import CheckpointPlan, split_key
+from perfkit.formats.memory_plan import MemoryPlan
 from perfkit.formats.parallel_plan import ParallelPlan
 from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.formats.sizes import format_size
 from perfkit.report.runs import RunRecord
 from perfkit.report.tables import one_line
 
@@ -22,7 +24,7 @@ _LONGEST_VALUE, _LONGEST_CELL, _MOST_NAMED = 60, 30, 3
 def parameter_differences(run: RunRecord, baseline: RunRecord) -> list[str]:
     return [
         f"{one_line(key)}: {_change(baseline.params.get(key), run.params.get(key))}"
-        for key in sorted({*run.params, *baseline.params})
+        for key in sorted({*run.params, *baseline.params}, key=_seeds_last)
         if run.params.get(key) != baseline.params.get(key)
     ]
 
@@ -31,7 +33,13 @@ def varying_parameters(runs: Sequence[RunRecord]) -> list[str]:
     """The parameters that differ between runs. A run that never trained lacks them all, so has no say."""
     trained = [run for run in runs if run.has_steps] or runs
     keys = {key for run in trained for key in run.params}
-    return sorted(key for key in keys if len({run.params.get(key) for run in trained}) > 1)
+    varying = (key for key in keys if len({run.params.get(key) for run in trained}) > 1)
+    return sorted(varying, key=_seeds_last)
+
+
+def _seeds_last(key: str) -> tuple[bool, str]:
+    """Runs that set no seed all differ in it, which says least about them."""
+    return key in ("seed", "torch_seed"), key
 
 
 def parameter_cells(runs: Sequence[RunRecord], key: str) -> list[str]:
@@ -61,13 +69,18 @@ def _outline(plan: Plan | None) -> str:
         return "none"
     if isinstance(plan, CheckpointPlan):
         return f"recomputes {_ops(plan.recompute)}, for {plan.share:.2f} of the activation peak"
+    if isinstance(plan, MemoryPlan):
+        return f"{', '.join(plan.techniques) or 'no technique'}, for {_whole_peak(plan)}; {plan.exactness}"
     uses = Counter(_choices(plan).values()).most_common()
     return _some(f"{choice} for {count} layer{'s' * (count > 1)}" for choice, count in uses) or "empty"
 
 
 def _between(old: Plan, new: Plan) -> list[str]:
     if isinstance(old, CheckpointPlan) and isinstance(new, CheckpointPlan):
-        return _recompute_changes(old, new)
+        lines = _recompute_changes(old, new)
+        return [f"{old.share:.2f} → {new.share:.2f} of the activation peak", *lines] if lines else []
+    if isinstance(old, MemoryPlan) and isinstance(new, MemoryPlan):
+        return _technique_changes(old, new)
     before, after = _choices(old), _choices(new)
     changes = [
         f"{layer or '(root)'}: {_change(before.get(layer), after.get(layer))}"
@@ -77,6 +90,39 @@ def _between(old: Plan, new: Plan) -> list[str]:
     return (
         [f"differs in {len(changes)} of {len(after | before)} layers ({_some(changes)})"] if changes else []
     )
+
+
+def _whole_peak(plan: MemoryPlan) -> str:
+    return f"{format_size(plan.peak_bytes)} ({plan.share:.2f} of plain)"
+
+
+def _technique_changes(old: MemoryPlan, new: MemoryPlan) -> list[str]:
+    more = [name for name in new.techniques if name not in old.techniques]
+    fewer = [name for name in old.techniques if name not in new.techniques]
+    lines = [f"also uses {', '.join(more)}"] if more else []
+    if fewer:
+        lines.append(f"no longer uses {', '.join(fewer)}")
+    before, after = _settings(old.mix.model_dump()), _settings(new.mix.model_dump())
+    lines += [
+        f"{name}: {_change(before[name], value)}"
+        for name, value in after.items()
+        if before.get(name, value) != value and name not in (*more, *fewer)
+    ]
+    lines += _recompute_changes(old.checkpointing, new.checkpointing)
+    if old.exactness != new.exactness:
+        lines.append(f"results: {old.exactness} → {new.exactness}")
+    return [f"{_whole_peak(old)} → {_whole_peak(new)}", *lines] if lines else []
+
+
+def _settings(fields: Mapping[str, Any], prefix: str = "") -> dict[str, object]:
+    """Returns the fields that are set, by their dotted names."""
+    found: dict[str, object] = {}
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            found |= _settings(value, f"{prefix}{name}.")
+        elif value is not None:
+            found[prefix + name] = value
+    return found
 
 
 def _recompute_changes(old: CheckpointPlan, new: CheckpointPlan) -> list[str]:
@@ -90,8 +136,6 @@ def _recompute_changes(old: CheckpointPlan, new: CheckpointPlan) -> list[str]:
         lines.append(f"holds {held} of the recomputed values differently")
     if old.compiler_budget != new.compiler_budget:
         lines.append(f"compiler budget: {_change(old.compiler_budget, new.compiler_budget)}")
-    if lines:
-        lines.insert(0, f"{old.share:.2f} → {new.share:.2f} of the activation peak")
     return lines
 
 

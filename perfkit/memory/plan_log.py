@@ -1,4 +1,4 @@
-"""What a run records about its checkpoint plan."""
+"""What a run records about its checkpoint plan or its memory plan."""
 
 from __future__ import annotations
 
@@ -46,6 +46,9 @@ def log_memory_plan(
         yield "plans/memory.json", plan.to_json()
         if new:
             yield "plans/graph.json", new.trace.graph.model_dump_json()
+        from perfkit.memory.budget_picture import budget_picture  # matplotlib is slow to import
+
+        yield "plans/memory.svg", budget_picture(plan)
 
     logging.getLogger("perfkit").info("%s", plan)
     figures = {

@@ -12,11 +12,14 @@ from perfkit.formats.sizes import MIB
 from perfkit.formats.step_profile import Finding, OutOfMemory, StepProfile
 from perfkit.profiler.advice.catalogue import with_advice
 from perfkit.profiler.advice.facts import FitFacts
+from perfkit.profiler.advice.on_memory import can_take_a_budget
 from perfkit.profiler.fit_clock import FitClock
 from perfkit.profiler.memory_census import KEPT, take_census
+from perfkit.profiler.memory_plans import memory_plan
 from perfkit.profiler.report import profile_tables
 from perfkit.profiler.report.findings import find, out_of_memory_finding
 from perfkit.profiler.step_log import FitResults
+from perfkit.report.documents import memory_tables
 from perfkit.tracking.trouble import short_error
 from perfkit.trainer.protocols import memory_policy, ranks_share_batch
 from perfkit.trainer.remedies import memory_remedies, narrowed_bytes
@@ -69,10 +72,8 @@ class FitReport:
     def _out_of_memory_finding(self, census: OutOfMemory) -> Finding:
         trainer, remedies = self._trainer, []
         kept = max((h.nbytes for held in census.held.values() for h in held if h.what == KEPT), default=0)
-        if kept and not memory_policy(trainer):
-            remedies.append(
-                "`perfkit.ActivationCheckpointing()` recomputes what does not fit, or says what it lacks."
-            )
+        if not memory_policy(trainer) and can_take_a_budget(trainer):
+            remedies.append("`perfkit.MemoryBudget()` makes the step fit, or says what it lacks.")
         size = getattr(trainer.train_dataloader, "batch_size", None)
         return out_of_memory_finding(
             census, " ".join([*remedies, memory_remedies(trainer, size, kept)]).strip()
@@ -83,6 +84,8 @@ class FitReport:
         figures = {key.removeprefix("summary/"): value for key, value in summary.items()}
         if details and not ranks_share_batch(trainer):
             figures["frozen_mib"] = 2 * narrowed_bytes(details.frozen) / MIB
+            if not memory_policy(trainer):  # Under one, they may never exist all at once.
+                figures["gradients_mib"] = details.gradient_bytes / MIB
         found = find(figures, results.mean_parts, results.modules, ranks_share_batch(trainer))
         if details is None:  # After an error or a signal, there is no time for probes.
             return found
@@ -115,13 +118,14 @@ class FitReport:
         name = log.run_name or profile.model
         log.log_artifact(SUMMARY_SHEET, summary_sheet(name, profile.summary, log.pictures))
         log.log_artifact(PLAN_SHEET, plan_sheet(name, log.pictures))
+        plan = memory_plan(self._trainer)
         page = run_page(
             name,
             logged_scalars(self._trainer) | profile.summary,
             params=log.params,
             findings=findings,
             pictures=log.pictures,
-            tables=profile_tables.tables(profile),
+            tables=[*(memory_tables(plan) if plan else ()), *profile_tables.tables(profile)],
             steps=self.results.history,
         )
         if page:

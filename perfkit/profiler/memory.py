@@ -12,6 +12,7 @@ from perfkit.core.interrupts import uninterrupted
 from perfkit.formats.sizes import MIB
 from perfkit.measure.memory import AllocationTrace, MemoryMeter, MemoryReading
 from perfkit.profiler.memory_estimate import MemoryEstimate
+from perfkit.profiler.memory_plans import runs_microbatches
 from perfkit.trainer.batches import ends_optimizer_step
 
 if TYPE_CHECKING:
@@ -122,6 +123,9 @@ class StepMemory:
         self.unreported |= trace.unreported
         if self._batches == 1:  # Libraries allocate their workspaces in it.
             trace.mark_as_static(trace.survivors())
+        if runs_microbatches(self._trainer):  # Their sum reaches the weights only after the last.
+            gradients = [block for block, end in trace.activations.items() if end != block.freed]
+            trace.activations |= {block: block.born for block in gradients}
         measured = trace.reading()
         if self._batches > 1 and (peak := max(measured.peak_bytes.values(), default=0)) > self._fullest_bytes:
             self.fullest, self._fullest_bytes = trace, peak

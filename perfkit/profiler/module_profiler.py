@@ -14,7 +14,7 @@ import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -28,6 +28,7 @@ from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_in
 from perfkit.formats.step_profile import ModuleCost
 from perfkit.measure import allocations
+from perfkit.measure.listeners import REPEATED_PRODUCTS
 from perfkit.measure.step_clock import StepClock
 from perfkit.patches import Patches
 from perfkit.profiler.advice.facts import BackwardNode, StepOutline
@@ -51,9 +52,10 @@ class ModuleProfiler:
         devices: Sequence[torch.device],
         batch: Any,
         outline: StepOutline | None = None,
+        in_microbatches: bool = False,
     ) -> None:
-        """It fills in `outline`, if it gets one."""
-        self.outline = outline
+        """It fills in `outline`, if it gets one. Micro-batches keep their tensors one after another."""
+        self.outline, self._in_microbatches = outline, in_microbatches
         named = list(model.named_modules())
         self._rows = [(path, type(module).__name__) for path, module in named]
         self._by_id = {id(module): row for row, (_, module) in enumerate(named)}
@@ -87,6 +89,7 @@ class ModuleProfiler:
         self._installed.callback(patches.undo)
         wrap_backward(patches, torch.compiler.disable(self._run_backward))
         self._listen(values.replay_listeners, self._replaying)
+        self._installed.enter_context(REPEATED_PRODUCTS.adding(self._repeating))
         self._listen(allocations.start_listeners, self._give_way)
         self._installed.enter_context(on_compiling(self._invalidate))
         self._clock.begin(self._no_module)
@@ -203,10 +206,18 @@ class ModuleProfiler:
         owners = self._owners[threading.get_ident()]
         return owners[bisect.bisect_right(owners, node_number(node), key=lambda entry: entry[0]) - 1][1]
 
-    @contextmanager
-    def _replaying(self, value: values.LiveValue) -> Iterator[None]:
+    def _replaying(self, value: values.LiveValue) -> AbstractContextManager[None]:
         (path, *_), _ = value.name or (("",), 0)
-        self._enter(_phase(self._by_path.get(path, _ROOT), _RECOMPUTE), NOTHING)
+        return self._recomputing(self._by_path.get(path, _ROOT))
+
+    def _repeating(self) -> AbstractContextManager[None]:
+        if (phase := self._clock.phase) is None or phase == self._no_module:
+            return nullcontext()
+        return self._recomputing(phase // len(_PASSES))
+
+    @contextmanager
+    def _recomputing(self, row: int) -> Iterator[None]:
+        self._enter(_phase(row, _RECOMPUTE), NOTHING)
         try:
             yield
         finally:
@@ -239,10 +250,11 @@ class ModuleProfiler:
         if not self._backward_depth:  # What a nested pass reads was recomputed, not kept.
             new = [node for node in nodes if node_number(node) not in self._inspected]
             self._inspected.update(node_number(node) for node in new)
-            kept: Counter[Any] = Counter()
+            kept, by_row = Counter[Any](), Counter[int]()
             for node, storage in kept_storages(new, distinct_storages(self._not_activations)):
-                self._kept[self._owner(node)] += storage.nbytes()
+                by_row[self._owner(node)] += storage.nbytes()
                 kept[node] += storage.nbytes()
+            self._kept = self._kept | by_row if self._in_microbatches else self._kept + by_row
             if self.outline and not self.outline.nodes:
                 places: dict[Any, int] = {}
                 for place, node in enumerate(new):

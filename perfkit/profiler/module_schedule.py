@@ -13,6 +13,7 @@ import torch
 from perfkit.formats.step_profile import ModuleCost
 from perfkit.profiler.advice.facts import StepOutline
 from perfkit.profiler.flops import BatchShape, FlopModel
+from perfkit.profiler.memory_plans import runs_microbatches
 from perfkit.profiler.module_profiler import ModuleProfiler
 from perfkit.trainer.protocols import HasPlan
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
@@ -83,7 +84,7 @@ class ModuleProfileSchedule:
         self._profiled_batch, self._started_at = batches, time.perf_counter()
         outline = None if self.outline else StepOutline()
         profiler = self.running = ModuleProfiler(
-            self._trainer.lightning_module, self._devices, batch, outline
+            self._trainer.lightning_module, self._devices, batch, outline, runs_microbatches(self._trainer)
         )
         if profiler.start(count=self._counts):
             self._hooks.on(Point.FORWARD_PASS, profiler.forward)

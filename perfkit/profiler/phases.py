@@ -7,24 +7,26 @@
               │           └ clipping, update   optimizer
               └ hooks, zero_grad, schedulers   other
 
-Under manual optimization, backward and the optimizer nest inside forward instead. Either way the
-innermost phase is charged.
+Under manual optimization, backward and the optimizer nest inside forward instead. `MemoryBudget` may run
+its micro-batches' backward inside forward, and the update inside backward. The innermost phase is charged.
 """
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.modules import takes_hooks
+from perfkit.measure.listeners import EARLY_UPDATES
 from perfkit.measure.step_clock import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, PAUSED, TRANSFER, StepClock
 from perfkit.patches import Patches
+from perfkit.trainer.protocols import memory_policy, ranks_share_batch
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 if TYPE_CHECKING:
@@ -56,7 +58,13 @@ class PhaseTimer:
         hooks.on(Point.OPTIMIZER, self._optimizer_step)
         hooks.on(Point.SAVE, functools.partial(self._during, PAUSED))
         if not trainer.lightning_module.automatic_optimization:
-            self._follow_torch(trainer)
+            self._follow_bare_steps(trainer)
+        has_budget = memory_policy(trainer) and not ranks_share_batch(trainer)
+        if has_budget or not trainer.lightning_module.automatic_optimization:
+            patches = Patches()
+            self._installed.callback(patches.undo)
+            wrap_backward(patches, torch.compiler.disable(self._bare_backward))
+        self._installed.enter_context(EARLY_UPDATES.adding(self._updating))
 
     def remove(self) -> None:
         self._installed.close()
@@ -89,15 +97,8 @@ class PhaseTimer:
     ) -> Any:
         closure = self._outside_optimizer(closure)
         self._stepping = None  # A bare step that raised never ended.
-        self._clock.enter(OPTIMIZER)
-        if self.on_optimizer:
-            self.on_optimizer(True)
-        try:
+        with self._updating():
             return proceed(optimizer, closure, *args, **kwargs)
-        finally:
-            if self.on_optimizer:
-                self.on_optimizer(False)
-            self._clock.leave()
 
     def _outside_optimizer(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """Returns the closure, charged to the phase that called the optimizer."""
@@ -115,12 +116,21 @@ class PhaseTimer:
 
         return outside
 
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        self._clock.enter(OPTIMIZER)
+        if self.on_optimizer:
+            self.on_optimizer(True)
+        try:
+            yield
+        finally:
+            if self.on_optimizer:
+                self.on_optimizer(False)
+            self._clock.leave()
+
     # Under manual optimization, a step may call `loss.backward()` and `optimizer.step()` past Lightning.
 
-    def _follow_torch(self, trainer: Trainer) -> None:
-        patches = Patches()
-        self._installed.callback(patches.undo)
-        wrap_backward(patches, torch.compiler.disable(self._bare_backward))
+    def _follow_bare_steps(self, trainer: Trainer) -> None:
         for optimizer in filter(takes_hooks, trainer.optimizers):
             self._installed.callback(optimizer.register_step_pre_hook(self._before_bare_step).remove)
             self._installed.callback(optimizer.register_step_post_hook(self._after_bare_step).remove)

@@ -10,8 +10,10 @@ from typing import Any
 from perfkit.formats.bench_results import FIGURES, PARTS, BenchmarkResult
 from perfkit.formats.checkpoint_plan import CheckpointPlan, split_key
 from perfkit.formats.files import Document
+from perfkit.formats.memory_plan import MemoryPlan
 from perfkit.formats.parallel_plan import ParallelPlan
 from perfkit.formats.placement_plan import PlacementPlan
+from perfkit.formats.sizes import MIB
 from perfkit.report.pages import Page
 from perfkit.report.runs import number
 from perfkit.report.tables import Table, one_line
@@ -35,13 +37,40 @@ def _described(document: Document, *tables: Table) -> Page:
     return Page(title, findings=findings, tables=[table for table in tables if table.rows], rows_shown=10)
 
 
-@_page.register
-def _checkpoint_page(plan: CheckpointPlan) -> Page:
+def _recomputed(plan: CheckpointPlan) -> Table:
     values = Counter((*split_key(key)[0][:2], hold) for key, hold in plan.recompute.items())
     rows = [
         [one_line(module) or "(root)", op, hold, str(count)] for (module, op, hold), count in values.items()
     ]
-    return _described(plan, Table("Recomputed", ["module", "op", "held", "values"], rows, text_columns=3))
+    return Table("Recomputed", ["module", "op", "held", "values"], rows, text_columns=3)
+
+
+@_page.register
+def _checkpoint_page(plan: CheckpointPlan) -> Page:
+    return _described(plan, _recomputed(plan))
+
+
+@_page.register
+def _memory_page(plan: MemoryPlan) -> Page:
+    return _described(plan, _other_limits(plan), _recomputed(plan.checkpointing))
+
+
+def _other_limits(plan: MemoryPlan) -> Table:
+    """Of the points with the same techniques, it lists the leanest."""
+    points = sorted(plan.curve, key=lambda point: -point.peak_bytes)
+    leanest = {(", ".join(point.techniques) or "none", point.exactness): point for point in points}
+    rows = [
+        [*words, number(point.peak_bytes / MIB), number(point.added_ms)]
+        for words, point in sorted(leanest.items(), key=lambda item: -item[1].peak_bytes)
+    ]
+    header = ["techniques", "results", "least peak MiB", "added ms"]
+    return Table("What other limits would cost", header, rows, text_columns=2)
+
+
+def memory_tables(plan: MemoryPlan) -> list[Table]:
+    """Returns what a run's report says of its memory plan, beside the picture."""
+    notes = [[one_line(note)] for note in plan.notes]
+    return [Table("Notes on the memory plan", ["note"], notes, text_columns=1), _other_limits(plan)]
 
 
 @_page.register

@@ -29,19 +29,21 @@ def demo(
     from perfkit.cli.demo_task.pipeline import train_in_pipeline
     from perfkit.cli.demo_task.training import train
 
-    begun = {names[0]: baseline.ids()[0]}
+    begun = baseline.ids()[0]
     baseline.close()
     has_pipeline = train_in_pipeline(store, PIPELINE + suffix, steps)
+    plain, peak = train(store, names[0], None, steps, run_id=begun)
     states = [
-        train(store, name, budget, steps, run_id=begun.get(name))
-        for name, budget in zip(names, BUDGETS.values(), strict=True)
+        train(store, name, int(share * peak), steps)[0]
+        for name, share in zip(names, BUDGETS.values(), strict=True)
+        if share is not None
     ]
     typer.echo()
     names += [PIPELINE + suffix] * has_pipeline
     with comparing(names, experiment=EXPERIMENT, tracking_uri=store.uri) as (comparison, last):
         comparison.print()
         log_page(comparison.to_html(), last)
-    same = all(torch.equal(state[key], value) for state in states[1:] for key, value in states[0].items())
+    same = all(torch.equal(state[key], value) for state in states for key, value in plain.items())
     typer.echo(f"The plain and budget runs' weights {'are bit-identical' if same else 'differ'}.")
     option = f" --tracking-uri {shlex.quote(str(store))}" if tracking_uri else ""
     typer.echo(f"\nTo see this comparison, the runs and their plans in MLflow: perfkit ui{option}")

@@ -10,7 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from perfkit.cli.demo_task import EXPERIMENT
 from perfkit.cli.demo_task.task import StripeClassifier, striped_images
-from perfkit.memory.activation_checkpointing import ActivationCheckpointing
+from perfkit.formats.sizes import MIB
+from perfkit.memory.memory_budget import MemoryBudget
 from perfkit.profiler.step_profiler import StepProfiler
 from perfkit.tracking.store import Store
 from perfkit.trainer.logger import mlflow_logger
@@ -26,7 +27,7 @@ class _ShowProgress(pl.Callback):
         self._first_loss: float | None = None
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        plans = any(isinstance(callback, ActivationCheckpointing) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        plans = any(isinstance(callback, MemoryBudget) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         self._progress.update(self._task, note="planning" if plans else "")
 
     def on_train_batch_end(
@@ -38,15 +39,16 @@ class _ShowProgress(pl.Callback):
 
 
 def train(
-    store: Store, name: str, budget: float | None, steps: int, run_id: str | None
-) -> dict[str, torch.Tensor]:
-    """Trains under `budget`, or plainly if it is None, and returns the final `state_dict`."""
+    store: Store, name: str, limit_bytes: int | None, steps: int, run_id: str | None = None
+) -> tuple[dict[str, torch.Tensor], float]:
+    """Trains under a limit, or plainly if it is None. Returns the final `state_dict`, and the peak in bytes."""
+    profiler = StepProfiler()
     columns = [TextColumn("{task.description:<14}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
     progress = Progress(*columns, TextColumn("{task.fields[note]}"), refresh_per_second=2)
     with progress, without_lightnings_advice():
-        callbacks: list[pl.Callback] = [StepProfiler(), _ShowProgress(progress, name, steps)]
-        if budget is not None:
-            callbacks.append(ActivationCheckpointing(budget=budget))
+        callbacks: list[pl.Callback] = [profiler, _ShowProgress(progress, name, steps)]
+        if limit_bytes is not None:
+            callbacks.append(MemoryBudget(limit_bytes, exact=True))
         logger = mlflow_logger(EXPERIMENT, run_name=name, tracking_uri=store.uri, run_id=run_id)
         torch.manual_seed(0)
         model = StripeClassifier()
@@ -63,4 +65,4 @@ def train(
             enable_progress_bar=False,
         )
         trainer.fit(model, striped_images(steps))
-    return model.state_dict()
+    return model.state_dict(), profiler.summary["summary/peak_mib"] * MIB

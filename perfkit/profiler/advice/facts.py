@@ -42,6 +42,12 @@ class StepDetails:
     frozen: Sequence[torch.Tensor] = ()  # the matrices in float32 that nothing changed in the fit
     busy_cores: float = 1.0  # this process's CPU time over the wall time
 
+    @property
+    def gradient_bytes(self) -> int:
+        """Of the gradients that the sampled step made on the first device."""
+        made = self.allocations.gradients if self.allocations else ()
+        return sum(nbytes for device, (*_, nbytes) in made if device == str(self.device))
+
 
 @dataclass(frozen=True)
 class FitFacts:

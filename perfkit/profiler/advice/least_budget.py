@@ -23,7 +23,7 @@ _CUTS = 0.1  # of the activation peak, kept for the replays to start from
 
 
 def safe_share(model: nn.Module, outline: StepOutline, trace: AllocationTrace, device: str) -> float:
-    """Returns a share of the activation peak that `ActivationCheckpointing` can be trusted to meet."""
+    """Returns a share of the activation peak that recompute can be trusted to meet."""
     peak = int(trace.activation_levels(device, trace.activations).max(initial=0))
     if not peak or not outline.nodes:
         return 1.0

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
+from typing import Any
 
-import numpy as np
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -13,54 +12,51 @@ from perfkit.core.storages import distinct_storages
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.formats.sizes import MIB, format_size
 from perfkit.measure.capacity import free_bytes, usable_bytes
-from perfkit.measure.memory import AllocationTrace, bytes_by_device, state_tensors
+from perfkit.measure.memory import bytes_by_device, state_tensors
+from perfkit.memory.budget import as_argument
 from perfkit.profiler.advice.facts import FitFacts
-from perfkit.profiler.advice.least_budget import safe_share
+from perfkit.profiler.advice.limits import gain_of_capping, lowest_limit
 from perfkit.profiler.advice.probes import has_fast_bf16
 from perfkit.trainer.protocols import HasPlan, SupportsTuning, memory_policy, ranks_share_batch
 from perfkit.trainer.remedies import Advice, narrowed_bytes, narrowing_advice
 
-_BUDGETS = (0.5, 0.6, 0.7)
 _LEAST_GAIN = 0.1  # of the peak
 _ACTIVATIONS_IN_BF16 = 0.6  # of their size in float32. Norms and losses stay as they are.
 
 
-def checkpointing(facts: FitFacts) -> Advice | None:
-    trace, device, strategy = facts.details.allocations, str(facts.details.device), facts.trainer.strategy
-    splits_layers = isinstance(strategy, HasPlan) and not isinstance(strategy, SupportsTuning)
-    if trace is None or memory_policy(facts.trainer) or splits_layers or ranks_share_batch(facts.trainer):
+def can_take_a_budget(trainer: Any) -> bool:
+    """False under per-layer splits."""
+    return isinstance(trainer.strategy, SupportsTuning) or not isinstance(trainer.strategy, HasPlan)
+
+
+def memory_budget(facts: FitFacts) -> Advice | None:
+    trace, trainer = facts.details.allocations, facts.trainer
+    if trace is None or memory_policy(trainer) or not can_take_a_budget(trainer) or ranks_share_batch(trainer):
         return None
-    least = safe_share(facts.trainer.lightning_module, facts.details.outline, trace, device)
-    if (budget := next((each for each in _BUDGETS if each >= least), None)) is None:
+    found, peak = lowest_limit(facts, trace), facts.figures["peak_mib"] * MIB
+    if found is None or (gain := peak - found.peak_bytes) < _LEAST_GAIN * peak:
         return None
-    gain = _gain_of_capping(trace, device, budget * facts.figures["activation_mib"] * MIB)
-    if gain < _LEAST_GAIN * facts.figures["peak_mib"] * MIB:
-        return None
-    note = "Add it to the callbacks. It recomputes them in backward, with the same results."
-    return Advice(
-        f"perfkit.ActivationCheckpointing(budget={budget})", f"{format_size(gain)} of the peak", note
-    )
+    unit = MIB if found.limit_bytes >= 100 * MIB else 1
+    size = as_argument(math.ceil(found.limit_bytes / unit) * unit)
+    note = f"Add it to the callbacks. It picks the fastest way to fit, such as {found.how}."
+    return Advice(f'perfkit.MemoryBudget("{size}")', f"{format_size(gain)} of the peak", note)
 
 
 def no_budget(facts: FitFacts) -> Advice | None:
     policy, device = memory_policy(facts.trainer), str(facts.details.device)
-    if policy is None or not isinstance(plan := policy.plan, CheckpointPlan):
+    if policy is None or policy.limits.share is None or policy.limits.max_bytes:
         return None
-    more = plan.plain_activation_bytes - plan.activation_bytes
-    has_room = more + facts.figures.get("peak_mib", math.inf) * MIB <= usable_bytes(
-        device, free_bytes(device)
-    )
-    if (
-        policy.limits.share is None
-        or policy.limits.max_bytes
-        or ranks_share_batch(facts.trainer)
-        or not has_room
-    ):
+    if isinstance(plan := policy.plan, CheckpointPlan):
+        name, more = "ActivationCheckpointing", plan.plain_activation_bytes - plan.activation_bytes
+    elif plan and not any(each.added_ms for each in plan.savings if each.technique != "recompute"):
+        name, more = "MemoryBudget", plan.plain_peak_bytes - plan.peak_bytes
+    else:  # Of what a plan costs, only recompute is measured.
+        return None
+    peak = more + facts.figures.get("peak_mib", math.inf) * MIB
+    if ranks_share_batch(facts.trainer) or peak > usable_bytes(device, free_bytes(device)):
         return None
     note = f"It recomputes only what does not fit, so the peak would rise by up to {format_size(more)}."
-    return Advice(
-        "perfkit.ActivationCheckpointing()", f"{facts.figures['recompute_ms']:,.1f} ms a step", note
-    )
+    return Advice(f"perfkit.{name}()", f"{facts.figures['recompute_ms']:,.1f} ms a step", note)
 
 
 def narrow_frozen_weights(facts: FitFacts) -> Advice | None:
@@ -72,7 +68,7 @@ def narrow_frozen_weights(facts: FitFacts) -> Advice | None:
         fewer = (1 - _ACTIVATIONS_IN_BF16) * activations
     else:
         fewer = _kept_for_float32_weights(facts)
-    gain = _gain_of_capping(details.allocations, str(details.device), max(0, activations - fewer))
+    gain = gain_of_capping(details.allocations, str(details.device), max(0, activations - fewer))
     return narrowing_advice(precision, gain + narrowed_bytes(details.frozen))
 
 
@@ -105,12 +101,3 @@ def _kept_for_float32_weights(facts: FitFacts) -> float:
         else:
             kept += min(cost.kept_bytes, casts * cost.calls)
     return kept
-
-
-def _gain_of_capping(trace: AllocationTrace, device: str, most_bytes: float) -> float:
-    """Returns how far the step's peak would fall if its activations never exceeded `most_bytes`."""
-    allocated = ((b.born, b.freed, b.nbytes) for b in trace.timeline.blocks if b.device == device)
-    released = ((start, end, -n) for where, (start, end, n) in trace.released if where == device)
-    levels = trace.timeline.levels(itertools.chain(allocated, released))
-    excess = np.maximum(0, trace.activation_levels(device, trace.activations) - most_bytes)
-    return float(levels.max() - (levels - excess).max())

@@ -44,7 +44,8 @@ def find(
 ) -> list[Finding]:
     """Returns the findings with the most time or memory at stake, the largest first.
 
-    `figures` are the summary's without their prefix, and `frozen_mib` for the frozen weights in float32.
+    `figures` are the summary's without their prefix, `gradients_mib`, and `frozen_mib` for the frozen
+    weights in float32.
     """
     if not figures.get("step_ms") or not sum(mean_parts.values()):
         return []
@@ -53,7 +54,7 @@ def find(
         *_of_the_step(figures, mean_parts),
         *_of_the_ranks(figures, ranks_share_batch),
         *_of_the_modules(mean_parts, modules),
-        *_of_the_memory(figures, modules),
+        *_of_the_memory(figures),
         *_of_the_fit(figures),
     ]
     return [finding for _, finding in sorted(found, key=lambda entry: -entry[0])[:MOST_FINDINGS]]
@@ -168,12 +169,14 @@ def _of_the_modules(parts: Mapping[str, float], modules: Sequence[ModuleCost]) -
         yield share, Finding(topic="recompute", text=text)
 
 
-def _of_the_memory(figures: Mapping[str, float], modules: Sequence[ModuleCost]) -> Weighted:
-    peak, kept = figures.get("peak_mib", 0), sum(cost.kept_bytes for cost in modules) / MIB
-    share = min(kept, figures.get("activation_mib", 0)) / peak if peak else 0
-    if share >= 0.4 and kept >= _WORTH_SAVING_MIB and "recompute_ms" not in figures:
-        text = f"{share:.0%} of the peak of {format_size(peak * MIB)} is kept for backward."
-        yield share / 4, Finding(topic="activations", text=text)
+def _of_the_memory(figures: Mapping[str, float]) -> Weighted:
+    peak, activations = figures.get("peak_mib", 0), figures.get("activation_mib", 0)
+    if peak and activations >= max(_WORTH_SAVING_MIB, 0.4 * peak) and "recompute_ms" not in figures:
+        text = f"{activations / peak:.0%} of the peak of {format_size(peak * MIB)} is activations."
+        yield activations / peak / 4, Finding(topic="activations", text=text)
+    elif peak and (gradients := figures.get("gradients_mib", 0)) >= max(_WORTH_SAVING_MIB, 0.15 * peak):
+        text = f"The gradients are {gradients / peak:.0%} of the peak of {format_size(peak * MIB)}."
+        yield gradients / peak / 2, Finding(topic="gradients", text=text)
     if (frozen := figures.get("frozen_mib", 0)) >= max(_WORTH_SAVING_MIB, peak / 4) and peak:
         text = f"{frozen / peak:.0%} of the peak of {format_size(peak * MIB)} is frozen weights in float32."
         yield frozen / peak, Finding(topic="frozen", text=text)

@@ -20,6 +20,7 @@ _LINE_POINTS, _LONGEST_VALUE = 400, 200
 _MOST_PICTURE_BYTES = 8 * 2**20  # MLflow's viewer shows no file of more than 50 MiB.
 _CAPTIONS = {
     "plans/checkpoint.svg": "Checkpoint plan",
+    "plans/memory.svg": "Memory plan",
     "plans/placement.svg": "Placement plan",
     "plans/parallel.svg": "Parallel plan",
     "profile/modules.svg": "Time and memory by module",
