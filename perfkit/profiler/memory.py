@@ -13,7 +13,7 @@ from perfkit.formats.sizes import MIB
 from perfkit.measure.memory import AllocationTrace, MemoryMeter, MemoryReading
 from perfkit.profiler.memory_estimate import MemoryEstimate
 from perfkit.profiler.memory_plans import runs_microbatches
-from perfkit.trainer.batches import ends_optimizer_step
+from perfkit.trainer.batches import ends_optimizer_step, evident_batch_size
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -38,7 +38,7 @@ class StepMemory:
         self.meter: MemoryMeter | None = None
         self.unreported: set[str] = set()  # devices on which the meter has seen nothing
         self.fullest: AllocationTrace | None = None  # of the sampled batches after the first
-        self._fullest_bytes = 0
+        self._fullest_bytes = self.fullest_rows = self._rows = 0
         self._estimate: MemoryEstimate | None = None
         self._batches = 0
         self._sampled_batch = 0
@@ -77,7 +77,7 @@ class StepMemory:
 
     def start_meter(self, batch: Any) -> None:
         self._started_at = time.perf_counter()
-        self._sampled_batch = self._batches
+        self._sampled_batch, self._rows = self._batches, evident_batch_size(batch, self._trainer) or 0
         meter = MemoryMeter(self._trainer.lightning_module, self._trainer.optimizers, batch)
         self.meter = meter if meter.start() else None
         if self.meter is not None and self.unreported:
@@ -128,7 +128,7 @@ class StepMemory:
             trace.activations |= {block: block.born for block in gradients}
         measured = trace.reading()
         if self._batches > 1 and (peak := max(measured.peak_bytes.values(), default=0)) > self._fullest_bytes:
-            self.fullest, self._fullest_bytes = trace, peak
+            self.fullest, self._fullest_bytes, self.fullest_rows = trace, peak, self._rows
         return MemoryReading(
             estimated.peak_bytes | measured.peak_bytes, estimated.activation_bytes | measured.activation_bytes
         )

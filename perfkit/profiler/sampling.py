@@ -113,7 +113,8 @@ class StepSampler:
         """Returns what advice needs to know of the steps. Call it as training ends."""
         busy_cores = (time.process_time() - self._warm_at[1]) / (time.perf_counter() - self._warm_at[0])
         outline = self.modules.outline or StepOutline()
-        return StepDetails(self._device, outline, self._memory.fullest, self._frozen.unchanged(), busy_cores)
+        memory, frozen = self._memory, self._frozen.unchanged()
+        return StepDetails(self._device, outline, memory.fullest, frozen, busy_cores, memory.fullest_rows)
 
     def _off_the_clock(self, action: Callable[..., Any], *args: Any) -> Any:
         self._clock.enter(PAUSED)

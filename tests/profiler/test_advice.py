@@ -41,6 +41,7 @@ class Case:
 
     net: Callable = lambda: nn.Linear(32, 1)
     sample: tuple = (32,)
+    loss: Callable = torch.mean
     batches: int = 4
     DataLoader: dict = field(default_factory=lambda: {"batch_size": 2})
     Trainer: dict = field(default_factory=dict)
@@ -64,7 +65,7 @@ class Model(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         self.case.in_step()
         output = self.net(batch)
-        return (output[0] if isinstance(output, tuple) else output).mean()
+        return self.case.loss(output[0] if isinstance(output, tuple) else output)
 
     def validation_step(self, batch, batch_idx):
         self.case.in_validation()
@@ -117,6 +118,14 @@ def following(case, line, report):
 
 
 DEEP = Case(lambda: layers(1, 16).extend(nn.Tanh() for _ in range(18)), (16384, 16))
+LANGUAGE = Case(
+    lambda: layers(2, 16).append(nn.Linear(16, 4096)),
+    (96, 16),
+    lambda logits: nn.functional.cross_entropy(logits.flatten(0, 1), torch.arange(8 * 96)),
+    DataLoader={"batch_size": 8},
+)
+FINE_TUNING = Case(lambda: layers(9, 1024), (1024,), Adam={"fused": True})
+FORECASTER = Case(lambda: nn.LSTM(8, 64, 2, batch_first=True), (128, 8), DataLoader={"batch_size": 32})
 LORA = Case(adapted, Trainer={"precision": "bf16-mixed"})
 LOADING = Case(batches=16, in_fetch=lambda: time.sleep(0.02), in_step=lambda: time.sleep(0.03))
 WIDE = Case(lambda: layers(3, 1024), (1024,), batches=11, clock=CPU_TIME)
@@ -139,6 +148,9 @@ FOLLOWED = [  # the finding, the script, and the figure that falls
     pytest.param("compute", PRODUCTS, "step_ms", marks=needs_bf16),
     ("recompute", RECOMPUTING, "step_ms"),
     ("activations", DEEP, "peak_mib"),
+    ("activations", LANGUAGE, "peak_mib"),
+    ("activations", FORECASTER, "peak_mib"),
+    ("gradients", FINE_TUNING, "peak_mib"),
     ("frozen", LORA, "peak_mib"),
     pytest.param("frozen", Case(adapted), "peak_mib", marks=needs_bf16),
     ("validation_memory", Case(sample=(8192, 32), validation={"batch_size": 16}), "validation_peak_mib"),
@@ -162,13 +174,26 @@ def test_the_gain_is_within_a_quarter_of_the_prediction(topic, case, figure):
     assert line not in after.report()
 
 
+ONE_ROW = {"DataLoader": {"batch_size": 1}, "batches": 3}  # which micro-batches cannot divide
 RULED_OUT = {
     "bf16 is on": ("compute", replace(TIMED, Trainer={"precision": "bf16-mixed"})),
-    "an LSTM is one kernel": ("activations", Case(lambda: nn.LSTM(8, 64, 4), (2048, 8))),
-    "a GRU writes in place": ("activations", Case(lambda: nn.GRU(8, 64, 4), (3072, 8))),
+    "an LSTM is one kernel": ("activations", replace(FORECASTER, sample=(4096, 8), **ONE_ROW)),
+    "a GRU writes in place": ("activations", Case(lambda: nn.GRU(8, 64, 4), (6144, 8), **ONE_ROW)),
     "the activations are in use at once": (
         "activations",
-        replace(DEEP, net=lambda: nn.Sequential(nn.Linear(16, 128), *[nn.Tanh()] * 3)),
+        Case(lambda: nn.Sequential(nn.Linear(16, 128), *[nn.Tanh()] * 3), (32768, 16), **ONE_ROW),
+    ),
+    "samples meet in a batch norm": (
+        "activations",
+        replace(FORECASTER, net=lambda: nn.Sequential(nn.BatchNorm1d(128), FORECASTER.net())),
+    ),
+    "clipping needs every gradient": (
+        "gradients",
+        replace(FINE_TUNING, batches=3, Trainer={"gradient_clip_val": 1}),
+    ),
+    "there is a budget": (
+        "activations",
+        replace(FORECASTER, batches=3, callbacks=lambda: [perfkit.MemoryBudget("1GiB")]),
     ),
     "the batch is 1": (
         "validation_memory",

@@ -180,7 +180,7 @@ def test_out_of_memory_is_explained_and_goes_on(failing_batch, no_earlier_tensor
     text = Path("logs/profile/out_of_memory.txt").read_text()
     assert re.search(r"kept for backward in or after net.0 +8.0 MiB", text) and "self.cache" in text
     assert profile.findings[0].topic == "out_of_memory" and not patches_left(trainer)
-    assert "ActivationCheckpointing()" in profile.findings[0].advice
+    assert "MemoryBudget()" in profile.findings[0].advice
 
 
 def test_out_of_memory_under_checkpointing_counts_what_the_plan_kept(no_earlier_tensors):

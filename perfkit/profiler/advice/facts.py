@@ -41,6 +41,7 @@ class StepDetails:
     allocations: AllocationTrace | None = None  # of the fullest sampled step
     frozen: Sequence[torch.Tensor] = ()  # the matrices in float32 that nothing changed in the fit
     busy_cores: float = 1.0  # this process's CPU time over the wall time
+    rows: int = 0  # of the fullest sampled batch, if they are evident
 
     @property
     def gradient_bytes(self) -> int:

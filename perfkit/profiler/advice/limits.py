@@ -125,17 +125,21 @@ class _Step:
         yield self._limit(float((self._levels - excess).max()), "running the loss a few rows at a time")
 
     def updated_in_backward(self) -> Iterator[Limit]:
+        """The plan allows for more temporaries than most updates make, so the limit lies further above."""
         if "step_in_backward" not in self._obstacles:
-            waiting = StepInBackward(self._trainer.optimizers[0], ()).waiting_bytes()[self._device]
-            largest = max(weight.nbytes for weight in self._model.parameters() if weight.requires_grad)
-            peak = self._fixed + int(self._activations.max()) + waiting
-            limit = self._limit(peak, "updating each weight during backward")
-            # A tied weight's gradient is made in two parts, and the plan may count a late one twice.
-            yield limit._replace(limit_bytes=max(limit.limit_bytes, min(peak + largest, (peak + self.peak) / 2)))
+            allowed = StepInBackward(self._trainer.optimizers[0], ()).waiting_bytes()[self._device]
+            temporaries = max((np.ptp(levels) for levels in self._in_updates()), default=0)
+            peak = self._fixed + int(self._activations.max())
+            planned = self._limit(peak + allowed, "updating each weight during backward")
+            if planned.limit_bytes < self.peak:
+                yield planned._replace(peak_bytes=peak + min(allowed / 2, temporaries))
+
+    def _in_updates(self) -> list[np.ndarray]:
+        spans = (self._levels[start:end] for start, end in self._trace.optimizer_spans)
+        return [levels for levels in spans if len(levels)]
 
     def halved(self) -> Iterator[Limit]:
-        figures, trainer = self._facts.figures, self._trainer
-        rows = round(figures.get("samples", 0) / figures["batches"] / trainer.world_size)
+        rows, trainer = self._facts.details.rows, self._trainer
         mixes_samples = any("BatchNorm" in node.name for node in self._nodes)
         if rows < 2 or mixes_samples or not self._nodes or obstacle_in(trainer):
             return
@@ -144,6 +148,6 @@ class _Step:
         stays = self._gradients * ("release_gradients" in self._obstacles)
         piece = (self._activations.max() + batch) * math.ceil(rows / 2) / rows
         peak = self._fixed + self._gradients + stays + batch + piece
-        at_the_update = (self._levels[start:end].max(initial=0) for start, end in self._trace.optimizer_spans)
+        at_the_update = (levels.max() for levels in self._in_updates())
         how = "micro-batches, which change only rounding and any dropout masks"
         yield self._limit(float(max([peak, *at_the_update])), how)
