@@ -1,47 +1,42 @@
-"""Train in 40% of the activation memory, learn exactly the same, and use the plan again."""
+"""Train a language model in a fraction of its whole peak, see how, and use the plan again."""
 
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import perfkit
 
+WORDS = 2000
 
-class Regressor(pl.LightningModule):
+
+class LanguageModel(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        blocks = ([nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout(0.1)] for _ in range(8))
-        self.net = nn.Sequential(*(layer for block in blocks for layer in block))
+        blocks = (nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32)) for _ in range(3))
+        self.net = nn.Sequential(nn.Embedding(WORDS, 32), *blocks, nn.Linear(32, WORDS))
 
-    def training_step(self, batch, batch_idx):
-        features, targets = batch
-        return nn.functional.mse_loss(self.net(features), targets)
+    def training_step(self, words, batch_idx):
+        return nn.functional.cross_entropy(self.net(words[:, :-1]).flatten(0, 1), words[:, 1:].flatten())
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters())
+        return torch.optim.AdamW(self.parameters())
 
 
 def train(*callbacks):
     torch.manual_seed(0)
-    model, data = Regressor(), TensorDataset(torch.randn(4096, 32), torch.randn(4096, 32))
-    options = {
-        "max_epochs": 1,
-        "devices": 1,
-        "deterministic": True,
-        "logger": False,
-        "enable_checkpointing": False,
-    }
-    pl.Trainer(callbacks=list(callbacks), **options).fit(model, DataLoader(data, batch_size=1024))
-    return model.state_dict()
+    model, text, profiler = LanguageModel(), torch.randint(WORDS, (32, 129)), perfkit.StepProfiler()
+    options = {"max_epochs": 1, "accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    pl.Trainer(callbacks=[profiler, *callbacks], **options).fit(model, DataLoader(text, batch_size=8))
+    return model.state_dict(), profiler.summary["summary/peak_mib"]
 
 
-checkpointing = perfkit.ActivationCheckpointing(budget=0.4, verify=True)
-plain, planned = train(), train(checkpointing)
-print(checkpointing.plan)
+budget = perfkit.MemoryBudget("14MiB", exact=True)
+(plain, plain_mib), (planned, planned_mib) = train(), train(budget)
+print(budget.plan)
 
-checkpointing.plan.save("plan.json")
-again = train(perfkit.ActivationCheckpointing(plan="plan.json"))
+budget.plan.save("plan.json")
+again, _ = train(perfkit.MemoryBudget(plan="plan.json"))
 
 assert all(torch.equal(plain[name], run[name]) for run in (planned, again) for name in plain)
-print("All three runs learned the same bits.")
+print(f"All three runs learned the same bits. The peak fell from {plain_mib:.1f} to {planned_mib:.1f} MiB.")

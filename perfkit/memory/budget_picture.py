@@ -24,7 +24,8 @@ def budget_picture(plan: MemoryPlan) -> str:
         above, below = picture.subfigures(2, 1, height_ratios=heights, squeeze=False).flat
         bars, curve = above.subplots(), below.subplots()
         _draw_parts(bars, parts)
-        above.legend(loc="outside upper left", ncols=2, fontsize=9, handlelength=1, columnspacing=1)
+        if parts:
+            above.legend(loc="outside upper left", ncols=2, fontsize=9, handlelength=1, columnspacing=1)
         _draw_savings(bars, plan)
         _draw_curve(curve, plan)
         for axes in (bars, curve):

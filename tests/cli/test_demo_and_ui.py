@@ -123,13 +123,14 @@ def page(ui):
 def test_the_demo_meets_its_budgets_and_every_run_learns_the_same(demo):
     client, runs, output = demo.store.client(), demo.runs, demo.output
     assert all(text in output for text in ("12/12", "peak MiB", "last loss", "bit-identical", "perfkit ui"))
-    assert "Every run learned what plain did" in output
+    assert "Every run learned what plain did" in output and "memory plan: none →" in output
     plain = runs["plain"].data.metrics
     losses = [point.value for point in client.get_metric_history(runs["plain"].info.run_id, "train_loss")]
     assert len(losses) == 12 and plain["train_loss"] < losses[0]
     for budget in (0.6, 0.4):
         metrics = runs[f"budget-{budget}"].data.metrics
-        assert metrics["summary/activation_mib"] <= budget * plain["summary/activation_mib"] * 1.01
+        limit = plain["summary/peak_mib"] - (1 - budget) * plain["summary/activation_mib"]
+        assert metrics["summary/peak_mib"] <= limit and metrics["budget/predicted_peak_mib"] <= limit
         assert metrics["train_loss"] == plain["train_loss"]
     assert perfkit.compare(experiment="perfkit-demo", tracking_uri=demo.store.uri).baseline.name == "plain"
     if NO_PIPELINE:
@@ -180,7 +181,7 @@ def test_the_ui_refuses_a_missing_store_a_taken_port_and_several_stores():
 def test_the_ui_serves_the_demos_runs(demo, ui):
     newest = demo.runs["budget-0.4"].info
     assert b"<title>MLflow" in answers(ui.port, "/")
-    plan = answers(ui.port, f"/get-artifact?run_uuid={newest.run_id}&path=plans/checkpoint.json")
+    plan = answers(ui.port, f"/get-artifact?run_uuid={newest.run_id}&path=plans/memory.json")
     assert json.loads(plan)["version"] == 1
     assert ui.printed["Runs"].startswith(f"{ui.address}/#/experiments/{newest.experiment_id}")
     assert sorted(path.name for path in demo.folder.iterdir()) == ["mlruns", "ui.log"]
@@ -245,7 +246,7 @@ def test_the_second_address_lists_step_time_peak_memory_and_loss(demo, ui, page)
     page.get_by_role("link", name="budget-0.4").click()
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("report.html", exact=True).click()
-    assert "Checkpoint plan" in shown_report(page, "budget-0.4")[0]
+    assert "Memory plan" in shown_report(page, "budget-0.4")[0]
 
 
 def own_runs(demo, ui):

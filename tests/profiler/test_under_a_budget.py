@@ -28,7 +28,9 @@ def under(share, technique, make_job, batches, **options):
     plain = fit(make_job, batches)
     budget = MemoryBudget(int(share * plain.summary["summary/peak_mib"] * MIB))
     lean = fit(make_job, batches, budget, **options)
-    assert technique in budget.plan.techniques and figures_of(lean)["peak_mib"] * MIB <= budget.plan.limit_bytes
+    assert (
+        technique in budget.plan.techniques and figures_of(lean)["peak_mib"] * MIB <= budget.plan.limit_bytes
+    )
     return figures_of(plain), figures_of(lean), budget.plan
 
 
@@ -68,7 +70,9 @@ def timed(job, clock):
 
 def test_micro_batches_count_their_backward_as_backward_and_keep_one_at_a_time(clock, tmp_path):
     job, logger = whole_peak.Forecaster, pl.loggers.CSVLogger(tmp_path, version=0, name="")
-    plain, lean, plan = under(0.4, "microbatches", timed(job, clock), whole_peak.batches_of(job, 9), logger=logger)
+    plain, lean, plan = under(
+        0.4, "microbatches", timed(job, clock), whole_peak.batches_of(job, 9), logger=logger
+    )
     assert lean["backward_ms"] == pytest.approx(plain["backward_ms"]) == 32 and lean["forward_ms"] == 0
     assert lean["kept_mib"] == pytest.approx(plain["kept_mib"] * plan.mix.microbatch_rows / 32, rel=0.15)
     assert lean["flops"] == pytest.approx(plain["flops"], rel=0.05) and lean["samples"] == plain["samples"]
@@ -90,7 +94,9 @@ def test_updates_in_backward_are_the_optimizers_time_and_no_activations(clock, m
     job = whole_peak.Weights
     plain, lean, _ = under(0.88, "step_in_backward", timed(job, clock), whole_peak.batches_of(job, 9))
     assert lean["optimizer_ms"] == pytest.approx(plain["optimizer_ms"]) and plain["optimizer_ms"] > 70
-    assert lean["backward_ms"] == pytest.approx(24) and lean["activation_mib"] <= plain["activation_mib"] * 1.01
+    assert (
+        lean["backward_ms"] == pytest.approx(24) and lean["activation_mib"] <= plain["activation_mib"] * 1.01
+    )
 
 
 def test_logits_that_are_computed_again_count_as_recompute_and_not_as_operations():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from perfkit.formats.checkpoint_plan import CheckpointPlan
+from perfkit.formats.memory_plan import MemoryPlan
 from perfkit.formats.placement_plan import PlacementPlan
 from perfkit.report.runs import RunRecord
 
@@ -30,6 +31,10 @@ def summary(step_ms, peak_mib=400, *, batch=32, noise=0.01, forward_ms=None):
 
 def checkpoint_plan(**changes):
     return CheckpointPlan.load(SAMPLES / "checkpoint-plan-v1.json").model_copy(update=changes)
+
+
+def memory_plan(**changes):
+    return MemoryPlan.load(SAMPLES / "memory-plan-v1.json").model_copy(update=changes)
 
 
 def placement_plan(cut, layers=6):

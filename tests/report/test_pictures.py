@@ -2,16 +2,20 @@
 
 import base64
 import re
+from typing import get_args
 from xml.etree import ElementTree
 
 import pytest
 
 from perfkit.comparison.comparison import Comparison
+from perfkit.formats.memory_plan import Saving, Technique
+from perfkit.formats.sizes import format_size
+from perfkit.memory.budget_picture import budget_picture
 from perfkit.memory.picture import checkpoint_picture
 from perfkit.profiler.report.sheets import plan_sheet, summary_sheet
 from perfkit.report.placement_picture import placement_svg
 from perfkit.report.runs import RunRecord
-from tests.report.support import NASTY, checkpoint_plan, placement_plan, summary
+from tests.report.support import NASTY, checkpoint_plan, memory_plan, placement_plan, summary
 
 COLUMN_PIXELS = 393
 NAME = NASTY + "模型"
@@ -32,6 +36,25 @@ def test_a_checkpoint_plan_names_what_it_recomputes():
     recompute |= {f"{NAME}{index}:relu#0": "once" for index in range(250)}
     text = texts_of(checkpoint_picture(checkpoint_plan(model=NAME, recompute=recompute)))
     assert "250 × gelu in blocks.*.act" in text and "245 others" in text and "[bold]$x$" in text
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_memory_plan_shows_its_parts_savings_curve_limit_and_grade():
+    text = texts_of(budget_picture(plan := memory_plan(model=NAME)))
+    assert f"logits {format_size(plan.plain_parts['logits'])}" in text and "Results: rounding" in text
+    assert len(plan.savings) > 1 and f"limit: {format_size(plan.limit_bytes)}\n" in text
+    for saving in plan.savings[:2]:
+        assert f"{saving.technique}\n−{format_size(saving.saved_bytes)}, +{saving.added_ms:.1f} ms" in text
+    assert all(words in text for words in ("this plan: +", "limits: bit-identical", "limits: rounding"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_memory_plan_is_drawn_with_every_technique_or_none():
+    savings = [Saving(technique=name, saved_bytes=-1024, added_ms=0) for name in get_args(Technique)]
+    text = texts_of(budget_picture(memory_plan(savings=savings, limit_bytes=None)))
+    assert all(f"{each.technique}\n+1.0 KiB" in text for each in savings) and "limit:" not in text
+    idle = memory_plan(savings=[], curve=[], plain_parts={}, plain_step_ms=0, limit_bytes=2**36)
+    assert "limit: 64.00 GiB, off the scale" in texts_of(budget_picture(idle))
 
 
 @pytest.mark.filterwarnings("error")

@@ -19,7 +19,8 @@ def checkpoint(
     ] = None,
     batch_size: Annotated[int | None, typer.Option(help="For a torchvision model; 8 by default.")] = None,
     output: Annotated[
-        Path | None, typer.Option(help="Plan recompute alone, and save that for ActivationCheckpointing(plan=).")
+        Path | None,
+        typer.Option(help="Plan recompute alone, and save that for ActivationCheckpointing(plan=)."),
     ] = None,
     memory_plan: Annotated[
         Path | None, typer.Option(help="Where to save the plan for MemoryBudget(plan=).")
@@ -49,7 +50,9 @@ def checkpoint(
     else:
         callback = MemoryBudget(max_memory, verify=True)
     if output is not None and budget is None and max_memory is not None:
-        typer.echo("--output plans recompute alone. With --memory-plan in its place, every technique is used.")
+        typer.echo(
+            "--output plans recompute alone. With --memory-plan in its place, every technique is used."
+        )
     module, batch = load_model(model, batch_size)
     run_one_step(
         module, batch, callback, mlflow_logger(EXPERIMENT, run_name=model, tracking_uri=tracking_uri)

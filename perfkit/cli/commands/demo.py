@@ -15,6 +15,7 @@ def demo(
     from perfkit.cli.demo_task.names import unused_suffix
     from perfkit.comparison.logged_page import log_page
     from perfkit.comparison.selection import comparing
+    from perfkit.formats.sizes import MIB
     from perfkit.tracking.run import TrackedRun
     from perfkit.tracking.store import Store
 
@@ -32,9 +33,10 @@ def demo(
     begun = baseline.ids()[0]
     baseline.close()
     has_pipeline = train_in_pipeline(store, PIPELINE + suffix, steps)
-    plain, peak = train(store, names[0], None, steps, run_id=begun)
+    plain, summary = train(store, names[0], None, steps, run_id=begun)
+    peak, activations = (summary[f"summary/{name}_mib"] * MIB for name in ("peak", "activation"))
     states = [
-        train(store, name, int(share * peak), steps)[0]
+        train(store, name, int(peak - (1 - share) * activations), steps)[0]
         for name, share in zip(names, BUDGETS.values(), strict=True)
         if share is not None
     ]

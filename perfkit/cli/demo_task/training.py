@@ -10,7 +10,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from perfkit.cli.demo_task import EXPERIMENT
 from perfkit.cli.demo_task.task import StripeClassifier, striped_images
-from perfkit.formats.sizes import MIB
 from perfkit.memory.memory_budget import MemoryBudget
 from perfkit.profiler.step_profiler import StepProfiler
 from perfkit.tracking.store import Store
@@ -40,8 +39,8 @@ class _ShowProgress(pl.Callback):
 
 def train(
     store: Store, name: str, limit_bytes: int | None, steps: int, run_id: str | None = None
-) -> tuple[dict[str, torch.Tensor], float]:
-    """Trains under a limit, or plainly if it is None. Returns the final `state_dict`, and the peak in bytes."""
+) -> tuple[dict[str, torch.Tensor], dict[str, float]]:
+    """Trains under a limit, or plainly if it is None. Returns the final `state_dict`, and the profiler's summary."""
     profiler = StepProfiler()
     columns = [TextColumn("{task.description:<14}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
     progress = Progress(*columns, TextColumn("{task.fields[note]}"), refresh_per_second=2)
@@ -65,4 +64,4 @@ def train(
             enable_progress_bar=False,
         )
         trainer.fit(model, striped_images(steps))
-    return model.state_dict(), profiler.summary["summary/peak_mib"] * MIB
+    return model.state_dict(), profiler.summary

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from perfkit._torch.features import why_too_old
-from perfkit.cli.self_check import models, one_process, two_ranks
+from perfkit.cli.self_check import models, one_process, techniques, two_ranks
 from perfkit.cli.self_check.processes import ProcessFailed, run_apart
 from perfkit.cli.self_check.verdicts import Skipped
 from perfkit.core.devices import accelerators
@@ -86,6 +86,10 @@ def _on_one_device(kind: str) -> Iterator[Check]:
     yield Check(f"{name}, LSTM with verify=True", partial(train, models.lstm, verify=True))
     searching = partial(train, models.resnet, benchmark=True, deterministic=None)
     yield Check(f"{name}, cudnn.benchmark", searching, None if kind == "cuda" else "it needs CUDA")
+    name, unmeasured = f"MemoryBudget on {kind}", "MPS reports no allocations" if kind == "mps" else None
+    for technique in techniques.CASES:
+        yield Check(f"{name}, {technique}", partial(techniques.technique, kind, technique), unmeasured)
+    yield Check(f"{name}, after an OOM", partial(techniques.oom_recovery, kind), unmeasured)
     yield Check(f"benchmark on {kind}", partial(one_process.layer_benchmark, kind))
 
 

@@ -29,7 +29,10 @@ _SHARES = (0.5, 0.6, 0.7)  # of the activation peak
 _MARGIN = 0.12  # of the gain, between the expected peak and the limit
 _CLEARLY_MORE = 1.25  # Only dry runs show whether samples meet, so micro-batches must be worth the doubt.
 _TILES = 0.25  # of the logits, in the tiles that exist at one time
-_PRODUCT, _OVER_CLASSES = re.compile(r"(Add)?mmBackward|LinearBackward", re.I), re.compile("Softmax|Logsumexp")
+_PRODUCT, _OVER_CLASSES = (
+    re.compile(r"(Add)?mmBackward|LinearBackward", re.I),
+    re.compile("Softmax|Logsumexp"),
+)
 
 
 class Limit(NamedTuple):
@@ -61,7 +64,10 @@ def _unmetered_bytes(trainer: Any, device: str) -> int:
     model = trainer.lightning_module
     users = [vars(each) for each in trainer.callbacks if not type(each).__module__.startswith("perfkit.")]
     held = [item for item in reachable(users) if isinstance(item, Tensor)]
-    own = [*state_tensors(model, trainer.optimizers), *(w.grad for w in model.parameters() if w.grad is not None)]
+    own = [
+        *state_tensors(model, trainer.optimizers),
+        *(w.grad for w in model.parameters() if w.grad is not None),
+    ]
     buckets = (w for w in model.parameters() if w.requires_grad and trainer.strategy.model is not model)
     both, metered, copied = (
         bytes_by_device(distinct_storages(tensors))[device] for tensors in (held + own, own, buckets)

@@ -31,7 +31,12 @@ def can_take_a_budget(trainer: Any) -> bool:
 
 def memory_budget(facts: FitFacts) -> Advice | None:
     trace, trainer = facts.details.allocations, facts.trainer
-    if trace is None or memory_policy(trainer) or not can_take_a_budget(trainer) or ranks_share_batch(trainer):
+    if (
+        trace is None
+        or memory_policy(trainer)
+        or not can_take_a_budget(trainer)
+        or ranks_share_batch(trainer)
+    ):
         return None
     found, peak = lowest_limit(facts, trace), facts.figures["peak_mib"] * MIB
     if found is None or (gain := peak - found.peak_bytes) < _LEAST_GAIN * peak:
