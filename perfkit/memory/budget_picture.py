@@ -1,4 +1,4 @@
-"""A memory plan's picture: the plain peak by part, what each technique saves, and what each limit would cost."""
+"""Draws a memory plan: the plain peak by part, what each technique saves, and what other limits cost."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ class _ShowProgress(pl.Callback):
 def train(
     store: Store, name: str, limit_bytes: int | None, steps: int, run_id: str | None = None
 ) -> tuple[dict[str, torch.Tensor], dict[str, float]]:
-    """Trains under a limit, or plainly if it is None. Returns the final `state_dict`, and the profiler's summary."""
+    """Trains under a limit, or plainly if it is None. Returns the weights and the profiler's summary."""
     profiler = StepProfiler()
     columns = [TextColumn("{task.description:<14}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()]
     progress = Progress(*columns, TextColumn("{task.fields[note]}"), refresh_per_second=2)

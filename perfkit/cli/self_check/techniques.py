@@ -79,7 +79,7 @@ def technique(accelerator: str, name: str) -> str:
 
 
 def oom_recovery(accelerator: str) -> str:
-    """Checks that a batch for which the allocator has no room runs again, and leaves no trace in the weights."""
+    """Checks that a batch for which the allocator has no room runs again, and changes no weight."""
     without_tf32()
     make, requests = partial(_perceptron, 256), [2**60]
 

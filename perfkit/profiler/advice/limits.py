@@ -1,4 +1,4 @@
-"""Estimates limits that `MemoryBudget` would meet, and the peak under each, from a sampled step's allocations.
+"""Estimates limits that `MemoryBudget` would meet, and the peak under each, from a sampled step.
 
 Its own search runs the user's step again, which the profiler may not. So each estimate is of one technique
 that surely applies. The lowest of them is also about the peak that the search arrives at, since no cheaper
@@ -90,7 +90,7 @@ def gain_of_capping(trace: AllocationTrace, device: str, most_bytes: float) -> f
 
 
 class _Step:
-    """One device's memory in a plain step. Each public method yields its technique's limit, if that applies."""
+    """One device's memory in a plain step. Each public method yields a technique's limit, if it has one."""
 
     def __init__(self, facts: FitFacts, trace: AllocationTrace, device: str, peak: int) -> None:
         self._facts, self._trace, self._device, self.peak = facts, trace, device, peak
