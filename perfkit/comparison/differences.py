@@ -23,7 +23,7 @@ _LONGEST_VALUE, _LONGEST_CELL, _MOST_NAMED = 60, 30, 3
 
 def parameter_differences(run: RunRecord, baseline: RunRecord) -> list[str]:
     return [
-        f"{one_line(key)}: {_change(baseline.params.get(key), run.params.get(key))}"
+        f"{one_line(key)}: {_change(*_readable(key, [baseline, run]))}"
         for key in sorted({*run.params, *baseline.params}, key=_seeds_last)
         if run.params.get(key) != baseline.params.get(key)
     ]
@@ -43,9 +43,19 @@ def _seeds_last(key: str) -> tuple[bool, str]:
 
 
 def parameter_cells(runs: Sequence[RunRecord], key: str) -> list[str]:
-    values = [run.params[key] for run in runs if key in run.params]
+    shown = _readable(key, runs)
+    values = [value for value in shown if value is not None]
     texts = dict(zip(values, _where_they_differ(values, _LONGEST_CELL), strict=True))
-    return [texts[run.params[key]] if key in run.params else "-" for run in runs]
+    return ["-" if value is None else texts[value] for value in shown]
+
+
+def _readable(key: str, runs: Sequence[RunRecord]) -> list[str | None]:
+    """Returns each run's value. A limit's bytes become a size, unless two would then look alike."""
+    values = [run.params.get(key) for run in runs]
+    if key != "max_memory":
+        return values
+    sizes = [format_size(int(it)) if it and it.isdecimal() and len(it) < 20 else it for it in values]
+    return sizes if len(set(sizes)) == len(set(values)) else values
 
 
 def plan_differences(run: RunRecord, baseline: RunRecord) -> list[str]:

@@ -1,7 +1,12 @@
 """What a comparison says of memory plans, and the order of its parameters."""
 
 import perfkit
-from perfkit.comparison.differences import parameter_differences, plan_differences, varying_parameters
+from perfkit.comparison.differences import (
+    parameter_cells,
+    parameter_differences,
+    plan_differences,
+    varying_parameters,
+)
 from perfkit.formats.memory_plan import Mix
 from perfkit.report.runs import RunRecord
 from tests.report.support import SAMPLES, memory_plan, summary
@@ -39,3 +44,10 @@ def test_the_seed_comes_after_the_other_parameters():
     runs = [run(lr=str(at), seed=str(at), width=str(at)) for at in range(2)]
     assert varying_parameters(runs) == ["lr", "width", "seed"]
     assert parameter_differences(*runs)[-1] == "seed: 1 → 0"
+
+
+def test_a_limit_reads_as_a_size_unless_that_hides_a_difference():
+    runs = [run(max_memory=limit) for limit in (str(2**30), "min", str(2**30 + 1))]
+    assert parameter_cells([run(), *runs[:2]], "max_memory") == ["-", "1.00 GiB", "min"]
+    assert parameter_differences(runs[1], runs[0]) == ["max_memory: 1.00 GiB → min"]
+    assert parameter_differences(runs[2], runs[0]) == ["max_memory: 1073741824 → 1073741825"]
