@@ -55,6 +55,7 @@ def _placement(path):
 
 READERS = {
     "checkpoint-plan-v1.json": _plan,
+    "memory-plan-v1.json": _plan,
     "placement-plan-v1.json": _plan,
     "parallel-plan-v1.json": _plan,
     "step-graph-v1.json": lambda path: (_model(path), len(StepGraph.load(path).ops)),
