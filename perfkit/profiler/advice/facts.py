@@ -41,6 +41,13 @@ class StepDetails:
     allocations: AllocationTrace | None = None  # of the fullest sampled step
     frozen: Sequence[torch.Tensor] = ()  # the matrices in float32 that nothing changed in the fit
     busy_cores: float = 1.0  # this process's CPU time over the wall time
+    rows: int = 0  # of the fullest sampled batch, if they are evident
+
+    @property
+    def gradient_bytes(self) -> int:
+        """Of the gradients that the sampled step made on the first device."""
+        made = self.allocations.gradients if self.allocations else ()
+        return sum(nbytes for device, (*_, nbytes) in made if device == str(self.device))
 
 
 @dataclass(frozen=True)
