@@ -97,6 +97,7 @@ class Controller:
         self.state = StepState.FIRST_TRACE
         self.is_planning = False  # whether the step does more than the plan needs
         self.learns_in_dry_runs = False
+        self.follows_model_state = True  # unless each state has a controller of its own
         self.gradients, self.beside = GradientLifetime(), Counter[str]()  # as other techniques make them
         self._parameters, self._modules = list(context.model.parameters()), list(context.model.modules())
         self.cache = PlanCache(context.model)
@@ -165,7 +166,8 @@ class Controller:
 
     def _look_at(self, batch: Any, is_dry: bool) -> StepState:
         self._shapes = shapes = shapes_in(batch)
-        self._follow_model_state()
+        if self.follows_model_state:
+            self._follow_model_state()
         cache = self.cache
         self._running, should_fit = (cache.active, True) if self._is_fixed else cache.choose(shapes)
         if (active := self._running) is None:

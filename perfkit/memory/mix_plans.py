@@ -180,7 +180,7 @@ class MixPlans(FitPlans):
         if self._after_oom is not None:
             limits = dataclasses.replace(limits, budget=self._after_oom)
         controller = self._new_controller(limits, self._on_plan)
-        controller.learns_in_dry_runs = True
+        controller.learns_in_dry_runs, controller.follows_model_state = True, False
         return controller
 
     def _started(self, search: MixSearch, choice: MixChoice, slack: float) -> _Planned:
@@ -190,6 +190,7 @@ class MixPlans(FitPlans):
         )
         controller.gradients, controller.beside = estimate.gradients, estimate.beside
         controller.replanner.first_slack, controller.replanner.may_refuse = slack, False
+        controller.replanner.negligible_bytes = estimate.whole_peak(estimate.plain_peaks) // 100
         controller.replanner.stays_silent = not choice.fits
         self._receiver = planned
         controller.start_from(estimate.trace, estimate.planner)
@@ -252,8 +253,10 @@ class MixPlans(FitPlans):
             if not controller.learns_in_dry_runs:
                 return planned
             run, grown = dry_run.under(planned.mix), controller.cache.plans_for_growth
-            if controller.needs_dry_run(run.batch):
-                self._release()
+            controller.expect_new_batch()
+            if not self.communicates and not controller.needs_dry_run(run.batch):
+                return planned
+            self._release()
             controller.replanner.may_refuse = planned.fits and not self.communicates
             try:
                 self.made_dry_runs |= settle(controller, run, in_lockstep=self.communicates)

@@ -46,6 +46,7 @@ class Replanner:
         self.compiler_budget: float | None = None
         self.solve_seconds = 0.0
         self.stays_silent = False  # The user has been told already that the budget cannot be met.
+        self.negligible_bytes = -1  # The least plan is not worth its time if it saves no more.
         self.first_slack = 1.0  # the share of the limits that the first plan aims at
         self._trace: StepTrace | None = None
 
@@ -122,7 +123,8 @@ class Replanner:
         """Makes a plan, and puts it in the cache. `slack` is the share of the limits to aim at."""
         started = time.perf_counter()
         if self._budget.least:
-            solution = planner.least
+            is_worthwhile = planner.plain.activation_bytes - planner.least.activation_bytes > self.negligible_bytes
+            solution = planner.least if is_worthwhile else planner.plain
         elif slack == 1 and self.fits(cache, planner, planner.plain, room):
             solution = planner.plain
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -22,7 +23,12 @@ def watchable_devices(traces: Traces) -> list[str]:
     """Returns the step's devices, if their allocators can all be asked what is in use."""
     devices = traces.largest[0].graph.devices if traces.largest else []
     gpus = [device for device in devices if device.startswith("cuda")]
-    return gpus or (devices if devices == ["cpu"] and used_heap_bytes() is not None else [])
+    return gpus or (devices if devices == ["cpu"] and _has_glibc() else [])
+
+
+@functools.cache
+def _has_glibc() -> bool:
+    return used_heap_bytes() is not None
 
 
 def most_held_by(planner: Planner) -> int:

@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from perfkit.errors import PerfkitError
+from perfkit.measure.listeners import EARLY_UPDATES
 from perfkit.memory.techniques import partial_update
 from perfkit.memory.techniques.partial_update import Group
 from perfkit.recompute.values import no_ambient_state
 
 _BUCKETS, _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES = 128, 16, 512 * 2**10
 _TEMPORARIES = 3  # of Adam, as a multiple of what it updates at once
-_MS_PER_UPDATE = 0.08
+_LEAST_BYTES = 32 * 2**10  # that are worth a call of the optimizer
+_MS_PER_UPDATE = 0.15
 _SLICE_MULTIPLE = 256
 
 
@@ -37,7 +39,7 @@ class StepInBackward:
         self._late = [weight for _, weight in trained if id(weight) in late]
         self._groups = {weight: at for at, weight in trained if id(weight) not in late}
         total = sum(weight.nbytes for _, weight in trained)
-        self._bucket_bytes = max(total // _BUCKETS, min(total // _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES), 1)
+        self._bucket_bytes = max(total // _BUCKETS, min(total // _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES), _LEAST_BYTES)
         self._slices_alike: dict[tuple[int, torch.device, torch.dtype], bool] = {}
         self._lock = threading.Lock()  # Backward has a thread for each device.
         self._waiting: dict[Tensor, None] = {}
@@ -54,12 +56,13 @@ class StepInBackward:
 
     def waiting_bytes(self) -> Counter[str]:
         """Returns the most that gradients and temporaries take on each device, besides the newest gradient."""
+        is_fused = all(group.get("fused") for group in self._optimizer.param_groups)
         at_once, late = Counter[str](), Counter[str]()
         for weight in (*self._groups, *self._late):
             is_whole = weight not in self._groups or not self._is_sliced(weight)
             at_once |= Counter({str(weight.device): max(self._bucket_bytes, weight.nbytes * is_whole)})
             late[str(weight.device)] += weight.nbytes * (weight not in self._groups)
-        return late + Counter({d: self._bucket_bytes + _TEMPORARIES * size for d, size in at_once.items()})
+        return late + Counter({d: self._bucket_bytes + _TEMPORARIES * size * (not is_fused) for d, size in at_once.items()})
 
     def _is_sliced(self, weight: Tensor) -> bool:
         if weight.nbytes <= self._bucket_bytes or not partial_update.can_slice(self._optimizer, weight):
@@ -130,7 +133,7 @@ class StepInBackward:
         self._before_update(weights)
         self.updated.update(weights)
         self._has_new_state |= any(weight not in self._optimizer.state for weight in weights)
-        with no_ambient_state():
+        with EARLY_UPDATES.told(), no_ambient_state():
             if self._clip_value is not None:
                 torch.nn.utils.clip_grad_value_(weights, self._clip_value)
             for at in {self._groups[weight] for weight in weights}:

@@ -16,6 +16,7 @@ from perfkit._torch.tensors import version_of
 from perfkit.core.storages import PLAIN_TYPES, copy_of, lazy_copy_of
 from perfkit.errors import PerfkitError
 from perfkit.formats.sizes import MIB
+from perfkit.measure.listeners import REPEATED_PRODUCTS
 from perfkit.measure.step_clock import Stamp
 
 _TILES_WITHOUT_LOGITS = 32  # for a gradient that does not read them
@@ -181,7 +182,11 @@ class ProjectedRows(Rows):
                 "after backward, or give exact=True."
             )
         assert self.logits is not None
-        with self.logits.projecting(self.device, len(picks) / self.count):
+        is_repeated = self.logits.rows_computed > 1 - 0.5 / self.count
+        with (
+            REPEATED_PRODUCTS.told(is_repeated),
+            self.logits.projecting(self.device, len(picks) / self.count),
+        ):
             return _linear(self.hidden[_index(picks, self.device)], self.weight, self._bias)
 
     def whole(self, out: Tensor | None = None) -> Tensor:
