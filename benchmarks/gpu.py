@@ -5,11 +5,16 @@
 
 Each job runs in processes of its own, and is cut off when the time is up. The jobs that matter most come
 first, and each result is printed and saved as it arrives. It exits with 1 if a job fails or is left out for
-lack of time. It needs no MLflow. The recompute jobs need torchvision and transformers.
+lack of time. It needs no MLflow, and downloads nothing. Most jobs need torchvision and transformers, and
+`torch_remat` joins the peers of recompute where it is installed.
+
+A `peak-` job's figures are those of memory_budget.py: the whole peak at the step time, the result, and for a
+budget its techniques, the planning time and the prediction's error.
 """
 
 import argparse
 import json
+import os
 import sys
 import time
 from importlib.util import find_spec
@@ -25,9 +30,17 @@ from perfkit.cli.self_check.suite import describe_machine
 LONGEST_JOB_S = 150
 
 
+def is_cached(model: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(model, "model.safetensors"), str)
+
+
 def obstacle(job: gpu_jobs.Job, setup: gpu_jobs.Setup) -> str | None:
     if missing := [name for name in job.packages if not find_spec(name)]:
         return f"it needs {' and '.join(missing)}"
+    if job.download and not is_cached(job.download):
+        return f"it needs `hf download {job.download}`"
     if job.ranks > 1 and setup.gpus == 1:
         return "it needs two GPUs"
     return job.feature and why_too_old(job.feature)
@@ -42,6 +55,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=9.5)
     parser.add_argument("--output", type=Path, default=Path("gpu.json"))
     options = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
     deadline, setup = (
         time.monotonic() + 60 * options.minutes,
         gpu_jobs.Setup(torch.cuda.device_count(), options.tiny),

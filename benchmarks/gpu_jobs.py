@@ -9,10 +9,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 
 import layer_bench
 import pytorch_lightning as pl
 import torch
+from memory_budget_methods import Comparison, can_run, cells
+from memory_budget_workloads import ROWS
 
 import perfkit
 from perfkit.cli.self_check import models
@@ -42,6 +45,7 @@ class Job:
     packages: tuple[str, ...] = ()
     ranks: int = 1
     feature: str | None = None
+    download: str | None = None  # a model that must be in Hugging Face's cache
     when_tiny: bool = True  # False where it only repeats another job's code, or compiles
 
 
@@ -49,15 +53,21 @@ class Job:
 
 
 def recompute(name: str, batch_size: int, share: float, peers: list[str], setup: Setup) -> dict[str, str]:
-    from checkpoint_methods import compare
+    from checkpoint_methods import METHODS, compare
     from checkpoint_workloads import gpt2, workload
 
-    if name == "host-bound" or (setup.tiny and name == "gpt2"):
+    if name == "host-bound" or (setup.tiny and name.startswith("gpt2")):
         work = gpt2(2, width=16, length=16, vocabulary=64, layers=3 if setup.tiny else 12)
-    elif name == "gpt2":  # GPT-2 small
-        work = gpt2(batch_size, width=768, length=1024, vocabulary=50257, heads=12)
+    elif name.startswith("gpt2"):  # GPT-2 small. Its whole vocabulary's logits would rule out a low budget.
+        work = gpt2(
+            batch_size, width=768, length=1024, vocabulary=50257 if name == "gpt2" else 2048, heads=12
+        )
+    elif setup.tiny or name == "host-bound-cnn":
+        work = workload("resnet18", 2, pixels=32)
     else:
-        work = workload("resnet18", 2, pixels=32) if setup.tiny else workload(name, batch_size)
+        work = workload(name, batch_size)
+    if not setup.tiny and "torch_remat" in METHODS and find_spec("torch_remat") and "compile" not in peers:
+        peers = [*peers, "torch_remat"]
     work = work.on(setup.kind, torch.bfloat16 if setup.gpus else None)
     results, methods = compare(work, share, ["perfkit", *peers], setup.rounds)
     plain = results.pop("plain")
@@ -76,6 +86,21 @@ def is_exact(ours, plain) -> bool:
         method.step(0), method.step(1)
     pairs = zip(ours.model.state_dict().values(), plain.model.state_dict().values(), strict=True)
     return all(torch.equal(*pair) for pair in pairs)
+
+
+# The whole peak, in bf16-mixed.
+
+
+def whole_peak(name: str, methods: tuple[str, ...], setup: Setup) -> dict[str, str]:
+    torch.set_num_threads(1 if setup.tiny else os.cpu_count())  # for making and comparing the weights
+    torch.manual_seed(0)
+    work = replace(ROWS[name].make("tiny" if setup.tiny else "gpu"), bf16=bool(setup.gpus))
+    comparison = Comparison(work, setup.rounds // 2, setup.kind)
+    figures = {"plain": f"{comparison.peak_bytes / MIB:.0f} MiB in {1000 * comparison.step_s:.1f} ms"}
+    for method in dict.fromkeys((methods[0], methods[-1])) if setup.tiny else methods:
+        if can_run(method, work):
+            figures[method] = "; ".join(filter(None, cells(comparison.measure(method))))
+    return figures
 
 
 # Whole fits.
@@ -207,19 +232,39 @@ def layer_benchmarks(setup: Setup) -> dict[str, str]:
 def _recompute(*row, peers=("per-block", "selective"), **options) -> Job:
     return Job(
         partial(recompute, *row, list(peers)),
-        ("torchvision", *["transformers"] * (row[0] in ("gpt2", "host-bound"))),
+        ("torchvision", *["transformers"] * (row[0] in ("gpt2", "gpt2-blocks", "host-bound"))),
         **options,
     )
 
 
+def _whole_peak(name: str, *methods: str, when_tiny: bool = False) -> Job:
+    row = ROWS[name]
+    usual = (*row.budgets, "plain again", *row.by_hand, "linear_cross_entropy")
+    packages = (*["transformers"] * (name != "lstm"), *["peft"] * name.endswith("lora"))
+    return Job(
+        partial(whole_peak, name, methods or usual), packages, download=row.download, when_tiny=when_tiny
+    )
+
+
 JOBS = {
+    "peak-llama": _whole_peak("llama", when_tiny=True),
     "resnet50": _recompute("resnet50", 128, 0.37),
     "gpt2": _recompute("gpt2", 8, 0.6),
     "host-bound": _recompute("host-bound", 2, 0.5, when_tiny=False),
-    "profiler": Job(profiler),
+    "peak-bert": _whole_peak("bert"),
+    "peak-vit": _whole_peak("vit"),
+    "peak-lstm": _whole_peak("lstm"),
+    "peak-llama-clipped": _whole_peak("llama-clipped", "0.36", "expert"),
+    "peak-distilgpt2": _whole_peak("distilgpt2"),
+    "peak-distilgpt2-lora": _whole_peak("distilgpt2-lora"),
+    "host-bound-cnn": _recompute("host-bound-cnn", 2, 0.5, when_tiny=False),
+    "gpt2-0.37": _recompute("gpt2-blocks", 8, 0.37, when_tiny=False),
+    "gpt2-0.12": _recompute("gpt2-blocks", 8, 0.12, when_tiny=False),
     "resnet152": _recompute("resnet152", 64, 0.19, when_tiny=False),
     "densenet121": _recompute("densenet121", 64, 0.22, when_tiny=False),
     "inception_v3": _recompute("inception_v3", 64, 0.29, when_tiny=False),
+    "peak-llama-compile": _whole_peak("llama", "compile"),
+    "profiler": Job(profiler),
     "pipeline": Job(pipeline, ranks=2, feature="PipelineStrategy"),
     "layer-parallel": Job(layer_parallel, ("torchvision",), ranks=2, feature="LayerParallelStrategy"),
     "placement": Job(placement),
