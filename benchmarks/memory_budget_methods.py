@@ -212,7 +212,7 @@ class Comparison:
         return measured, [weight.detach().cpu() for weight in task.parameters()]
 
     def measure(self, method: str) -> dict:
-        """`method` is a peer's name, or a budget: a share of the plain peak or "min", perhaps with "-exact"."""
+        """`method` is a peer, or a budget: a share of the plain peak or "min", perhaps with "-exact"."""
         if method in PEERS:
             return self._figures(*self._fit(PEERS[method](self.work)))
         share = method.removesuffix("-exact")
