@@ -191,7 +191,8 @@ class Comparison:
         self.travelled = _distance(list(work.model.parameters()), self.weights)
         if device == "cpu":  # Its speed drifts. On a GPU, a second model would count against the budget.
             self._take_turn = plain_steps(work)
-            self._take_turn(self.batches[0])
+            for batch in self.batches[:2]:  # The second step is the first to reach the peak.
+                self._take_turn(batch)
 
     def _fit(self, task: Plain, *callbacks: pl.Callback) -> tuple[Measurements, list[Tensor]]:
         gc.collect()
