@@ -47,7 +47,7 @@ def _placements(size: str) -> None:
     layers = range(len(model_and_batch(size)[0].body))
     Path(size).mkdir(exist_ok=True)
     for cut in range(1, 3 if size == "small" else 9):
-        mapping = {f"body.{at}": int(at >= cut) for at in layers} | {"head": 1}
+        mapping = {f"body.{at}": int(at >= cut) for at in layers} | {"head": 1, "": 0}
         Path(size, f"{cut}.json").write_text(json.dumps(mapping))
 
 
