@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from perfkit.errors import PerfkitError
 from perfkit.tracking.spool import Spool, spool_roots
 from perfkit.tracking.store import DEFAULT_FOLDER, Store
 from perfkit.tracking.trouble import Trouble
-from perfkit.tracking.writer_process import WriterProcess
+from perfkit.tracking.writer_process import LateWriter
 
 
 @dataclass(frozen=True)
@@ -53,32 +54,33 @@ def deliver_leftovers(store: Store, experiment: str | None = None) -> Iterator[S
             if os.path.exists(folder) and not os.access(folder, os.R_OK | os.X_OK):
                 yield SyncResult(f"{folder} cannot be read. Run `perfkit sync` as its owner.", failed=True)
     spools = [spool for root in roots for spool in Spool.all_under(root)]
-    for spool in sorted(spools, key=lambda spool: spool.folder.name):  # oldest first
-        try:
-            yield _deliver(spool, store, experiment)
-        except PerfkitError as error:
-            if spool.folder.exists():  # Otherwise its own writer finished meanwhile.
-                yield SyncResult(str(error), failed=True)
-        except OSError as error:
-            yield SyncResult(
-                f"{spool.folder} cannot be sent ({error.strerror}). Make it writable.", failed=True
-            )
+    with contextlib.closing(_Writers()) as writers:
+        for spool in sorted(spools, key=lambda spool: spool.folder.name):  # oldest first
+            try:
+                yield _deliver(spool, store, experiment, writers)
+            except PerfkitError as error:
+                if spool.folder.exists():  # Otherwise its own writer finished meanwhile.
+                    yield SyncResult(str(error), failed=True)
+            except OSError as error:
+                yield SyncResult(
+                    f"{spool.folder} cannot be sent ({error.strerror}). Make it writable.", failed=True
+                )
 
 
-def _deliver(spool: Spool, given: Store, experiment: str | None) -> SyncResult:
+def _deliver(spool: Spool, given: Store, experiment: str | None, writers: _Writers) -> SyncResult:
     header, store = spool.read_header(), spool.store()
     name = repr(header.run_name or header.run_key)
     try:
         with spool.lock("producer").acquire(timeout=0):
             with spool.lock("writer").acquire(timeout=0):
                 pass
-            trouble, notices, has_run = _send(spool, store)
+            trouble, notices, has_run = writers.send(spool, store)
             if trouble and given != store and given.is_same_as(store):
-                trouble, notices, has_run = _send(spool, store := given)
+                trouble, notices, has_run = writers.send(spool, store := given)
             is_new = not (has_run or header.must_exist or spool.delivered())
             if trouble and trouble.remedy and is_new and experiment not in (None, header.experiment):
                 spool.write_header(moved := header.model_copy(update={"experiment": experiment}))
-                trouble, notices, has_run = _send(spool, store)
+                trouble, notices, has_run = writers.send(spool, store)
                 if has_run:
                     header = moved
                 else:
@@ -99,7 +101,22 @@ def _deliver(spool: Spool, given: Store, experiment: str | None) -> SyncResult:
     return SyncResult(message, failed=True, notices=notices)
 
 
-def _send(spool: Spool, store: Store) -> tuple[Trouble | None, list[str], bool]:
-    """Sends a spool. Returns why that failed if it did, the notices, and whether the store has the run."""
-    writer = WriterProcess(spool, store, live=False)
-    return None if writer.finish() else writer.trouble, writer.notices, writer.run_id is not None
+class _Writers:
+    """Keeps the last writer for the next spool of its store, because starting one takes seconds."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Store, LateWriter] = {}
+
+    def send(self, spool: Spool, store: Store) -> tuple[Trouble | None, list[str], bool]:
+        """Sends a spool. Returns why that failed if it did, the notices, and whether the run exists."""
+        if store not in self._idle or not self._idle[store].go_on_with(spool):
+            self.close()
+        writer = self._idle.pop(store, None) or LateWriter(spool, store)
+        if is_sent := writer.wait():
+            self._idle[store] = writer
+        trouble = None if is_sent else writer.trouble or Trouble("its writer ended")
+        return trouble, writer.notices, writer.run_id is not None
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[1].finish()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import json
 import math
 import os
@@ -44,9 +45,19 @@ class Writer:
         self._has_run = False
 
     def run(self, live: bool) -> bool:
-        """Sends until told to finish, and returns whether the store has everything."""
-        threading.Thread(target=self._take_orders, daemon=True).start()
-        threading.Thread(target=self._watch, daemon=True).start()
+        """Sends until told to finish, or just once unless `live`. Returns whether the store has it all."""
+        if live:
+            threading.Thread(target=self._take_orders, daemon=True).start()
+        else:
+            self._close()
+        ended = threading.Event()
+        threading.Thread(target=self._watch, args=(ended,), daemon=True).start()
+        try:
+            return self._send_until_closed(live)
+        finally:
+            ended.set()
+
+    def _send_until_closed(self, live: bool) -> bool:
         # Imported late, since it takes seconds, and the spool's lock must be held by then.
         from perfkit.tracking.spool import Spool
         from perfkit.tracking.system_metrics import SystemSampler
@@ -170,10 +181,9 @@ class Writer:
                 self._hurried.set()
         self._close()
 
-    def _watch(self) -> None:
+    def _watch(self, ended: threading.Event) -> None:
         """Notices the end of the process that logs, and then gives up on a store that fails or hangs."""
-        while True:
-            time.sleep(TICK_S)
+        while not ended.wait(TICK_S):
             if self._is_orphan():
                 self._close()
             if self._timer.has_expired():
@@ -197,10 +207,16 @@ def main(folder: str, parent: str, mode: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # On Windows, a waiting read of stdin blocks imports.
     os.dup2(2, 1)  # MLflow prints.
     store = Store(os.environ["MLFLOW_TRACKING_URI"])
-    writer, status = Writer(Path(folder), store, int(parent), orders, reports), 1
-    try:
-        with spool_lock(Path(folder), "writer").acquire(timeout=1):
-            status = 0 if writer.run(live=mode == "live") else GAVE_UP
-    except Exception as error:
-        writer.report("trouble", diagnose(error, store.uri))
+    # A late writer goes on with each spool that its parent names next.
+    later = () if mode == "live" else map(json.loads, open(orders, "rb", closefd=False))  # noqa: SIM115
+    for spool in map(Path, itertools.chain([folder], later)):
+        writer, status = Writer(spool, store, int(parent), orders, reports), 1
+        try:
+            with spool_lock(spool, "writer").acquire(timeout=1):
+                status = 0 if writer.run(live=mode == "live") else GAVE_UP
+        except Exception as error:
+            writer.report("trouble", diagnose(error, store.uri))
+        if status:
+            break
+        writer.report("sent", True)
     os._exit(status)  # Unloading MLflow takes most of a second, and training is waiting.

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from perfkit.tracking.spool import Spool
 
 HURRY, FINISH = b"!", b"."
-_LAST_REPORTS_S = 5.0
+_LAST_REPORTS_S, _POLL_S = 5.0, 0.01
 # A scheduler signals every process of a job. The writer leaves by itself once its work is done.
 _BOOTSTRAP = """
 import signal, sys
@@ -39,13 +40,11 @@ else:
 class WriterProcess:
     """A running writer, as the process that started it sees it."""
 
+    _last_order = FINISH
+
     def __init__(self, spool: Spool, store: Store, *, live: bool) -> None:
         """`live`: the run is going on now, so the machine's state belongs in it."""
-        self.run_id: str | None = None
-        self.experiment_id: str | None = None
-        self.trouble: Trouble | None = None  # Why the store is failing, while it is.
-        self.uploading = False
-        self.notices: list[str] = []
+        self._forget_reports()
         self._heard: deque[bytes] = deque()
         package_parent = Path(__file__).parents[2]
         arguments = [package_parent, spool.folder, os.getpid(), "live" if live else "late"]
@@ -69,6 +68,13 @@ class WriterProcess:
                 self._process.kill()
             raise
 
+    def _forget_reports(self) -> None:
+        self.run_id: str | None = None
+        self.experiment_id: str | None = None
+        self.trouble: Trouble | None = None  # Why the store is failing, while it is.
+        self.uploading = self.has_sent_all = False
+        self.notices: list[str] = []
+
     def _read_reports(self) -> None:
         rest = b""
         with self._reports, contextlib.suppress(OSError):
@@ -91,6 +97,8 @@ class WriterProcess:
                 self.uploading = value
             elif kind == "notice":
                 self.notices.append(value)
+            elif kind == "sent":
+                self.has_sent_all = value
         return running
 
     def hurry(self) -> None:
@@ -106,7 +114,7 @@ class WriterProcess:
         """Waits until the store holds everything (True), or until the writer gives up on it."""
         # A byte, because forked data loaders hold the pipe open and no end of file would arrive.
         with self._orders:
-            self._order(FINISH)
+            self._order(self._last_order)
         status = self._process.wait()
         self.listen()
         if status and not self.trouble:
@@ -116,6 +124,31 @@ class WriterProcess:
     def _order(self, order: bytes) -> None:
         with contextlib.suppress(OSError):  # The writer has ended. Windows calls that EINVAL.
             self._orders.write(order)
+
+
+class LateWriter(WriterProcess):
+    """Sends spools of runs that have ended to one store, one after another, so that MLflow loads once."""
+
+    _last_order = b""  # It ends when no more spools are named.
+
+    def __init__(self, spool: Spool, store: Store) -> None:
+        super().__init__(spool, store, live=False)
+
+    def go_on_with(self, spool: Spool) -> bool:
+        """Starts on another spool. Returns False if the writer has ended."""
+        if not self.listen():
+            return False
+        self._forget_reports()
+        self._order(json.dumps(str(spool.folder)).encode() + b"\n")
+        return True
+
+    def wait(self) -> bool:
+        """Waits until the store holds the present spool (True), or until the writer gives up and ends."""
+        while self.listen() and not self.has_sent_all:
+            time.sleep(_POLL_S)
+        if not self.has_sent_all:
+            self.finish()
+        return self.has_sent_all
 
 
 def _parse(line: bytes) -> list[Any]:

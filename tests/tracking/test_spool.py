@@ -11,6 +11,7 @@ import time
 import warnings
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -28,6 +29,7 @@ from tests.support.tracking import (
     only_run,
     ready_store,
     runs_in,
+    spooled,
     spools,
     steps_of,
     wait_until,
@@ -78,6 +80,22 @@ def test_values_that_are_no_numbers_can_be_sent_twice(client):
         (spool.folder / "delivered").unlink()
     run = only_run(client, "sample")
     assert [steps_of(client, run, key) for key in ("nan", "large", "small")] == [[3]] * 3
+
+
+@pytest.mark.slow
+def test_sync_keeps_one_writer_for_many_runs_and_replaces_one_that_gave_up(client):
+    uri, writers, failed = Store.chosen().uri, [], []
+    for x in range(4):
+        spooled(uri, "sweep", ["metrics", 0, {"x": x}], must_exist=x == 2)
+        time.sleep(0.002)  # Spools are sent in the order of their milliseconds.
+    others = set(psutil.Process().children())
+    for outcome in deliver_leftovers(Store.chosen()):
+        failed.append(outcome.failed)
+        writers.append(set(psutil.Process().children()) - others)
+    assert failed == [False, False, True, False] and len(spools()) == 1
+    assert sorted(run.data.metrics["x"] for run in runs_in(client, "sweep")) == [0, 1, 3]
+    assert [len(alive) for alive in writers] == [1, 1, 0, 1] and writers[0] == writers[1] != writers[3]
+    assert set(psutil.Process().children()) <= others
 
 
 def test_a_newer_spool_is_left_alone():
