@@ -125,7 +125,7 @@ def _results_so_far(sweep: Sweep, output: Path, restart: bool) -> SweepResults:
 def _machine(sweep: Sweep) -> dict[str, str]:
     import torch
 
-    from perfkit.trainer.run_params import hardware_name
+    from perfkit.core.devices import hardware_name
 
     config = sweep.config
     described = {"hardware": hardware_name(sweep.device), "threads": config.threads, "ranks": config.ranks}

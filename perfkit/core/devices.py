@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import platform
+import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,6 +49,17 @@ def parse_device(name: Any, purpose: str) -> torch.device:
         f"{purpose}: this machine has no device {str(name)!r}. "
         f"The nearest are {nearest_names(name, present)}."
     )
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return match[1]
+    return platform.processor() or platform.machine()
 
 
 def can_autocast(device: torch.device, dtype: torch.dtype) -> bool:

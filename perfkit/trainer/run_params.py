@@ -12,12 +12,12 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from importlib import import_module, metadata
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from packaging.utils import canonicalize_name
 
+from perfkit.core.devices import hardware_name
 from perfkit.trainer.packages import lightning_classes
 
 if TYPE_CHECKING:
@@ -128,17 +128,6 @@ def logged_scalars(trainer: Trainer) -> dict[str, float]:
         for key, value in trainer._logger_connector._callback_metrics.items()
         if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex()
     }
-
-
-def hardware_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    if device.type != "cpu":
-        return device.type
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return match[1]
-    return platform.processor() or platform.machine()
 
 
 def peak_tflops_of(trainer: Trainer, devices: Sequence[torch.device], given: float | None) -> float | None:
