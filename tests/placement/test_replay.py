@@ -1,9 +1,11 @@
 """`perfkit replay`."""
 
 import csv
+import gc
 import json
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -77,6 +79,20 @@ def test_chosen_generations_are_timed_in_order_without_the_dropped_batches(repla
     rows = replay("--batches", "2", "--drop-batches", "0", "--device-map", "1=cpu,0=cpu", "--format", "Long")
     assert [row[0] for row in rows[:4]] == ["0000", "0000", "0005", "0005"] and len(rows) == 10
     assert float(rows[0][1]) > 300
+
+
+def test_each_placement_frees_the_last_model_without_searching_older_objects(replay, monkeypatch):
+    older, models, seen = [], [], []
+
+    def on_fit_start(module):
+        seen.append((any(ref() for ref in models), any(item is older for item in gc.get_objects())))
+        models.append(weakref.ref(module))
+
+    monkeypatch.setattr(Counted, "on_fit_start", on_fit_start)
+    for name in ("a.json", "b.json"):
+        save(name, {"": 0})
+    replay("--batches", "1")
+    assert seen == [(False, False)] * 2
 
 
 def test_out_of_memory_is_a_result(replay):

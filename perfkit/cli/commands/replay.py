@@ -46,6 +46,7 @@ def replay(
     batch_size: BatchSize = None,
 ) -> None:
     """Time saved placements on real training steps."""
+    import gc
     import statistics
 
     from perfkit.formats.files import write_atomically
@@ -60,6 +61,8 @@ def replay(
 
     from perfkit.placement.commands.replay import ReplayModel, read_device_map, time_batches
 
+    # Or the collection before each placement would search all of torch. No model may exist yet.
+    gc.freeze()
     devices, replayed = (
         None if device_map is None else read_device_map(device_map),
         ReplayModel(model, batch_size),
