@@ -30,6 +30,7 @@ class TiledLoss(Record):
     includes_projection: bool  # so that not even one copy of the logits exists
     rounds: bool  # Some sum is taken in another order.
     tiles: PositiveInt = 16
+    fused: bool = False  # The loss is one cross-entropy, and takes its gradients in forward.
 
 
 class Mix(Record):
@@ -40,6 +41,8 @@ class Mix(Record):
     step_in_backward: bool = False
     microbatch_rows: PositiveInt | None = None  # the most samples in one
     other_draws: bool = False  # Micro-batches draw other dropout masks than the whole batch would.
+    shard_optimizer: bool = False
+    offload: bool = False  # The optimizer's state waits in host memory.
 
     @property
     def techniques(self) -> list[Technique]:
@@ -48,6 +51,8 @@ class Mix(Record):
             "tiled_loss": self.tiled_loss,
             "step_in_backward": self.step_in_backward,
             "microbatches": self.microbatch_rows,
+            "shard_optimizer": self.shard_optimizer,
+            "offload": self.offload,
         }
         return [name for name, setting in used.items() if setting]
 

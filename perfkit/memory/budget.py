@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +13,7 @@ import torch
 from perfkit.errors import BudgetError, PerfkitError
 from perfkit.formats.sizes import MIB, format_size, parse_share, parse_size
 from perfkit.measure.capacity import StaticMemory, free_bytes, usable_bytes
-from perfkit.memory.gradients import GradientLifetime
+from perfkit.memory.holdings import Holdings
 
 # Plans aim this far under the limit, for what lives outside tensors and for allocators' rounding.
 AIM = 0.99
@@ -98,10 +97,10 @@ class MemoryHeadroom:
         self._taken += lasting_bytes - self._seen
         self._seen |= lasting_bytes
 
-    def under(self, gradients: GradientLifetime, beside: Counter[str]) -> MemoryHeadroom:
-        """Returns the room for a step that counts these gradients itself, and holds `beside` throughout."""
-        room, costs = copy.copy(self), gradients.beside_the_step(self.costs)
-        room.costs = dataclasses.replace(costs, others=costs.others + beside)
+    def under(self, holdings: Holdings) -> MemoryHeadroom:
+        """Returns the room for a step with these holdings."""
+        room = copy.copy(self)
+        room.costs = holdings.of(self.costs)
         room._taken = self._taken + room.costs.total() - self.costs.total()
         return room
 

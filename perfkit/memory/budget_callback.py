@@ -65,6 +65,8 @@ class BudgetCallback(ReturnsResults, MemoryPolicy, Callback):
         self._hooks = MemoryHooks(trainer, self._request, self._results, self._plans)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._hooks is not None and self._hooks.batches is not None:
+            self._hooks.batches.plans.end_fit()
         self._close(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -101,6 +103,6 @@ class BudgetCallback(ReturnsResults, MemoryPolicy, Callback):
 
 def _refuse_to_save(*_: Any, **__: Any) -> None:
     raise PerfkitError(
-        "No checkpoint is saved, because the last step ended inside backward, when MemoryBudget had updated some "
+        "No checkpoint is saved: the last step ended inside backward, when MemoryBudget had updated some "
         "weights and not the others. Resume from an earlier checkpoint."
     )

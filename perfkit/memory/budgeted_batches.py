@@ -202,7 +202,7 @@ class BudgetedBatches:
         return state
 
     def _loss_again(self, after_hooks: StepUndo | None) -> Tensor:
-        """Runs forward again inside Lightning's backward, and returns the loss as Lightning would scale it."""
+        """Runs forward again inside Lightning's backward, and returns the loss as Lightning scales it."""
         assert self._call is not None
         may_plan = (
             self._trainer.world_size == 1

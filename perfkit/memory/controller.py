@@ -35,8 +35,8 @@ from perfkit.measure.cold_steps import CudnnSearches, starts_cold
 from perfkit.measure.memory import AllocationTrace, MemoryMeter, bytes_by_device
 from perfkit.memory.active_plan import ActivePlan
 from perfkit.memory.budget import MemoryHeadroom
-from perfkit.memory.gradients import GradientLifetime
 from perfkit.memory.growth import growth
+from perfkit.memory.holdings import Holdings
 from perfkit.memory.limits import StepLimits
 from perfkit.memory.plan_cache import PlanCache, StepSize
 from perfkit.memory.replanning import NEW_LAYERS_SHARE, NewPlan, Replanner
@@ -98,7 +98,7 @@ class Controller:
         self.is_planning = False  # whether the step does more than the plan needs
         self.learns_in_dry_runs = False
         self.follows_model_state = True  # unless each state has a controller of its own
-        self.gradients, self.beside = GradientLifetime(), Counter[str]()  # as other techniques make them
+        self.holdings = Holdings()
         self._parameters, self._modules = list(context.model.parameters()), list(context.model.modules())
         self.cache = PlanCache(context.model)
         self._caches = {self.model_state_key(): self.cache}
@@ -216,7 +216,7 @@ class Controller:
         """
         model, budget, checks = self.context.model, self.budget, self.cache.checks
         self._room, self._shapes = self.headroom_for(batch), shapes_in(batch)
-        room = self._room.under(self.gradients, self.beside)
+        room = self._room.under(self.holdings)
         may_refuse = self.replanner.may_refuse and budget.fits_available_memory and not is_lean
         if may_refuse and (device := room.overfull_device({})):
             raise room.whole_peak_error(device, 0)  # The step would only run out of memory.
@@ -268,7 +268,9 @@ class Controller:
 
     def _after_hidden_growth(self, size: StepSize) -> None:
         retraces, self._has_grown = self.cache.retraces, True
-        retraces.look_for(size._replace(nodes=self._nodes - _LIGHTNINGS_NODES)) if self.budget.max_bytes is not None else retraces.ask_for_one()
+        retraces.look_for(
+            size._replace(nodes=self._nodes - _LIGHTNINGS_NODES)
+        ) if self.budget.max_bytes is not None else retraces.ask_for_one()
 
     def _after_plain(self, step: RecordedStep) -> None:
         """Asks for a trace if the step grew while the batch's shapes stayed, as when a loss term sets in."""
@@ -307,7 +309,7 @@ class Controller:
             return
         if not is_search:
             trace = self.trace_of(step)
-            planner, room = self.planner_for(trace), trace.room.under(self.gradients, self.beside)
+            planner, room = self.planner_for(trace), trace.room.under(self.holdings)
             size = StepSize(step.tape.saved_elements, most_held_by(planner), self._nodes)
             self._report_growth(size, planner, room)
             if self._steps > 1 or not starts_cold(self.context.model):
@@ -332,8 +334,8 @@ class Controller:
         elif is_news:
             retraces.was_reported = True
             warn(
-                f"A step grew in a way that its batch did not show, and may have been over {self.budget}. perfkit "
-                "traces the next steps before they run, to plan for the next such step."
+                f"A step grew in a way that its batch did not show, and may have been over {self.budget}. "
+                "perfkit traces the next steps before they run, to plan for the next such step."
             )
 
     def _was_cudnns_search(self) -> bool:
@@ -342,7 +344,7 @@ class Controller:
     def _peaks(self, allocations: AllocationTrace) -> dict[str, int]:
         if self._steps == 1:  # Under a stored plan, this is where libraries allocate their workspaces.
             allocations.mark_as_static(allocations.survivors())
-        return self.gradients.peaks(allocations)
+        return self.holdings.gradients.peaks(allocations)
 
     def trace_of(self, step: RecordedStep) -> StepTrace:
         """Returns the trace of the step that `traced_step` gave last."""
@@ -365,19 +367,17 @@ class Controller:
         return trace
 
     def planner_for(self, trace: StepTrace) -> Planner:
-        return Planner(trace.graph_with(trace.gradient_levels(self.gradients)))
+        return Planner(trace.graph_with(trace.gradient_levels(self.holdings.gradients)))
 
     def limits_for(self, planner: Planner) -> list[int]:
         """Returns each device's limit on activations, for the step that `traced_step` gave last."""
-        return self._limits.for_planner(
-            planner, self._room.under(self.gradients, self.beside), self.cache.traces
-        )
+        return self._limits.for_planner(planner, self._room.under(self.holdings), self.cache.traces)
 
     def start_from(self, trace: StepTrace, planner: Planner) -> None:
-        """Plans afresh from an earlier trace, once `gradients` and `beside` have been set."""
+        """Plans afresh from an earlier trace, once `holdings` has been set."""
         self.cache.forget_plans()
         self.cache.traces.saved_elements, self._steps = trace.saved_elements, self._steps + 1
-        self.replanner.after_trace(self.cache, trace, planner, trace.room.under(self.gradients, self.beside))
+        self.replanner.after_trace(self.cache, trace, planner, trace.room.under(self.holdings))
 
     # After an OOM.
 
@@ -408,7 +408,7 @@ class Controller:
 
     def has_room_for_its_plan(self, batch: Any) -> bool:
         """Whether the memory that is free now would hold the plan from before the OOM."""
-        room, plan = self.headroom_for(batch).under(self.gradients, self.beside), self.plan
+        room, plan = self.headroom_for(batch).under(self.holdings), self.plan
         return plan is None or room.fits_in_free_memory(plan.activation_bytes)
 
     def never_replay(self, output: Output | None) -> bool:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.dispatch import OpOverload, TransparentMode
 from perfkit.core.oom import is_out_of_memory
-from perfkit.core.storages import can_copy_on_write, distinct_storages
+from perfkit.core.storages import can_copy_on_write, dense, distinct_storages
 from perfkit.formats.memory_plan import Mix
 from perfkit.memory.controller import Controller
 from perfkit.memory.outer_state import OuterState
@@ -37,7 +37,7 @@ MOST_MICROBATCHES = 32
 
 
 class LeanDryRun(DryRun):
-    """A dry run that adds as little as it can to the step's memory. Each gradient goes as soon as it is whole."""
+    """A dry run that adds little to the step's memory: each gradient is freed as soon as it is whole."""
 
     def __init__(self, trainer: Any, batch: Any, args: tuple[Any, ...], outer: OuterState) -> None:
         super().__init__(trainer, batch, args)
@@ -135,15 +135,14 @@ class LeanDryRun(DryRun):
         if self._model.automatic_optimization and loss is not None:
             with ExitStack() as hooks:
                 for weight in self._model.parameters():
-                    if weight.requires_grad and weight.is_leaf and type(weight.data) is Tensor:
+                    if weight.requires_grad and weight.is_leaf and dense(weight) is not None:
                         hooks.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
                 loss.backward()
         if projections is not None:
             projections.tiling.before_update()
-        if inner_passes:  # A lean trace makes its gradients up, so what follows from them cannot be compared.
-            self._model.zero_grad()
-            return None
-        return loss
+        # A lean trace makes its gradients up, so neither they nor what follows from them can be compared.
+        self._model.zero_grad()
+        return None if inner_passes else loss
 
 
 def _drop_gradient(weight: Tensor) -> None:

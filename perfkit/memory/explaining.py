@@ -24,6 +24,8 @@ _FIELDS: dict[Technique, tuple[str, ...]] = {
     "recompute": (),
     "release_gradients": ("release_gradients",),
     "step_in_backward": ("step_in_backward",),
+    "shard_optimizer": ("shard_optimizer",),
+    "offload": ("offload",),
 }
 
 
@@ -63,7 +65,9 @@ def _savings(new: NewPlan, chosen: MixEstimate, estimates: MixEstimates, peak: i
     used = [technique for technique in _FIELDS if technique in added_ms]
     savings, before = [], so_far.whole_peak(so_far.plain_peaks)
     for at, technique in enumerate(used):
-        so_far = estimates.of(so_far.mix.model_copy(update={name: getattr(mix, name) for name in _FIELDS[technique]}))
+        so_far = estimates.of(
+            so_far.mix.model_copy(update={name: getattr(mix, name) for name in _FIELDS[technique]})
+        )
         if technique == used[-1]:
             after = peak
         elif "recompute" in used[: at + 1]:
@@ -95,7 +99,7 @@ def _parts(estimate: MixEstimate) -> dict[str, int]:
     device = max(peaks, key=lambda each: room.whole_peak(each, peaks[each]))
     parts, column = _static_parts(estimate, device), estimate.devices.index(device)
     if (at_the_update := room.costs.optimizer_workspace[device]) > peaks[device]:
-        gradients = estimate.gradients.trainable[device]
+        gradients = estimate.holdings.gradients.trainable[device]
         parts.update({"gradients": gradients, "workspaces": at_the_update - gradients})
     else:
         moment = np.sum(list(estimate.parts.values()), axis=0)[:, column].argmax()

@@ -65,6 +65,12 @@ class FitPlans(ABC):
     def prepare(self, dry_run: LeanDryRun) -> None:
         """Plans for this batch, if need be. It may be called again for one batch."""
 
+    def after_update(self) -> None:
+        self.applied.after_update()
+
+    def end_fit(self) -> None:  # noqa: B027
+        """All ranks call it, before `close`, unless the fit has failed."""
+
     def learn_from(self, dry_run: LeanDryRun) -> None:
         """Traces the batch that has just run, if dry runs are in use."""
         if self.controller.learns_in_dry_runs and not self.communicates:
@@ -107,7 +113,7 @@ class FitPlans(ABC):
         return StepLimits(setting.request.budget, not setting.in_trial, setting.in_search)
 
     def _callbacks_hold_more(self) -> bool:
-        """Counts what callbacks hold, once an epoch, and returns whether it has grown enough to plan again."""
+        """Counts what callbacks hold, once an epoch, and returns whether that calls for a new plan."""
         trainer, limit = self._trainer, self._setting.request.budget.max_bytes
         if self._epoch == trainer.current_epoch:
             return False
@@ -124,14 +130,16 @@ class FitPlans(ABC):
         if self._must_verify:
             self._must_verify, mix = False, self.applied.mix
             is_changed = mix.tiled_loss or mix.microbatch_rows
-            under_mix = MixDryRun(self._trainer, dry_run.args, self.applied, self.controller) if is_changed else None
+            under_mix = (
+                MixDryRun(self._trainer, dry_run.args, self.applied, self.controller) if is_changed else None
+            )
             with dry_run.outer_state_restored():
                 found = self._results.verification = verify(self.controller, dry_run.ordinary(), under_mix)
             plan_log.report_verification(self._trainer, self._log, found, mix.exactness == "bit-identical")
 
 
 def held_by_callbacks(trainer: Any) -> Counter[str]:
-    """Returns the bytes that callbacks hold on the model's devices, such as an averaged copy of the weights."""
+    """Returns the bytes that callbacks hold on the model's devices, such as averaged weights."""
     module = trainer.lightning_module
     others = [vars(each) for each in trainer.callbacks if not type(each).__module__.startswith("perfkit.")]
     found = reachable(others)
@@ -140,7 +148,9 @@ def held_by_callbacks(trainer: Any) -> Counter[str]:
     gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
     counted = distinct_storages([*state_tensors(module, trainer.optimizers), *gradients])
     known, devices = set(map(id, counted)), {storage.device for storage in counted}
-    return bytes_by_device(s for s in distinct_storages(tensors) if id(s) not in known and s.device in devices)
+    return bytes_by_device(
+        s for s in distinct_storages(tensors) if id(s) not in known and s.device in devices
+    )
 
 
 def is_dry_runs_fault(error: Exception) -> bool:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class MemoryHooks:
-    """Hands each step of one `fit` to a `BudgetedBatches`, of which each trial of Lightning's Tuner gets its own.
+    """Hands each step of one `fit` to a `BudgetedBatches`. Each trial of Lightning's Tuner gets its own.
 
     It uses step hooks, because `Tuner.scale_batch_size` runs its trials without callbacks.
     """
@@ -108,7 +108,9 @@ class MemoryHooks:
             self._end_attempt()
         with self._refusal_as_the_tuner_expects():
             if self.batches is None:
-                setting = FitSetting(self._trainer, self._request, self._results, self._log, in_trial, in_search)
+                setting = FitSetting(
+                    self._trainer, self._request, self._results, self._log, in_trial, in_search
+                )
                 self.batches = BudgetedBatches(setting, self._plans, args, self._refuse_compiled_code)
             return self.batches.forward(forward, args)
 
@@ -134,7 +136,7 @@ class MemoryHooks:
             return self.batches.manual_update(original, optimizer, closure, *args, **kwargs)
         result = original(optimizer, closure, *args, **kwargs)
         if self.batches is not None:
-            self.batches.plans.applied.after_update()
+            self.batches.plans.after_update()
         return result
 
     @contextmanager

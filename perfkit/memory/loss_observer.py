@@ -17,6 +17,7 @@ class LossObserver:
     def __init__(self, step: RecordedStep, loss: TiledLoss | None) -> None:
         self._step, self._tape = step, step.tape if isinstance(step.tape, TracingTape) else None
         self._changes: list[tuple[int, str, int]] = []  # the mark, the device and the bytes
+        self._is_fused = loss is not None and loss.fused
         self.projections = deferring(loss, None if self._tape is None else self._note)
 
     def _note(self, device: str, change: int) -> None:
@@ -41,4 +42,7 @@ class LossObserver:
         once = sum(total / each.rows_computed for total, each in zip(ms, projected, strict=True))
         passes = sum(ms) / once if once else 1.0
         in_forward = sum(start.ms_until(end) for start, end in tiling.forward_timings)
-        trace.loss = LossMemory(untiled, logits, once, passes, max(0.0, in_forward - (passes - 1) * once))
+        products = passes + 2 if self._is_fused else passes - 1
+        trace.loss = LossMemory(
+            untiled, logits, once, passes, products, max(0.0, in_forward - products * once)
+        )

@@ -15,15 +15,16 @@ from perfkit.memory.mix_plans import MixPlans
 from perfkit.memory.request import BudgetRequest
 from perfkit.memory.stage_mixes import StageMixes
 from perfkit.memory.techniques.tiled_loss.evaluation import TiledEvaluation
+from perfkit.memory.techniques.waiting_state import WaitingState
 from perfkit.plans import resolve_plan
-from perfkit.trainer.protocols import HasSettings
+from perfkit.trainer.protocols import HasSettings, StepRunner
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
 class MemoryBudget(BudgetCallback, HasSettings):
-    """Trains an unchanged model within a limit on weights, gradients, optimizer state and activations together.
+    """Trains an unchanged model within one limit on weights, gradients, optimizer state and activations.
 
     Args:
         max_memory: The whole peak on each device: a size such as "20GiB", a number of bytes, or "min" for the
@@ -86,8 +87,22 @@ class MemoryBudget(BudgetCallback, HasSettings):
             trainer, self._request.budget, self._request.exact, lambda: self.plan
         )
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Keeps Lightning from loading all of the optimizer's state onto a device that has no room for it."""
+        plan = self._request.given_plan or self._results.resumed
+        is_elsewhere = plan is not None and (plan.mix.shard_optimizer or plan.mix.offload)
+        if (
+            is_elsewhere
+            and trainer.ckpt_path
+            and len(trainer.optimizers) == 1
+            and not isinstance(trainer.strategy, StepRunner)
+        ):
+            self._results.waiting_state = WaitingState(trainer.optimizers[0])
+
     def _close(self, trainer: Trainer) -> None:
         if self._evaluation is not None:
             self._evaluation.close()
-        self._evaluation = None
+        if self._results.waiting_state is not None:  # No batch has run.
+            self._results.waiting_state.deliver(lambda weight: True, on_host=True)
+        self._evaluation = self._results.waiting_state = None
         super()._close(trainer)

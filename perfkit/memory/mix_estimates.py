@@ -11,7 +11,7 @@ import numpy as np
 
 from perfkit.formats.memory_plan import Mix
 from perfkit.memory.budget import MemoryHeadroom
-from perfkit.memory.gradients import GradientLifetime
+from perfkit.memory.holdings import GradientLifetime, Holdings
 from perfkit.memory.step_trace import StepTrace
 from perfkit.memory.techniques.step_in_backward import StepInBackward
 from perfkit.microbatch.one_device import Findings
@@ -22,6 +22,7 @@ Form = tuple[int | None, int]  # what a trace depends on: the rows of a micro-ba
 _HOST_MS_PER_OP = 0.03  # forward and backward
 _STREAMED_BYTES_PER_MS = {"cpu": 1e7}
 _GPU_BYTES_PER_MS = 1e9
+_RANKS_BYTES_PER_MS = (2e7, 2e6)  # between GPUs, and between CPUs
 
 
 def form_of(mix: Mix) -> Form:
@@ -38,18 +39,25 @@ class MixEstimates:
     gradients_stay: bool  # whatever the mix
     updates: StepInBackward | None = None
     findings: Findings | None = None
+    own_share: float = 1.0  # of the optimizer's state, if that is sharded
+    link_bytes_per_ms: float = 1.0  # between the host and the devices
     analysis_bytes: int = 0  # that finding out whether micro-batches are exact takes
     traces: dict[Form, StepTrace] = field(default_factory=dict)
 
-    def gradients(self, mix: Mix) -> GradientLifetime:
+    def holdings(self, mix: Mix, batch_bytes: Counter[str]) -> Holdings:
+        share = 0.0 if mix.offload else self.own_share if mix.shard_optimizer else 1.0
+        update_bytes = self.updates.waiting_bytes(offloads=True) if mix.offload and self.updates else None
+        return Holdings(self._gradients(mix), self._beside(mix, batch_bytes), share, update_bytes)
+
+    def _gradients(self, mix: Mix) -> GradientLifetime:
         if self.gradients_stay or mix.microbatch_rows:
             return GradientLifetime()
         if mix.step_in_backward and self.updates is not None:
-            return GradientLifetime("stepped", self.trainable, self.updates.waiting_bytes())
+            return GradientLifetime("stepped", self.trainable, self.updates.waiting_bytes(mix.offload))
         return GradientLifetime("released" if mix.release_gradients else "kept", self.trainable)
 
-    def beside(self, mix: Mix, batch_bytes: Counter[str]) -> Counter[str]:
-        """Returns what micro-batches hold: copies of the batch, their records, and perhaps earlier gradients."""
+    def _beside(self, mix: Mix, batch_bytes: Counter[str]) -> Counter[str]:
+        """Returns what micro-batches hold: copies of the batch, their records, perhaps old gradients."""
         if not mix.microbatch_rows:
             return Counter()
         # That counts the batch twice, as the last run holds it, when the activations are gone.
@@ -72,8 +80,10 @@ class MixEstimates:
     def step_ms(self, form: Form) -> float:
         """Returns the time of a plain forward and backward on the rows of that trace."""
         trace = self.traces[form]
-        # The projection and its two gradients are in no op's time. Each further pass over its tiles is.
-        return trace.op_ms + ((4 - trace.loss.passes) * trace.loss.projection_ms if trace.loss else 0)
+        # Plain training has three products: the projection and its two gradients.
+        return trace.op_ms + (
+            (3 - trace.loss.products_in_forward) * trace.loss.projection_ms if trace.loss else 0
+        )
 
     @property
     def plain_step_ms(self) -> float:
@@ -82,23 +92,20 @@ class MixEstimates:
 
 
 class MixEstimate:
-    """One mix, before recompute. Its arrays have a row for each moment of the step and a column for each device."""
+    """One mix, before recompute. Its arrays have a row for each moment and a column for each device."""
 
     def __init__(self, estimates: MixEstimates, mix: Mix, form: Form) -> None:
         self.mix, self.trace, self.is_traced = mix, estimates.traces[form], form == form_of(mix)
         self._estimates, self._form = estimates, form
         self._scale = (mix.microbatch_rows or estimates.rows) / (form[0] or estimates.rows)
-        self.gradients, self.beside = (
-            estimates.gradients(mix),
-            estimates.beside(mix, self.trace.room.batch_bytes),
-        )
-        self.room: MemoryHeadroom = self.trace.room.under(self.gradients, self.beside)
+        self.holdings = estimates.holdings(mix, self.trace.room.batch_bytes)
+        self.room: MemoryHeadroom = self.trace.room.under(self.holdings)
         self.room.traced_peaks = self.trace.room.traced_peaks if self.is_traced else Counter()
         self.devices = self.trace.graph.devices
-        self._gradient_levels = self.trace.gradient_levels(self.gradients)
+        self._gradient_levels = self.trace.gradient_levels(self.holdings.gradients)
 
     def _logits(self, level: int) -> np.ndarray:
-        """Returns what the loss holds if it is tiled so far. Unless the trace was tiled, that is not set apart."""
+        """Returns what the loss holds if it is tiled so far. Only a tiled trace sets that apart."""
         loss = self.trace.loss
         if loss is None or level == TILED_WITH_PROJECTION:
             return np.zeros_like(self._gradient_levels)
@@ -118,10 +125,16 @@ class MixEstimate:
 
     def _peaks(self, *names: str) -> dict[str, int]:
         levels = np.sum([self.parts[name] for name in names or self.parts], axis=0)
-        return self._with_analysis(dict(zip(self.devices, levels.max(axis=0, initial=0).tolist(), strict=True)))
+        return self._with_analysis(
+            dict(zip(self.devices, levels.max(axis=0, initial=0).tolist(), strict=True))
+        )
 
     def _with_analysis(self, peaks: dict[str, float] | dict[str, int]) -> dict[str, int]:
-        least = max(self._estimates.analysis_bytes, self.room.batch_bytes.total()) if self.mix.microbatch_rows else 0
+        least = (
+            max(self._estimates.analysis_bytes, self.room.batch_bytes.total())
+            if self.mix.microbatch_rows
+            else 0
+        )
         return {device: int(max(peak, least)) for device, peak in peaks.items()}
 
     @cached_property
@@ -173,6 +186,15 @@ class MixEstimate:
             added["tiled_loss"] = (loss.forward_ms + again) * self._scale * self.count
         if mix.step_in_backward and estimates.updates:
             added["step_in_backward"] = estimates.updates.added_ms
+        if mix.shard_optimizer:  # Each rank receives the weights that it has not updated.
+            speed = _RANKS_BYTES_PER_MS[self.devices == ["cpu"]]
+            added["shard_optimizer"] = estimates.trainable.total() * (1 - estimates.own_share) / speed
+        if mix.offload and estimates.updates:  # The device waits for each copy, there and back.
+            state = self.trace.room.costs.optimizer_state.total() * (
+                estimates.own_share if mix.shard_optimizer else 1
+            )
+            in_buckets = estimates.updates.added_ms * (not mix.step_in_backward)
+            added["offload"] = 2 * state / estimates.link_bytes_per_ms + in_buckets
         if mix.microbatch_rows:
             added["microbatches"] = self._microbatches_ms()
         return dict(added.items())

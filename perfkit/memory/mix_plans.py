@@ -1,9 +1,10 @@
-"""`MemoryBudget`'s plans: a mix of techniques for each state of the model and the trainer, with its controller."""
+"""`MemoryBudget`'s plans: a mix of techniques for each state of the model, with its controller."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,7 @@ from perfkit.memory.replanning import NewPlan
 from perfkit.memory.request import BudgetRequest
 from perfkit.memory.techniques import obstacles
 from perfkit.memory.techniques.applied import AppliedMix
+from perfkit.memory.techniques.shard_optimizer import ShardedOptimizer
 from perfkit.trainer.batches import evident_batch_size
 
 _SLACKS = (1.0, 0.8, 0.6)  # Each search that growth forces leaves more room, so that few are needed.
@@ -53,6 +55,14 @@ class _Planned:
     plan: MemoryPlan | None = None
 
 
+def _costs_nothing(planned: _Planned, budget: Budget) -> bool:
+    if (recomputed := planned.controller.plan) is None:  # Only the real steps will tell.
+        return budget.fits_available_memory
+    return (
+        not budget.least and not recomputed.recompute and set(planned.mix.techniques) <= {"release_gradients"}
+    )
+
+
 class MixPlans(FitPlans):
     """Searches at the first batch, and again when the model's state changes or the step outgrows its mix."""
 
@@ -67,6 +77,8 @@ class MixPlans(FitPlans):
         self._after_oom: Budget | None = None
         self._searches_for_growth, self._has_trained, self._warn = 0, False, WarnOnce()
         self._no_dry_runs, self._was_lazy = dry_run.unsupported_reason(), has_lazy_layers(self._module)
+        self._shards: ShardedOptimizer | None = None
+        self._last_search: MixSearch | None = None
         self._keeps_gradients = False
         self._is_stale = False  # whether the next batch needs a new search
         self.controller = self._new_controller(self._limits())
@@ -102,6 +114,10 @@ class MixPlans(FitPlans):
         if len(self._by_state) > _STATES_KEPT:
             del self._by_state[next(iter(self._by_state))]
         self._use(planned)
+        if self._results.waiting_state is not None:
+            owns = self._shards.owns if self._shards else lambda weight: True
+            self._results.waiting_state.deliver(owns, planned.mix.offload)
+            self._results.waiting_state = None
         if planned.new is not None:
             self._log_plan(planned, time.perf_counter() - started)
         if not self._setting.in_trial and planned.plan is not None:
@@ -115,19 +131,47 @@ class MixPlans(FitPlans):
             self._planned, self.controller = planned, planned.controller
             runner = planned.search.runner if planned.search else None
             listens = planned.after_watching is not None
-            self.applied.close()
+            self.applied.close(before=planned.mix)
             self.applied = AppliedMix(self._trainer, planned.mix, planned.estimates.updates, runner, listens)
+
+    def after_update(self) -> None:
+        super().after_update()
+        if self._shards is not None:
+            self._shards.after_update()
+
+    def end_fit(self) -> None:
+        if self._shards is not None:
+            self._shards.end()
 
     # Searching.
 
     def _first_for_this_state(self, dry_run: LeanDryRun) -> _Planned:
         given, resumed = self._request.given_plan, None if self._has_trained else self._results.resumed
+        may_shard = not self._has_trained and self._shards is None and self._trainer.world_size > 1
+        if may_shard and (why := obstacles.why_not_sharded(self._trainer)):
+            self._barred["shard_optimizer"], may_shard = why, False
+        if may_shard and any(plan is not None and plan.mix.shard_optimizer for plan in (given, resumed)):
+            self._shards, may_shard = ShardedOptimizer(self._trainer), False
         if given is not None:
             return self._adopt(given, dry_run)
         is_of_use = resumed is not None and not differences(resumed.checkpointing, self._module)
         # With no limit of the user's, the memory there is may have changed.
-        only = resumed.mix if resumed and is_of_use and not self._request.budget.fits_available_memory else None
-        return self._search(dry_run, None, only)
+        only = (
+            resumed.mix if resumed and is_of_use and not self._request.budget.fits_available_memory else None
+        )
+        return self._search_with_the_others(dry_run, only) if may_shard else self._search(dry_run, None, only)
+
+    def _search_with_the_others(self, dry_run: LeanDryRun, only: Mix | None) -> _Planned:
+        """Shards the optimizer's state if any rank would otherwise pay for its plan, or have none."""
+        try:
+            planned = self._search(dry_run, None, only)
+        except BudgetError:
+            planned = None
+        is_free = planned is not None and _costs_nothing(planned, self._request.budget)
+        if not dry_run.max_over_ranks(float(not is_free)) and planned is not None:
+            return planned
+        self._shards = ShardedOptimizer(self._trainer)
+        return self._search(dry_run, self._last_search)
 
     def _can_search(self) -> bool:
         return not self._no_dry_runs and not (self._has_trained and self.communicates)
@@ -143,7 +187,9 @@ class MixPlans(FitPlans):
             search = search or MixSearch(
                 self._trainer, dry_run, self._make_controller, self._request.exact, self._barred
             )
-            self.communicates = search.survey.communicates
+            self.communicates, self._last_search = search.survey.communicates, search
+            if self._shards is not None:
+                search.shard(self._shards.own_share)
             choice = search.choose(dry_run, slack, only)
         except NoBackward:
             self._is_stale = True
@@ -188,7 +234,7 @@ class MixPlans(FitPlans):
         planned = _Planned(
             estimate.mix, controller, search.estimates, search.obstacles, search, fits=choice.fits
         )
-        controller.gradients, controller.beside = estimate.gradients, estimate.beside
+        controller.holdings = estimate.holdings
         controller.replanner.first_slack, controller.replanner.may_refuse = slack, False
         controller.replanner.negligible_bytes = estimate.whole_peak(estimate.plain_peaks) // 100
         controller.replanner.stays_silent = not choice.fits
@@ -202,13 +248,16 @@ class MixPlans(FitPlans):
         why = self._no_dry_runs or ("the step communicates" if self._has_trained else "the model is compiled")
         for technique in ("tiled_loss", "step_in_backward", "microbatches"):
             found.setdefault(technique, why)
-        mix = Mix(release_gradients="release_gradients" not in found)
+        mix = Mix(
+            release_gradients="release_gradients" not in found, shard_optimizer=self._shards is not None
+        )
         trainable = bytes_by_device(
             distinct_storages(p for p in self._module.parameters() if p.requires_grad)
         )
         estimates = MixEstimates(1, trainable, obstacles.why_gradients_stay(trainer) is not None)
         controller = self._make_controller()
-        controller.gradients, controller.learns_in_dry_runs = estimates.gradients(mix), False
+        estimates.own_share = self._shards.own_share if self._shards else 1.0
+        controller.holdings, controller.learns_in_dry_runs = estimates.holdings(mix, Counter()), False
         controller.replanner.may_refuse = not self._has_trained
         self._receiver = planned = _Planned(mix, controller, estimates, found)
         if is_compiled(self._module) and not self._has_trained and not self._no_dry_runs:
@@ -235,7 +284,11 @@ class MixPlans(FitPlans):
             raise PerfkitError(
                 f"The memory plan uses {unfit[0]}. Give max_memory= in place of plan=, to plan anew."
             )
-        planned.mix, planned.plan = given.mix, given
+        # On one rank, there is nothing to shard.
+        planned.mix, planned.plan = (
+            given.mix.model_copy(update={"shard_optimizer": self._shards is not None}),
+            given,
+        )
         planned.controller.adopt(given.checkpointing, fixed=True)
         if given.checkpointing.compiler_budget is not None:
             forget_compiled_code()
@@ -302,7 +355,10 @@ class MixPlans(FitPlans):
         if plan and self._before_oom is None:  # At first, the step itself gets half of what it had.
             static = sum(plan.plain_parts.get(part, 0) for part in ("weights", "optimizer state", "batch"))
             self._after_oom = Budget(max_bytes=(plan.peak_bytes + static) // 2)
-        self._before_oom, self._by_state = self._by_state if self._before_oom is None else self._before_oom, {}
+        self._before_oom, self._by_state = (
+            self._by_state if self._before_oom is None else self._before_oom,
+            {},
+        )
         return True
 
     def go_back(self, batch: Any) -> bool:

@@ -30,7 +30,8 @@ from perfkit.memory.mix_estimates import (
     MixEstimates,
     form_of,
 )
-from perfkit.memory.techniques.obstacles import obstacles_in, why_gradients_stay
+from perfkit.memory.techniques.obstacles import obstacles_in, why_gradients_stay, why_not_offloaded
+from perfkit.memory.techniques.offload import host_link_bytes_per_ms
 from perfkit.memory.techniques.step_in_backward import StepInBackward
 from perfkit.microbatch.obstacles import obstacle_in
 from perfkit.microbatch.one_device import MicrobatchRunner
@@ -52,7 +53,7 @@ class NoBackward(Exception):
 
 @dataclass(frozen=True)
 class MixChoice:
-    """A mix, with the controller that has traced its form. `fits` is false for the leanest, where none does."""
+    """A mix, with the controller that has traced its form. Where none `fits`, it is the leanest."""
 
     estimate: MixEstimate
     controller: Controller
@@ -89,9 +90,31 @@ class MixSearch:
         self.estimates = MixEstimates(rows or 1, trainable, why_gradients_stay(trainer) is not None)
         row_bytes = self.survey.one_layer_bytes / self._surveyed_share / (rows or 1)
         self.estimates.analysis_bytes = int(2 * row_bytes)  # It runs on two rows.
-        if "step_in_backward" not in self.obstacles:
+        self._may_offload = self._look_at_the_host()
+        if "step_in_backward" not in self.obstacles or self._may_offload:
             self.estimates.updates = StepInBackward(trainer.optimizers[0], self.survey.late_weights)
+        self._shards = False
         self._known: dict[str, MixEstimate] = {}
+
+    def _look_at_the_host(self) -> bool:
+        """Returns whether the optimizer's state can wait there, and measures the link if so."""
+        devices = {
+            weight.device for weight in self._trainer.lightning_module.parameters() if weight.requires_grad
+        }
+        state = self._room.costs.optimizer_state.total()
+        if not state or "offload" in self.obstacles or any(device.type == "cpu" for device in devices):
+            return False
+        if why := why_not_offloaded(self._trainer, state):
+            self.obstacles["offload"] = why
+        else:
+            self.estimates.link_bytes_per_ms = min(
+                host_link_bytes_per_ms(device, state) for device in devices
+            )
+        return why is None
+
+    def shard(self, own_share: float) -> None:
+        """From now on, each mix counts only that share of the optimizer's state."""
+        self._shards, self.estimates.own_share = True, own_share
 
     def _note_obstacles(self, rows: int | None) -> None:
         survey, note = self.survey, self.obstacles.setdefault
@@ -114,7 +137,8 @@ class MixSearch:
     def choose(self, dry_run: LeanDryRun, slack: float = 1.0, only: Mix | None = None) -> MixChoice:
         """`slack` is the share of the activations' room to aim at. `only` skips the search."""
         if only is not None:
-            self._tiles = only.tiled_loss.tiles if only.tiled_loss else self._tiles
+            self._tiles = loss.tiles * (1 + loss.fused) if (loss := only.tiled_loss) else self._tiles
+            only = only.model_copy(update={"shard_optimizer": self._shards})
             self.try_out(dry_run, only)
         if only is not None and not self.obstacles.keys() & only.techniques:
             if form_of(only) not in self._controllers:
@@ -142,13 +166,15 @@ class MixSearch:
 
     def try_out(self, dry_run: LeanDryRun, mix: Mix) -> None:
         """Adds to `obstacles` what stands in the way of a mix from another run."""
+        if mix.offload and not self._may_offload:
+            self.obstacles.setdefault("offload", "the weights are in host memory")
         if mix.microbatch_rows:
             self._analyse(dry_run)
             if self.estimates.findings and self.estimates.findings.draws and not mix.other_draws:
                 self.obstacles.setdefault("microbatches", "the layers now draw random numbers")
 
     def for_the_curve(self) -> list[MixEstimate]:
-        """Returns the mixes that are known to work, with recompute planned for the leanest on the whole batch."""
+        """Returns the mixes that are known to work. Recompute is planned for the leanest unsplit one."""
         known = [e for e in self.candidates() if self.estimates.findings or not e.mix.microbatch_rows]
         whole = [each for each in known if not each.mix.microbatch_rows]
         _ = whole and whole[-1].planner
@@ -161,7 +187,7 @@ class MixSearch:
         return MixChoice(estimate, choice.controller, True) if fits else None
 
     def _cost(self, estimate: MixEstimate) -> float:
-        """Returns the time that a mix adds before recompute, and a price for rounding and for each technique."""
+        """Returns the time that a mix adds before recompute, plus a price on rounding and each technique."""
         rounds = estimate.mix.exactness != "bit-identical"
         price = (
             rounds * _PRICE_OF_ROUNDING + 1e-4 * len(estimate.mix.techniques)
@@ -189,17 +215,22 @@ class MixSearch:
         """Yields the mixes that need recompute, with only the smallest micro-batches that do."""
         own = [each for each in candidates if each.mix.other_draws == other_draws and each not in fitting]
         releases = "release_gradients" not in self.obstacles  # which costs nothing
-        yield from (each for each in own if not each.mix.microbatch_rows and each.mix.release_gradients == releases)
+        yield from (
+            each for each in own if not each.mix.microbatch_rows and each.mix.release_gradients == releases
+        )
         for level in self._levels():
-            yield from [each for each in own if each.mix.microbatch_rows and form_of(each.mix)[1] == level][-3:]
+            yield from [each for each in own if each.mix.microbatch_rows and form_of(each.mix)[1] == level][
+                -3 * (1 + self._may_offload) :
+            ]
 
     def _leanest(self) -> MixEstimate:
         """Under "min" it draws plain training's masks. As a last resort, it need not."""
         candidates = [each for each in self.candidates() if not (self._is_least and each.mix.other_draws)]
         peaks: dict[MixEstimate, int] = {}
-        for each in sorted(candidates, key=lambda each: (each.whole_peak(each.floor_peaks), each.whole_peak(each.plain_peaks)))[
-            :_MOST_PLANNERS
-        ]:
+        for each in sorted(
+            candidates,
+            key=lambda each: (each.whole_peak(each.floor_peaks), each.whole_peak(each.plain_peaks)),
+        )[:_MOST_PLANNERS]:
             if each.whole_peak(each.floor_peaks) <= _ALIKE * min(peaks.values(), default=math.inf):
                 peaks[each] = each.whole_peak(each.peaks_of(each.planner.least))
         alike = (
@@ -210,12 +241,14 @@ class MixSearch:
         return min(alike, key=lambda each: self._cost(each) + each.planner.least.ms * each.count)
 
     def candidates(self) -> list[MixEstimate]:
-        """Returns the mixes that can be estimated and, if need be, traced. Of each form, the leanest is last."""
+        """Returns the mixes that can be estimated and traced. Of each form, the leanest is last."""
         # Ranks that communicate must make as many traces, so they make one.
         is_settled = len(self._controllers) >= _MOST_TRACES or self.survey.communicates
         forms = [(rows, level) for rows in self._sizes() for level in self._levels()]
         whole = (None, self._levels()[-1])  # It is there to fall back on.
-        forms = [form for form in forms if form in self._controllers or form == whole] if is_settled else forms
+        forms = (
+            [form for form in forms if form in self._controllers or form == whole] if is_settled else forms
+        )
         found = []
         for rows, level in forms:
             if level > max(traced for _, traced in self._controllers) or (
@@ -229,6 +262,7 @@ class MixSearch:
             found.append(mix)
             if not rows and "step_in_backward" not in self.obstacles:
                 found.append(mix.model_copy(update={"step_in_backward": True}))
+        found += [mix.model_copy(update={"offload": True}) for mix in found] * self._may_offload
         return [self._estimate(mix) for mix in found]
 
     def _sizes(self) -> list[int | None]:
@@ -244,14 +278,20 @@ class MixSearch:
         findings, loss = self.estimates.findings, None
         if level != UNTILED:
             whole = level == TILED_WITH_PROJECTION
+            fused = whole and self.survey.can_fuse  # which holds one copy of a tile, and not three
             loss = TiledLoss(
-                projections=self._sites, includes_projection=whole, rounds=whole or self.survey.has_rounded, tiles=self._tiles
+                projections=self._sites,
+                includes_projection=whole,
+                rounds=whole or self.survey.has_rounded,
+                tiles=self._tiles // (1 + fused),
+                fused=fused,
             )
         return Mix(
             release_gradients="release_gradients" not in self.obstacles,
             tiled_loss=loss,
             microbatch_rows=rows,
             other_draws=bool(rows and findings and findings.draws),
+            shard_optimizer=self._shards,
         )
 
     def _estimate(self, mix: Mix) -> MixEstimate:
@@ -268,7 +308,9 @@ class MixSearch:
         free = 0 if self._is_least else self._room.tightest() / _GUESS_MARGIN
 
         def surely_fits(size: int | None, level: int) -> bool:
-            return self.survey.peak_guess((size or rows) / rows / self._surveyed_share, level != UNTILED) < free
+            return (
+                self.survey.peak_guess((size or rows) / rows / self._surveyed_share, level != UNTILED) < free
+            )
 
         sizes = [size for size in self._sizes() if size is None or size >= self._surveyed_share * rows]
         size = next((size for size in sizes if surely_fits(size, level)), sizes[-1])

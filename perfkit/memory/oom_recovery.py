@@ -85,7 +85,9 @@ class OomRecovery:
     def before_backward(self) -> None:
         if self._gradients is None:
             gradients = [weight.grad for weight in self._weights]
-            self._gradients = [(None, 0) if each is None else (weak_ref(each), version_of(each)) for each in gradients]
+            self._gradients = [
+                (None, 0) if each is None else (weak_ref(each), version_of(each)) for each in gradients
+            ]
 
     def after_step(self) -> None:
         self._undo.close()
@@ -107,10 +109,12 @@ class OomRecovery:
         for weight in self._weights if rest is not None and not keeps else ():
             weight.grad = None
         if not isinstance(error, ReplayMismatch):
-            self._go_leaner(error, None if is_reducing else dry_run, "forward" if rest is None else "backward")
+            self._go_leaner(
+                error, None if is_reducing else dry_run, "forward" if rest is None else "backward"
+            )
         elif self._plans.controller.never_replay(error.output):
             assert error.output is not None
-            warn(f"The replay of {value_key(*error.output)} differed, so the batch runs again, and that value is kept.")
+            warn(f"The replay of {value_key(*error.output)} differed. It is kept, and the batch runs again.")
         else:
             raise error
         if not in_backward:
@@ -151,7 +155,7 @@ class OomRecovery:
         return self._undo.why_not()
 
     def _why_not_finish(self, rest: list[Tensor], in_backward: bool) -> str | None:
-        """Gradients that were added to earlier ones, or sent to other ranks, stay. Backward can add the rest."""
+        """Gradients that were accumulated or sent to other ranks stay. Backward can add the rest."""
         module = self._trainer.lightning_module
         if len(rest) == sum(weight.requires_grad for weight in self._weights):
             return None

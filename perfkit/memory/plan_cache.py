@@ -143,7 +143,7 @@ class PlanCache:
         return any(growth(shapes, covered).most <= 1 for covered in self._covered)
 
     def choose(self, shapes: Shapes) -> tuple[ActivePlan | None, bool]:
-        """Returns the fastest plan that should fit these shapes, or else the leanest, and whether it should."""
+        """Returns the fastest plan that should fit these shapes, or the leanest, and whether it fits."""
         if self.active is None or self.covers(shapes):
             return self.after_oom or self.active, True
         if self.traces.largest is None:

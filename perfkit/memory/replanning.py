@@ -123,7 +123,9 @@ class Replanner:
         """Makes a plan, and puts it in the cache. `slack` is the share of the limits to aim at."""
         started = time.perf_counter()
         if self._budget.least:
-            is_worthwhile = planner.plain.activation_bytes - planner.least.activation_bytes > self.negligible_bytes
+            is_worthwhile = (
+                planner.plain.activation_bytes - planner.least.activation_bytes > self.negligible_bytes
+            )
             solution = planner.least if is_worthwhile else planner.plain
         elif slack == 1 and self.fits(cache, planner, planner.plain, room):
             solution = planner.plain

@@ -51,4 +51,5 @@ class CheckpointingResults:
 
     plan: Any = None  # a `CheckpointPlan` or a `MemoryPlan`
     resumed: Any = None  # from the checkpoint, until the first step has judged it
+    waiting_state: Any = None  # a resumed optimizer's, until the plan says where it goes
     verification: Verification | None = None

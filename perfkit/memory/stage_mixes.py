@@ -108,7 +108,12 @@ class StageMixes(StageMemory):
         ]
         parts = plan.plain_parts | {"other micro-batches": plain}
         return plan.model_copy(
-            update={"peak_bytes": plan.peak_bytes + planned, "plain_parts": parts, "savings": savings, "curve": []}
+            update={
+                "peak_bytes": plan.peak_bytes + planned,
+                "plain_parts": parts,
+                "savings": savings,
+                "curve": [],
+            }
         )
 
     def _given_plan(self) -> Any:

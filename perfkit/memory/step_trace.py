@@ -11,25 +11,26 @@ import numpy as np
 from perfkit.formats.graph import MemoryEvent, StepGraph
 from perfkit.measure.memory import AllocationTrace
 from perfkit.memory.budget import MemoryHeadroom
-from perfkit.memory.gradients import GradientLifetime, accumulated_bytes
 from perfkit.memory.growth import Shapes
+from perfkit.memory.holdings import GradientLifetime, accumulated_bytes
 from perfkit.recompute.trace_log import TraceLog
 
 
 @dataclass
 class LossMemory:
-    """What a tiled loss did in a traced step. The arrays have a row for each moment and a column for each device."""
+    """What a tiled loss did in a traced step. The arrays' rows are moments, and their columns devices."""
 
     untiled: np.ndarray  # what plain training would hold of the logits and their like
     logits: np.ndarray  # one copy of the logits, from the projection until its backward
     projection_ms: float  # for all rows, once
     passes: float  # how often each row was projected
+    products_in_forward: float  # of the projection's size, which are in the time of the loss's ops
     forward_ms: float  # of the other ops, which backward repeats
 
 
 @dataclass(eq=False)
 class StepTrace:
-    """The graph of a step's activations, and for each of its moments and devices the gradients made so far."""
+    """The graph of a step's activations, and the gradients made so far at each moment, on each device."""
 
     graph: StepGraph
     shapes: Shapes

@@ -1,4 +1,4 @@
-"""A first dry run on a few rows, which keeps nothing, to learn what the step does before its memory is known."""
+"""A first dry run on a few rows, which keeps nothing, to learn what the step does in little memory."""
 
 from __future__ import annotations
 
@@ -57,7 +57,9 @@ class _Watch(TransparentMode):
 class Survey:
     """Watches one dry run. Its sizes are for the rows of that run."""
 
-    def __init__(self, model: nn.Module, batch: Any, exact: bool = False, tiles_projections: bool = True) -> None:
+    def __init__(
+        self, model: nn.Module, batch: Any, exact: bool = False, tiles_projections: bool = True
+    ) -> None:
         self._saved_bytes = self._largest_bytes = 0
         self._cast_bytes = 0  # saved, and made from weights alone
         self._casts: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -100,6 +102,12 @@ class Survey:
     def has_rounded(self) -> bool:
         """Whether an op on the way to the loss rounds otherwise in tiles."""
         return any(each.is_rounded for each in self._tiling.logits if each.site in self.loss_sites())
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether the loss is one cross-entropy of one projection."""
+        sites = self.loss_sites()
+        return [each.can_be_fused for each in self._tiling.logits if each.site in sites] == [True]
 
     def loss_sites(self) -> list[Site]:
         found = self._tiling.logits

@@ -65,7 +65,9 @@ class Verification:
 class MixDryRun(DryRun):
     """A dry run under a mix's tiled loss and micro-batches, which keeps its gradients."""
 
-    def __init__(self, trainer: Any, args: tuple[Any, ...], applied: AppliedMix, controller: Controller) -> None:
+    def __init__(
+        self, trainer: Any, args: tuple[Any, ...], applied: AppliedMix, controller: Controller
+    ) -> None:
         super().__init__(trainer, args[0], args)
         self._applied, self._controller = applied, controller
         self.has_microbatches = applied.runner is not None
@@ -87,7 +89,9 @@ def verify(controller: Controller, dry_run: DryRun, under_mix: MixDryRun | None 
         raise PerfkitError(f"verify=True cannot run a step and undo it, because {reason}. Leave it out.")
 
     def planned_step() -> RecordedStep:
-        return controller.step() if under_mix and under_mix.has_microbatches else controller.begin(dry_run.batch)
+        return (
+            controller.step() if under_mix and under_mix.has_microbatches else controller.begin(dry_run.batch)
+        )
 
     for _ in range(0 if under_mix else _MOST_PLANNING_STEPS):
         controller.finish(dry_run.run(planned_step))

@@ -43,7 +43,11 @@ class Large(Words):
     """Plain training holds three copies of 64 MiB of logits."""
 
     def build(self):
-        self.embedding, self.blocks, self.head = nn.Embedding(1500, 16), Residual(16, 32), nn.Linear(16, 2**14)
+        self.embedding, self.blocks, self.head = (
+            nn.Embedding(1500, 16),
+            Residual(16, 32),
+            nn.Linear(16, 2**14),
+        )
 
 
 def train(job, batches, budget=None, room=None):
@@ -60,7 +64,9 @@ def train(job, batches, budget=None, room=None):
             print(error)
             return None
     return {
-        "weights": zlib.crc32(torch.cat([weight.detach().flatten() for weight in model.parameters()]).numpy()),
+        "weights": zlib.crc32(
+            torch.cat([weight.detach().flatten() for weight in model.parameters()]).numpy()
+        ),
         "recovered": any("runs again" in str(warning.message) for warning in said),
         "is plain": not getattr(model, "is_recorded", False),
     }

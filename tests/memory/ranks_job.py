@@ -4,6 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
+from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -15,6 +16,7 @@ from tests.support.whole_peak import (
     WORDS,
     Activations,
     Forecaster,
+    Weights,
     Words,
     assert_learns_the_same,
     batches_of,
@@ -96,7 +98,9 @@ def memory_budget_cases():
     ]
     for job, share, technique, strategy, options in cases:
         plain = fit(job, _own(job), **strategy(), **options)
-        run = fit(job, _own(job), MemoryBudget(limit := int(share * max(plain.peaks))), **strategy(), **options)
+        run = fit(
+            job, _own(job), MemoryBudget(limit := int(share * max(plain.peaks))), **strategy(), **options
+        )
         assert technique in run.plan.techniques and max(run.peaks) <= limit, (run.peaks, limit, run.plan)
         assert_learns_the_same(run, plain, 0.0 if run.plan.exactness == "bit-identical" else 1e-4)
     for options in ({}, clipped):
@@ -106,7 +110,48 @@ def memory_budget_cases():
         run = fit(job, _own(Activations, 6), MemoryBudget(), **ddp(bucket_cap_mb=0.001), **options)
         assert len(job.failures) == 3 * (1 - dist.get_rank())
         assert_learns_the_same(run, plain)
-    return len(cases) + 2
+    sharded_optimizer(ddp)
+    return len(cases) + 3
+
+
+class Scheduled(Weights):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), "interval": "step"}
+        ]
+
+
+def sharded_optimizer(ddp):
+    """DDP's own weights and checkpoint, with half the state on each rank."""
+
+    def saving(name):
+        return {
+            "extra": [ModelCheckpoint(".", name)],
+            "enable_checkpointing": True,
+            "gradient_clip_val": 0.01,
+        }
+
+    def saved(name):
+        return torch.load(f"{name}.ckpt", weights_only=False)["optimizer_states"]
+
+    batches = _own(Weights, 3)
+    plain = fit(Scheduled, batches, **ddp(), **saving("plain"))
+    limit = int(0.87 * max(plain.peaks))
+    run = fit(Scheduled, batches, MemoryBudget(limit), **ddp(), **saving("sharded"))
+    assert "shard_optimizer" in run.plan.techniques and max(run.peaks) <= limit, (
+        run.peaks,
+        plain.peaks,
+        run.plan,
+    )
+    assert_learns_the_same(run, plain)
+    (ours,), (theirs,) = saved("sharded"), saved("plain")
+    torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
+    assert ours["param_groups"] == theirs["param_groups"] and list(ours["state"]) == list(theirs["state"])
+    again = {"max_epochs": 2, "gradient_clip_val": 0.01}
+    resumed = fit(Scheduled, batches, MemoryBudget(limit), **ddp(), ckpt_path="sharded.ckpt", **again)
+    assert max(resumed.peaks) <= limit
+    assert_learns_the_same(resumed, fit(Scheduled, batches, **ddp(), ckpt_path="plain.ckpt", **again))
 
 
 def exact_cases():

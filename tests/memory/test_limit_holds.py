@@ -1,4 +1,4 @@
-"""`max_memory` holds from the first step on, under both callbacks, whatever the step and the callbacks do later."""
+"""`max_memory` holds from the first step on, under both callbacks, whatever the step does later."""
 
 import pytest
 import pytorch_lightning as pl
@@ -86,7 +86,10 @@ class Gan(pl.LightningModule):
         loss = self.critic(real).mean() - self.critic(fake.detach()).mean()
         if has_penalty:
             some = real[:2].detach().requires_grad_()
-            loss = loss + torch.autograd.grad(self.critic(some).sum(), some, create_graph=True)[0].square().mean()
+            loss = (
+                loss
+                + torch.autograd.grad(self.critic(some).sum(), some, create_graph=True)[0].square().mean()
+            )
         of_critic.zero_grad()
         self.manual_backward(loss)
         of_critic.step()

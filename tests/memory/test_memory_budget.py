@@ -116,7 +116,11 @@ class WithAFunction(Activations):
 
 @pytest.mark.parametrize(
     ("job", "exact", "words"),
-    [(Words, False, "optimizer state"), (Forecaster, True, r"most is in lstm"), (WithAFunction, True, "save: Slow")],
+    [
+        (Words, False, "optimizer state"),
+        (Forecaster, True, r"most is in lstm"),
+        (WithAFunction, True, "save: Slow"),
+    ],
 )
 def test_a_refusal_says_what_the_least_consists_of_and_that_least_is_enough(job, exact, words):
     batches = batches_of(job, 3)
@@ -192,7 +196,9 @@ class ReadsAWeightLate(Weights):
         return self.blocks[1:](x).square().mean()
 
 
-@pytest.mark.parametrize("job", [SharesAcrossCheckpoints, ReadsAWeightLate, partial(Weights, torch.optim.Adafactor)])
+@pytest.mark.parametrize(
+    "job", [SharesAcrossCheckpoints, ReadsAWeightLate, partial(Weights, torch.optim.Adafactor)]
+)
 def test_a_weight_is_updated_once_after_its_last_reader_and_whole_if_it_must_be(job):
     run = fit(job, batches_of(Weights), MemoryBudget("min", exact=True))
     assert STEPPED in run.plan.techniques
@@ -251,7 +257,7 @@ def test_a_technique_steps_aside_and_says_why(job, options, why, releases):
     batches = batches_of(Weights, rows=256)
     run = fit(job, batches, MemoryBudget("min", exact=True), **options)
     assert re.search(why, why_not(run, STEPPED)) and STEPPED not in run.plan.techniques
-    assert not any(note.startswith("release") for note in run.plan.notes) == releases
+    assert any(note.startswith("release") for note in run.plan.notes) != releases
     assert_learns_the_same(run, fit(job, batches, **options))
 
 
@@ -268,7 +274,9 @@ class HiddenReader(pl.Callback):
 
 def test_a_read_in_the_first_steps_turns_the_step_in_backward_off_and_a_later_one_raises(monkeypatch):
     cost = MixSearch._cost  # Both ways must fit, and this one must seem the faster.
-    monkeypatch.setattr(MixSearch, "_cost", lambda self, each: cost(self, each) - 1e3 * each.mix.step_in_backward)
+    monkeypatch.setattr(
+        MixSearch, "_cost", lambda self, each: cost(self, each) - 1e3 * each.mix.step_in_backward
+    )
     batches, readers = batches_of(Weights, 5, rows=256), [HiddenReader(step) for step in (2, 2, 4)]
     plain = fit(Weights, batches, extra=readers[:1])
     limit = int(0.69 * max(plain.peaks))
@@ -331,7 +339,9 @@ def test_the_tiled_loss_acts_with(job, options):
     batches = (options := dict(options)).pop("batches", None) or batches_of(Words)
     assert_holds(job, batches, 0.75 if job is ReturnsLogits else 0.6, [TILED], exact=True, **options)
     tolerance = 0.05 if "precision" in options else 1e-4
-    assert_holds(job, batches, 0.55 if job is ReturnsLogits else 0.35, [TILED], tolerance=tolerance, **options)
+    assert_holds(
+        job, batches, 0.55 if job is ReturnsLogits else 0.35, [TILED], tolerance=tolerance, **options
+    )
 
 
 def test_microbatches_act_with_accumulation_clipping_and_a_short_batch():
@@ -452,7 +462,9 @@ def test_the_batch_size_search_runs_under_the_budget(tmp_path):
             return torch.utils.data.DataLoader(torch.randint(WORDS, (64, 96)), self.batch_size)
 
     budget = MemoryBudget("5MiB", exact=True)
-    trainer = pl.Trainer(callbacks=[budget], logger=False, default_root_dir=tmp_path, enable_progress_bar=False)
+    trainer = pl.Trainer(
+        callbacks=[budget], logger=False, default_root_dir=tmp_path, enable_progress_bar=False
+    )
     found = pl.tuner.Tuner(trainer).scale_batch_size(Loads(), init_val=1, steps_per_trial=1)
     assert found == 4  # Plain training takes 4.5 MiB for 2 rows.
 

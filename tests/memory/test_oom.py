@@ -119,12 +119,17 @@ def test_where_recompute_cannot_help_another_mix_does():
 
 @BUDGETS
 def test_where_no_plan_is_leaner_the_run_ends_by_name(budget):
-    with pytest.warns(PerfkitWarning), pytest.raises(BudgetError, match="no plan needs less.*smaller batch") as caught:
+    with (
+        pytest.warns(PerfkitWarning),
+        pytest.raises(BudgetError, match=r"no plan needs less.*smaller batch") as caught,
+    ):
         fit(failing(Stateful, {2: ["forward"] * 20}), batches(), budget())
     assert isinstance(caught.value, torch.OutOfMemoryError)
 
 
-@pytest.mark.parametrize("arguments", [{"budget": 0.5}, {"max_memory": "1.2MiB"}], ids=["real step", "dry run"])
+@pytest.mark.parametrize(
+    "arguments", [{"budget": 0.5}, {"max_memory": "1.2MiB"}], ids=["real step", "dry run"]
+)
 def test_a_replay_that_differs_never_reaches_the_optimizer(arguments, monkeypatch):
     def flaky(recipe, *args):
         result = run_recipe(recipe, *args)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_ddp_and_fsdp2_on_two_ranks():
-    assert on_ranks(2, ranks_job.all_cases) == [8, 8]
+    assert on_ranks(2, ranks_job.all_cases) == [9, 9]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers mapped memory only on Linux")

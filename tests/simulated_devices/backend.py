@@ -85,7 +85,9 @@ class SimTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        if any(kind.__module__.startswith("perfkit.") for kind in types):  # A real device would come after it.
+        if any(
+            kind.__module__.startswith("perfkit.") for kind in types
+        ):  # A real device would come after it.
             return NotImplemented
         return _run(op, args, kwargs or {})
 

@@ -31,4 +31,8 @@ class Failing:
 
 def failing(kind, failures, min_rows=0):
     """Returns a subclass that fails at these batches, once for each place listed. No undo reaches a class."""
-    return type(kind.__name__, (kind,), {"failures": {at: list(places) for at, places in failures.items()}, "min_rows": min_rows})
+    return type(
+        kind.__name__,
+        (kind,),
+        {"failures": {at: list(places) for at, places in failures.items()}, "min_rows": min_rows},
+    )

@@ -143,7 +143,9 @@ class Peaks(pl.Callback):
     def state(self):
         optimizers = [optimizer.state_dict()["state"] for optimizer in self.trainer.optimizers]
         state = {"weights": dict(self.task.state_dict()), "optimizers": optimizers}
-        return apply_to_collection(state, torch.Tensor, lambda t: t.to_local() if hasattr(t, "to_local") else t)
+        return apply_to_collection(
+            state, torch.Tensor, lambda t: t.to_local() if hasattr(t, "to_local") else t
+        )
 
 
 def batches_of(job, steps=4, **shape):
@@ -168,6 +170,8 @@ def assert_learns_the_same(run, plain, tolerance=0.0):
     assert run.draws == plain.draws
     torch.testing.assert_close(run.losses, plain.losses, rtol=tolerance, atol=0)
     ours, theirs = run.state, plain.state
+    if run.budget and "shard_optimizer" in getattr(run.plan, "techniques", ()) and run.trainer.global_rank:
+        ours["optimizers"] = theirs["optimizers"] = []  # The first rank ends with the whole state.
     assert [list(state) for state in ours["optimizers"]] == [list(state) for state in theirs["optimizers"]]
     if not tolerance:
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
@@ -176,7 +180,7 @@ def assert_learns_the_same(run, plain, tolerance=0.0):
 
 
 def assert_holds(make_job, batches, share, uses=(), *, exact=False, tolerance=1e-4, extra=tuple, **options):
-    """Every step's peak is within that share of plain training's, with these techniques, and the same result."""
+    """Every step's peak is within that share of plain training's, by these techniques, with its result."""
     plain = fit(make_job, batches, extra=extra(), **options)
     limit = int(share * max(plain.peaks))
     run = fit(make_job, batches, MemoryBudget(limit, exact=exact), extra=extra(), **options)

@@ -1,1 +1,1 @@
-"""The ways to save memory besides recompute. `mix.py` names them, and `obstacles.py` says when each cannot act."""
+"""The ways to save memory besides recompute. `obstacles.py` says when each cannot act."""

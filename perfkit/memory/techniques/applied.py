@@ -14,6 +14,7 @@ from perfkit.formats.memory_plan import Mix, Technique
 from perfkit.memory.controller import Controller
 from perfkit.memory.techniques.gradient_watch import GradientWatch
 from perfkit.memory.techniques.obstacles import clipping_of
+from perfkit.memory.techniques.offload import Offload
 from perfkit.memory.techniques.step_in_backward import StepInBackward
 from perfkit.memory.techniques.tiled_loss.contents import Tiling
 from perfkit.memory.techniques.tiled_loss.projections import deferring
@@ -42,6 +43,7 @@ class AppliedMix:
         self.runner = runner if mix.microbatch_rows else None
         self._trainer, self._listens = trainer, listens
         self._updates = updates if mix.step_in_backward else None
+        self._offload = Offload(trainer, updates) if mix.offload and updates else None
         self._tiling: Tiling | None = None
         self._readers: dict[Technique, str] = {}
         self._reading: Technique = "release_gradients"  # what a read would rule out now
@@ -62,13 +64,17 @@ class AppliedMix:
             self._open.enter_context(self._updates.installed())
             hooks.on(Point.CLIP_BY_VALUE, self._clip_the_rest)
 
-    def close(self) -> None:
+    def close(self, before: Mix | None = None) -> None:
+        """`before` is the mix that takes over."""
         self._open.close()
+        if self._offload is not None:
+            self._offload.close(brings_back=before is not None and not before.offload)
 
     @property
     def has_moved_weights(self) -> bool:
         """Whether some weights have been updated in this step, and the others have not."""
-        return self._updates is not None and bool(self._updates.updated)
+        updates = self._updates if self._offload is None else self._offload.updates
+        return updates is not None and bool(updates.updated)
 
     @property
     def updates_in_backward(self) -> bool:
@@ -122,7 +128,9 @@ class AppliedMix:
         self._tiling = None if projections is None else projections.tiling
         return projections or nullcontext()
 
-    def in_microbatches(self, training_step: Callable[..., Any], args: tuple[Any, ...], controller: Controller) -> Any:
+    def in_microbatches(
+        self, training_step: Callable[..., Any], args: tuple[Any, ...], controller: Controller
+    ) -> Any:
         """Runs forward and backward on each, and returns the whole batch's output."""
 
         @contextmanager
@@ -178,5 +186,7 @@ class AppliedMix:
         self.steps += 1
         if self._updates is not None:
             self._updates.end_step()
+        if self._offload is not None:
+            self._offload.after_update()
         if self._listens:
             self._watch.watched, self._reading = set(self._ids), "step_in_backward"

@@ -1,4 +1,4 @@
-"""Notices when the user's code reads a weight's `.grad`, so that a released gradient is never a silent None."""
+"""Notices when user code reads a weight's `.grad`, so that a released gradient is never a silent None."""
 
 from __future__ import annotations
 

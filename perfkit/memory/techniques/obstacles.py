@@ -7,12 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from perfkit._torch.optimizers import has_step_hooks
 from perfkit._torch.tensors import accumulation_hooks_of
 from perfkit.core.modules import is_compiled
+from perfkit.core.storages import dense
+from perfkit.core.trees import tensors_in
 from perfkit.formats.memory_plan import Technique
+from perfkit.formats.sizes import format_size
+from perfkit.measure.capacity import free_bytes, usable_bytes
 from perfkit.memory.techniques.partial_update import WEIGHT_BY_WEIGHT
 from perfkit.trainer import user_code
 from perfkit.trainer.packages import is_lightnings, lightning_classes, overrides
@@ -74,7 +79,7 @@ def why_gradients_stay(trainer: Any) -> str | None:
 
 
 def _is_unusual(weight: Any) -> bool:
-    return type(weight) is not nn.Parameter and not nn.parameter.is_lazy(weight)
+    return not nn.parameter.is_lazy(weight) and dense(weight) is None
 
 
 def _weights_of(optimizer: Optimizer) -> list[Any]:
@@ -107,9 +112,30 @@ def _why_updates_wait(trainer: Any) -> str | None:
         return "the gradients must first be averaged over the ranks"
     if clipping_of(trainer) == "norm":
         return "clipping by norm needs every gradient before any update"
-    plugin = trainer.precision_plugin
-    if getattr(plugin, "scaler", None) is not None:
-        return "a gradient scaler must see every gradient before any update"
+    if why := _why_scaler(trainer) or _why_optimizer_is_opaque(trainer):
+        return why
+    weights = _weights_of(trainer.optimizers[0])
+    if any(
+        not _is_perfkits(hook)
+        for weight in weights
+        for hook in (accumulation_hooks_of(weight) or {}).values()
+    ):
+        return "a weight has a hook that gets its accumulated gradient"
+    return None
+
+
+def _why_scaler(trainer: Any) -> str | None:
+    has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+    return "a gradient scaler must see every gradient before any update" if has_scaler else None
+
+
+def _why_optimizer_is_opaque(trainer: Any) -> str | None:
+    """Returns why the optimizer must be left to step on all its weights at once."""
+    plugin, module = trainer.precision_plugin, trainer.lightning_module
+    if not module.automatic_optimization:
+        return "the module uses manual optimization"
+    if overrides(type(module), "optimizer_step"):
+        return "the module overrides optimizer_step"
     if not is_lightnings(type(plugin)) or overrides(type(trainer.strategy), "optimizer_step"):
         return "a plugin or a strategy of your own steps the optimizer"
     if len(trainer.optimizers) != 1:
@@ -124,12 +150,34 @@ def _why_updates_wait(trainer: Any) -> str | None:
         return "the optimizer has hooks"
     if len(set(weights)) < len(weights) or not set(weights) <= set(trainer.lightning_module.parameters()):
         return "the optimizer lists a weight twice, or one that is not the module's"
-    if any(
-        not _is_perfkits(hook)
-        for weight in weights
-        for hook in (accumulation_hooks_of(weight) or {}).values()
-    ):
-        return "a weight has a hook that gets its accumulated gradient"
+    return None
+
+
+def why_not_sharded(trainer: Any) -> str | None:
+    """It gives the same answer on every rank."""
+    if not isinstance(trainer.strategy.model, DistributedDataParallel):
+        return "the strategy is not DDP"
+    if trainer.strategy.model.parameters_to_ignore:
+        return "the ranks' weights differ"
+    if not all(_is_dense(weight) for optimizer in trainer.optimizers for weight in _weights_of(optimizer)):
+        return "a weight is a tensor subclass, or has gaps in its memory"
+    return _why_optimizer_is_opaque(trainer)
+
+
+def _is_dense(weight: Any) -> bool:
+    by_stride = sorted(range(weight.dim()), key=weight.stride, reverse=True)
+    return not _is_unusual(weight) and weight.permute(by_stride).is_contiguous()
+
+
+def why_not_offloaded(trainer: Any, state_bytes: int) -> str | None:
+    if why := _why_scaler(trainer) or _why_optimizer_is_opaque(trainer):
+        return why
+    if any(hasattr(weight, "to_local") for weight in _weights_of(trainer.optimizers[0])):
+        return "the strategy manages the optimizer's state"
+    on_host = sum(t.nbytes for t in tensors_in(trainer.optimizers[0].state) if t.is_cpu)
+    free = usable_bytes("cpu", free_bytes("cpu", max(1, trainer.world_size // trainer.num_nodes))) + on_host
+    if state_bytes > free:
+        return f"the host has {format_size(free)} free, and the state takes {format_size(state_bytes)}"
     return None
 
 

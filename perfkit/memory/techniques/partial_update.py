@@ -13,29 +13,60 @@ from torch.optim import Optimizer
 from perfkit._torch.optimizers import step_below_hooks
 
 Group = dict[str, Any]
+State = dict[str, Any]
 # Each element's update depends on that element alone.
 _ELEMENTWISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 )
 WEIGHT_BY_WEIGHT = (*_ELEMENTWISE, optim.Adafactor, optim.Muon, optim.SparseAdam)
-_TRIAL_SLICES, _TRIAL_SLICE = (
-    24,
-    15,
-)  # An odd length ends in a CPU kernel's scalar code, as the whole does not.
+# An odd length ends in a CPU kernel's scalar code, as the whole does not.
+_TRIAL_SLICES, _TRIAL_SLICE = 24, 15
 
 
-def update(optimizer: Optimizer, group: Group, weights: list[Tensor]) -> None:
-    """Steps on these weights of one group. No hook or scheduler notices."""
+def update(optimizer: Optimizer, group: Group, weights: list[Tensor], offloads: bool = False) -> None:
+    """Steps on these weights of one group. No hook or scheduler notices.
+
+    With `offloads`, their state comes from host memory for the step, and goes back there.
+    """
+    homes = [fetch(optimizer.state.get(weight, {}), weight) for weight in weights] if offloads else []
     groups, optimizer.param_groups = optimizer.param_groups, [{**group, "params": weights}]
     try:
         step_below_hooks(optimizer)(optimizer)
     finally:
         optimizer.param_groups = groups
+        for weight, on_host in zip(weights, homes, strict=False):
+            send_to_host(optimizer.state.get(weight, {}), weight, on_host)
 
 
-def update_in_slices(optimizer: Optimizer, group: Group, weight: Tensor, elements: int) -> None:
-    """Steps on a contiguous weight, with temporaries of only `elements` each. Its step count advances once."""
+def fetch(state: State, weight: Tensor) -> State:
+    """Moves a weight's state to its device, and returns the host's tensors."""
+    on_host = {name: item for name, item in state.items() if _is_offloaded(item, weight) and item.is_cpu}
+    state.update({name: item.to(weight.device) for name, item in on_host.items()})
+    return on_host
+
+
+def send_to_host(state: State, weight: Tensor, on_host: State | None = None) -> None:
+    for name, item in state.items():
+        if _is_offloaded(item, weight) and not item.is_cpu:
+            home = (on_host or {}).get(name)
+            state[name] = (_on_host_like(item) if home is None else home).copy_(item)
+
+
+def _is_offloaded(item: Any, weight: Tensor) -> bool:
+    return _is_like(item, weight) and weight.dim() > 0  # A step count stays where it is.
+
+
+def _on_host_like(item: Tensor) -> Tensor:
+    return torch.empty_strided(
+        item.shape, item.stride(), dtype=item.dtype, device="cpu", pin_memory=item.is_cuda
+    )
+
+
+def update_in_slices(
+    optimizer: Optimizer, group: Group, weight: Tensor, elements: int, offloads: bool = False
+) -> None:
+    """Steps on a contiguous weight, with temporaries of `elements` each. Its step count advances once."""
     assert weight.grad is not None
     before, after = dict(optimizer.state.get(weight, {})), dict[str, Any]()
     for start in range(0, weight.numel(), elements):
@@ -48,7 +79,7 @@ def update_in_slices(optimizer: Optimizer, group: Group, weight: Tensor, element
         }
         optimizer.state[part] = dict(given)
         try:
-            update(optimizer, group, [part])
+            update(optimizer, group, [part], offloads)
         finally:
             own = optimizer.state.pop(part)
         for name, item in own.items():
@@ -57,7 +88,12 @@ def update_in_slices(optimizer: Optimizer, group: Group, weight: Tensor, element
                 continue
             if name not in after:
                 is_there = _is_like(before.get(name), weight)
-                after[name] = before[name] if is_there else torch.empty_like(weight, dtype=item.dtype)
+                on_host = offloads and weight.is_cuda
+                after[name] = (
+                    before[name]
+                    if is_there
+                    else torch.empty(weight.shape, dtype=item.dtype, device=item.device, pin_memory=on_host)
+                )
             if item is not given.get(name):
                 after[name].view(-1)[span] = item
     if after:

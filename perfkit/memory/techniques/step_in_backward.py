@@ -18,7 +18,7 @@ from perfkit.memory.techniques.partial_update import Group
 from perfkit.recompute.values import no_ambient_state
 
 _BUCKETS, _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES = 128, 16, 512 * 2**10
-_TEMPORARIES = 3  # of Adam, as a multiple of what it updates at once
+_TEMPORARIES, _MOST_STATE = 3, 3  # of Adam, as multiples of what it updates at once
 _LEAST_BYTES = 32 * 2**10  # that are worth a call of the optimizer
 _MS_PER_UPDATE = 0.15
 _SLICE_MULTIPLE = 256
@@ -37,9 +37,13 @@ class StepInBackward:
             (at, w) for at, g in enumerate(optimizer.param_groups) for w in g["params"] if w.requires_grad
         ]
         self._late = [weight for _, weight in trained if id(weight) in late]
+        self._group_of = {weight: at for at, weight in trained}
         self._groups = {weight: at for at, weight in trained if id(weight) not in late}
+        self.offloads = False
         total = sum(weight.nbytes for _, weight in trained)
-        self._bucket_bytes = max(total // _BUCKETS, min(total // _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES), _LEAST_BYTES)
+        self._bucket_bytes = max(
+            total // _BUCKETS, min(total // _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES), _LEAST_BYTES
+        )
         self._slices_alike: dict[tuple[int, torch.device, torch.dtype], bool] = {}
         self._lock = threading.Lock()  # Backward has a thread for each device.
         self._waiting: dict[Tensor, None] = {}
@@ -54,33 +58,36 @@ class StepInBackward:
     def added_ms(self) -> float:
         return _MS_PER_UPDATE * sum(weight.nbytes for weight in self._groups) / self._bucket_bytes
 
-    def waiting_bytes(self) -> Counter[str]:
-        """Returns the most that gradients and temporaries take on each device, besides the newest gradient."""
+    def waiting_bytes(self, offloads: bool = False) -> Counter[str]:
+        """Returns the most that gradients and temporaries take on each device, but for the last gradient."""
         is_fused = all(group.get("fused") for group in self._optimizer.param_groups)
         at_once, late = Counter[str](), Counter[str]()
         for weight in (*self._groups, *self._late):
             is_whole = weight not in self._groups or not self._is_sliced(weight)
             at_once |= Counter({str(weight.device): max(self._bucket_bytes, weight.nbytes * is_whole)})
             late[str(weight.device)] += weight.nbytes * (weight not in self._groups)
-        return late + Counter({d: self._bucket_bytes + _TEMPORARIES * size * (not is_fused) for d, size in at_once.items()})
+        copies = _TEMPORARIES * (not is_fused) + _MOST_STATE * offloads
+        return late + Counter(
+            {device: self._bucket_bytes + copies * size for device, size in at_once.items()}
+        )
 
     def _is_sliced(self, weight: Tensor) -> bool:
         if weight.nbytes <= self._bucket_bytes or not partial_update.can_slice(self._optimizer, weight):
             return False
-        if (key := (self._groups[weight], weight.device, weight.dtype)) not in self._slices_alike:
+        if (key := (self._group_of[weight], weight.device, weight.dtype)) not in self._slices_alike:
             self._slices_alike[key] = partial_update.slices_alike(
                 self._optimizer, self._group(key[0]), weight
             )
         return self._slices_alike[key]
 
     def _group(self, at: int) -> Group:
-        """torch picks its `foreach` code only if all of a group's weights suit it, and a bucket must agree."""
+        """torch picks its `foreach` code only if a whole group suits it, and a bucket must agree."""
         group = self._optimizer.param_groups[at]
         is_open = group.get("foreach", False) is None and not group.get("fused")
         return {**group, "foreach": False} if is_open and at in self._on_cpu else group
 
     def _groups_with_cpu_weights(self) -> set[int]:
-        return {at for weight, at in self._groups.items() if weight.is_cpu}
+        return {at for weight, at in self._group_of.items() if weight.is_cpu}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -93,7 +100,7 @@ class StepInBackward:
     def during(
         self, before_update: Callable[[list[Tensor]], None], clip_value: float | None
     ) -> Iterator[None]:
-        """Surrounds the backward pass that updates. `before_update` gets the weights that are about to change."""
+        """Surrounds the backward pass that updates. `before_update` gets the weights about to change."""
         self._before_update, self._clip_value = before_update, clip_value
         self._on_cpu = self._groups_with_cpu_weights()  # A placement may have changed.
         try:
@@ -102,7 +109,7 @@ class StepInBackward:
             self._before_update, self._waiting, self._waiting_bytes = None, {}, 0
 
     def end_step(self) -> None:
-        """Call it after the optimizer's own step. The state is put in the order that plain training gives it."""
+        """Puts the state in the order that plain training gives it. Call it after the optimizer's step."""
         state = self._optimizer.state
         if self._has_new_state:
             for weight in (
@@ -136,15 +143,36 @@ class StepInBackward:
         with EARLY_UPDATES.told(), no_ambient_state():
             if self._clip_value is not None:
                 torch.nn.utils.clip_grad_value_(weights, self._clip_value)
-            for at in {self._groups[weight] for weight in weights}:
-                own = [weight for weight in weights if self._groups[weight] == at]
-                if self._is_sliced(own[0]):
-                    elements = -(-self._bucket_bytes // own[0].itemsize // _SLICE_MULTIPLE) * _SLICE_MULTIPLE
-                    partial_update.update_in_slices(self._optimizer, self._group(at), own[0], elements)
-                else:
-                    partial_update.update(self._optimizer, self._group(at), own)
+            self._step_on(weights)
         for weight in weights:
             weight.grad = None
+
+    def _step_on(self, weights: list[Tensor]) -> None:
+        """They are one large weight, or a bucket of small ones."""
+        optimizer, offloads = self._optimizer, self.offloads
+        for at in {self._group_of[weight] for weight in weights}:
+            own = [weight for weight in weights if self._group_of[weight] == at]
+            if self._is_sliced(own[0]):
+                elements = -(-self._bucket_bytes // own[0].itemsize // _SLICE_MULTIPLE) * _SLICE_MULTIPLE
+                partial_update.update_in_slices(optimizer, self._group(at), own[0], elements, offloads)
+            else:
+                partial_update.update(optimizer, self._group(at), own, offloads)
+
+    def update_the_rest(self) -> list[Tensor]:
+        """Updates and returns each weight that still has a gradient, in buckets. The gradients stay."""
+        rest = [weight for weight in self._group_of if weight.grad is not None]
+        buckets, room = list[list[Tensor]](), 0
+        for weight in rest:
+            if weight.nbytes > room:
+                buckets, room = [*buckets, []], self._bucket_bytes
+            buckets[-1].append(weight)
+            room -= weight.nbytes
+        self.updated.update(rest)
+        self._has_new_state |= any(weight not in self._optimizer.state for weight in rest)
+        with no_ambient_state():
+            for bucket in buckets:
+                self._step_on(bucket)
+        return rest
 
 
 def _added_to_after_the_update(weight: Tensor) -> PerfkitError:

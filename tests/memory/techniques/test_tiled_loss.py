@@ -131,9 +131,9 @@ def job(dtype=torch.float64):
     return head, torch.randn(BATCH, LENGTH, WIDTH, dtype=dtype, requires_grad=True), labels
 
 
-def deferring(tiles_the_product, exact=False):
+def deferring(tiles_the_product, exact=False, fuses=False):
     wants = lambda site, nbytes: tiles_the_product if site[1] == WORDS else None  # noqa: E731
-    return DeferredProjections(Tiling(exact), wants)
+    return DeferredProjections(Tiling(exact, fuses=fuses), wants)
 
 
 def results(loss_of, context, project=nn.Linear.__call__, dtype=torch.float64, autocast=False):
@@ -176,6 +176,30 @@ def test_a_tiled_product_needs_no_copy_and_only_rounds(name):
     assert peak < 0.9
     (logits,) = context.tiling.logits
     assert logits.is_reduced and not logits.is_needed_whole
+
+
+def after_another_loss(logits, labels):
+    scores = logits.flatten(0, 1).log_softmax(1)
+    F.nll_loss(scores, labels.flatten().flip(0))
+    return F.nll_loss(scores, labels.flatten())
+
+
+FUSED = {
+    **{name: BIT_IDENTICAL[name] for name in ("mean", "sum", "shifted", "masked rows", "time first")},
+    **{name: ROUNDED[name] for name in ("weighted", "classes second")},
+    "scaled": lambda logits, labels: flat(logits, labels).exp() / -7,
+    "all ignored": lambda logits, labels: flat(logits, torch.full_like(labels, -100)).nan_to_num(),
+}
+ALL_LOSSES = BIT_IDENTICAL | ROUNDED | NEED_REAL_LOGITS | FUSED | {"after another": after_another_loss}
+
+
+@pytest.mark.parametrize("name", ALL_LOSSES)
+def test_a_plain_cross_entropy_projects_once_and_any_other_loss_stays_right(name):
+    ours, peak = results(ALL_LOSSES[name], context := deferring(True, fuses=True))
+    torch.testing.assert_close(ours, plain(ALL_LOSSES[name])[0], rtol=1e-9, atol=1e-13)
+    (logits,) = context.tiling.logits
+    assert logits.can_be_fused == (name in FUSED or name == "accuracy")
+    assert name not in FUSED or (logits.rows_computed < 1.001 and peak < 0.5)
 
 
 @pytest.mark.parametrize("name", [*ROUNDED, *NEED_REAL_LOGITS])
@@ -234,10 +258,11 @@ def test_autocast():
     options = {"dtype": torch.float32, "autocast": True}
     theirs, plain_peak = plain(flat, **options)
     stored, stored_peak = results(flat, deferring(False, exact=True), **options)
-    tiled, tiled_peak = results(flat, deferring(True), **options)
     torch.testing.assert_close(stored, theirs, rtol=0, atol=0)
-    assert all((ours - each).norm() < 1e-2 * each.norm() for ours, each in zip(tiled, theirs, strict=True))
-    assert tiled_peak < stored_peak < plain_peak / 2
+    for fuses in (False, True):
+        tiled, tiled_peak = results(flat, deferring(True, fuses=fuses), **options)
+        assert all((own - each).norm() < 1e-2 * each.norm() for own, each in zip(tiled, theirs, strict=True))
+        assert tiled_peak < stored_peak < plain_peak / 2
 
 
 @pytest.mark.parametrize("tiles_the_product", [False, True])

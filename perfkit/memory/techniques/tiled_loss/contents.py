@@ -49,10 +49,17 @@ class Tiling:
     Args:
         exact: An op whose tiles might round otherwise than the whole gets the real tensor.
         on_bytes: Told of each change in what plain training would hold for them on a device.
+        fuses: A cross-entropy takes its gradients in forward.
     """
 
-    def __init__(self, exact: bool, on_bytes: Callable[[str, int], None] | None = None, tiles: int = 16) -> None:
-        self.exact, self.on_bytes, self.tiles = exact, on_bytes, tiles
+    def __init__(
+        self,
+        exact: bool,
+        on_bytes: Callable[[str, int], None] | None = None,
+        tiles: int = 16,
+        fuses: bool = False,
+    ) -> None:
+        self.exact, self.on_bytes, self.tiles, self.fuses = exact, on_bytes, tiles, fuses
         self.logits: list[Logits] = []
         self.forward_timings: list[tuple[Stamp, Stamp]] = []
         self.deferred: weakref.WeakSet[Contents] = weakref.WeakSet()
@@ -79,12 +86,15 @@ class Tiling:
         updated = None if weights is None else {id(s) for weight in weights for s in storages_of(weight)}
         for contents in list(self.deferred):
             projections = [rows for rows in contents.rows.ancestors() if isinstance(rows, ProjectedRows)]
-            if any(updated is None or not updated.isdisjoint(map(id, storages_of(rows.weight))) for rows in projections):
+            if any(
+                updated is None or not updated.isdisjoint(map(id, storages_of(rows.weight)))
+                for rows in projections
+            ):
                 contents.compute()
 
 
 class Contents:
-    """Stands for the storage that plain training would allocate. It is a formula until something needs it whole."""
+    """Stands for the storage that plain training would allocate. It is a formula until needed whole."""
 
     def __init__(self, tiling: Tiling, rows: Rows, layout: RowLayout) -> None:
         self.tiling, self.rows, self.layout = tiling, rows, layout
@@ -97,7 +107,7 @@ class Contents:
             self._uncount = weakref.finalize(self, tiling.on_bytes, device, -nbytes)
 
     def compute(self, over: StoredRows | None = None) -> Tensor:
-        """Returns the real tensor. It is written over the stored logits `over`, if nothing else needs those."""
+        """Returns the real tensor, written over the stored logits `over` if nothing else needs those."""
         if self.real is None:
             rows, layout = self.rows, self.layout
             with no_ambient_state():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 import threading
 from collections.abc import Callable, Collection
@@ -19,13 +18,13 @@ from perfkit.core.storages import dense
 from perfkit.formats.memory_plan import TiledLoss
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
+from perfkit.memory.techniques.tiled_loss.gradients import OperandGradients
 from perfkit.memory.techniques.tiled_loss.rows import Logits, ProjectedRows, Rows, StoredRows
 from perfkit.patches import Patches
 from perfkit.recompute.recording import pause_recording
 from perfkit.recompute.values import no_ambient_state
 
 Site = tuple[str, int, int]  # a function, and the widths of its output and its input
-_WEIGHT_PARTS = 32
 _EINSUM = re.compile(r"(?P<rows>[\w.]+)(?P<inner>\w),(?P<weight>\w\w)->(?P=rows)(?P<outer>\w)")
 
 
@@ -119,7 +118,13 @@ class DeferredProjections:
             return handle_torch_function(again, (), *args, **kwargs)
         if not _is_ordinary(found):
             return original(*args, **kwargs)
-        logits = Logits(site, nbytes, str(found.hidden.device), self.tiling.tiles, timings=[] if self.tiling.on_bytes else None)
+        logits = Logits(
+            site,
+            nbytes,
+            str(found.hidden.device),
+            self.tiling.tiles,
+            timings=[] if self.tiling.on_bytes else None,
+        )
         self.tiling.logits.append(logits)
         if not is_tiled:
             # A tape would try to replay the product, which takes a second copy.
@@ -130,7 +135,7 @@ class DeferredProjections:
         return _Projected.apply(found.hidden, weight, found.bias, _dtype_of(found), self.tiling, logits)
 
     def _may_defer(self) -> bool:
-        """A checkpoint runs its code again in backward, where nothing is patched, and must get the same graph."""
+        """A checkpoint reruns its code in backward, where nothing is patched, and needs the same graph."""
         hooks = top_saved_tensor_hooks()
         is_checkpointed = hooks != self._hooks and not getattr(
             hooks and hooks[0], "__module__", ""
@@ -145,7 +150,7 @@ def deferring(
     if loss is None:
         return None
     return DeferredProjections(
-        Tiling(not loss.rounds, on_bytes, loss.tiles),
+        Tiling(not loss.rounds, on_bytes, loss.tiles, loss.fused),
         lambda site, nbytes: loss.includes_projection if site in loss.projections else None,
         {function for function, *_ in loss.projections} & _FUNCTIONS.keys(),
     )
@@ -215,7 +220,11 @@ class _Projected(torch.autograd.Function):
             inputs = hidden.detach().to(dtype, copy=not needs_weight).reshape(-1, hidden.size(-1))
             offsets = None if bias is None else bias.detach().to(dtype, copy=True)
             ctx.rows = ProjectedRows(inputs, weight.detach().to(dtype), offsets)
-            ctx.rows.logits = logits
+            ctx.rows.logits, ctx.rows.needs, ctx.rows.weight_dtype = (
+                logits,
+                ctx.needs_input_grad[:3],
+                weight.dtype,
+            )
             return _deferred(tiling, ctx.rows, (*hidden.shape[:-1], weight.size(0)))
 
     @staticmethod
@@ -225,7 +234,7 @@ class _Projected(torch.autograd.Function):
         formula = gradient.formula() if type(gradient) is DeferredTensor else None
         if formula and rows and formula.layout.axis == gradient.dim() - 1 and not torch.is_grad_enabled():
             with no_ambient_state():
-                found = _gradients_by_tile(formula.rows, rows, ctx.needs_input_grad, ctx.dtypes[1])
+                found = _gradients_by_tile(formula.rows, rows)
         else:
             whole = gradient.reshape(-1, gradient.size(-1))
             found = [
@@ -240,24 +249,16 @@ class _Projected(torch.autograd.Function):
         return *cast, None, None, None
 
 
-def _gradients_by_tile(
-    gradient: Rows, rows: ProjectedRows, needs: tuple[bool, ...], weight_dtype: torch.dtype
-) -> list[Tensor | None]:
-    hidden, weight = rows.hidden, rows.weight
-    wide = torch.promote_types(weight_dtype, torch.float32)  # Sums over many tiles need it.
-    of_hidden = torch.empty_like(hidden, memory_format=torch.contiguous_format) if needs[0] else None
-    of_weight = torch.zeros_like(weight, dtype=wide) if needs[1] else None
-    of_bias = weight.new_zeros(rows.width, dtype=wide) if needs[2] else None
-    part = math.ceil(rows.width / _WEIGHT_PARTS)
+def _gradients_by_tile(gradient: Rows, rows: ProjectedRows) -> list[Tensor | None]:
+    fused, rows.fused = rows.fused, None
+    if fused is not None and (scale := fused.scale_in(gradient)) is not None:
+        assert rows.logits is not None
+        rows.logits.can_be_fused = True
+        if found := fused.gradients(scale):
+            return found
+    del fused
+    gradients = OperandGradients(rows)
     for span, tile in gradient.tiles():
-        if of_hidden is not None:
-            torch.mm(tile, weight, out=of_hidden[span])
-        if of_weight is not None and tile.dtype is wide:
-            of_weight.addmm_(tile.t(), hidden[span])
-        elif of_weight is not None:
-            for total, columns in zip(of_weight.split(part), tile.split(part, 1), strict=True):
-                total += columns.t() @ hidden[span]
-        if of_bias is not None:
-            of_bias += tile.sum(0, dtype=wide)
+        gradients.add(span, tile)
         del tile
-    return [of_hidden, of_weight, of_bias]
+    return gradients.found

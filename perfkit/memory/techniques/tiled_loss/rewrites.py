@@ -1,4 +1,4 @@
-"""Calls on deferred logits whose own backward would fill a tensor of their size, as calls whose backward does not."""
+"""Rewrites calls on deferred logits whose own backward would fill a tensor of their size."""
 
 from __future__ import annotations
 

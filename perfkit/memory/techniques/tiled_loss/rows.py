@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ class Logits:
     is_reduced: bool = False  # along its rows, on the way to a gradient
     is_needed_whole: bool = False  # likewise
     is_rounded: bool = False  # An op on its tiles may give other bits than on the whole.
+    can_be_fused: bool = False  # Its whole gradient came from one cross-entropy.
     timings: list[tuple[Stamp, Stamp]] | None = field(default=None, repr=False)  # of the projection's tiles
     rows_computed: float = 0.0  # as a multiple of all rows
 
@@ -98,7 +100,7 @@ class Rows:
         return out
 
     def reads_only_own_row_of(self, source: Rows) -> bool:
-        """Whether each row reads no row of `source` but the one with its own number, and so may replace it."""
+        """Whether each row reads only the row of `source` with its own number, and so may replace it."""
         own = np.arange(self.count)
         pending, seen = [(self, own)], set()
         while pending:
@@ -131,7 +133,7 @@ class _Tile:
         return held[key]
 
 
-def _index(picks: np.ndarray, device: torch.device) -> slice | Tensor:
+def index_of(picks: np.ndarray, device: torch.device) -> slice | Tensor:
     if not len(picks) or (np.diff(picks) == 1).all():
         return slice(int(picks[0]), int(picks[-1]) + 1) if len(picks) else slice(0)
     return torch.from_numpy(picks).to(device)
@@ -158,13 +160,18 @@ class StoredRows(Rows):
 
     def compute(self, picks: np.ndarray, read: Read) -> Tensor:
         if self.tensor.dim() == 2:
-            return self.tensor[_index(picks, self.device)]
+            return self.tensor[index_of(picks, self.device)]
         places = np.unravel_index(picks, self.tensor.shape[:-1])
         return self.tensor[tuple(torch.from_numpy(place.copy()).to(self.device) for place in places)]
 
 
 class ProjectedRows(Rows):
     """`hidden @ weight.T + bias`. It holds the operands themselves, since a weight is too large to copy."""
+
+    needs: Sequence[bool] = ()  # whether the input, the weight and the bias need gradients
+    weight_dtype: torch.dtype  # before autocast
+    has_a_loss = False
+    fused: Any = None  # its `FusedLoss`
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(hidden.size(0), weight.size(0), hidden.dtype, hidden.device)
@@ -187,7 +194,7 @@ class ProjectedRows(Rows):
             REPEATED_PRODUCTS.told(is_repeated),
             self.logits.projecting(self.device, len(picks) / self.count),
         ):
-            return _linear(self.hidden[_index(picks, self.device)], self.weight, self._bias)
+            return _linear(self.hidden[index_of(picks, self.device)], self.weight, self._bias)
 
     def whole(self, out: Tensor | None = None) -> Tensor:
         return self.compute(np.arange(self.count))
@@ -196,11 +203,11 @@ class ProjectedRows(Rows):
 class MappedRows(Rows):
     """A function of the same rows of its parents."""
 
-    def __init__(self, function: Callable[..., Tensor], parents: Sequence[Rows]) -> None:
+    def __init__(self, function: Callable[..., Tensor], parents: Sequence[Rows], op: str = "") -> None:
         first = parents[0]
         none = function(*(torch.empty(0, p.width, dtype=p.dtype, device=p.device) for p in parents))
         super().__init__(first.count, none.size(1), none.dtype, first.device)
-        self._function, self.parents = function, parents
+        self._function, self.parents, self.op = function, parents, op
         self._depth: int = 1 + max(map(_depth_of, parents))
 
     def compute(self, picks: np.ndarray, read: Read) -> Tensor:
@@ -231,7 +238,7 @@ class PickedRows(Rows):
         if len(present) == len(picks):
             return found
         tile = found.new_zeros(len(picks), self.width)
-        tile[_index(present, self.device)] = found
+        tile[index_of(present, self.device)] = found
         return tile
 
 

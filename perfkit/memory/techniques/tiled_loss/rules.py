@@ -14,6 +14,7 @@ from torch import Tensor
 from perfkit._torch.dispatch import OpOverload, schema_of
 from perfkit.core.storages import dense
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
+from perfkit.memory.techniques.tiled_loss.fused import FusedLoss, LossGradient
 from perfkit.memory.techniques.tiled_loss.rows import (
     MappedRows,
     PickedRows,
@@ -107,7 +108,9 @@ class _Call:
         names = [name for name, item in given.items() if isinstance(item, Formula) or _has_rows(item)]
         parents = [self.rows_of(given[name]) for name in names]
         rest = {name: _kept(item) for name, item in given.items() if name not in names}
-        return MappedRows(lambda *tiles: func(**rest, **dict(zip(names, tiles, strict=True))), parents)
+        return MappedRows(
+            lambda *tiles: func(**rest, **dict(zip(names, tiles, strict=True))), parents, self.name
+        )
 
     def over_tiles(self, reduce: Callable[[slice, Tensor], Any]) -> list[Tensor]:
         """Returns each of the function's outputs, for all rows."""
@@ -283,9 +286,15 @@ def _targets(call: _Call) -> Tensor:
 def _nll_loss(call: _Call) -> tuple[Tensor, Tensor]:
     targets, weight, ignored = _targets(call), call["weight"], call["ignore_index"]
     call.require_same_bits(call.name == "nll_loss_forward" and weight is None)
-    (losses,) = call.over_tiles(
-        lambda span, tile: aten.nll_loss_forward(tile, targets[span], weight, _NO_REDUCTION, ignored)[0]
-    )
+    fused = FusedLoss.of(call.rows, call["reduction"] != _NO_REDUCTION)
+    if fused is not None and call.tiling.fuses:
+        call.tiling.fuses = False  # Each further one would hold a gradient of the weight.
+        with call.tiling.timed(call.rows.device):
+            losses = fused.losses(targets, weight, ignored)
+    else:
+        (losses,) = call.over_tiles(
+            lambda span, tile: aten.nll_loss_forward(tile, targets[span], weight, _NO_REDUCTION, ignored)[0]
+        )
     if call["reduction"] == _NO_REDUCTION:
         return losses.view(call.layout.others), losses.new_zeros(())
     # The same kernel adds them up in the same order, given one class for each row.
@@ -309,7 +318,14 @@ def _nll_loss_backward(call: _Call) -> Formula:
 
     columns = [targets.clone(), shared] if reduction == _NO_REDUCTION else [targets.clone()]
     parents = [StoredRows(column.reshape(-1, 1)) for column in columns]
-    return Formula(MappedRows(of_tile, parents), RowLayout.dense(call.shape, call.axis))
+    of_rows = (MappedRows if reduction == _NO_REDUCTION else LossGradient)(of_tile, parents)
+    if isinstance(of_rows, LossGradient):
+        total = call["total_weight"]
+        of_rows.of, of_rows.scale = (
+            rows,
+            torch.where(total == 0, 0, shared / total) if reduction == _MEAN else shared,
+        )
+    return Formula(of_rows, RowLayout.dense(call.shape, call.axis))
 
 
 _GROUPS: dict[Callable[[_Call], Any], tuple[str, ...]] = {

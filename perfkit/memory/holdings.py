@@ -1,8 +1,9 @@
-"""When the weights' gradients take memory during a step."""
+"""What a step holds besides its activations, as the techniques in use make it."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
@@ -25,15 +26,6 @@ class GradientLifetime:
     trainable: Counter[str] = field(default_factory=Counter)  # the bytes of all gradients
     waiting: Counter[str] = field(default_factory=Counter)  # if stepped: those that wait, with the workspace
 
-    def beside_the_step(self, costs: StaticMemory) -> StaticMemory:
-        """Returns the costs without the gradients that `levels` counts."""
-        if self.kind == "always":
-            return costs
-        at_the_update = self.waiting if self.kind == "stepped" else self.trainable + costs.optimizer_workspace
-        return dataclasses.replace(
-            costs, gradients=costs.gradients - self.trainable, optimizer_workspace=at_the_update
-        )
-
     def levels(self, device: str, accumulated: np.ndarray, in_backward: np.ndarray) -> np.ndarray:
         """Returns the gradients' bytes at each moment, given those that backward has accumulated by then."""
         if self.kind == "stepped":
@@ -51,6 +43,35 @@ class GradientLifetime:
             levels = allocations.activation_levels(device, allocations.activations) + gradients
             peaks[device] = int(levels.max(initial=0))
         return peaks
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The default is what recompute alone assumes."""
+
+    gradients: GradientLifetime = field(default_factory=GradientLifetime)
+    beside: Counter[str] = field(default_factory=Counter)  # throughout the step
+    state_share: float = 1.0  # of the optimizer's state that stays on the device
+    update_bytes: Counter[str] | None = (
+        None  # what an update in buckets takes, in place of the optimizer's own
+    )
+
+    def of(self, costs: StaticMemory) -> StaticMemory:
+        """Returns the costs that last the whole step, without the gradients that come and go in it."""
+        gradients = self.gradients
+        comes_and_goes = Counter() if gradients.kind == "always" else gradients.trainable
+        workspace = costs.optimizer_workspace if self.update_bytes is None else self.update_bytes
+        return dataclasses.replace(
+            costs,
+            gradients=costs.gradients - comes_and_goes,
+            optimizer_state=Counter(
+                {d: math.ceil(n * self.state_share) for d, n in costs.optimizer_state.items()}
+            ),
+            optimizer_workspace=gradients.waiting
+            if gradients.kind == "stepped"
+            else comes_and_goes + workspace,
+            others=costs.others + self.beside,
+        )
 
 
 def accumulated_bytes(allocations: AllocationTrace, device: str) -> np.ndarray:

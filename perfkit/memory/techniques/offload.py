@@ -1,0 +1,67 @@
+"""Keeps the optimizer's state in host memory, and brings it to the device a bucket at a time.
+
+The copies run on the computing stream, so the device waits for them. The planner prices that.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkit.formats.sizes import MIB
+from perfkit.memory.techniques import partial_update
+from perfkit.memory.techniques.step_in_backward import StepInBackward
+from perfkit.trainer.step_hooks import Order, Point, StepHooks
+
+_MOST_PROBE_BYTES = 16 * MIB
+
+
+def host_link_bytes_per_ms(device: torch.device, state_bytes: int) -> float:
+    """Times copies there and back, of a size that takes next to nothing of the device's memory."""
+    size = max(1, min(_MOST_PROBE_BYTES, state_bytes // 128))
+    on_host, seconds = (
+        torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"),
+        [],
+    )
+    for _ in range(3):
+        start = time.perf_counter()
+        on_host.copy_(on_host.to(device))  # Copying back waits for the device.
+        seconds.append(time.perf_counter() - start)
+    return 2 * size / (min(seconds) * 1e3)
+
+
+class Offload:
+    """Makes every update that backward has not made, so that the optimizer's own step finds nothing to do."""
+
+    def __init__(self, trainer: Any, updates: StepInBackward) -> None:
+        self.updates, self._optimizer = updates, trainer.optimizers[0]
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        updates.offloads = True
+        for weight, state in self._optimizer.state.items():
+            partial_update.send_to_host(state, weight)
+        # Outside a sharded optimizer's hook, so that only this rank's weights are left.
+        self._hooks = StepHooks(trainer, Order.MEMORY)
+        self._hooks.on(Point.BEFORE_UPDATE, self._update)
+
+    def _update(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._hidden = [(weight, weight.grad) for weight in self.updates.update_the_rest()]
+        for weight, _ in self._hidden:
+            weight.grad = None
+        return result
+
+    def after_update(self) -> None:
+        self.updates.end_step()
+        while self._hidden:
+            weight, gradient = self._hidden.pop()
+            weight.grad = gradient
+
+    def close(self, brings_back: bool) -> None:
+        self._hooks.close()
+        self.updates.offloads = False
+        for weight, state in self._optimizer.state.items() if brings_back else ():
+            partial_update.fetch(state, weight)
