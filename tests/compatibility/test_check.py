@@ -47,6 +47,7 @@ def test_every_check_passes_or_says_why_it_is_skipped(without_mlflow):
     passed = " ".join(check["name"] for check in report["checks"] if check["status"] == "passed")
     features = ["StepProfiler", "ActivationCheckpointing", "PlacementStrategy", "benchmark"]
     acts = ("tiled_loss", "release_gradients", "step_in_backward", "microbatches", "after an OOM")
+    acts += ("shard_optimizer",)
     features += [f", {act}" for act in acts]
     features += [name for name in ("PipelineStrategy", "LayerParallelStrategy") if not why_too_old(name)]
     assert all(feature in passed for feature in features)

@@ -5,6 +5,8 @@ import torch
 
 from perfkit import ActivationCheckpointing, MemoryBudget, PlacementStrategy
 from perfkit.measure.memory import MemoryMeter
+from perfkit.memory.techniques.tiled_loss import projections
+from tests.simulated_devices.backend import SimTensor
 from tests.support.placement import Task, assert_same_training, fit, loader, make, residual_net, scatter
 
 
@@ -51,13 +53,21 @@ class Classifies(Metered):
             self.peak_bytes = sum(meter.stop().peak_bytes.values())
 
 
-def test_memory_budget_tiles_the_loss_on_another_device(devices):
+@pytest.mark.parametrize("exact", [True, False])
+def test_memory_budget_tiles_the_loss_on_another_device(devices, device_kind, exact, monkeypatch):
+    monkeypatch.setattr(projections, "PLAIN_TYPES", (*projections.PLAIN_TYPES, SimTensor))
+
     def net():
         return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1000))
 
     placed, both = (make(net, Classifies) for _ in range(2))
     mapping, data = {"": devices[0], "net.2": devices[1]}, loader(7, (512, 8))
     fit(placed, PlacementStrategy(mapping), data)
-    fit(both, PlacementStrategy(mapping), data, callbacks=[budget := MemoryBudget("min", exact=True)])
-    assert_same_training(both, placed)
-    assert "tiled_loss" in budget.plan.techniques and both.peak_bytes < 0.6 * placed.peak_bytes
+    fit(both, PlacementStrategy(mapping), data, callbacks=[budget := MemoryBudget("min", exact=exact)])
+    torch.testing.assert_close(both.losses, placed.losses, rtol=0 if exact else 1e-5, atol=0)
+    if exact:
+        assert_same_training(both, placed)
+    if device_kind == "minimal":  # Its tensors are a subclass that perfkit does not know.
+        assert "tiled_loss" not in budget.plan.techniques
+    else:
+        assert budget.plan.mix.tiled_loss.fused != exact and both.peak_bytes < 0.6 * placed.peak_bytes

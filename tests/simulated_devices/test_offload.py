@@ -44,9 +44,10 @@ def test_a_model_trains_and_resumes_where_its_state_does_not_fit(devices, simula
 
     plain = train("cpu", saving("plain"), enable_checkpointing=True)
     simulated.memory.reset(3 * WEIGHT_BYTES)
+    limit = 2 * WEIGHT_BYTES
     with pytest.raises(torch.OutOfMemoryError):
         train(devices[1])
-    task = train(devices[0], saving("offloaded"), budget := MemoryBudget(), enable_checkpointing=True)
+    task = train(devices[0], saving("offloaded"), budget := MemoryBudget(limit), enable_checkpointing=True)
     assert_offloaded(task, budget)
     assert_same_training(task, plain)
     ours, theirs = (
@@ -56,7 +57,7 @@ def test_a_model_trains_and_resumes_where_its_state_does_not_fit(devices, simula
         *(each["optimizer_states"][0]["state"] for each in (ours, theirs)), rtol=0, atol=0
     )
 
-    resumed = train(devices[2], MemoryBudget(), ckpt_path=tmp_path / "offloaded.ckpt", max_epochs=2)
+    resumed = train(devices[2], MemoryBudget(limit), ckpt_path=tmp_path / "offloaded.ckpt", max_epochs=2)
     assert_same_training(resumed, train("cpu", ckpt_path=tmp_path / "plain.ckpt", max_epochs=2))
 
 

@@ -15,6 +15,8 @@ from perfkit.placement.commands.placement_files import read_placement
 from perfkit.placement.commands.sources import load_source
 from perfkit.placement.planning.optimizers import make_optimizer
 from perfkit.profiler.report.profile_tables import profile_text
+from perfkit.tracking.manifests import CheckpointManifest, ModelManifest
+from perfkit.tracking.run_folders import RunNote
 from perfkit.tracking.spool import SpoolHeader
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -70,6 +72,9 @@ READERS = {
     "step-profile.json": lambda path: profile_text(StepProfile.load(path)),
     "tuning-state-v1.json": lambda path: TuningState.load(path).to_json(),
     "spool-v1/header.json": lambda path: SpoolHeader.load(path).to_json(),
+    "checkpoint-manifest-v1.json": lambda path: CheckpointManifest.load(path).to_json(),
+    "model-manifest-v1.json": lambda path: ModelManifest.load(path).to_json(),
+    "run-note-v1.json": lambda path: RunNote.load(path).to_json(),
     "small.prof": lambda path: read_profile(path).times,
 }
 JSON_SAMPLES = [name for name in READERS if name.endswith(".json")]

@@ -14,7 +14,7 @@ from perfkit.cli import build_app
 
 PINNED = Path(__file__).with_name("surface.txt")
 GROUPS = "time|memory|summary|throughput|checkpoint|verify|tuner|placement|pipeline|parallel|search"
-GROUPS += "|plans|profile|bench|comparison"
+GROUPS += "|budget|plans|profile|bench|comparison"
 
 
 def _signature(function):
@@ -28,7 +28,7 @@ def names():
         public = getattr(perfkit, name)
         if inspect.isclass(public) and issubclass(public, BaseModel):
             yield from (f"{name}.{field}" for field in public.model_fields)
-        elif name == "PerfkitError":
+        elif name in ("PerfkitError", "PerfkitWarning"):
             yield name
         else:
             yield name + _signature(public)

@@ -94,13 +94,16 @@ def _on_one_device(kind: str) -> Iterator[Check]:
 
 
 def placement_checks(devices: list[str]) -> Iterator[Check]:
-    """Yields the checks of `PlacementStrategy` and its tuner, for these accelerators."""
+    """Yields the checks that use two devices in one process, for these accelerators."""
     one_device = None if devices else "it needs a second device"
     with_host = ["cpu", *devices[:1]]
     for pair in [with_host, *([devices[:2]] if len(devices) > 1 else [])]:
         yield Check(
             f"PlacementStrategy on {' and '.join(pair)}", partial(one_process.placement, pair), one_device
         )
+    yield Check(
+        f"MemoryBudget on {with_host[-1]}, offload", partial(techniques.offload, with_host[-1]), one_device
+    )
     some = devices[:2] if len(devices) > 1 else with_host
     where = " and ".join(some)
     yield Check(f'PlacementStrategy("auto") on {where}', partial(one_process.placement_search, some))
@@ -119,6 +122,7 @@ def _on_two_ranks(gpus: int) -> Iterator[Check]:
         return Check(name, partial(function, where, backend, *arguments), skip_reason, 2, nodes)
 
     yield check("DDP", "with both callbacks", two_ranks.ddp)
+    yield check("DDP", "shard_optimizer", techniques.shard_optimizer)
     yield check("PipelineStrategy", "1f1b with the tuner", two_ranks.pipeline, "1f1b", "tuner")
     yield check(
         "PipelineStrategy", "interleaved with recompute", two_ranks.pipeline, "interleaved", "checkpointing"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor, nn
 
 import perfkit
@@ -76,6 +78,29 @@ def technique(accelerator: str, name: str) -> str:
     peak = after.summary["summary/peak_mib"] * MIB
     expect(peak <= limit, f"it took {format_size(peak)} under a limit of {format_size(limit)}")
     return f"{verdict}, at {peak / plain_peak:.2f} of the whole peak"
+
+
+def offload(device: str) -> str:
+    """Checks that the optimizer's state waits in host memory, and that no weight differs."""
+    train, budget = partial(fit, partial(_perceptron, 8), _STEPS), perfkit.MemoryBudget("min", exact=True)
+    weights, plain = (
+        train(accelerator="cpu", strategy=perfkit.PlacementStrategy({"": device}), callbacks=callbacks)
+        for callbacks in ([budget], [])
+    )
+    expect(budget.plan and "offload" in budget.plan.techniques, "the state stayed on the device")
+    return expect_same(weights, plain)
+
+
+def shard_optimizer(where: dict[str, Any], backend: str) -> str:
+    """Checks, on each of two ranks, that they share the optimizer's state, and get DDP's weights."""
+    train = partial(fit, partial(_perceptron, 8), _STEPS, int(os.environ["RANK"]), **where)
+    budget = perfkit.MemoryBudget("min", exact=True)
+    weights, plain = (
+        train(strategy=DDPStrategy(process_group_backend=backend), callbacks=callbacks)
+        for callbacks in ([budget], [])
+    )
+    expect(budget.plan and "shard_optimizer" in budget.plan.techniques, "each rank kept all of the state")
+    return expect_same(weights, plain)
 
 
 def oom_recovery(accelerator: str) -> str:

@@ -70,7 +70,7 @@ class FusedLoss:
         return torch.where(is_known, torch.cat(losses), 0).to(rows.dtype)
 
     def scale_in(self, gradient: Rows) -> Tensor | None:
-        """Returns how many times this loss's gradient the projection's is, or None if it is something else."""
+        """Returns the projection's gradient as a multiple of this loss's, or None if it is not one."""
         rows, picks = _copied_from(gradient)
         if getattr(rows, "op", None) != "_log_softmax_backward_data":
             return None

@@ -14,7 +14,7 @@ from torch.overrides import handle_torch_function
 
 from perfkit._torch.autograd import in_func_transform, top_saved_tensor_hooks
 from perfkit._torch.dispatch import has_function_mode
-from perfkit.core.storages import dense
+from perfkit.core.storages import PLAIN_TYPES, dense
 from perfkit.formats.memory_plan import TiledLoss
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
@@ -166,7 +166,8 @@ def _is_ordinary(found: Projection) -> bool:
     """Whether these are plain tensors that fit together, so that torch itself would not complain."""
     hidden, bias = found.hidden, found.bias
     tensors = [hidden, found.weight] if bias is None else [hidden, found.weight, bias]
-    if not all(dense(t) is not None and t.is_floating_point() for t in tensors):
+    # Another subclass would get its ops with a deferred tensor first, and not know what to do.
+    if not all(type(t) in PLAIN_TYPES and dense(t) is not None and t.is_floating_point() for t in tensors):
         return False
     dtypes = {_dtype_of(found._replace(hidden=tensor)) for tensor in tensors}
     outer, inner = found.widths
