@@ -342,7 +342,8 @@ class Controller:
         return self._cudnn.count_step((self.model_state_key(), *map(tuple, self._shapes)))
 
     def _peaks(self, allocations: AllocationTrace) -> dict[str, int]:
-        if self._steps == 1:  # Under a stored plan, this is where libraries allocate their workspaces.
+        # Libraries allocate their workspaces in the first step, and a module's caches return in each dry run.
+        if self._steps == 1 or self._is_dry:
             allocations.mark_as_static(allocations.survivors())
         return self.holdings.gradients.peaks(allocations)
 

@@ -197,7 +197,7 @@ class MixEstimate:
             added["offload"] = 2 * state / estimates.link_bytes_per_ms + in_buckets
         if mix.microbatch_rows:
             added["microbatches"] = self._microbatches_ms()
-        return dict(added.items())
+        return {technique: max(0.0, ms) for technique, ms in added.items()}
 
     def _microbatches_ms(self) -> float:
         """Each further one launches every op again, reads the weights twice, and adds to the gradients."""

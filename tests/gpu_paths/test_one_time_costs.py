@@ -57,7 +57,7 @@ def test_a_workspace_is_no_activation(allocate, plain):
 
 def test_a_workspace_counts_against_max_memory(plain):
     limit = max(plain.peaks) - plain.activations[-1] // 2
-    with pytest.raises(BudgetError, match=r"workspaces \(64\.0 MiB\)") as refusal:
+    with pytest.raises(BudgetError, match=r"workspaces and callbacks \(64\.0 MiB\)") as refusal:
         train(WithWorkspaces, rows(), ActivationCheckpointing(max_memory=limit))
     assert 2 * WORKSPACE < refusal.value.least_bytes < limit + 2 * WORKSPACE
     planned = train(WithWorkspaces, rows(), ActivationCheckpointing(max_memory=limit + 2 * WORKSPACE))

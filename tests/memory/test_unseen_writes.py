@@ -140,7 +140,7 @@ def test_a_checked_step_runs_again_after_a_write_that_python_does_not_report(wri
     def task():
         return Edited(lambda hidden: before_it_is_read(functools.partial(write), hidden), 0)
 
-    with pytest.warns(PerfkitWarning, match="differed, so the batch runs again"):
+    with pytest.warns(PerfkitWarning, match=r"differed\. It is kept, and the batch runs again"):
         planned = train(task, rows(3, 256), ActivationCheckpointing("min"))
     assert_same_training(planned, train(task, rows(3, 256)))
 

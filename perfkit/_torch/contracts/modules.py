@@ -40,7 +40,7 @@ def check_calls_are_rerouted_with_their_hooks() -> None:
     module = nn.Identity()
     module.register_forward_hook(lambda module, args, output: output + 1)
     undo = modules.reroute_calls(module, lambda call, args, kwargs: 10 * call(*args, **kwargs))
-    assert module(1) == 20 and copy.deepcopy(module)(1) == 2
+    assert module(1) == 20 and copy.deepcopy(module)(1) == 2 and modules.REROUTED_CALL in vars(module)
     undo()
     assert module(1) == 2 and not modules.is_compiled(module)
 

@@ -156,6 +156,8 @@ def check_tensors_of_any_dtype_are_copied_together() -> None:
 
 def check_a_subclass_can_pass_a_call_on() -> None:
     class Counts(torch.Tensor):
+        """Counts the calls that reach it."""
+
         calls = 0
 
         @classmethod

@@ -42,7 +42,10 @@ class StepInBackward:
         self.offloads = False
         total = sum(weight.nbytes for _, weight in trained)
         self._bucket_bytes = max(
-            total // _BUCKETS, min(total // _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES), _LEAST_BYTES
+            total // _BUCKETS,
+            min(total // _FEWEST_BUCKETS, _SMALL_BUCKET_BYTES),
+            min(total // 4, _LEAST_BYTES),
+            1,
         )
         self._slices_alike: dict[tuple[int, torch.device, torch.dtype], bool] = {}
         self._lock = threading.Lock()  # Backward has a thread for each device.

@@ -19,7 +19,7 @@ _COPIES = ("clone", "_to_copy")
 
 
 class LossGradient(MappedRows):
-    """What a mean or a sum of `nll_loss` sends back to `of`: a one-hot matrix, times `scale`."""
+    """What a mean or a sum of `nll_loss` sends back to `of`: a one-hot matrix, scaled by the loss's gradient."""
 
     of: Rows
     scale: Tensor
@@ -48,8 +48,8 @@ class FusedLoss:
         projection.fused = cls(rows, picks) if suits else None
         return projection.fused
 
-    def losses(self, targets: Tensor, class_weights: Tensor | None, ignored: int) -> Tensor:
-        """Returns each row's loss, and keeps the gradients of their sum."""
+    def losses(self, targets: Tensor, class_weights: Tensor | None, ignored: int, is_mean: bool) -> Tensor:
+        """Returns each row's loss, and keeps the gradients of their mean or their sum."""
         rows = self._log_probabilities()
         assert rows is not None
         projection, wide = rows.ancestors()[-1], torch.promote_types(rows.dtype, torch.float32)
@@ -58,13 +58,15 @@ class FusedLoss:
         classes, losses = (targets * is_known)[:, None], []
         class_weights = None if class_weights is None else class_weights.to(wide)
         shares = (is_known if class_weights is None else class_weights[classes[:, 0]] * is_known).to(wide)
+        # Dividing now lets each element round as in plain training.
+        seeds = shares / torch.where((count := shares.sum()) == 0, 1, count) if is_mean else shares
         for span, tile in rows.parents[0].tiles():
-            tile, share = tile.to(wide), shares[span, None]  # Nothing else holds a tile.
+            tile, seed = tile.to(wide), seeds[span, None]  # Nothing else holds a tile.
             tile -= tile.amax(1, keepdim=True)
             loss = torch.ops.aten.nll_loss_forward(tile, targets[span], class_weights, 0, ignored)[0]
             total = tile.exp_().sum(1, keepdim=True)
-            losses.append(loss + (total.log() * share)[:, 0])
-            tile = tile.mul_(share / total).scatter_add_(1, classes[span], -share).to(projection.dtype)
+            losses.append(loss + total.log()[:, 0] * shares[span])
+            tile = tile.mul_(seed / total).scatter_add_(1, classes[span], -seed).to(projection.dtype)
             self._gradients.add(index_of(self._picks[span], rows.device), tile)
             del tile
         return torch.where(is_known, torch.cat(losses), 0).to(rows.dtype)

@@ -290,7 +290,7 @@ def _nll_loss(call: _Call) -> tuple[Tensor, Tensor]:
     if fused is not None and call.tiling.fuses:
         call.tiling.fuses = False  # Each further one would hold a gradient of the weight.
         with call.tiling.timed(call.rows.device):
-            losses = fused.losses(targets, weight, ignored)
+            losses = fused.losses(targets, weight, ignored, call["reduction"] == _MEAN)
     else:
         (losses,) = call.over_tiles(
             lambda span, tile: aten.nll_loss_forward(tile, targets[span], weight, _NO_REDUCTION, ignored)[0]
@@ -320,11 +320,7 @@ def _nll_loss_backward(call: _Call) -> Formula:
     parents = [StoredRows(column.reshape(-1, 1)) for column in columns]
     of_rows = (MappedRows if reduction == _NO_REDUCTION else LossGradient)(of_tile, parents)
     if isinstance(of_rows, LossGradient):
-        total = call["total_weight"]
-        of_rows.of, of_rows.scale = (
-            rows,
-            torch.where(total == 0, 0, shared / total) if reduction == _MEAN else shared,
-        )
+        of_rows.of, of_rows.scale = rows, shared
     return Formula(of_rows, RowLayout.dense(call.shape, call.axis))
 
 
