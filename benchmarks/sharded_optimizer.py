@@ -77,9 +77,7 @@ def main():
     steps = parser.parse_args().steps
     whole, sharded = (run_apart(on_one_rank, each, steps, seconds=600, ranks=2) for each in (False, True))
     print(f"whole state: {whole[0]:.0f} MiB, {whole[1]:.2f} s a step")
-    print(
-        f"sharded: {sharded[0] / whole[0]:.2f} of that (goal 0.85), at {sharded[1] / whole[1]:.2f}x (goal 1.10)"
-    )
+    print(f"sharded: {sharded[0] / whole[0]:.2f} (goal 0.85) at {sharded[1] / whole[1]:.2f}x (goal 1.10)")
     print("the weights' checksums", "agree" if whole[2] == sharded[2] else "differ")
 
 

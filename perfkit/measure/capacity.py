@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -149,20 +150,24 @@ def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
         storages = distinct_storages(trained)
         if not storages:
             continue
-        state_share, temporaries = _probe(optimizer, group, storages[0].device, trained[0].dtype)
+        probe = partial(_probe, optimizer, group, storages[0].device, trained[0].dtype)
+        state_share, temporaries = probe()
+        # A `foreach` step has temporaries for all weights at once. A loop has them for one at a time,
+        # and may still hold some of the weight before.
+        own = None if temporaries >= _PROBE_COUNT else min(temporaries, probe(count=1)[1])
         for device, total in bytes_by_device(storages).items():
-            largest = max(storage.nbytes() for storage in storages if str(storage.device) == device)
-            # A `foreach` step has temporaries for all weights at once; a loop, for one at a time.
-            needed = (
-                temporaries / _PROBE_COUNT * total if temporaries >= _PROBE_COUNT else temporaries * largest
-            )
+            second, largest = sorted([0, *(s.nbytes() for s in storages if str(s.device) == device)])[-2:]
+            if own is None:
+                needed = temporaries / _PROBE_COUNT * total
+            else:
+                needed = own * largest + (temporaries - own) * second
             state[device] += round(state_share * total)
             workspace[device] = max(workspace[device], round(needed))
     return state, workspace
 
 
 def _probe(
-    optimizer: Optimizer, group: dict, device: torch.device, dtype: torch.dtype
+    optimizer: Optimizer, group: dict, device: torch.device, dtype: torch.dtype, count: int = _PROBE_COUNT
 ) -> tuple[float, float]:
     """Measures a copy of the optimizer on small weights. One that cannot be measured is assumed to be Adam.
 
@@ -172,7 +177,7 @@ def _probe(
     if not kind.__module__.startswith("torch.optim."):  # Its step might communicate, or count its calls.
         return (0.0 if optimizer.state else _ADAMS_STATE), _ADAMS_TEMPORARIES
     weights = nn.ParameterList(
-        torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device, dtype=dtype) for _ in range(_PROBE_COUNT)
+        torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device, dtype=dtype) for _ in range(count)
     )
     for weight in weights:
         weight.grad = torch.ones_like(weight)
@@ -195,4 +200,4 @@ def _probe(
     state = sum(storage.nbytes() for storage in distinct_storages(tensors_in(stand_in.state)))
     temporary = trace.reading().activation_bytes.get(str(device), 0)
     temporaries = temporary / weights[0].nbytes if trace.is_complete else _ADAMS_TEMPORARIES
-    return state / (_PROBE_COUNT * weights[0].nbytes), temporaries
+    return state / (count * weights[0].nbytes), temporaries

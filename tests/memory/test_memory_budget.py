@@ -66,6 +66,15 @@ def test_rounding_is_1e_9_in_float64(job):
     assert run.plan.exactness == "rounding"
 
 
+def test_the_update_of_one_large_weight_is_predicted():
+    class OneLargeWeight(Weights):
+        def build(self):
+            self.blocks = nn.Sequential(nn.Linear(128, 16), nn.Linear(16, 4096), nn.Linear(4096, 128))
+
+    run = fit(OneLargeWeight, batches_of(Weights, rows=2), MemoryBudget(), gradient_clip_val=1.0)
+    assert run.plan.peak_bytes == pytest.approx(run.peaks[-1], rel=0.02)
+
+
 def test_a_step_that_fits_is_not_touched():
     class Looks(Words):
         def loss(self, words):

@@ -19,7 +19,7 @@ _COPIES = ("clone", "_to_copy")
 
 
 class LossGradient(MappedRows):
-    """What a mean or a sum of `nll_loss` sends back to `of`: a one-hot matrix, scaled by the loss's gradient."""
+    """What a mean or a sum of `nll_loss` sends back to `of`, where the loss's own gradient is `scale`."""
 
     of: Rows
     scale: Tensor
