@@ -1,4 +1,4 @@
-"""The whole peak against the step time under `MemoryBudget`, beside what an expert writes by hand.
+"""The whole peak against the step time under `MemoryBudget`, beside a model that is rewritten to save memory.
 
     python benchmarks/memory_budget.py [WORKLOAD ...] [--budgets 0.5-exact 0.33 min] [--peers blocks expert]
     python benchmarks/memory_budget.py --tiny       # toy sizes, which show only that it runs
@@ -24,7 +24,11 @@ from memory_budget_workloads import ROWS
 from perfkit.formats.sizes import format_size
 from perfkit.report.pictures import PALETTE, figure, to_svg
 
-LABELS = {"blocks": "block checkpoints", "expert": "an expert, by hand", "compile": "torch.compile's budget"}
+LABELS = {
+    "blocks": "block checkpoints",
+    "expert": "the model, rewritten",
+    "compile": "torch.compile's budget",
+}
 FOOTNOTE = (
     "Memory and time are ratios to plain training. Drift is the distance from its weights, over the distance "
     "that they travelled. Planning is what the first three steps took beyond three later ones."

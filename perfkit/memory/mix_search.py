@@ -137,7 +137,7 @@ class MixSearch:
     def choose(self, dry_run: LeanDryRun, slack: float = 1.0, only: Mix | None = None) -> MixChoice:
         """`slack` is the share of the activations' room to aim at. `only` skips the search."""
         if only is not None:
-            self._tiles = loss.tiles * (1 + loss.fused) if (loss := only.tiled_loss) else self._tiles
+            self._tiles = only.tiled_loss.tiles if only.tiled_loss else self._tiles
             only = only.model_copy(update={"shard_optimizer": self._shards})
             self.try_out(dry_run, only)
         if only is not None and not self.obstacles.keys() & only.techniques:
@@ -278,13 +278,12 @@ class MixSearch:
         findings, loss = self.estimates.findings, None
         if level != UNTILED:
             whole = level == TILED_WITH_PROJECTION
-            fused = whole and self.survey.can_fuse  # which holds one copy of a tile, and not three
             loss = TiledLoss(
                 projections=self._sites,
                 includes_projection=whole,
                 rounds=whole or self.survey.has_rounded,
-                tiles=self._tiles // (1 + fused),
-                fused=fused,
+                tiles=self._tiles,
+                fused=whole and self.survey.can_fuse,
             )
         return Mix(
             release_gradients="release_gradients" not in self.obstacles,

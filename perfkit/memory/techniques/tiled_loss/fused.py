@@ -60,7 +60,7 @@ class FusedLoss:
         shares = (is_known if class_weights is None else class_weights[classes[:, 0]] * is_known).to(wide)
         # Dividing now lets each element round as in plain training.
         seeds = shares / torch.where((count := shares.sum()) == 0, 1, count) if is_mean else shares
-        for span, tile in rows.parents[0].tiles():
+        for span, tile in rows.parents[0].tiles(times_as_large=2):  # It holds one copy, and not three.
             tile, seed = tile.to(wide), seeds[span, None]  # Nothing else holds a tile.
             tile -= tile.amax(1, keepdim=True)
             loss = torch.ops.aten.nll_loss_forward(tile, targets[span], class_weights, 0, ignored)[0]

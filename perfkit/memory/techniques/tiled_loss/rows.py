@@ -81,12 +81,14 @@ class Rows:
     def all_logits(self) -> list[Logits]:
         return [rows.logits for rows in self.ancestors() if rows.logits is not None]
 
-    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+    def tiles(self, times_as_large: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """Yields the matrix from top to bottom. Let go of each tile before asking for the next."""
         ancestors = self.ancestors()
         readers = Counter(parent for rows in ancestors for parent in rows.parents)
         tiles = max((rows.logits.tiles for rows in ancestors if rows.logits), default=_TILES_WITHOUT_LOGITS)
-        size = _tile_rows(self.count, max(rows.width for rows in ancestors), tiles)
+        size = _tile_rows(
+            self.count, max(rows.width for rows in ancestors), math.ceil(tiles / times_as_large)
+        )
         for start in range(0, max(self.count, 1), size):
             stop = min(start + size, self.count)
             yield slice(start, stop), _Tile(readers).read(self, np.arange(start, stop))
