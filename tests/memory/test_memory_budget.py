@@ -28,7 +28,7 @@ from tests.support.whole_peak import (
     fit,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::perfkit.PerfkitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::perfkit.PerfkitWarning")]
 TILED, STEPPED, SPLIT = "tiled_loss", "step_in_backward", "microbatches"
 
 
@@ -478,7 +478,6 @@ def test_the_batch_size_search_runs_under_the_budget(tmp_path):
     assert found == 4  # Plain training takes 4.5 MiB for 2 rows.
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(why_too_old(COMPILED_CHECKPOINTING) is not None, reason="needs torch 2.10")
 def test_compiled_code_gets_recompute_and_the_plan_says_why_no_more():
     class Compiled(Activations):

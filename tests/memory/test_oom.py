@@ -20,6 +20,8 @@ from tests.support.forked import forked_python
 from tests.support.ooms import Failing, failing
 from tests.support.whole_peak import Activations, Forecaster, Weights, assert_learns_the_same, batches_of, fit
 
+pytestmark = pytest.mark.slow
+
 BUDGETS = pytest.mark.parametrize("budget", [ActivationCheckpointing, partial(MemoryBudget, exact=True)])
 
 
@@ -192,7 +194,6 @@ def test_a_half_updated_model_is_never_saved(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers mapped memory only on Linux")
 def test_under_real_limits():
     outcome = json.loads(forked_python("-m", "tests.memory.lowered_limit_job").stdout.splitlines()[-1])

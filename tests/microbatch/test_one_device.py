@@ -27,6 +27,8 @@ from tests.microbatch.steps import WIDTH, Tokens
 from tests.pipeline import models
 from tests.pipeline.support import Launch, assert_close, fit, make
 
+pytestmark = pytest.mark.slow
+
 
 class Divided(Callback):
     """Drives the runner as a planner would, and trains plainly once micro-batches cannot be exact."""
@@ -464,7 +466,6 @@ for name, (kind, settings, _) in UNDER_DDP.items():
     launch.add(name, under_ddp, kind, **settings)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", UNDER_DDP)
 def test_under_ddp(name):
     words = UNDER_DDP[name][2]

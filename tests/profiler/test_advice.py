@@ -19,6 +19,8 @@ from perfkit.profiler import fit_clock
 from perfkit.profiler.advice.probes import has_fast_bf16
 from tests.support.profiling import FakeTime, make_trainer
 
+pytestmark = pytest.mark.slow
+
 FAKE, CPU_TIME = FakeTime(), SimpleNamespace(perf_counter=time.process_time)
 
 
