@@ -8,9 +8,8 @@ from torch import nn
 from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitWarning
 from tests.support.whole_peak import Activations, Job, Weights, assert_learns_the_same, batches_of, fit
 
-pytestmark = pytest.mark.slow
-
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("error::perfkit.PerfkitWarning"),
     pytest.mark.parametrize(
         "budget",
