@@ -144,6 +144,10 @@ def _recompute_changes(old: CheckpointPlan, new: CheckpointPlan) -> list[str]:
         lines.append(f"no longer recomputes {_ops(fewer)}")
     if held:
         lines.append(f"holds {held} of the recomputed values differently")
+    if set(old.offloaded) != set(new.offloaded):
+        lines.append(
+            f"offloaded activations: {format_size(old.offloaded_bytes)} → {format_size(new.offloaded_bytes)}"
+        )
     if old.compiler_budget != new.compiler_budget:
         lines.append(f"compiler budget: {_change(old.compiler_budget, new.compiler_budget)}")
     return lines

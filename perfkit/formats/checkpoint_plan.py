@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
@@ -31,6 +32,7 @@ def split_key(key: str) -> tuple[OpKey, int]:
 ValueKey = Annotated[str, AfterValidator(lambda key: value_key(*split_key(key)))]
 # "once": it stays from its first replay on. "on demand": it stays only once backward itself has read it.
 Hold = Annotated[Literal["once", "on demand"], BeforeValidator(lambda hold: str(hold).strip().lower())]
+Drops = Mapping[str, Hold | Literal["offloaded"]]  # every value that a step does not keep on its device
 
 
 class TradeOff(Record):
@@ -60,6 +62,20 @@ class CheckpointPlan(Document):
     # The share of each compiled region's activations that torch.compile may keep.
     compiler_budget: Annotated[float, Field(ge=0, le=1)] | None = None
     recompute: dict[ValueKey, Hold] = Field(max_length=MAX_OPS)
+    # These wait in host memory. The copies take `offload_ms`, beside `recompute_ms`.
+    offloaded: list[ValueKey] = Field(default_factory=list, max_length=MAX_OPS)
+    offloaded_bytes: NonNegativeInt = 0
+    offload_ms: NonNegativeFloat = 0.0
+
+    @property
+    def drops(self) -> Drops:
+        return {**self.recompute, **dict.fromkeys(self.offloaded, "offloaded")}
+
+    def dropping(self, drops: Drops) -> CheckpointPlan:
+        """Returns a copy that drops these values in place of its own."""
+        recompute = {key: how for key, how in drops.items() if how != "offloaded"}
+        offloaded = [key for key in drops if key not in recompute]
+        return self.model_copy(update={"recompute": recompute, "offloaded": offloaded})
 
     @property
     def share(self) -> float:
@@ -76,6 +92,10 @@ class CheckpointPlan(Document):
             f"  added time: {self.recompute_ms:.1f} ms on a step of {self.plain_step_ms:.1f} ms",
             f"  recomputes: {recomputed}",
         ]
+        if self.offloaded:
+            lines.append(
+                f"  offloads: {format_size(self.offloaded_bytes)}, for {self.offload_ms:.1f} ms more"
+            )
         if self.compiler_budget is not None:
             lines.append(f"  compiled code: activation_memory_budget={self.compiler_budget:g}")
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])

@@ -34,7 +34,7 @@ class TiledLoss(Record):
 
 
 class Mix(Record):
-    """Every technique in use but recompute."""
+    """Every technique in use, but for recompute and the offload of activations, which go value by value."""
 
     release_gradients: bool = False
     tiled_loss: TiledLoss | None = None
@@ -60,6 +60,14 @@ class Mix(Record):
     def exactness(self) -> Exactness:
         rounds = self.microbatch_rows or (self.tiled_loss and self.tiled_loss.rounds)
         return "other draws" if self.other_draws else "rounding" if rounds else "bit-identical"
+
+
+def techniques_of(plan: CheckpointPlan) -> list[Technique]:
+    used: dict[Technique, object] = {
+        "offload": plan.offloaded,
+        "recompute": plan.recompute or plan.compiler_budget is not None,
+    }
+    return [name for name, setting in used.items() if setting]
 
 
 class Saving(Record):
@@ -99,8 +107,7 @@ class MemoryPlan(Document):
     @property
     def techniques(self) -> list[str]:
         """The names of the techniques in use."""
-        recomputes = self.checkpointing.recompute or self.checkpointing.compiler_budget is not None
-        return [*self.mix.techniques, *(["recompute"] if recomputes else [])]
+        return [*dict.fromkeys((*self.mix.techniques, *techniques_of(self.checkpointing)))]
 
     @property
     def exactness(self) -> Exactness:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from perfkit.formats.checkpoint_plan import Hold
+from perfkit.formats.checkpoint_plan import Drops, split_key
 from perfkit.memory.growth import Shapes
-from perfkit.memory.plans import wanted_by
 from perfkit.recompute.checked import CheckedTape, Output, ReplayChecks
 from perfkit.recompute.tape import Decisions, ModulePaths, Tape
 
@@ -16,20 +14,22 @@ from perfkit.recompute.tape import Decisions, ModulePaths, Tape
 class ActivePlan:
     """The values that a plan drops, and the batch shapes on which it has been checked."""
 
-    recompute: Mapping[str, Hold]
-    wanted: dict[Output, bool] = field(init=False)
+    drops: Drops
+    wanted: dict[Output, bool] = field(init=False)  # whether each stays once it is back
+    offloaded: set[Output] = field(init=False)
     decisions: Decisions | None = None  # the part of it that is known to replay exactly
     checked: list[Shapes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.wanted = wanted_by(self.recompute)
+        self.wanted = {split_key(key): how != "on demand" for key, how in self.drops.items()}
+        self.offloaded = {split_key(key) for key, how in self.drops.items() if how == "offloaded"}
 
     def checked_tape(self, paths: ModulePaths, checks: ReplayChecks) -> CheckedTape:
-        return CheckedTape(paths, checks, self.wanted)
+        return CheckedTape(paths, checks, self.wanted, self.offloaded)
 
     def planned_tape(self, paths: ModulePaths, checks: ReplayChecks) -> Tape:
         if self.decisions is None:
-            self.decisions = checks.decisions(self.wanted)
+            self.decisions = checks.decisions(self.wanted, self.offloaded)
         return Tape(paths, self.decisions)
 
     def forget_decisions(self) -> None:

@@ -182,7 +182,7 @@ class Controller:
         is_checked = not is_due and any(
             growth(shapes, seen).most <= _RETRACE_GROWTH for seen in active.checked
         )
-        if not active.recompute:  # One dry run still measures it.
+        if not active.drops:  # One dry run still measures it.
             return StepState.CHECK if is_dry and not active.checked else StepState.PLAIN
         return StepState.PLANNED if is_checked else StepState.CHECK
 
@@ -224,11 +224,12 @@ class Controller:
         meter = MemoryMeter(model, self.context.optimizers(), batch)
         share = 0.0 if budget.least else budget.share or 1.0
         policy = FirstStepPolicy(room.tightest(), share * self._caution)
+        wanted, offloaded = (active.wanted, active.offloaded) if active else (policy, set())
         with uninterrupted():  # A tape listens for writes before it is whole.
             tape = (
                 LeanTracingTape(model, batch, meter, checks)
                 if is_lean
-                else TracingTape(model, batch, meter, checks, active.wanted if active else policy)
+                else TracingTape(model, batch, meter, checks, wanted, offloaded)
             )
         return self.step(tape, meter if self.context.can_measure else None)
 
@@ -329,7 +330,7 @@ class Controller:
         is_news = retraces.sought is not None and not retraces.was_reported
         if retraces.finds(size) or (retraces.sought is None and not self._is_dry):
             if running is not None and not retraces.was_reported:
-                self.replanner.warn_if_over(planner, planner.following(running.recompute), room)
+                self.replanner.warn_if_over(planner, planner.following(running.drops), room)
             retraces.was_reported = False
         elif is_news:
             retraces.was_reported = True
@@ -368,7 +369,8 @@ class Controller:
         return trace
 
     def planner_for(self, trace: StepTrace) -> Planner:
-        return Planner(trace.graph_with(trace.gradient_levels(self.holdings.gradients)))
+        graph = trace.graph_with(trace.gradient_levels(self.holdings.gradients))
+        return Planner(graph, link=self.holdings.link)
 
     def limits_for(self, planner: Planner) -> list[int]:
         """Returns each device's limit on activations, for the step that `traced_step` gave last."""
@@ -388,7 +390,7 @@ class Controller:
             return {}
         if self._growth is None or self._growth[0] is not active:
             planner, _ = self.cache.traces.largest
-            solution = planner.following(active.recompute)
+            solution = planner.following(active.drops)
             kept = planner.kept_bytes(solution)
             self._growth = (
                 active,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,8 +15,11 @@ from perfkit.formats.sizes import format_size
 from perfkit.memory.budget import as_argument
 from perfkit.memory.mix_estimates import MixEstimate, MixEstimates
 from perfkit.memory.replanning import NewPlan
+from perfkit.recompute.planning.planner import Solution
+from perfkit.recompute.planning.problem import NBYTES, OFFLOADED, ON_DEMAND, ONCE
 
 _MOST_NAMED = 4
+_NAMES = {"offload": "offload of the optimizer's state"}  # Its obstacles do not stop that of activations.
 _FIELDS: dict[Technique, tuple[str, ...]] = {
     "tiled_loss": ("tiled_loss",),
     "microbatches": ("microbatch_rows", "other_draws"),
@@ -38,7 +40,7 @@ def memory_plan(
 ) -> MemoryPlan:
     """`others` are the mixes to draw on the curve."""
     room, planner, chosen = new.room, new.planner, estimates.of(mix)
-    peaks = planner.device_peaks(planner.following(new.plan.recompute))
+    peaks = planner.device_peaks(planner.following(new.plan.drops))
     device = max(peaks, key=lambda each: room.whole_peak(each, peaks[each]))
     peak, plain = room.whole_peak(device, peaks[device]), estimates.of(Mix())
     limit = room.ceiling(device)
@@ -51,7 +53,10 @@ def memory_plan(
         mix=mix,
         savings=_savings(new, chosen, estimates, peak),
         curve=_curve([plain, chosen, *others]),
-        notes=[*(f"{name} is not used, because {why}" for name, why in obstacles.items()), *new.plan.notes],
+        notes=[
+            *(f"{_NAMES.get(name, name)} is not used, because {why}" for name, why in obstacles.items()),
+            *new.plan.notes,
+        ],
         checkpointing=new.plan,
     )
 
@@ -62,6 +67,8 @@ def _savings(new: NewPlan, chosen: MixEstimate, estimates: MixEstimates, peak: i
     added_ms = dict(chosen.added_ms)
     if plan.recompute or plan.compiler_budget is not None:
         added_ms["recompute"] = plan.recompute_ms * chosen.count
+    if plan.offloaded:
+        added_ms["offload"] = added_ms.get("offload", 0.0) + plan.offload_ms * chosen.count
     used = [technique for technique in _FIELDS if technique in added_ms]
     savings, before = [], so_far.whole_peak(so_far.plain_peaks)
     for at, technique in enumerate(used):
@@ -71,7 +78,9 @@ def _savings(new: NewPlan, chosen: MixEstimate, estimates: MixEstimates, peak: i
         if technique == used[-1]:
             after = peak
         elif "recompute" in used[: at + 1]:
-            after = so_far.whole_peak(so_far.peaks_of(so_far.planner.following(plan.recompute)))
+            after = so_far.whole_peak(
+                so_far.peaks_of(so_far.planner.following(plan.recompute))
+            )  # without what is offloaded
         else:
             after = so_far.whole_peak(so_far.plain_peaks)
         savings.append(Saving(technique=technique, saved_bytes=before - after, added_ms=added_ms[technique]))
@@ -111,21 +120,23 @@ def _curve(estimates: list[MixEstimate]) -> list[BudgetPoint]:
     points = []
     for each in estimates:
         mix, ms = each.mix, sum(each.added_ms.values())
-        found: list[tuple[dict[str, int], float]] = [(each.plain_peaks, 0.0)]
-        found += (
-            [(each.peaks_of(p), p.ms * each.count) for p in each.planner.curve[1:]]
-            if each.has_planner
-            else []
-        )
-        for peaks, recompute_ms in found:
-            techniques: list[Any] = [*mix.techniques, *["recompute"] * (recompute_ms > 0)]
-            figures = {"peak_bytes": each.whole_peak(peaks), "added_ms": ms + recompute_ms}
+        found: list[tuple[dict[str, int], float, list[Technique]]] = [(each.plain_peaks, 0.0, [])]
+        for plan in each.planner.curve[1:] if each.has_planner else []:
+            found.append((each.peaks_of(plan), plan.ms * each.count, _techniques_in(plan)))
+        for peaks, more_ms, more in found:
+            techniques = [*dict.fromkeys((*mix.techniques, *more))]
+            figures = {"peak_bytes": each.whole_peak(peaks), "added_ms": ms + more_ms}
             points.append(BudgetPoint(**figures, techniques=techniques, exactness=mix.exactness))  # type: ignore[arg-type]
     kept: list[BudgetPoint] = []
     for point in sorted(points, key=lambda point: (point.added_ms, len(point.techniques), point.peak_bytes)):
         if not kept or point.peak_bytes < kept[-1].peak_bytes:
             kept.append(point)
     return kept
+
+
+def _techniques_in(solution: Solution) -> list[Technique]:
+    names: dict[int, Technique] = {OFFLOADED: "offload", ONCE: "recompute", ON_DEMAND: "recompute"}
+    return [*dict.fromkeys(name for state, name in names.items() if state in solution.states)]
 
 
 def refusal(
@@ -141,18 +152,32 @@ def refusal(
     listed = ", ".join(f"{name} {format_size(size)}" for name, size in parts.most_common() if size > 0)
     asked = f"{room.budget} cannot be met" if room.budget.max_bytes else "The step cannot fit in memory"
     needed = room.least_limit(device, peak)
-    used = ", ".join([*leanest.mix.techniques, "recompute"])
+    used = ", ".join(dict.fromkeys((*leanest.mix.techniques, *_techniques_in(least), "recompute")))
     sentences = [
         f"{asked} on {device}, where the limit is {format_size(room.hard_limit(device))}.",
         f'It needs at least max_memory="{as_argument(needed)}", with {used}: {listed}.',
         _listing("Of what the step keeps for backward, most is in", _kept_by_module(leanest, least.states)),
         _listing("Recompute cannot drop what these custom Functions save:", +saved_by_functions, sizes=False),
-        *(f"{name} could lower it, but {why}." for name, why in obstacles.items() if "no large" not in why),
+        *(
+            f"{_NAMES.get(name, name)} could lower it, but {why}."
+            for name, why in obstacles.items()
+            if "no large" not in why
+        ),
+        _lack_of_host_memory(leanest),
         room.remedies(peak + room.batch_bytes[device]),
     ]
     if parts["weights"] + parts["optimizer state"] + parts["gradients"] > room.hard_limit(device):
         sentences.append("Spread the model over devices (PlacementStrategy, PipelineStrategy or FSDP).")
     return BudgetError(" ".join(filter(None, sentences)), needed)
+
+
+def _lack_of_host_memory(estimate: MixEstimate) -> str:
+    if not estimate.is_linked:
+        return ""
+    problem, link = estimate.planner.problem, estimate.holdings.link
+    room, saved = link.room_bytes if link else 0, problem.model().values[problem.saved, NBYTES].sum()
+    lack = f"the host has room for {format_size(room)} of their {format_size(saved)}"
+    return f"offload of activations could lower it, but {lack}." if room < saved else ""
 
 
 def _kept_by_module(estimate: MixEstimate, states: np.ndarray) -> Counter[str]:

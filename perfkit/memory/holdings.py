@@ -12,6 +12,7 @@ import numpy as np
 
 from perfkit.measure.capacity import StaticMemory
 from perfkit.measure.memory import AllocationTrace
+from perfkit.recompute.planning.problem import HostLink
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,8 @@ class Holdings:
     gradients: GradientLifetime = field(default_factory=GradientLifetime)
     beside: Counter[str] = field(default_factory=Counter)  # throughout the step
     state_share: float = 1.0  # of the optimizer's state that stays on the device
-    update_bytes: Counter[str] | None = (
-        None  # what an update in buckets takes, in place of the optimizer's own
-    )
+    update_bytes: Counter[str] | None = None  # of an update in buckets, in place of the optimizer's own
+    link: HostLink | None = None  # over which activations may be offloaded
 
     def of(self, costs: StaticMemory) -> StaticMemory:
         """Returns the costs that last the whole step, without the gradients that come and go in it."""

@@ -16,6 +16,7 @@ from perfkit.memory.step_trace import StepTrace
 from perfkit.memory.techniques.step_in_backward import StepInBackward
 from perfkit.microbatch.one_device import Findings
 from perfkit.recompute.planning.planner import Planner, Solution
+from perfkit.recompute.planning.problem import HostLink
 
 UNTILED, TILED_AFTER_PROJECTION, TILED_WITH_PROJECTION = range(3)
 Form = tuple[int | None, int]  # what a trace depends on: the rows of a micro-batch, and how much is tiled
@@ -40,14 +41,24 @@ class MixEstimates:
     updates: StepInBackward | None = None
     findings: Findings | None = None
     own_share: float = 1.0  # of the optimizer's state, if that is sharded
-    link_bytes_per_ms: float = 1.0  # between the host and the devices
+    link: HostLink | None = None  # with all the room that the host has
+    state_bytes: int = 0  # of the optimizer
     analysis_bytes: int = 0  # that finding out whether micro-batches are exact takes
     traces: dict[Form, StepTrace] = field(default_factory=dict)
 
     def holdings(self, mix: Mix, batch_bytes: Counter[str]) -> Holdings:
         share = 0.0 if mix.offload else self.own_share if mix.shard_optimizer else 1.0
         update_bytes = self.updates.waiting_bytes(offloads=True) if mix.offload and self.updates else None
-        return Holdings(self._gradients(mix), self._beside(mix, batch_bytes), share, update_bytes)
+        return Holdings(
+            self._gradients(mix), self._beside(mix, batch_bytes), share, update_bytes, self._link(mix)
+        )
+
+    def _link(self, mix: Mix) -> HostLink | None:
+        if self.link is None:
+            return None
+        # torch rounds each block of pinned memory up to a power of two.
+        room = (self.link.room_bytes - self.state_bytes * mix.offload) // 2
+        return self.link._replace(room_bytes=room) if room > 0 else None
 
     def _gradients(self, mix: Mix) -> GradientLifetime:
         if self.gradients_stay or mix.microbatch_rows:
@@ -162,7 +173,13 @@ class MixEstimate:
     @cached_property
     def planner(self) -> Planner:
         logits = self._logits(form_of(self.mix)[1]) - self._logits(self._form[1])
-        return Planner(self.trace.graph_with(self._gradient_levels, logits), scale=self._scale)
+        graph = self.trace.graph_with(self._gradient_levels, logits)
+        return Planner(graph, scale=self._scale, link=self.holdings.link)
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether the step runs on devices that have a host beside them."""
+        return self._estimates.link is not None
 
     @property
     def has_planner(self) -> bool:
@@ -189,12 +206,12 @@ class MixEstimate:
         if mix.shard_optimizer:  # Each rank receives the weights that it has not updated.
             speed = _RANKS_BYTES_PER_MS[self.devices == ["cpu"]]
             added["shard_optimizer"] = estimates.trainable.total() * (1 - estimates.own_share) / speed
-        if mix.offload and estimates.updates:  # The device waits for each copy, there and back.
-            state = self.trace.room.costs.optimizer_state.total() * (
-                estimates.own_share if mix.shard_optimizer else 1
-            )
+        if (
+            mix.offload and estimates.updates and estimates.link
+        ):  # The device waits for each copy, there and back.
+            state = estimates.state_bytes * (estimates.own_share if mix.shard_optimizer else 1)
             in_buckets = estimates.updates.added_ms * (not mix.step_in_backward)
-            added["offload"] = 2 * state / estimates.link_bytes_per_ms + in_buckets
+            added["offload"] = 2 * state / estimates.link.bytes_per_ms + in_buckets
         if mix.microbatch_rows:
             added["microbatches"] = self._microbatches_ms()
         return {technique: max(0.0, ms) for technique, ms in added.items()}

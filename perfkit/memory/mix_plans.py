@@ -58,9 +58,7 @@ class _Planned:
 def _costs_nothing(planned: _Planned, budget: Budget) -> bool:
     if (recomputed := planned.controller.plan) is None:  # Only the real steps will tell.
         return budget.fits_available_memory
-    return (
-        not budget.least and not recomputed.recompute and set(planned.mix.techniques) <= {"release_gradients"}
-    )
+    return not budget.least and not recomputed.drops and set(planned.mix.techniques) <= {"release_gradients"}
 
 
 class MixPlans(FitPlans):

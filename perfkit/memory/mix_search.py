@@ -31,7 +31,7 @@ from perfkit.memory.mix_estimates import (
     form_of,
 )
 from perfkit.memory.techniques.obstacles import obstacles_in, why_gradients_stay, why_not_offloaded
-from perfkit.memory.techniques.offload import host_link_bytes_per_ms
+from perfkit.memory.techniques.offload import host_link
 from perfkit.memory.techniques.step_in_backward import StepInBackward
 from perfkit.microbatch.obstacles import obstacle_in
 from perfkit.microbatch.one_device import MicrobatchRunner
@@ -97,19 +97,13 @@ class MixSearch:
         self._known: dict[str, MixEstimate] = {}
 
     def _look_at_the_host(self) -> bool:
-        """Returns whether the optimizer's state can wait there, and measures the link if so."""
-        devices = {
-            weight.device for weight in self._trainer.lightning_module.parameters() if weight.requires_grad
-        }
-        state = self._room.costs.optimizer_state.total()
-        if not state or "offload" in self.obstacles or any(device.type == "cpu" for device in devices):
+        """Measures the link and the room there. Returns whether the optimizer's state can be offloaded."""
+        state = self.estimates.state_bytes = self._room.costs.optimizer_state.total()
+        link = self.estimates.link = host_link(self._trainer)
+        if link is None or not state or "offload" in self.obstacles:
             return False
-        if why := why_not_offloaded(self._trainer, state):
+        if why := why_not_offloaded(self._trainer, state, link.room_bytes):
             self.obstacles["offload"] = why
-        else:
-            self.estimates.link_bytes_per_ms = min(
-                host_link_bytes_per_ms(device, state) for device in devices
-            )
         return why is None
 
     def shard(self, own_share: float) -> None:

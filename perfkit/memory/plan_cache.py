@@ -125,10 +125,10 @@ class PlanCache:
         self.after_oom: ActivePlan | None = None  # a leaner plan, while memory is short
 
     def set_plan(self, plan: CheckpointPlan) -> None:
-        self.plan, self.active, self._covered = plan, ActivePlan(plan.recompute), [plan.input_shapes]
+        self.plan, self.active, self._covered = plan, ActivePlan(plan.drops), [plan.input_shapes]
 
     def set_fallbacks(self, planner: Planner) -> None:
-        self._fallbacks = [ActivePlan(planner.problem.recompute_of(point.states)) for point in planner.curve]
+        self._fallbacks = [ActivePlan(planner.problem.drops_of(point.states)) for point in planner.curve]
 
     def forget_decisions(self) -> None:
         """Drops what was derived from `checks`, which may have changed."""
@@ -155,7 +155,7 @@ class PlanCache:
         limits = room.limits(planner.graph.devices, self.traces.plain_bytes * grown.linear, grown.linear)
         scaled = [int((limit - self.traces.error_bytes) / grown.most) for limit in limits]
         plans = [self.active, *self._fallbacks]
-        fitting = (plan for plan in plans if planner.excess(planner.following(plan.recompute), scaled) <= 0)
+        fitting = (plan for plan in plans if planner.excess(planner.following(plan.drops), scaled) <= 0)
         found = next(fitting, None)
         return self.after_oom or found or plans[-1], found is not None
 
@@ -164,9 +164,7 @@ class PlanCache:
         if self.traces.largest is None or not self._fallbacks:
             return False
         planner = self.traces.largest[0]
-        peak, *peaks = (
-            planner.following(plan.recompute).activation_bytes for plan in (failed, *self._fallbacks)
-        )
+        peak, *peaks = (planner.following(plan.drops).activation_bytes for plan in (failed, *self._fallbacks))
         if peaks[-1] >= peak:
             return False
         pairs = zip(self._fallbacks, peaks, strict=True)

@@ -60,7 +60,7 @@ class Replanner:
             # A smaller batch's plan must leave room for the largest one.
             scale = planner.plain.activation_bytes / cache.traces.plain_bytes if self._budget.share else 1.0
             self._solve(cache, planner, room, min(1.0, scale))
-        elif self._budget.least or self.fits(cache, planner, planner.following(cache.active.recompute), room):
+        elif self._budget.least or self.fits(cache, planner, planner.following(cache.active.drops), room):
             cache.cover(shapes)
         else:
             self._after_growth(cache, shapes, planner, room)
@@ -102,7 +102,7 @@ class Replanner:
             self._warn(message, "over")
             return
         cache.corrections += 1
-        predicted_over = planner.excess(planner.following(cache.active.recompute), limits)
+        predicted_over = planner.excess(planner.following(cache.active.drops), limits)
         traces.error_bytes = max(traces.error_bytes + over, over - predicted_over)
         self._solve(cache, planner, room)
 
@@ -119,14 +119,20 @@ class Replanner:
             raise error
         self._warn(f"Training goes on under the plan that needs the least memory. {error}", "unmet")
 
+    def _leanest_worthwhile(self, planner: Planner) -> Solution:
+        least = planner.least
+        if planner.plain.activation_bytes - least.activation_bytes <= self.negligible_bytes:
+            return planner.plain
+        if planner.problem.link is None:
+            return least
+        # The least plan offloads all it can, though most copies do not lower the peak.
+        return planner.solve(least.activation_bytes + max(0, self.negligible_bytes // 2))
+
     def _solve(self, cache: PlanCache, planner: Planner, room: MemoryHeadroom, slack: float = 1.0) -> None:
         """Makes a plan, and puts it in the cache. `slack` is the share of the limits to aim at."""
         started = time.perf_counter()
         if self._budget.least:
-            is_worthwhile = (
-                planner.plain.activation_bytes - planner.least.activation_bytes > self.negligible_bytes
-            )
-            solution = planner.least if is_worthwhile else planner.plain
+            solution = self._leanest_worthwhile(planner)
         elif slack == 1 and self.fits(cache, planner, planner.plain, room):
             solution = planner.plain
         else:
@@ -137,8 +143,8 @@ class Replanner:
         plan = plan_of(planner, solution, self._model, self.compiler_budget, cache.traces.plain_bytes)
         if cache.active is not None:  # Decisions about layers that this step skipped still stand.
             here = {value.key for value in planner.graph.values}
-            elsewhere = {key: hold for key, hold in cache.active.recompute.items() if key not in here}
-            plan = plan.model_copy(update={"recompute": {**plan.recompute, **elsewhere}})
+            elsewhere = {key: how for key, how in cache.active.drops.items() if key not in here}
+            plan = plan.dropping({**plan.drops, **elsewhere})
         cache.set_plan(plan)
         cache.set_fallbacks(planner)
         self.solve_seconds = time.perf_counter() - started

@@ -98,7 +98,7 @@ class StageMixes(StageMemory):
         plan, planner = memory_plan(new, mix, estimates, _OBSTACLES, []), new.planner
         plain, planned = (
             stage.fixed_bytes + (stage.in_flight - 1) * planner.kept_bytes(solution)
-            for solution in (planner.plain, planner.following(new.plan.recompute))
+            for solution in (planner.plain, planner.following(new.plan.drops))
         )
         savings = [
             each.model_copy(update={"saved_bytes": each.saved_bytes + plain - planned})

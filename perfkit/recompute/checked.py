@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,7 @@ from perfkit.formats.checkpoint_plan import OpKey
 from perfkit.recompute import pointer_escapes
 from perfkit.recompute.checksums import checksum, words_of
 from perfkit.recompute.first_step import FirstStepPolicy
+from perfkit.recompute.offloading import through_the_host
 from perfkit.recompute.ops import Args, Kwargs, OpInfo, outputs_of
 from perfkit.recompute.shortcuts import Shortcut
 from perfkit.recompute.tape import Decisions, Drop, ModulePaths, Tape
@@ -52,15 +53,14 @@ class ReplayChecks:
     read_outside_state: set[OpKey] = field(default_factory=set)
     calls: ModuleCalls = field(default_factory=ModuleCalls)
 
-    def decisions(self, wanted: Mapping[Output, bool]) -> Decisions:
+    def decisions(self, wanted: Mapping[Output, bool], offloaded: Container[Output] = ()) -> Decisions:
         """Returns the part of a plan (output -> stays once replayed) that is known to be safe."""
         drops: dict[OpKey, tuple[Drop, ...]] = dict.fromkeys(self.seen, ())
         for output in sorted(wanted, reverse=True):
             key, index = output
             if output in self.exact and output not in self.kept:
-                drops[key] += (
-                    Drop(index, wanted[output], self.exact[output], key in self.read_outside_state),
-                )
+                shortcut = through_the_host(index) if output in offloaded else self.exact[output]
+                drops[key] += (Drop(index, wanted[output], shortcut, key in self.read_outside_state),)
         dropping = [key for key, dropped in drops.items() if dropped]
         return Decisions(drops, frozenset(key[1] for key in dropping), self.calls.unwatched(dropping))
 
@@ -72,16 +72,23 @@ class _Summed:
 
 
 class CheckedTape(Tape):
-    """Drops the `wanted` outputs, or follows a `FirstStepPolicy`, and checks each replay."""
+    """Drops the `wanted` outputs, or follows a `FirstStepPolicy`, and checks each replay.
+
+    Those that are `offloaded` too come back from host memory, and are not computed again.
+    """
 
     is_checked = True
     _probes_reads = True
 
     def __init__(
-        self, paths: ModulePaths, checks: ReplayChecks, wanted: Mapping[Output, bool] | FirstStepPolicy
+        self,
+        paths: ModulePaths,
+        checks: ReplayChecks,
+        wanted: Mapping[Output, bool] | FirstStepPolicy,
+        offloaded: Container[Output] = (),
     ) -> None:
         super().__init__(paths, Decisions({}, frozenset()))
-        self.checks = checks
+        self.checks, self._offloaded = checks, offloaded
         self._policy = wanted if isinstance(wanted, FirstStepPolicy) else None
         self._wanted = {} if isinstance(wanted, FirstStepPolicy) else wanted
         self._born: set[int] = set()  # addresses of the storage objects made in this step
@@ -175,7 +182,9 @@ class CheckedTape(Tape):
                 if recipe is None:
                     continue
                 recipes[index] = recipe
-                if self._policy is not None or (key, index) in self._wanted:
+                if (key, index) in self._offloaded:
+                    recipe = self._shortcut_recipe(through_the_host(index), args, outputs)
+                if recipe is not None and (self._policy is not None or (key, index) in self._wanted):
                     self._drop(outputs[index], recipe, (key, index), self._wanted.get((key, index), False))
         for value in lent:
             value.storage = None

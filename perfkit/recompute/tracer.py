@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,8 +81,9 @@ class TracingTape(CheckedTape):
         meter: MemoryMeter,
         checks: ReplayChecks,
         wanted: Mapping[Output, bool] | FirstStepPolicy,
+        offloaded: Container[Output] = (),
     ) -> None:
-        super().__init__(ModulePaths(model), checks, wanted)
+        super().__init__(ModulePaths(model), checks, wanted, offloaded)
         weights, self._weight_indices = weights_of(model)
         self.log = TraceLog(type(model).__name__, shapes_in(batch), weights)
         self._mark = meter.log.mark

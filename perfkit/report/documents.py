@@ -38,11 +38,16 @@ def _described(document: Document, *tables: Table) -> Page:
 
 
 def _recomputed(plan: CheckpointPlan) -> Table:
-    values = Counter((*split_key(key)[0][:2], hold) for key, hold in plan.recompute.items())
+    values = Counter((*split_key(key)[0][:2], hold) for key, hold in plan.drops.items())
     rows = [
         [one_line(module) or "(root)", op, hold, str(count)] for (module, op, hold), count in values.items()
     ]
-    return Table("Recomputed", ["module", "op", "held", "values"], rows, text_columns=3)
+    return Table(
+        "Recomputed" + " or offloaded" * bool(plan.offloaded),
+        ["module", "op", "held", "values"],
+        rows,
+        text_columns=3,
+    )
 
 
 @_page.register

@@ -73,6 +73,8 @@ def assert_exact(program, choose=lambda outputs: dict.fromkeys(outputs, True), *
     assert_same(outcome(program, first_step_tape(checks), **options), plain)
     wanted = choose(sorted(checks.exact))
     assert_same(outcome(program, CheckedTape(paths, checks, wanted), **options), plain)
+    offloading = checks.decisions(wanted, offloaded=set(list(wanted)[::2]))
+    assert_same(outcome(program, Tape(paths, offloading), **options), plain)
     with replays_counted() as replayed:
         assert_same(outcome(program, Tape(paths, checks.decisions(wanted)), **options), plain)
     return checks, [name for name, _ in replayed]

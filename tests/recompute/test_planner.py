@@ -9,6 +9,7 @@ from torch import nn
 from perfkit.errors import PerfkitError
 from perfkit.formats.graph import StepGraph
 from perfkit.recompute.planning.planner import Planner
+from perfkit.recompute.planning.problem import HostLink
 from perfkit.recompute.planning.repeats import BlockSample
 from perfkit.recompute.tracer import trace_step
 from tests.support.budgets import rows, stack
@@ -124,5 +125,22 @@ def test_a_host_bound_plan_drops_in_few_modules():
     graph = with_replay_ms(trace_step(model, lambda: model(batch).sum(), batch), lambda value: 0.001)
     planner = Planner(graph, effort=0.3)
     found = planner.solve(planner.plain.activation_bytes - 5 * batch.nbytes)
-    modules = [key.partition(".")[0] for key in planner.problem.recompute_of(found.states)]
+    modules = [key.partition(".")[0] for key in planner.problem.drops_of(found.states)]
     assert len(modules) >= 5 and len(set(modules)) == 1
+
+
+def test_the_links_speed_and_the_hosts_room_decide_what_is_offloaded(traced):
+    graph = with_replay_ms(traced[2], lambda value: 1.0)
+
+    def solved(bytes_per_ms, room_bytes):
+        planner = Planner(graph, effort=0.1, link=HostLink(frozenset(["cpu"]), bytes_per_ms, room_bytes))
+        found = planner.solve(limit := planner.plain.activation_bytes // 2)
+        assert found.activation_bytes <= limit
+        return set(planner.problem.drops_of(found.states).values()), planner.problem.offloaded_bytes(
+            found.states
+        )
+
+    assert solved(1e8, 2**30)[0] == {"offloaded"}
+    assert "offloaded" not in solved(1e3, 2**30)[0]
+    ways, offloaded_bytes = solved(1e8, 500_000)
+    assert ways > {"offloaded"} and 0 < offloaded_bytes <= 500_000

@@ -1,12 +1,12 @@
-"""`MemoryBudget` keeps the optimizer's state in host memory where the device has no room for it."""
+"""`MemoryBudget` keeps optimizer state and activations in host memory where the device has no room."""
 
 import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
-from perfkit import BudgetError, MemoryBudget, PlacementStrategy
-from tests.support.placement import assert_same_training, fit, loader, make
+from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitError, PlacementStrategy
+from tests.support.placement import assert_same_training, fit, loader, make, residual_net
 
 WIDTH, LAYERS = 256, 24
 WEIGHT_BYTES = 4 * WIDTH * WIDTH * LAYERS
@@ -62,6 +62,46 @@ def test_a_model_trains_and_resumes_where_its_state_does_not_fit(devices, simula
 
 
 def test_a_lack_of_host_memory_is_refused_by_name(devices, simulated, monkeypatch):
-    monkeypatch.setattr("perfkit.memory.techniques.obstacles.free_bytes", lambda *_: WEIGHT_BYTES)
+    monkeypatch.setattr("perfkit.memory.techniques.offload.free_bytes", lambda *_: WEIGHT_BYTES)
     with pytest.raises(BudgetError, match=r"offload.*the host has .* free"):
         train(devices[0], MemoryBudget(2 * WEIGHT_BYTES))
+
+
+def train_on_many_rows(device, *callbacks):
+    """The activations are nearly all of its peak."""
+    task = make(lambda: residual_net(32, 6))
+    fit(task, PlacementStrategy({"": device}), loader(3, (2048, 8)), callbacks=list(callbacks))
+    return task
+
+
+def test_offloaded_activations_change_no_bit(devices):
+    plain = train_on_many_rows(devices[0])
+    assert_same_training(train_on_many_rows(devices[0], budget := MemoryBudget("min", exact=True)), plain)
+    plan = budget.plan
+    assert (
+        "offload" in plan.techniques
+        and plan.checkpointing.offloaded
+        and "offloads" in str(plan.checkpointing)
+    )
+    assert any(each.technique == "offload" and each.saved_bytes > 0 < each.added_ms for each in plan.savings)
+    assert any("offload" in point.techniques for point in plan.curve)
+
+    assert_same_training(train_on_many_rows(devices[0], MemoryBudget(plan=plan)), plain)
+    on_the_host = plan.model_copy(update={"mix": plan.mix.model_copy(update={"offload": False})})
+    with pytest.raises(PerfkitError, match="offloads activations, but the weights are in host memory"):
+        train_on_many_rows("cpu", MemoryBudget(plan=on_the_host))
+
+
+def test_a_step_fits_where_recompute_alone_does_not(devices, simulated, monkeypatch):
+    train_on_many_rows(devices[0], recompute := ActivationCheckpointing("min"))
+    limit = recompute.plan.activation_bytes  # with no room for the weights
+    simulated.memory.reset(limit)
+    simulated.copies.clear()
+    task = train_on_many_rows(devices[1], budget := MemoryBudget(limit))
+    assert_same_training(task, train_on_many_rows("cpu"))
+    sent = sum(size for source, target, size in simulated.copies if (source, target) == (devices[1], "cpu"))
+    assert sent >= 3 * budget.plan.checkpointing.offloaded_bytes > 0
+
+    monkeypatch.setattr("perfkit.memory.techniques.offload.free_bytes", lambda *_: 200_000)
+    with pytest.raises(BudgetError, match="offload of activations could lower it, but the host has room for"):
+        train_on_many_rows(devices[2], MemoryBudget(limit))

@@ -101,9 +101,9 @@ def placement_checks(devices: list[str]) -> Iterator[Check]:
         yield Check(
             f"PlacementStrategy on {' and '.join(pair)}", partial(one_process.placement, pair), one_device
         )
-    yield Check(
-        f"MemoryBudget on {with_host[-1]}, offload", partial(techniques.offload, with_host[-1]), one_device
-    )
+    for what in ("state", "activations"):
+        check = partial(techniques.offload, with_host[-1], what)
+        yield Check(f"MemoryBudget on {with_host[-1]}, offload of {what}", check, one_device)
     some = devices[:2] if len(devices) > 1 else with_host
     where = " and ".join(some)
     yield Check(f'PlacementStrategy("auto") on {where}', partial(one_process.placement_search, some))

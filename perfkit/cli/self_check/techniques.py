@@ -80,14 +80,20 @@ def technique(accelerator: str, name: str) -> str:
     return f"{verdict}, at {peak / plain_peak:.2f} of the whole peak"
 
 
-def offload(device: str) -> str:
-    """Checks that the optimizer's state waits in host memory, and that no weight differs."""
-    train, budget = partial(fit, partial(_perceptron, 8), _STEPS), perfkit.MemoryBudget("min", exact=True)
+def offload(device: str, what: str) -> str:
+    """Checks that the "state" or the "activations" wait in host memory, and that no weight differs."""
+    make = partial(_perceptron, 8 if what == "state" else 2048)
+    train, budget = partial(fit, make, _STEPS), perfkit.MemoryBudget("min", exact=True)
     weights, plain = (
         train(accelerator="cpu", strategy=perfkit.PlacementStrategy({"": device}), callbacks=callbacks)
         for callbacks in ([budget], [])
     )
-    expect(budget.plan and "offload" in budget.plan.techniques, "the state stayed on the device")
+    plan = budget.plan
+    assert plan is not None
+    expect(
+        plan.mix.offload if what == "state" else plan.checkpointing.offloaded,
+        f"the {what} stayed on the device",
+    )
     return expect_same(weights, plain)
 
 

@@ -14,10 +14,8 @@ from perfkit._torch.optimizers import has_step_hooks
 from perfkit._torch.tensors import accumulation_hooks_of
 from perfkit.core.modules import is_compiled
 from perfkit.core.storages import dense
-from perfkit.core.trees import tensors_in
 from perfkit.formats.memory_plan import Technique
 from perfkit.formats.sizes import format_size
-from perfkit.measure.capacity import free_bytes, usable_bytes
 from perfkit.memory.techniques.partial_update import WEIGHT_BY_WEIGHT
 from perfkit.trainer import user_code
 from perfkit.trainer.packages import is_lightnings, lightning_classes, overrides
@@ -169,13 +167,11 @@ def _is_dense(weight: Any) -> bool:
     return not _is_unusual(weight) and weight.permute(by_stride).is_contiguous()
 
 
-def why_not_offloaded(trainer: Any, state_bytes: int) -> str | None:
+def why_not_offloaded(trainer: Any, state_bytes: int, free: int) -> str | None:
     if why := _why_scaler(trainer) or _why_optimizer_is_opaque(trainer):
         return why
     if any(hasattr(weight, "to_local") for weight in _weights_of(trainer.optimizers[0])):
         return "the strategy manages the optimizer's state"
-    on_host = sum(t.nbytes for t in tensors_in(trainer.optimizers[0].state) if t.is_cpu)
-    free = usable_bytes("cpu", free_bytes("cpu", max(1, trainer.world_size // trainer.num_nodes))) + on_host
     if state_bytes > free:
         return f"the host has {format_size(free)} free, and the state takes {format_size(state_bytes)}"
     return None

@@ -12,17 +12,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkit.core.devices import CPU
+from perfkit.core.storages import distinct_storages
+from perfkit.core.trees import tensors_in
 from perfkit.formats.sizes import MIB
+from perfkit.measure.capacity import free_bytes, usable_bytes
+from perfkit.measure.memory import bytes_by_device
 from perfkit.memory.techniques import partial_update
 from perfkit.memory.techniques.step_in_backward import StepInBackward
+from perfkit.recompute.planning.problem import HostLink
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
 _MOST_PROBE_BYTES = 16 * MIB
 
 
-def host_link_bytes_per_ms(device: torch.device, state_bytes: int) -> float:
+def host_link(trainer: Any) -> HostLink | None:
+    """Measures the way from the weights' devices to the host. None if they are trained on the host."""
+    weights = list(trainer.lightning_module.parameters())
+    devices = {weight.device for weight in weights if weight.requires_grad}
+    if not devices or CPU in devices:
+        return None
+    sizes = bytes_by_device(distinct_storages(weight for weight in weights if weight.device in devices))
+    free = usable_bytes("cpu", free_bytes("cpu", max(1, trainer.world_size // trainer.num_nodes)))
+    offloaded = sum(t.nbytes for t in tensors_in([each.state for each in trainer.optimizers]) if t.is_cpu)
+    speed = min(_bytes_per_ms(device, sizes.total()) for device in devices)
+    return HostLink(frozenset(sizes), speed, int(free) + offloaded)
+
+
+def _bytes_per_ms(device: torch.device, weight_bytes: int) -> float:
     """Times copies there and back, of a size that takes next to nothing of the device's memory."""
-    size = max(1, min(_MOST_PROBE_BYTES, state_bytes // 128))
+    size = max(1, min(_MOST_PROBE_BYTES, weight_bytes // 64))
     on_host, seconds = (
         torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"),
         [],

@@ -18,8 +18,10 @@ from perfkit.recompute.planning.problem import (
     FIRST_INPUT,
     FORGET,
     KEEP,
+    LINK_MS,
     MODULE,
     NBYTES,
+    OFFLOADED,
     ONCE,
     PREPARE_MS,
     PREVIOUS,
@@ -35,7 +37,8 @@ from perfkit.recompute.planning.problem import (
 )
 
 # Columns of the simulator's scratch table.
-HOLDERS, IN_MEMORY, STAYS, HAS_RECIPE, USES, REPLAYS = range(6)
+HOLDERS, IN_MEMORY, STAYS, HAS_RECIPE, USES, REPLAYS, IS_ON_HOST = range(7)
+SCRATCH_COLUMNS = 7
 TO_THE_END = math.inf, math.inf, 0.0, 0
 
 
@@ -56,6 +59,11 @@ def _let_go(model: StepArrays, live: np.ndarray, memory: np.ndarray, pending: np
                 for at in range(values[value, FIRST_INPUT], values[value, END_INPUT]):
                     pending[count] = model.inputs[at]
                     count += 1
+
+
+@compiled
+def _is_missing(live: np.ndarray, value: int) -> bool:
+    return not live[value, IN_MEMORY] and live[value, HAS_RECIPE] + live[value, IS_ON_HOST] > 0
 
 
 @compiled
@@ -99,15 +107,20 @@ def simulate(
         memory[device] = 0
     most_ms, most_cost, price, lowest = give_up
     ms, peak, area, weight = 0.0, -(2**62), 0.0, 1 / max(len(model.events), 1)
+    on_host = 0
     for event in range(len(model.events)):
         kind, value = model.events[event, 0], model.events[event, 1]
         level, forgotten, released = -(2**62), -1, 0
         if kind == BORN:
             live[value, HOLDERS], live[value, IN_MEMORY] = 1 + values[value, SAVES], 1
-            live[value, STAYS], live[value, HAS_RECIPE] = states[value] == KEEP, states[value] != KEEP
+            live[value, STAYS], live[value, IS_ON_HOST] = states[value] == KEEP, states[value] == OFFLOADED
+            live[value, HAS_RECIPE] = states[value] != KEEP and states[value] != OFFLOADED
             live[value, USES] = live[value, REPLAYS] = 0
             memory[values[value, DEVICE]] += values[value, NBYTES]
-            if states[value] != KEEP:
+            if live[value, IS_ON_HOST]:
+                ms += costs[value, LINK_MS] + _watch(model, is_watched, values[value, MODULE])
+                on_host += values[value, NBYTES]
+            elif live[value, HAS_RECIPE]:
                 memory[values[value, DEVICE]] += values[value, RESIDUE]
                 for at in range(values[value, FIRST_INPUT], values[value, END_INPUT]):
                     live[inputs[at], HOLDERS] += 1
@@ -118,12 +131,12 @@ def simulate(
             pending[0], released = value, 1
         elif kind == FORGET:
             forgotten = value
-        elif kind == READ and not live[value, IN_MEMORY] and live[value, HAS_RECIPE]:
+        elif kind == READ and _is_missing(live, value):
             steps[0], count, done = value, 1, 0
             while done < count:
                 for at in range(values[steps[done], FIRST_INPUT], values[steps[done], END_INPUT]):
                     source = inputs[at]
-                    if not live[source, IN_MEMORY] and live[source, HAS_RECIPE]:
+                    if live[steps[done], HAS_RECIPE] and _is_missing(live, source):
                         live[source, USES] += 1
                         if live[source, USES] == 1:
                             steps[count] = source
@@ -138,6 +151,13 @@ def simulate(
             for done in range(count - 1, -1, -1):
                 step = steps[done]
                 device, target = values[step, DEVICE], values[step, TARGET]
+                if live[step, IS_ON_HOST]:
+                    ms += costs[step, LINK_MS]
+                    live[step, IS_ON_HOST], live[step, IN_MEMORY] = 0, 1
+                    live[step, STAYS], live[step, REPLAYS] = 1, 1
+                    memory[device] += values[step, NBYTES]
+                    level = max(level, memory[device] + model.start_levels[event, device])
+                    continue
                 ms += costs[step, REPLAY_MS] + (0.0 if live[step, REPLAYS] else costs[step, PREPARE_MS])
                 ms += _watch(model, is_watched, values[step, MODULE])
                 live[step, REPLAYS] += 1
@@ -182,7 +202,7 @@ def simulate(
             ms > most_ms or (max(peak, 0) >= lowest and _cost(ms, peak, area, price) > most_cost)
         ):
             return math.inf, peak, area
-    return ms if ms <= most_ms else math.inf, peak, area
+    return ms if ms <= most_ms and on_host <= model.host_bytes else math.inf, peak, area
 
 
 @compiled
@@ -190,6 +210,11 @@ def _draw(random: np.ndarray, count: int) -> int:
     """Returns a random integer below `count`, from a private generator that leaves the user's alone."""
     random[0] = random[0] * 6364136223846793005 + 1442695040888963407
     return ((random[0] >> 33) & 0x7FFFFFFF) % count
+
+
+@compiled
+def _another_state(moves: Moves, state: int, random: np.ndarray) -> int:
+    return (state + 1 + _draw(random, moves.state_count - 1)) % moves.state_count
 
 
 @compiled
@@ -218,7 +243,7 @@ def _propose(moves: Moves, states: np.ndarray, random: np.ndarray, undo: np.ndar
         count = _spread_block(moves, states, random, undo, value)
         if count:
             return count
-    state = (states[value] + 1 + _draw(random, 2)) % 3
+    state = _another_state(moves, states[value], random)
     # Repeated blocks want the same change: it goes to a run of twins, or to every second or third of them.
     before = after = 0
     stride = 1
@@ -248,7 +273,7 @@ def _propose(moves: Moves, states: np.ndarray, random: np.ndarray, undo: np.ndar
             other = moves.free[_draw(random, len(moves.free))]
         if other < 0:
             break
-        value, state = other, was if states[other] != was else (was + 1 + _draw(random, 2)) % 3
+        value, state = other, was if states[other] != was else _another_state(moves, was, random)
     return count
 
 

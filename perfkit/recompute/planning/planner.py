@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from perfkit.errors import PerfkitError
-from perfkit.formats.checkpoint_plan import Hold
+from perfkit.formats.checkpoint_plan import Drops
 from perfkit.formats.graph import StepGraph
 from perfkit.recompute.planning import kernels
 from perfkit.recompute.planning.problem import (
+    KEEP,
+    LINK_MS,
     NBYTES,
     NO_LEVEL,
+    OFFLOADED,
     REPLAY_MS,
+    HostLink,
     Limits,
     Moves,
     RecomputeProblem,
@@ -60,19 +64,25 @@ class Planner:
         scale: Plans for a batch this many times as large as the traced one.
         effort: Multiplies the length of the search for a fast plan. It never decides whether a plan fits.
             The default is `$PERFKIT_PLANNER_EFFORT`, or 1.
+        link: With one, a value can also be offloaded.
     """
 
     def __init__(
-        self, graph: StepGraph, seed: int = 0, scale: float = 1.0, effort: float | None = None
+        self,
+        graph: StepGraph,
+        seed: int = 0,
+        scale: float = 1.0,
+        effort: float | None = None,
+        link: HostLink | None = None,
     ) -> None:
         self.graph = graph
-        self.problem = RecomputeProblem(graph, scale)
+        self.problem = RecomputeProblem(graph, scale, link)
         self._seed = seed
         self._effort = _default_effort() if effort is None else effort
         self._model = model = self.problem.model()
         count, events = len(graph.values), len(model.events)
         self._scratch = (
-            np.zeros((count, 6), dtype=np.int32),
+            np.zeros((count, kernels.SCRATCH_COLUMNS), dtype=np.int32),
             np.zeros(
                 (4, count + len(model.inputs) + len(graph.devices) + len(model.outer_modules)), dtype=np.int64
             ),
@@ -91,13 +101,13 @@ class Planner:
 
     def kept_bytes(self, solution: Solution) -> int:
         """Returns what a step holds from the end of its forward until its backward."""
-        graph, dropped = self.graph, self.problem.recompute_of(solution.states)
+        graph, states = self.graph, solution.states
         pending = [each.subject for each in graph.moments if each.event == "save"]
         sizes: dict[int, int] = {}
         while pending:
-            if (index := pending.pop()) not in sizes:
+            if (index := pending.pop()) not in sizes and states[index] != OFFLOADED:
                 value = graph.values[index]
-                replay = value.replay if value.key in dropped else None
+                replay = None if states[index] == KEEP else value.replay
                 sizes[index] = value.nbytes if replay is None else replay.residue_bytes
                 pending += [] if replay is None else replay.inputs
         return sum(sizes.values())
@@ -116,9 +126,9 @@ class Planner:
         trace = self._scratch[2]
         return trace[trace > NO_LEVEL // 2].clip(0)
 
-    def following(self, recompute: Mapping[str, Hold]) -> Solution:
+    def following(self, drops: Drops) -> Solution:
         """Returns the time and peak, on this trace, of a plan that was made for another."""
-        return self.solution(self.problem.states_of(recompute))
+        return self.solution(self.problem.states_of(drops))
 
     @cached_property
     def least(self) -> Solution:
@@ -184,7 +194,17 @@ class Planner:
         return self._tidy(self._anneal(model, best, share * 0.25, heat=0.2), model)
 
     def _starts(self) -> list[np.ndarray]:
-        return [self.problem.opened(self.plain.states), *self._segment_plans]
+        return [self.problem.opened(self.plain.states), *self._segment_plans, *self._offloading_plans]
+
+    @cached_property
+    def _offloading_plans(self) -> list[np.ndarray]:
+        """Each offloads what another plan keeps, from the start of forward until the host is full."""
+        problem, plans = self.problem, []
+        for states in [problem.opened(self.plain.states), *self._segment_plans] if problem.link else []:
+            is_sent = problem.offloadable & (states == KEEP)
+            is_sent &= np.cumsum(self._model.values[:, NBYTES] * is_sent) <= self._model.host_bytes
+            plans.append(np.where(is_sent, OFFLOADED, states).astype(np.int8))
+        return plans
 
     @cached_property
     def _sample(self) -> BlockSample | None:
@@ -254,7 +274,10 @@ def _default_effort() -> float:
 
 
 def _most_ms(model: StepArrays) -> float:
-    return _MOST_FORWARD_PASSES * float(model.costs[:, REPLAY_MS].sum())
+    one_way = model.costs[:, LINK_MS]
+    return float(
+        _MOST_FORWARD_PASSES * model.costs[:, REPLAY_MS].sum() + 2 * one_way[one_way < math.inf].sum()
+    )
 
 
 def _frontier(points: list[Solution]) -> list[Solution]:

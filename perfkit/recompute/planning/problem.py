@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfkit.formats.checkpoint_plan import Hold
+from perfkit.formats.checkpoint_plan import Drops
 from perfkit.formats.graph import StepGraph
 from perfkit.recompute.unwatched import FEWEST_OPS
 
-KEEP, ONCE, ON_DEMAND = 0, 1, 2
-HOLDS: dict[int, Hold] = {ONCE: "once", ON_DEMAND: "on demand"}
+KEEP, ONCE, ON_DEMAND, OFFLOADED = range(4)
+_STATES: dict[Any, int] = {"once": ONCE, "on demand": ON_DEMAND, "offloaded": OFFLOADED}
 BORN, READ, RELEASE, FORGET, NOTHING = range(5)
 _EVENTS = {"read": READ, "release": RELEASE, "forget": FORGET}
 NO_LEVEL = -(2**61)
@@ -24,12 +24,21 @@ Limits = Sequence[int] | int  # activation bytes, for each device or for all
 HOST_MS_PER_REPLAY = 0.05  # Python's share of recording and replaying one op
 HOST_MS_PER_WATCHED_OP = 0.01  # what the dispatch mode adds to an op and the views around it
 _COPIED_BYTES_PER_MS = 5e6
+_LINK_BYTES_PER_MS = 1e6
 _FLOPS_PER_MS = 1e8
 _NEIGHBOURS = 12
 _NEGLIGIBLE = 256  # Saved values this many times smaller than the largest live as they do in plain training.
 # Columns of `StepArrays.values` and `StepArrays.costs`.
 NBYTES, DEVICE, PREVIOUS, TARGET, WORKSPACE, RESIDUE, FIRST_INPUT, END_INPUT, SAVES, MODULE = range(10)
-REPLAY_MS, PREPARE_MS, COPY_MS = range(3)
+REPLAY_MS, PREPARE_MS, COPY_MS, LINK_MS = range(4)  # The last is for one copy to the host or back.
+
+
+class HostLink(NamedTuple):
+    """The way from some devices to host memory, where their values can wait."""
+
+    devices: frozenset[str]
+    bytes_per_ms: float
+    room_bytes: int
 
 
 class StepArrays(NamedTuple):
@@ -44,6 +53,7 @@ class StepArrays(NamedTuple):
     # For each module that could run unwatched: the next one around it or -1, and what watching it costs.
     outer_modules: np.ndarray
     watching_ms: np.ndarray
+    host_bytes: int  # that may be offloaded
 
 
 class Moves(NamedTuple):
@@ -53,18 +63,21 @@ class Moves(NamedTuple):
     neighbours: np.ndarray  # value x rank: nearby free values, -1 where there are no more
     twins: np.ndarray  # Values at the same place in repeated blocks stand together here.
     twin_spans: np.ndarray  # value -> its group's start, its own place and the group's end in `twins`
+    state_count: int
 
 
 class RecomputeProblem:
     """A traced step, prepared for the search. `scale` models the same step with a larger batch."""
 
-    def __init__(self, graph: StepGraph, scale: float = 1.0) -> None:
-        self.graph, self._scale = graph, scale
+    def __init__(self, graph: StepGraph, scale: float = 1.0, link: HostLink | None = None) -> None:
+        self.graph, self._scale, self.link = graph, scale, link
         self._indices = {value.key: index for index, value in enumerate(graph.values) if value.replay}
         saves = np.array([moment.subject for moment in graph.moments if moment.event == "save"], dtype=int)
         self._saves = np.bincount(saves, minlength=len(graph.values))
         self.saved = self._saves > 0
         self.replayable = np.array([value.replay is not None for value in graph.values], dtype=bool)
+        linked = [link is not None and graph.devices[value.device] in link.devices for value in graph.values]
+        self.offloadable = self.replayable & np.array(linked, dtype=bool)
         self._decided = self._depends_on_the_plan()
         self._from_batch = self._made_from_the_batch()
         self._op_modules, self._outer_modules, self._watching_ms = _module_table(graph)
@@ -76,8 +89,8 @@ class RecomputeProblem:
     def model(self, limits: Limits = 0, timed: bool = True) -> StepArrays:
         """Returns the simulator's arrays. With `timed=False`, costs come from sizes, and so never vary."""
         start, peak = (levels - np.asarray(limits, dtype=np.int64) for levels in (self._start, self._peak))
-        modules = self._outer_modules, self._watching_ms * timed
-        return StepArrays(self._values, self._inputs, self._costs[timed], self._events, start, peak, *modules)
+        rest = self._outer_modules, self._watching_ms * timed, self.link.room_bytes if self.link else 0
+        return StepArrays(self._values, self._inputs, self._costs[timed], self._events, start, peak, *rest)
 
     def nothing_dropped(self) -> np.ndarray:
         return np.zeros(len(self.saved), dtype=np.int8)
@@ -86,15 +99,22 @@ class RecomputeProblem:
         """Returns the same plan as a starting point, with unsaved values marked as recomputed on demand."""
         return np.where(self.replayable & ~self.saved & (states == KEEP), ON_DEMAND, states).astype(np.int8)
 
-    def states_of(self, recompute: Mapping[str, Hold]) -> np.ndarray:
+    def states_of(self, drops: Drops) -> np.ndarray:
         states = self.nothing_dropped()
-        for key, hold in recompute.items():
+        for key, how in drops.items():
             if key in self._indices:
-                states[self._indices[key]] = ONCE if hold == "once" else ON_DEMAND
-        return states
+                states[self._indices[key]] = _STATES[how]
+        return np.where((states == OFFLOADED) & ~self.offloadable, KEEP, states).astype(np.int8)
 
-    def recompute_of(self, states: np.ndarray) -> dict[str, Hold]:
-        return {self.graph.values[index].key: HOLDS[states[index]] for index in np.flatnonzero(states)}
+    def drops_of(self, states: np.ndarray) -> Drops:
+        names = {state: how for how, state in _STATES.items()}
+        return {self.graph.values[index].key: names[states[index]] for index in np.flatnonzero(states)}
+
+    def offloaded_bytes(self, states: np.ndarray) -> int:
+        return int(self._values[states == OFFLOADED, NBYTES].sum())
+
+    def offload_ms(self, states: np.ndarray) -> float:
+        return 2 * float(self._costs[True][states == OFFLOADED, LINK_MS].sum())
 
     def _is_activation(self, index: int | None) -> bool:
         return index is not None and self._decided[index]
@@ -199,7 +219,7 @@ class RecomputeProblem:
         return np.minimum(start, peak)[moments], event_peaks
 
     def _cost_table(self, timed: bool) -> np.ndarray:
-        costs = np.zeros((len(self.graph.values), 3))
+        costs = np.zeros((len(self.graph.values), 4))
         for index, value in enumerate(self.graph.values):
             costs[index, COPY_MS] = value.nbytes / _COPIED_BYTES_PER_MS
             if value.replay is not None and value.op is not None:
@@ -208,6 +228,9 @@ class RecomputeProblem:
                     flops = 0 if value.replay.shortcut else self.graph.ops[value.op].flops
                     replay_ms, prepare_ms = costs[index, COPY_MS] + flops / _FLOPS_PER_MS, 0.0
                 costs[index, REPLAY_MS], costs[index, PREPARE_MS] = replay_ms + HOST_MS_PER_REPLAY, prepare_ms
+        speed = self.link.bytes_per_ms if self.link and timed else _LINK_BYTES_PER_MS
+        one_way = np.array([value.nbytes for value in self.graph.values]) / speed + HOST_MS_PER_REPLAY / 2
+        costs[:, LINK_MS] = np.where(self.offloadable, one_way, np.inf)
         return costs
 
     @cached_property
@@ -239,7 +262,8 @@ class RecomputeProblem:
         # Large and saved values decide most, so they are drawn more often.
         sizes = np.sqrt(self._values[free, NBYTES] * np.where(self.saved[free], 1.0, 0.1))
         draws = np.ceil(8 * sizes / max(sizes.max(initial=0), 1)).astype(np.int64).clip(1)
-        return Moves(np.repeat(free, draws), neighbours, *_spans(groups.values(), count))
+        state_count = OFFLOADED + int(self.offloadable.any())
+        return Moves(np.repeat(free, draws), neighbours, *_spans(groups.values(), count), state_count)
 
 
 def _module_table(graph: StepGraph) -> tuple[list[int], np.ndarray, np.ndarray]:
