@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -37,3 +38,15 @@ def warn_on_error(message: Callable[[Exception], str], say: Callable[[str], None
         yield
     except Exception as error:
         say(message(error))
+
+
+@contextmanager
+def logging_only(name: str, level: int) -> Iterator[None]:
+    """Has another library's logger say only what is at least as grave as `level`."""
+    logger = logging.getLogger(name)
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from perfkit.core.oom import OOM_TYPES, is_out_of_memory
+from perfkit.core.optimizers import weights_of
 from perfkit.core.rng import RandomState
 from perfkit.formats.kernel import Kernel
 from perfkit.layer_parallel.planning.hardware import Shard, Time
@@ -169,7 +170,7 @@ def _forward_of(kernel: Kernel, tensor: Callable[..., Tensor]) -> Callable[[], T
 
 def update_bandwidth(optimizer: torch.optim.Optimizer, device: torch.device) -> float | None:
     """Returns the bytes of weights that such an optimizer updates in a millisecond, or None if unknown."""
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights = weights_of(optimizer)
     if not weights:
         return None
     largest = max(weights, key=Tensor.numel)

@@ -24,7 +24,7 @@ from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_in
 from perfkit.formats.sizes import MIB
 from perfkit.measure.heap import free_heap_bytes, tensors_mapped_apart
-from perfkit.measure.memory import MemoryMeter, bytes_by_device
+from perfkit.measure.memory import MemoryMeter, bytes_by_device, trainable_bytes
 
 # The share of free memory that tensors can really use, after the allocator's fragmentation.
 _USABLE = {"cuda": 0.92, "mps": 0.8, "cpu": 0.8}
@@ -112,7 +112,7 @@ class StaticMemory:
 def static_memory(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets: bool) -> StaticMemory:
     parameters = list(model.parameters())
     weights = bytes_by_device(distinct_storages([*parameters, *model.buffers()]))
-    trainable = bytes_by_device(distinct_storages(p for p in parameters if p.requires_grad))
+    trainable = trainable_bytes(model)
     buckets = trainable if has_buckets else Counter()
     present = (
         weights

@@ -92,6 +92,10 @@ def bytes_by_device(storages: Iterable[UntypedStorage]) -> Counter[str]:
     return totals
 
 
+def trainable_bytes(model: nn.Module) -> Counter[str]:
+    return bytes_by_device(distinct_storages(p for p in model.parameters() if p.requires_grad))
+
+
 def state_tensors(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Tensor]:
     """Returns weights, buffers and optimizer state."""
     return [*model.parameters(), *model.buffers(), *tensors_in([optimizer.state for optimizer in optimizers])]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from perfkit.formats.checkpoint_plan import Drops, split_key
 from perfkit.memory.growth import Shapes
 from perfkit.recompute.checked import CheckedTape, Output, ReplayChecks
+from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.tape import Decisions, ModulePaths, Tape
 
 
@@ -19,6 +20,7 @@ class ActivePlan:
     offloaded: set[Output] = field(init=False)
     decisions: Decisions | None = None  # the part of it that is known to replay exactly
     checked: list[Shapes] = field(default_factory=list)
+    _growth: dict[str, int] | None = None
 
     def __post_init__(self) -> None:
         self.wanted = {split_key(key): how != "on demand" for key, how in self.drops.items()}
@@ -31,6 +33,12 @@ class ActivePlan:
         if self.decisions is None:
             self.decisions = checks.decisions(self.wanted, self.offloaded)
         return Tape(paths, self.decisions)
+
+    def growth_in_backward(self, planner: Planner) -> dict[str, int]:
+        if self._growth is None:
+            kept = planner.kept_bytes(solution := planner.following(self.drops))
+            self._growth = {device: peak - kept for device, peak in planner.device_peaks(solution).items()}
+        return self._growth
 
     def forget_decisions(self) -> None:
         """Drops what was derived from the checks, which may have changed."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from perfkit.core.oom import OOM_TYPES, is_out_of_memory
+from perfkit.core.optimizers import weights_of
 from perfkit.measure.capacity import free_bytes
 from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.fit_plans import FitPlans, FitSetting
@@ -245,9 +246,7 @@ class BudgetedBatches:
                 loss = closure()
             self._recovery.has_stepped = True
             with pause_recording():
-                self.plans.applied.before_update(
-                    [w for group in optimizer.param_groups for w in group["params"]]
-                )
+                self.plans.applied.before_update(weights_of(optimizer))
             return loss
 
         with step.optimizer_step():

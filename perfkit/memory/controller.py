@@ -42,7 +42,6 @@ from perfkit.memory.plan_cache import PlanCache, StepSize
 from perfkit.memory.replanning import NEW_LAYERS_SHARE, NewPlan, Replanner
 from perfkit.memory.step_trace import StepTrace
 from perfkit.memory.watched_step import WatchedStep, most_held_by, watchable_devices
-from perfkit.recompute.checked import Output
 from perfkit.recompute.first_step import FirstStepPolicy
 from perfkit.recompute.lean_tracer import LeanTracingTape
 from perfkit.recompute.planning.planner import Planner
@@ -104,7 +103,6 @@ class Controller:
         self._caches = {self.model_state_key(): self.cache}
         self._is_fixed = self._is_dry = self._knows_batch = self._has_grown = False
         self._running: ActivePlan | None = None
-        self._growth: tuple[ActivePlan, dict[str, int]] | None = None
         self._caution = 1.0  # the share of the room that a first trace may use, which an OOM lowers
         self._steps = 0
         self._lasting_bytes = Counter[str]()  # what steps have allocated and kept, such as workspaces
@@ -386,17 +384,8 @@ class Controller:
 
     def growth_in_backward(self) -> dict[str, int]:
         """Returns about how much each device has yet to allocate once forward has ended."""
-        if self.cache.traces.largest is None or (active := self._running) is None:
-            return {}
-        if self._growth is None or self._growth[0] is not active:
-            planner, _ = self.cache.traces.largest
-            solution = planner.following(active.drops)
-            kept = planner.kept_bytes(solution)
-            self._growth = (
-                active,
-                {device: peak - kept for device, peak in planner.device_peaks(solution).items()},
-            )
-        return self._growth[1]
+        largest, active = self.cache.traces.largest, self._running
+        return {} if largest is None or active is None else active.growth_in_backward(largest[0])
 
     def go_leaner(self) -> bool:
         """Makes the next steps need less memory than the last one did. False if nothing can."""
@@ -413,16 +402,6 @@ class Controller:
         """Whether the memory that is free now would hold the plan from before the OOM."""
         room, plan = self.headroom_for(batch).under(self.holdings), self.plan
         return plan is None or room.fits_in_free_memory(plan.activation_bytes)
-
-    def never_replay(self, output: Output | None) -> bool:
-        """Keeps a value from now on, and plans around it. False if it was kept already."""
-        cache = self.cache
-        if output is None or output in cache.checks.kept:
-            return False
-        cache.checks.kept[output] = "its replay gave other values in backward"
-        cache.forget_decisions()
-        cache.retraces.ask_for_one()
-        return True
 
     def go_back(self) -> None:
         self.cache.after_oom, self._caution = None, 1.0

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from perfkit._torch.autograd import wrap_backward
 from perfkit._torch.dispatch import OpOverload, TransparentMode
 from perfkit.core.oom import is_out_of_memory
+from perfkit.core.optimizers import weights_of
 from perfkit.core.storages import can_copy_on_write, dense, distinct_storages
 from perfkit.formats.memory_plan import Mix
 from perfkit.memory.controller import Controller
@@ -82,7 +83,7 @@ class LeanDryRun(DryRun):
         return self._model.training_step(batch, *self._args[1:])
 
     def after_skipped_update(self, optimizer: Optimizer) -> None:
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        for weight in weights_of(optimizer):
             _drop_gradient(weight)
 
     def kind_of(self, watcher: StepWatcher) -> Hashable:
@@ -199,7 +200,7 @@ def settle(controller: Controller, dry_run: LeanDryRun, in_lockstep: bool = Fals
         try:
             controller.finish(dry_run.run_under_its_mix(step))
         except ReplayMismatch as mismatch:
-            if in_lockstep or not controller.never_replay(mismatch.output):
+            if in_lockstep or not controller.cache.never_replay(mismatch.output):
                 raise
             controller.expect_new_batch()
             return settle(controller, dry_run)

@@ -12,12 +12,11 @@ from typing import Any
 from perfkit._torch.compiler import forget_compiled_code
 from perfkit._torch.features import COMPILED_CHECKPOINTING, require
 from perfkit.core.modules import has_lazy_layers, is_compiled
-from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import shapes_in
 from perfkit.core.warn import WarnOnce
 from perfkit.errors import BudgetError, PerfkitError
 from perfkit.formats.memory_plan import MemoryPlan, Mix, Technique
-from perfkit.measure.memory import bytes_by_device
+from perfkit.measure.memory import trainable_bytes
 from perfkit.memory import plan_log
 from perfkit.memory.budget import Budget
 from perfkit.memory.compiled import fit_compiled_code
@@ -249,9 +248,7 @@ class MixPlans(FitPlans):
         mix = Mix(
             release_gradients="release_gradients" not in found, shard_optimizer=self._shards is not None
         )
-        trainable = bytes_by_device(
-            distinct_storages(p for p in self._module.parameters() if p.requires_grad)
-        )
+        trainable = trainable_bytes(self._module)
         estimates = MixEstimates(1, trainable, obstacles.why_gradients_stay(trainer) is not None)
         controller = self._make_controller()
         estimates.own_share = self._shards.own_share if self._shards else 1.0

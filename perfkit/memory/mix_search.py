@@ -14,10 +14,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from perfkit.core.storages import distinct_storages
 from perfkit.formats.memory_plan import Mix, Technique, TiledLoss
 from perfkit.measure.cold_steps import cudnn_searches, starts_cold
-from perfkit.measure.memory import bytes_by_device
+from perfkit.measure.memory import trainable_bytes
 from perfkit.memory.controller import Controller
 from perfkit.memory.dry_runs import MOST_MICROBATCHES, LeanDryRun, had_backward, survey_of
 from perfkit.memory.loss_observer import LossObserver
@@ -86,7 +85,7 @@ class MixSearch:
             raise NoBackward
         self._sites, self._tiles = self.survey.loss_sites(), _MORE_TILES if self._is_least else _TILES
         self._note_obstacles(rows)
-        trainable = bytes_by_device(distinct_storages(p for p in module.parameters() if p.requires_grad))
+        trainable = trainable_bytes(module)
         self.estimates = MixEstimates(rows or 1, trainable, why_gradients_stay(trainer) is not None)
         row_bytes = self.survey.one_layer_bytes / self._surveyed_share / (rows or 1)
         self.estimates.analysis_bytes = int(2 * row_bytes)  # It runs on two rows.

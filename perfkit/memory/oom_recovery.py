@@ -112,7 +112,7 @@ class OomRecovery:
             self._go_leaner(
                 error, None if is_reducing else dry_run, "forward" if rest is None else "backward"
             )
-        elif self._plans.controller.never_replay(error.output):
+        elif self._plans.controller.cache.never_replay(error.output):
             assert error.output is not None
             warn(f"The replay of {value_key(*error.output)} differed. It is kept, and the batch runs again.")
         else:

@@ -135,6 +135,15 @@ class PlanCache:
         for active in filter(None, (self.active, self.after_oom, *self._fallbacks)):
             active.forget_decisions()
 
+    def never_replay(self, output: Output | None) -> bool:
+        """Keeps a value from now on, and plans around it. False if it was kept already."""
+        if output is None or output in self.checks.kept:
+            return False
+        self.checks.kept[output] = "its replay gave other values in backward"
+        self.forget_decisions()
+        self.retraces.ask_for_one()
+        return True
+
     def cover(self, shapes: Shapes) -> None:
         """Notes that the plan fits these shapes."""
         self._covered.append(shapes)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from perfkit.core.devices import CPU
 from perfkit.core.oom import is_out_of_memory
+from perfkit.core.optimizers import weights_of
 from perfkit.distributed.skeleton import fresh_copy
 from perfkit.microbatch.events import MissingResult, ModelView, real_value
 from perfkit.microbatch.exact_batch import Division, ExactBatch, Step
@@ -64,7 +65,7 @@ class Attempt:
         self.filled: set[Path] = set()  # the tensors that the step has written in place
         self.draws = self.saw_new_events = False
         self.tail_bytes = 0
-        optimized = (w for each in trainer.optimizers for group in each.param_groups for w in group["params"])
+        optimized = weights_of(*trainer.optimizers)
         parameters = (weight for weight in model.weights.values() if isinstance(weight, nn.Parameter))
         self.gradients = BatchGradients(list({id(w): w for w in (*parameters, *optimized)}.values()))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from perfkit._torch.tensors import tree_map_only
+from perfkit.core.optimizers import weights_of
 from perfkit.core.weights import move_optimizer_state
 from perfkit.distributed.group import Group
 from perfkit.errors import PerfkitError
@@ -72,7 +73,7 @@ def load_own_state(optimizers: Sequence[Optimizer], states: Sequence[Any], own: 
     """Of the parameters in `own`, or of all."""
     held = None if own is None else set(map(id, own))
     for optimizer, state in zip(optimizers, states, strict=False):
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        parameters = weights_of(optimizer)
         keys = (key for group in state["param_groups"] for key in group["params"])
         others = {
             key for key, p in zip(keys, parameters, strict=False) if held is not None and id(p) not in held

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from torch.optim import Optimizer
 
 from perfkit.core.interrupts import uninterrupted
+from perfkit.core.optimizers import weights_of
 from perfkit.measure.memory import AllocationTrace, MemoryMeter
 from perfkit.recompute.compiler_budget import compiler_budget
 from perfkit.recompute.recording import TapeRecorder, before_unrecorded_step
@@ -86,4 +87,4 @@ class RecordedStep:
                 stack.enter_context(self.recording.switched(on=True))
             yield
         if self.tape is not None:
-            self.tape.before_optimizer(p for group in optimizer.param_groups for p in group["params"])
+            self.tape.before_optimizer(weights_of(optimizer))

@@ -18,6 +18,7 @@ from urllib.request import url2pathname
 
 from filelock import FileLock
 
+from perfkit.core.warn import logging_only
 from perfkit.errors import PerfkitError
 from perfkit.tracking import installed
 from perfkit.tracking.environment import users_tracking_uri
@@ -164,7 +165,7 @@ class Store:
                 if stale.name.endswith((f"-{database.name}", f"-{database.name}-journal")):
                     stale.unlink()
             partial = database.with_name(f".perfkit-new-{os.urandom(8).hex()}-{database.name}")
-            with _quiet_mlflow(), _syncing_once(partial):
+            with logging_only("mlflow", logging.WARNING), _syncing_once(partial):
                 SqlAlchemyStore(f"{_SQLITE}{partial}", self.artifact_root).engine.dispose()
             # MLflow's own calls take no lock, and may have made it meanwhile.
             partial.unlink() if _holds_data(database) else partial.replace(database)
@@ -338,14 +339,3 @@ def _syncing_once(database: Path) -> Iterator[None]:
         event.remove(Pool, "connect", on_connect)
     with database.open("r+b") as file:
         os.fsync(file.fileno())
-
-
-@contextlib.contextmanager
-def _quiet_mlflow() -> Iterator[None]:
-    logger = logging.getLogger("mlflow")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import logging
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ import torch
 from packaging.version import Version
 
 from perfkit.core.rng import Randomness
-from perfkit.core.warn import warn, warn_on_error
+from perfkit.core.warn import logging_only, warn, warn_on_error
 from perfkit.errors import PerfkitError
 from perfkit.tracking.identity import new_key
 from perfkit.tracking.manifests import MODEL_FOLDER, MODEL_MANIFEST, MODEL_PATH, ModelManifest
@@ -109,7 +108,8 @@ def _save(copy: ModelCopy, batch: Any, folder: Path) -> None:
         )
     if "serialization_format" in inspect.signature(flavor.save_model).parameters:
         options["serialization_format"] = "pickle"  # An export refuses a forward that branches on its data.
-    with _without_warnings_of("mlflow.pytorch"):  # It advises an argument that the user cannot give here.
+    # Its warning advises an argument that the user cannot give here.
+    with logging_only("mlflow.pytorch", logging.ERROR):
         flavor.save_model(model, str(folder), **options)
 
 
@@ -118,14 +118,3 @@ def _requirements(packages: Set[str]) -> list[str]:
     known = _packages_distributions()
     names = {name for package in {*packages, "torch", "cloudpickle"} for name in known.get(package, ())}
     return sorted(f"{name}=={Version(metadata.version(name)).public}" for name in names)
-
-
-@contextlib.contextmanager
-def _without_warnings_of(name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

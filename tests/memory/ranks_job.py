@@ -83,10 +83,12 @@ def _own(job, steps=4):
     return [batch.roll(int(os.environ["RANK"]), 1) for batch in batches_of(job, steps)]
 
 
-def memory_budget_cases():
-    def ddp(**options):
-        return {"strategy": DDPStrategy(**options), "devices": 2, "use_distributed_sampler": False}
+def ddp(**options):
+    ranks = int(os.environ["WORLD_SIZE"])
+    return {"strategy": DDPStrategy(**options), "devices": ranks, "use_distributed_sampler": False}
 
+
+def memory_budget_cases():
     def sharding():
         return {**ddp(), "strategy": Sharding()}
 
@@ -105,12 +107,13 @@ def memory_budget_cases():
         assert_learns_the_same(run, plain, 0.0 if run.plan.exactness == "bit-identical" else 1e-4)
     for options in ({}, clipped):
         # With small buckets, some have been reduced by the time that backward fails.
-        plain = fit(FailsOnOneRank, _own(Activations, 6), **ddp(bucket_cap_mb=0.001), **options)
-        job = failing(FailsOnOneRank, {2: ["forward"], 3: ["backward"], 4: ["backward"]})
-        run = fit(job, _own(Activations, 6), MemoryBudget(), **ddp(bucket_cap_mb=0.001), **options)
+        plain = fit(FailsOnOneRank, _own(Activations, 24), **ddp(bucket_cap_mb=0.001), **options)
+        # Each failure comes once the faster plan is back, so that there is a leaner one.
+        job = failing(FailsOnOneRank, {2: ["forward"], 11: ["backward"], 22: ["backward"]})
+        run = fit(job, _own(Activations, 24), MemoryBudget(), **ddp(bucket_cap_mb=0.001), **options)
         assert len(job.failures) == 3 * (1 - dist.get_rank())
         assert_learns_the_same(run, plain)
-    sharded_optimizer(ddp)
+    sharded_optimizer()
     return len(cases) + 3
 
 
@@ -122,7 +125,7 @@ class Scheduled(Weights):
         ]
 
 
-def sharded_optimizer(ddp):
+def sharded_optimizer():
     """DDP's own weights and checkpoint, with half the state on each rank."""
 
     def saving(name):
@@ -148,10 +151,22 @@ def sharded_optimizer(ddp):
     (ours,), (theirs,) = saved("sharded"), saved("plain")
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
     assert ours["param_groups"] == theirs["param_groups"] and list(ours["state"]) == list(theirs["state"])
+    assert max(resumed_from_shards(limit).peaks) <= limit
+
+
+def resumed_from_shards(limit, ranks=ddp):
+    """It goes on from the checkpoint of `sharded_optimizer` as plain training does from its own."""
+    batches = _own(Weights, 3) if "RANK" in os.environ else batches_of(Weights, 3)
     again = {"max_epochs": 2, "gradient_clip_val": 0.01}
-    resumed = fit(Scheduled, batches, MemoryBudget(limit), **ddp(), ckpt_path="sharded.ckpt", **again)
-    assert max(resumed.peaks) <= limit
-    assert_learns_the_same(resumed, fit(Scheduled, batches, **ddp(), ckpt_path="plain.ckpt", **again))
+    resumed = fit(
+        Scheduled, batches, MemoryBudget(limit, exact=True), **ranks(), ckpt_path="sharded.ckpt", **again
+    )
+    assert_learns_the_same(resumed, fit(Scheduled, batches, **ranks(), ckpt_path="plain.ckpt", **again))
+    return resumed
+
+
+def techniques_after_resuming():
+    return resumed_from_shards("min").plan.techniques
 
 
 def exact_cases():

@@ -12,8 +12,10 @@ from tests.support.ranks import on_ranks
 pytestmark = pytest.mark.slow
 
 
-def test_ddp_and_fsdp2_on_two_ranks():
+def test_ddp_and_fsdp2_on_two_ranks_and_a_sharded_checkpoint_on_three_and_on_one():
     assert on_ranks(2, ranks_job.all_cases) == [9, 9]
+    assert all("shard_optimizer" in used for used in on_ranks(3, ranks_job.techniques_after_resuming))
+    assert "shard_optimizer" not in ranks_job.resumed_from_shards("1GiB", dict).plan.techniques
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA covers mapped memory only on Linux")

@@ -19,6 +19,7 @@ from torch import Tensor, nn, optim
 
 from perfkit._torch.modules import hook_first_after_step
 from perfkit._torch.tensors import gradient_hooks_of
+from perfkit.core.optimizers import weights_of
 from perfkit.core.source_lines import refuse_call
 from perfkit.core.warn import warn
 from perfkit.distributed.agreement import all_ranks_arrive
@@ -178,9 +179,7 @@ class ShardedWeights:
             return
         named = list(self._model.named_parameters(remove_duplicate=False))
         uses, names = Counter(id(weight) for _, weight in named), {id(weight): name for name, weight in named}
-        stepped = {
-            id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
-        }
+        stepped = {id(p) for p in weights_of(*optimizers)}
         for key, (weight, split) in waiting.items():
             if uses[key] != 1 or gradient_hooks_of(weight):
                 self._stay_whole.add(key)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from perfkit.core.optimizers import weights_of
 from perfkit.errors import PerfkitError
 from perfkit.formats.memory_plan import Mix, Technique
 from perfkit.memory.controller import Controller
@@ -52,9 +53,7 @@ class AppliedMix:
         self._watch = GradientWatch(self._on_read)
         self._weights: list[Tensor] = []
         if mix.release_gradients or self._updates:
-            self._weights = [
-                w for each in trainer.optimizers for group in each.param_groups for w in group["params"]
-            ]
+            self._weights = weights_of(*trainer.optimizers)
             self._ids = frozenset(map(id, self._weights))
             self._open.enter_context(self._watch)
             hooks = self._open.enter_context(StepHooks(trainer, Order.MEMORY))

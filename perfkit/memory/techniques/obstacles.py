@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from perfkit._torch.optimizers import has_step_hooks
 from perfkit._torch.tensors import accumulation_hooks_of
 from perfkit.core.modules import is_compiled
+from perfkit.core.optimizers import weights_of
 from perfkit.core.storages import dense
 from perfkit.formats.memory_plan import Technique
 from perfkit.formats.sizes import format_size
@@ -66,7 +67,7 @@ def why_gradients_stay(trainer: Any) -> str | None:
         return "the strategy manages the gradients"
     if getattr(trainer.strategy.model, "gradient_as_bucket_view", False):
         return "the gradients are DDP's buckets"
-    optimized = {id(w) for optimizer in trainer.optimizers for w in _weights_of(optimizer)}
+    optimized = {id(w) for optimizer in trainer.optimizers for w in weights_of(optimizer)}
     if any(weight.requires_grad and id(weight) not in optimized for weight in module.parameters()):
         return "a trainable weight is in no optimizer, so its gradient is never freed"
     if overrides(type(module), "optimizer_zero_grad"):
@@ -78,10 +79,6 @@ def why_gradients_stay(trainer: Any) -> str | None:
 
 def _is_unusual(weight: Any) -> bool:
     return not nn.parameter.is_lazy(weight) and dense(weight) is None
-
-
-def _weights_of(optimizer: Optimizer) -> list[Any]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def obstacles_in(trainer: Any) -> dict[Technique, str]:
@@ -112,7 +109,7 @@ def _why_updates_wait(trainer: Any) -> str | None:
         return "clipping by norm needs every gradient before any update"
     if why := _why_scaler(trainer) or _why_optimizer_is_opaque(trainer):
         return why
-    weights = _weights_of(trainer.optimizers[0])
+    weights = weights_of(trainer.optimizers[0])
     if any(
         not _is_perfkits(hook)
         for weight in weights
@@ -139,7 +136,7 @@ def _why_optimizer_is_opaque(trainer: Any) -> str | None:
     if len(trainer.optimizers) != 1:
         return "there is not exactly one optimizer"
     (optimizer,) = trainer.optimizers
-    weights = _weights_of(optimizer)
+    weights = weights_of(optimizer)
     if type(optimizer) not in WEIGHT_BY_WEIGHT or any(
         g.get("differentiable") for g in optimizer.param_groups
     ):
@@ -157,7 +154,7 @@ def why_not_sharded(trainer: Any) -> str | None:
         return "the strategy is not DDP"
     if trainer.strategy.model.parameters_to_ignore:
         return "the ranks' weights differ"
-    if not all(_is_dense(weight) for optimizer in trainer.optimizers for weight in _weights_of(optimizer)):
+    if not all(_is_dense(weight) for optimizer in trainer.optimizers for weight in weights_of(optimizer)):
         return "a weight is a tensor subclass, or has gaps in its memory"
     return _why_optimizer_is_opaque(trainer)
 
@@ -170,7 +167,7 @@ def _is_dense(weight: Any) -> bool:
 def why_not_offloaded(trainer: Any, state_bytes: int, free: int) -> str | None:
     if why := _why_scaler(trainer) or _why_optimizer_is_opaque(trainer):
         return why
-    if any(hasattr(weight, "to_local") for weight in _weights_of(trainer.optimizers[0])):
+    if any(hasattr(weight, "to_local") for weight in weights_of(trainer.optimizers[0])):
         return "the strategy manages the optimizer's state"
     if state_bytes > free:
         return f"the host has {format_size(free)} free, and the state takes {format_size(state_bytes)}"

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from perfkit.core.devices import CPU
+from perfkit.core.optimizers import HiddenGradients
 from perfkit.core.storages import distinct_storages
 from perfkit.core.trees import tensors_in
 from perfkit.formats.sizes import MIB
@@ -58,7 +58,7 @@ class Offload:
 
     def __init__(self, trainer: Any, updates: StepInBackward) -> None:
         self.updates, self._optimizer = updates, trainer.optimizers[0]
-        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._hidden = HiddenGradients()
         updates.offloads = True
         for weight, state in self._optimizer.state.items():
             partial_update.send_to_host(state, weight)
@@ -68,16 +68,12 @@ class Offload:
 
     def _update(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._hidden = [(weight, weight.grad) for weight in self.updates.update_the_rest()]
-        for weight, _ in self._hidden:
-            weight.grad = None
+        self._hidden.hide(self.updates.update_the_rest())
         return result
 
     def after_update(self) -> None:
         self.updates.end_step()
-        while self._hidden:
-            weight, gradient = self._hidden.pop()
-            weight.grad = gradient
+        self._hidden.restore()
 
     def close(self, brings_back: bool) -> None:
         self._hooks.close()

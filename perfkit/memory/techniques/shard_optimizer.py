@@ -13,6 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
+from perfkit.core.optimizers import HiddenGradients, weights_of
 from perfkit.errors import PerfkitError
 from perfkit.trainer.step_hooks import Order, Point, StepHooks
 
@@ -27,7 +28,7 @@ class ShardedOptimizer:
         self._owners: dict[Tensor, int] = {}
         self._loads = dict.fromkeys(self._ranks, 0)
         self._stepped: list[Tensor] = []
-        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._hidden = HiddenGradients()
         self._is_saving = False
         self._deal_out()
         self._hooks = StepHooks(trainer, Order.MEMORY)
@@ -42,13 +43,14 @@ class ShardedOptimizer:
     def owns(self, weight: Tensor) -> bool:
         return self._owners.get(weight, self._rank) == self._rank
 
-    def _weights(self) -> list[Tensor]:
-        return [weight for group in self._optimizer.param_groups for weight in group["params"]]
-
     def _deal_out(self) -> None:
         """Gives each new weight, largest first, to the rank that has least. A thawed one counts as new."""
         state = self._optimizer.state
-        new = [w for w in self._weights() if w not in self._owners and (w.requires_grad or w in state)]
+        new = [
+            w
+            for w in weights_of(self._optimizer)
+            if w not in self._owners and (w.requires_grad or w in state)
+        ]
         for weight in sorted(new, key=lambda weight: -weight.nbytes):
             owner = self._owners[weight] = min(self._loads, key=self._loads.__getitem__)
             self._loads[owner] += weight.nbytes
@@ -60,15 +62,11 @@ class ShardedOptimizer:
         result = original(*args, **kwargs)
         self._deal_out()
         self._stepped = [weight for weight in self._owners if weight.grad is not None]
-        self._hidden = [(weight, weight.grad) for weight in self._stepped if not self.owns(weight)]
-        for weight, _ in self._hidden:
-            weight.grad = None
+        self._hidden.hide(weight for weight in self._stepped if not self.owns(weight))
         return result
 
     def after_update(self) -> None:
-        while self._hidden:
-            weight, gradient = self._hidden.pop()
-            weight.grad = gradient
+        self._hidden.restore()
         stepped, self._stepped = self._stepped, []
         memories = (weight.detach().as_strided((weight.numel(),), (1,)) for weight in stepped)
         sent = zip(memories, map(self._owners.__getitem__, stepped), strict=True)
@@ -96,7 +94,7 @@ class ShardedOptimizer:
     def _gathered(self) -> dict[int, Any]:
         """Returns the whole state on the first rank, in host memory. It travels a weight at a time."""
         whole, first = {}, self._ranks[0]
-        for index, weight in enumerate(self._weights()):
+        for index, weight in enumerate(weights_of(self._optimizer)):
             owner, parcel = self._owners.get(weight), [self._optimizer.state.get(weight)]
             if owner not in (None, first) and self._rank == owner:
                 dist.send_object_list(apply_to_collection(parcel, Tensor, Tensor.cpu), first, self._group)
@@ -108,7 +106,7 @@ class ShardedOptimizer:
 
     def end(self) -> None:
         """Leaves the whole state with the first rank's optimizer."""
-        weights, whole = self._weights(), self._gathered()
+        weights, whole = weights_of(self._optimizer), self._gathered()
         self._optimizer.state.clear()
         self._optimizer.state.update({weights[index]: state for index, state in whole.items()})
         self._state_dict_hook.remove()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from perfkit.core.optimizers import weights_of
 from perfkit.errors import PerfkitError
 from perfkit.measure.listeners import EARLY_UPDATES
 from perfkit.memory.techniques import partial_update
@@ -115,9 +116,7 @@ class StepInBackward:
         """Puts the state in the order that plain training gives it. Call it after the optimizer's step."""
         state = self._optimizer.state
         if self._has_new_state:
-            for weight in (
-                w for group in self._optimizer.param_groups for w in group["params"] if w in state
-            ):
+            for weight in (w for w in weights_of(self._optimizer) if w in state):
                 state[weight] = state.pop(weight)
         self.updated, self._has_new_state = set(), False
 

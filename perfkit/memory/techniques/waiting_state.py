@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from perfkit.core.optimizers import weights_of
+
 
 class WaitingState:
     """Takes the state out of the next `load_state_dict`. A checkpoint saved meanwhile still has it."""
@@ -33,7 +35,7 @@ class WaitingState:
         optimizer, waiting, self._state = self._optimizer, self._state, {}
         if not waiting:
             return
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = weights_of(optimizer)
         own = {index: state for index, state in waiting.items() if owns(weights[index])}
         large = {
             index: {name: item for name, item in state.items() if on_host and _is_large(item, weights[index])}

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from perfkit.core.optimizers import weights_of
 from perfkit.formats.step_profile import ModuleCost
 from perfkit.profiler.advice import probes
 from perfkit.profiler.advice.facts import FitFacts, StepOutline
@@ -58,7 +59,7 @@ def fused_optimizer(facts: FitFacts) -> Advice | None:
     if len(trainer.optimizers) != 1 or facts.parts["optimizer"] < _LEAST_PROBED_MS:
         return None
     (optimizer,), clips = trainer.optimizers, bool(trainer.gradient_clip_val)
-    kind, weights = type(optimizer), [w for group in optimizer.param_groups for w in group["params"]]
+    kind, weights = type(optimizer), weights_of(optimizer)
     can_fuse = kind.__module__.startswith("torch.optim.") and "fused" in optimizer.defaults
     is_sparse = any(getattr(module, "sparse", False) is True for module in trainer.lightning_module.modules())
     if not can_fuse or optimizer.defaults["fused"] or is_sparse or any(w.is_complex() for w in weights):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from perfkit.core.optimizers import weights_of
 from perfkit.formats.sizes import MIB
 from perfkit.measure.timing import time_calls
 
@@ -85,9 +86,7 @@ def _stand_in(layer: nn.Module, weight: Tensor | None, shape: Sequence[int]) -> 
 
 def fused_step(optimizer: Optimizer, device: torch.device, clips: bool) -> float:
     """Returns the share of an optimizer's time that `fused=True` leaves, from a sample of its weights."""
-    weights = [
-        weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad
-    ]
+    weights = [weight for weight in weights_of(optimizer) if weight.requires_grad]
     stride = 1 + sum(weight.numel() * weight.element_size() for weight in weights) // _MOST_WEIGHT_BYTES
     by_size = sorted(weights, key=Tensor.numel)[stride // 2 :: stride] or weights[:1]
     stand_ins = [
