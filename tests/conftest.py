@@ -113,7 +113,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish(session):
     import_module("tests.support.lookup_caches").cache_lookups()
     gc.freeze()
-    gc.set_threshold(5000)  # as in tests/support/preloaded.py
+    gc.set_threshold(50_000)  # as in tests/support/preloaded.py
     gc.enable()
 
 

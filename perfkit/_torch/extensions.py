@@ -8,6 +8,7 @@ import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 
 _SUFFIXES = tuple(EXTENSION_SUFFIXES)
+_END_BYTES = 2**22
 
 
 def extension_names() -> frozenset[str]:
@@ -36,7 +37,7 @@ def _takes_tensors(path: str) -> bool:
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             # An ELF file names its libraries near its start, or near its end once it has been repaired.
-            ends = content[: 2**22], content[-(2**22) :]
+            starts = {0, max(0, len(content) - _END_BYTES)}
+            return any(content.find(b"torch_python", start, start + _END_BYTES) >= 0 for start in starts)
     except (OSError, ValueError):
         return False
-    return any(b"torch_python" in end for end in ends)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
+import operator
 import os
 import sys
 import weakref
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -17,6 +18,7 @@ from perfkit._torch.release import private
 
 named_scope = private("torch._C._profiler:_RecordFunctionFast")  # It calls no op, unlike `record_function`.
 _while_enabled = ExitStack()
+_name_of = functools.cache(str)
 
 
 class _Profiles:
@@ -78,8 +80,9 @@ def stop_logging_allocations() -> list[tuple[int, int, str]]:
         results = torch._C._autograd._disable_profiler()
     allocation = torch._C._profiler._EventType.Allocation
     events = [event for event in results.experimental_event_tree() if event.tag == allocation]
-    fields: Iterator[Any] = (e.extra_fields for e in sorted(events, key=lambda event: event.start_time_ns))
-    return [(each.ptr, each.alloc_size, str(each.device)) for each in fields]
+    events.sort(key=operator.attrgetter("start_time_ns"))
+    read = operator.attrgetter("ptr", "alloc_size", "device")
+    return [(at, size, _name_of(device)) for at, size, device in (read(each.extra_fields) for each in events)]
 
 
 def events_of(profile: torch.autograd.profiler.profile) -> list[Any]:
@@ -89,7 +92,13 @@ def events_of(profile: torch.autograd.profiler.profile) -> list[Any]:
 
 def _mute_native_warnings() -> None:
     """Silences the line that the allocator logs when a block older than the profile is freed."""
-    with suppress(OSError, ValueError):  # Where the flag cannot be reached, the line is only noise.
-        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    if (level := _native_log_level()) is not None:
         _while_enabled.callback(setattr, level, "value", level.value)
         level.value = max(level.value, 2)
+
+
+@functools.cache
+def _native_log_level() -> ctypes.c_int | None:
+    with suppress(OSError, ValueError):  # Where the flag cannot be reached, the line is only noise.
+        return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    return None

@@ -26,6 +26,7 @@ from perfkit.core.storages import PLAIN_TYPES, can_copy_on_write, distinct_stora
 
 _MAX_DEPTH = 10
 _NOT_STATE = (type, ModuleType, Dataset, str, bytes, int, float)
+_NO_ITERATORS = (*_NOT_STATE, Tensor)
 # Most of what a module holds is of these kinds, and its tables of hooks are empty. They take a short way.
 _ATOMS = frozenset((type(None), bool, int, float, str))
 _CONTAINERS = frozenset((dict, OrderedDict, set, list))
@@ -40,9 +41,9 @@ def preserve_state(model: nn.Module, *others: object, writes_weights: bool | Non
     Inside, gradients start as None. The copies wait in host memory.
     """
     with snapshot(model, *others, writes_weights=writes_weights) as undo:
-        for parameter in model.parameters():
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
+        gradients = [(weight, weight.grad) for weight in model.parameters()]
+        undo.callback(_set_each, "grad", gradients)
+        _set_each("grad", [(weight, None) for weight, _ in gradients])
         yield
 
 
@@ -53,37 +54,53 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
     copied to the host. With `writes_weights`, all weights or none are copied, and the snapshot may be
     dropped instead of closed.
     """
-    found = reachable([*model.modules(), *model.parameters(), *model.buffers(), *others])
+    parameters = list(model.parameters())
+    found = reachable([*model.modules(), *parameters, *model.buffers(), *others])
     empty = [item for item in found if type(item) in _CONTAINERS and not item]
     rest = [item for item in found if type(item) not in _CONTAINERS or item]
     tensors = [item for item in rest if isinstance(item, Tensor) and not item.is_meta]
     undo = ExitStack()
-    _rewind_iterators(undo, found)
+    _rewind_iterators(undo, rest, found)
     weights = {id(s) for s in distinct_storages(t for t in tensors if isinstance(t, nn.Parameter))}
     # Compiled kernels ask for a writable address of all that they read.
     is_lazy, copied = not writes_weights and not is_compiled(model), []
+    restorers: list[Callable[[], Any]] = []  # There are thousands, which an `ExitStack` is slow with.
+    undo.callback(_call_in_reverse, restorers)
     for storage in distinct_storages(tensors):
         if writes_weights is False and id(storage) in weights:
             continue
         if is_lazy and storage.nbytes() and storage.device.type == "cpu" and can_copy_on_write(storage):
-            undo.callback(_restore_if_written, storage, [lazy_clone(flat_view(storage))])
+            restorers.append(
+                functools.partial(_restore_if_written, storage, [lazy_clone(flat_view(storage))])
+            )
         else:
             copied.append(storage)
-    undo.callback(_empty_again, empty)
-    for item in (*rest, *copied, random, np.random):
-        if restore := _restorer(item):
-            undo.callback(restore)
-    for tensor in tensors:
-        undo.callback(hooks_restorer(tensor))
+    restorers.append(functools.partial(_empty_again, empty))
+    restorers += filter(None, map(_restorer, (*rest, *copied, random, np.random)))
+    restorers += map(hooks_restorer, tensors)
     for device in {torch.device("cpu"), *(tensor.device for tensor in tensors)}:
         state = RandomState(None, device)
         undo.callback(state.set, state.state)
     # cuDNN's dropout state cannot be put back. Seeding it anew is exact before the first training step.
     for device in {weight.device for rnn in rnns_with_cudnn_dropout(model) for weight in rnn.parameters()}:
         undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
-    for parameter in model.parameters():
-        undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+    undo.callback(_set_each, "requires_grad", [(weight, weight.requires_grad) for weight in parameters])
     return undo
+
+
+def _call_in_reverse(calls: list[Callable[[], Any]]) -> None:
+    """One that raises does not stop the others."""
+    try:
+        while calls:
+            calls.pop()()
+    finally:
+        if calls:
+            _call_in_reverse(calls)
+
+
+def _set_each(name: str, values: list[tuple[nn.Parameter, Any]]) -> None:
+    for weight, value in values:
+        setattr(weight, name, value)
 
 
 def _empty_again(containers: list[Any]) -> None:
@@ -99,15 +116,15 @@ def _restore_if_written(storage: UntypedStorage, saved: list[Tensor]) -> None:
     address_of(storage)  # Ends copy-on-write, at no cost now that nothing shares it.
 
 
-def _rewind_iterators(undo: ExitStack, found: list[Any]) -> None:
+def _rewind_iterators(undo: ExitStack, holders: list[Any], found: list[Any]) -> None:
     """Puts a `Rewindable` in each iterator's places. It stays only if it has something to give again."""
     entries = [
         (holder, key, item)
-        for holder in found
-        if (type(holder) not in _CONTAINERS or holder) and isinstance(holder, dict | list)
+        for holder in holders
+        if isinstance(holder, (dict, list))
         for key, item in (holder.items() if isinstance(holder, dict) else enumerate(holder))
         if type(item) not in _CONTAINERS and type(item) not in _ATOMS
-        if not isinstance(item, _NOT_STATE) and is_opaque_iterator(item)
+        if not isinstance(item, _NO_ITERATORS) and is_opaque_iterator(item)
     ]
     if not entries:
         return
@@ -152,7 +169,7 @@ def reachable(roots: list[Any]) -> list[Any]:
 
 
 def _is_state(item: Any) -> bool:
-    if isinstance(item, nn.Module | dict):
+    if type(item) in PLAIN_TYPES or isinstance(item, (nn.Module, dict)):
         return True
     if is_opaque_iterator(item):
         return False
@@ -164,7 +181,7 @@ def _is_state(item: Any) -> bool:
 def _parts(item: Any) -> list[Any]:
     if isinstance(item, dict):
         return list(item.values())
-    if isinstance(item, list | tuple | set | deque):
+    if isinstance(item, (list, tuple, set, deque)):
         return list(item)
     if isinstance(item, DataLoader):
         return [item.generator, getattr(item.sampler, "generator", None)]
@@ -178,8 +195,10 @@ def _parts(item: Any) -> list[Any]:
 
 def _restorer(item: Any) -> Callable[[], Any] | None:
     """Returns a call that restores the item. It writes only what changed, as some items are read-only."""
-    if isinstance(item, list | dict | set | deque):
+    if isinstance(item, (list, dict, set, deque)):
         return container_restorer(item)
+    if isinstance(item, nn.Module):
+        return None
     if isinstance(item, UntypedStorage):
         content = flat_view(item).to("cpu", copy=True)
         return lambda: torch.equal(flat_view(item).cpu(), content) or flat_view(item).copy_(content)
@@ -195,19 +214,23 @@ def _restorer(item: Any) -> Callable[[], Any] | None:
 
 
 def container_restorer(container: Any) -> Callable[[], None]:
-    def members() -> list[Any]:
-        return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    if isinstance(container, dict):
+        return functools.partial(_restore_dict, container, list(container), list(container.values()))
+    return functools.partial(_restore_items, container, list(container))
 
-    before, contents = members(), dict(container) if isinstance(container, dict) else list(container)
 
-    def restore() -> None:
-        now = members()
-        if len(now) != len(before) or not all(map(operator.is_, now, before)):
-            container.clear()
-            if isinstance(container, dict):
-                for key, value in contents.items():  # type: ignore[union-attr]
-                    container[key] = value
-            else:
-                (container.update if isinstance(container, set) else container.extend)(contents)
+def _are_the_same(now: Any, before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
 
-    return restore
+
+def _restore_dict(table: dict[Any, Any], keys: list[Any], values: list[Any]) -> None:
+    if not (_are_the_same(table, keys) and _are_the_same(table.values(), values)):
+        table.clear()
+        for key, value in zip(keys, values, strict=True):
+            table[key] = value
+
+
+def _restore_items(container: Any, items: list[Any]) -> None:
+    if not _are_the_same(container, items):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)

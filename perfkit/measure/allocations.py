@@ -16,12 +16,14 @@ import torch
 
 from perfkit._torch import profiler
 from perfkit._torch.tensors import address_of
+from perfkit.core.collector import without_collecting
 
-# A mark is a short-lived allocation, known again by its address and its odd size. `record_function`
+# A mark is an allocation or its release, known again by its address and its odd size. `record_function`
 # would not do: a scope that opens in one profile and closes in the next writes to freed memory.
 _MARK_SIZES = range(20_001, 22_001, 2)
 _unread_marks: dict[tuple[int, int], deque[int]] = defaultdict(deque)
 _mark_numbers = itertools.count()
+_allocated: list[torch.UntypedStorage] = []  # by the last mark, for the next one to release
 _open_logs: list[AllocationLog] = []
 # Each is called before a log starts, so that perfkit's other user of torch's profiler can stop it.
 start_listeners: list[Callable[[], None]] = []
@@ -98,8 +100,13 @@ class AllocationLog:
         """Returns a mark, which the timeline will map to the present position."""
         mark = next(_mark_numbers)
         if _open_logs:
-            nbytes = _MARK_SIZES[mark % len(_MARK_SIZES)]
-            _unread_marks[address_of(torch.UntypedStorage(nbytes, device="cpu")), nbytes].append(mark)
+            try:
+                storage, sign = _allocated.pop(), -1
+            except IndexError:
+                storage, sign = torch.UntypedStorage(_MARK_SIZES[mark % len(_MARK_SIZES)], device="cpu"), 1
+            _unread_marks[address_of(storage), sign * storage.nbytes()].append(mark)
+            if sign > 0:
+                _allocated.append(storage)
         return mark
 
     def stop(self) -> Timeline:
@@ -121,15 +128,18 @@ def _stop_all() -> None:
         log.stop()
 
 
+@without_collecting()  # It makes an object for each event, and no garbage.
 def _drain() -> None:
+    _allocated.clear()
+    timelines = [log._timeline for log in _open_logs]
     for address, nbytes, device in profiler.stop_logging_allocations():
         if marks := _unread_marks.get((address, nbytes)):
             mark = marks.popleft()
-            for log in _open_logs:
-                log._timeline.add_mark(mark)
+            for timeline in timelines:
+                timeline.add_mark(mark)
         else:
-            for log in _open_logs:
-                log._timeline.add_event(address, nbytes, device)
+            for timeline in timelines:
+                timeline.add_event(address, nbytes, device)
     for log in _open_logs:
         log._timeline.has_gaps |= any(_unread_marks.values())
     _unread_marks.clear()

@@ -7,21 +7,21 @@ are, as when a layer starts from zero.
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perfkit._torch.dispatch import no_autocast, no_dispatch_modes
 from perfkit._torch.tensors import base_of
 from perfkit.core.rng import TorchState
 from perfkit.core.storages import leaves_under
 from perfkit.core.trees import tensors_in
 from perfkit.microbatch import draws, outside, sums
+from perfkit.microbatch.digests import Digest
 from perfkit.microbatch.draws import Head
 from perfkit.microbatch.events import ModelView, OpCall
 from perfkit.microbatch.inputs import InputChecker, Inputs, Share, differing_dim, inputs_of
@@ -43,7 +43,6 @@ from perfkit.microbatch.rules import (
     site_of,
 )
 
-_DIGEST_ELEMENTS = 2**17
 _HALF_TOLERANCE = 1e-1
 _REDUCED_TOLERANCE = {"tf32": 1e-2, "bf16": _HALF_TOLERANCE}  # where float32 kernels round their operands
 # They read no value of an operand with samples in it.
@@ -59,55 +58,6 @@ class SamplesMeetInUnit(NotExact):
     units_after = 0  # how many calls of units follow
 
 
-class _Digest(NamedTuple):
-    """Enough of a tensor to compare it: for each dimension, a projection and the norm of each slice."""
-
-    shape: tuple[int, ...]
-    slices: list[Tensor]
-    whole: Tensor
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> _Digest:
-        with no_autocast(), no_dispatch_modes():
-            return cls._of(tensor)
-
-    @classmethod
-    def _of(cls, tensor: Tensor) -> _Digest:
-        data = tensor.detach()
-        data = (torch.view_as_real(data).sum(-1) if data.is_complex() else data).to_dense()
-        dtype, shape = torch.promote_types(data.dtype, torch.float32), tuple(data.shape)
-        if not data.numel():
-            return cls(shape, [torch.zeros(2, n).double() for n in shape], torch.zeros(2, 1).double())
-        sizes = shape or (1,)
-        *leading, last = (_pattern(size, dim, data.device).to(dtype) for dim, size in enumerate(sizes))
-        of_rows = functools.reduce(lambda a, b: (a[:, None] * b).flatten(), leading, last.new_ones(1))
-        rows, columns, step = [], last.new_zeros(2, len(last)), max(_DIGEST_ELEMENTS // len(last), 1)
-        # A few rows at a time, since a copy of the logits could be the peak.
-        for part, weights in zip(data.reshape(-1, len(last)).split(step), of_rows.split(step), strict=True):
-            part = part.to(dtype).nan_to_num(0.0, 0.0, 0.0).clamp_(-1e9, 1e9)
-            columns[0] += weights @ part
-            projections = part @ last
-            columns[1] += part.square_().sum(0)
-            rows.append(torch.stack([projections, part.sum(1)]))
-        grid = torch.cat(rows, 1).cpu().double()
-        grid[0] *= of_rows.cpu()
-        grid, slices = grid.view(2, *sizes[:-1]), []
-        for dim, pattern in enumerate(leading):
-            slices.append(grid.movedim(dim + 1, 1).reshape(2, len(pattern), -1).sum(2))
-            slices[-1][0] /= pattern.cpu()  # A slice's figures must not depend on its place.
-        slices.append(columns.cpu().double())
-        whole = grid.reshape(2, -1).sum(1, keepdim=True)
-        for figures in (*slices, whole):
-            figures[1].sqrt_()
-        return cls(shape, slices[: len(shape)], whole)
-
-
-def _pattern(size: int, dim: int, device: torch.device) -> Tensor:
-    """Returns the weights of a projection along one dimension, which are all near 1 or -1."""
-    wave = torch.arange(size, device=device).remainder(1009).float().add(dim + 1).square().sin()
-    return wave / 2 + torch.where(wave < 0, -0.5, 0.5)
-
-
 @dataclass
 class _Event:
     site: Key
@@ -116,8 +66,8 @@ class _Event:
     sources: list[Any]  # for each operand: a label, or the event that made it and which output it is
     inputs: Inputs
     watch: OpWatch
-    outputs: list[_Digest] = field(default_factory=list)
-    gradients: Tensor | None = None
+    outputs: list[Digest] = field(default_factory=list)
+    gradients: np.ndarray | None = None
     writes_state: bool = False
     exchanges: bool = False  # with another process
 
@@ -171,7 +121,7 @@ class Trace(Observer):
         event.exchanges = outside.exchanges() > exchanges
         place = self._next(site)
         for at, tensor in enumerate(origins.outputs_of(call, result)):
-            event.outputs.append(_Digest.of(tensor))
+            event.outputs.append(Digest.of(tensor))
             origins.set(tensor, Origin(Kind.TAIL, (place, at)))
         self.events[place] = event
         return result
@@ -188,7 +138,7 @@ def _shapes_only(call: OpCall) -> OpCall:
     return OpCall(call.name, _shapes_only, args, kwargs, [shell(tensor) for tensor in call.operands])
 
 
-def _gradient_digest(outputs: list[Tensor], model: ModelView) -> Tensor | None:
+def _gradient_digest(outputs: list[Tensor], model: ModelView) -> np.ndarray | None:
     """Returns figures that add up over samples unless backward injects a gradient, or couples them."""
     outputs = [tensor for tensor in outputs if tensor.grad_fn is not None and tensor.is_floating_point()]
     leaves = leaves_under(outputs)
@@ -201,12 +151,12 @@ def _gradient_digest(outputs: list[Tensor], model: ModelView) -> Tensor | None:
             gradients = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
     except RuntimeError:  # A reentrant checkpoint allows only `backward`.
         return None
-    figures = torch.zeros(2, 1, dtype=torch.float64)
+    figures = np.zeros((2, 1))
     for leaf, gradient in zip(leaves, gradients, strict=True):
         if gradient is not None and id(leaf) in model.names:
-            figures += _Digest.of(gradient).whole
+            figures += Digest.of(gradient).whole
         elif gradient is not None:
-            figures += torch.stack([gradient.sum(), gradient.norm()]).cpu().double()[:, None]
+            figures += [[gradient.sum().item()], [gradient.norm().item()]]
     return figures
 
 
@@ -293,21 +243,21 @@ class RunComparison:
             return "injects a gradient in backward, as a router's auxiliary loss does"
         return Rule(tuple(outputs), None, sized)
 
-    def _label(self, whole: _Digest, parts: list[_Digest]) -> Label:
+    def _label(self, whole: Digest, parts: list[Digest]) -> Label:
         if all(part.shape == whole.shape and self._agree(whole.whole, part.whole) for part in parts):
             return Kind.SHARED
         dims = {differing_dim(part.shape, whole.shape) for part in parts if part.shape != whole.shape}
         if len(dims) != 1 or (dim := dims.pop()) is None:
             return Kind.TAIL
-        joined = torch.cat([part.slices[dim] for part in parts], 1)
+        joined = np.concatenate([part.slices[dim] for part in parts], 1)
         return dim if self._agree(whole.slices[dim], joined) else Kind.TAIL
 
-    def _agree(self, first: Tensor, second: Tensor) -> bool:
+    def _agree(self, first: np.ndarray, second: np.ndarray) -> bool:
         """Each has projections over norms. An error counts against the norm, or else the usual norm."""
-        if first.shape != second.shape or not first.numel():
+        if first.shape != second.shape or not first.size:
             return first.shape == second.shape
-        scale = torch.maximum(first[1], first[1].mean())
-        return bool(((first - second).abs() <= self._tolerance * scale).all())
+        scale = np.maximum(first[1], first[1].mean())
+        return bool((abs(first - second) <= self._tolerance * scale).all())
 
     def _adds_up(self, kind: Sum, whole: _Event, parts: list[_Event], labels: list[Label]) -> bool:
         if len(whole.outputs) != 1 or any(part.outputs[0].shape != whole.outputs[0].shape for part in parts):
@@ -323,9 +273,9 @@ class RunComparison:
         figures = [part.gradients for part in parts if part.gradients is not None]
         return whole.gradients is None or self._is_total(whole.gradients, figures)
 
-    def _is_total(self, whole: Tensor, parts: list[Tensor]) -> bool:
-        total = sum(parts, torch.zeros_like(whole))
-        return bool((whole[0] - total[0]).abs() <= self._tolerance * total[1])
+    def _is_total(self, whole: np.ndarray, parts: list[np.ndarray]) -> bool:
+        total = sum(parts, np.zeros_like(whole))
+        return bool(abs(whole[0, 0] - total[0, 0]) <= self._tolerance * total[1, 0])
 
 
 def _is_size(item: Any) -> bool:

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from matplotlib.figure import Figure
 
+from perfkit._torch.extensions import extension_names
 from perfkit.report.pictures import to_svg
 from tests.support.lookup_caches import cache_lookups
 
@@ -18,6 +19,7 @@ for name in (
 ):
     import_module(name)
 cache_lookups()
+extension_names()  # It reads each library that is loaded.
 to_svg(Figure().subplots().figure)  # The first picture loads the fonts.
 gc.freeze()
-gc.set_threshold(5000)  # Python 3.11's 700 takes a twentieth of a small fit's time.
+gc.set_threshold(50_000)  # Python 3.11's 700 takes a twentieth of a small fit's time.
