@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from perfkit._torch.dispatch import count_dispatch_modes
 from perfkit.core.oom import OOM_TYPES, is_out_of_memory
 from perfkit.core.optimizers import weights_of
 from perfkit.measure.capacity import free_bytes
@@ -131,7 +132,7 @@ class BudgetedBatches:
         with applied.forward():
             output = training_step(*args)
         if isinstance(step, WatchedStep):
-            step.look()
+            step.after_forward()
         return output
 
     def _may_recover(self, error: BaseException) -> bool:
@@ -278,5 +279,7 @@ class BudgetedBatches:
 
 
 def _without_recording(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not count_dispatch_modes():
+        return original(*args, **kwargs)
     with pause_recording():  # It comes between forward and backward, with an op for each weight.
         return original(*args, **kwargs)

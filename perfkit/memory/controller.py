@@ -19,6 +19,7 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -54,6 +55,7 @@ _RETRACE_GROWTH = 1.1
 _HIDDEN_GROWTH = 1.25  # more than a batch that was not traced can have grown
 _LIGHTNINGS_NODES = 4  # that a real step has and a dry run has not, such as for scaling the loss
 _NOISE = 1.005
+_TRAINS, _IS_TRAINING = attrgetter("requires_grad"), attrgetter("training")
 _MODEL_STATES_KEPT = 8
 _MEASURE_EVERY = 256  # plain steps, after measuring at each power of two
 
@@ -119,7 +121,7 @@ class Controller:
         self.replanner.compiler_budget, self.replanner.may_refuse = plan.compiler_budget, False
 
     def model_state_key(self) -> tuple[bool, ...]:
-        return *(p.requires_grad for p in self._parameters), *(module.training for module in self._modules)
+        return *map(_TRAINS, self._parameters), *map(_IS_TRAINING, self._modules)
 
     def _follow_model_state(self) -> None:
         """Switches caches, since freezing a layer or changing its mode changes what a step saves."""

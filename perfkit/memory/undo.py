@@ -19,8 +19,9 @@ from perfkit.microbatch.state import ModuleState
 from perfkit.trainer import user_code
 
 _SMALL_BYTES = 64 * 2**10
-_MACHINERY = frozenset(vars(nn.Module()))
-_PLAIN = frozenset((type(None), bool, int, float, str, tuple))
+_MACHINERY = {*vars(nn.Module()), "_trainer", "_fabric_optimizers", "_metric_attributes", "_hparams"}
+_MACHINERY |= {"_hparams_initial", "_param_requires_grad_state"}
+_PLAIN = frozenset((type(None), bool, int, float, str, tuple, torch.dtype, torch.device))
 
 
 class StepUndo:

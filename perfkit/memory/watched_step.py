@@ -41,7 +41,7 @@ class WatchedStep(RecordedStep):
 
     def __init__(self, devices: list[str], compiler: float | None) -> None:
         super().__init__(compiler=compiler)
-        self._devices, self.held_bytes = devices, 0
+        self._devices, self.held_bytes, self._is_in_forward = devices, 0, True
 
     def _start(self, stack: ExitStack) -> None:
         super()._start(stack)
@@ -57,11 +57,14 @@ class WatchedStep(RecordedStep):
     def _in_use(self) -> int:
         if self._devices == ["cpu"]:
             return used_heap_bytes() or 0
-        return sum(map(torch.cuda.memory_allocated, self._devices))
+        # `memory_allocated` would first flatten and sort all the statistics.
+        statistics = map(torch.cuda.memory_stats_as_nested_dict, self._devices)
+        return sum(each["allocated_bytes"]["all"]["current"] for each in statistics if each)
 
-    def look(self) -> None:
-        self._most = max(self._most, self._in_use())
+    def after_forward(self) -> None:
+        self._most, self._is_in_forward = max(self._most, self._in_use()), False
 
     def _before_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.look()
+        if self._is_in_forward:
+            self._most = max(self._most, self._in_use())
         return run(*args, **kwargs)

@@ -149,7 +149,9 @@ def test_rank_zero_takes_the_remainder():
 
 
 @pytest.mark.slow
-def test_ranks_are_started_for_a_local_class():
+def test_ranks_are_started_for_a_local_class(warm_start):
+    warm_start("torch")
+
     class Masked(nn.Linear):
         def forward(self, x, mask):
             assert torch.distributed.get_world_size() == 2

@@ -43,7 +43,8 @@ def batches_run():
 
 
 @pytest.mark.slow
-def test_a_killed_sweep_resumes_and_is_logged(bench):
+def test_a_killed_sweep_resumes_and_is_logged(bench, warm_start):
+    warm_start("torch")
     store = ready_store()
     Path("stall").touch()
     command = [sys.executable, "-m", "perfkit", "bench", "c.json"]

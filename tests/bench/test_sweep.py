@@ -93,14 +93,16 @@ def test_without_its_control_a_variant_keeps_its_own_figures(capsys):
 
 
 @pytest.mark.slow
-def test_a_killed_worker_costs_only_its_own_case():
+def test_a_killed_worker_costs_only_its_own_case(warm_start):
+    warm_start("torch")
     named = {"killed": f"{HERE}:killed", "fine": "control"}
     report = report_of(layers=SMALL, variants=named, workers=True)
     assert statuses(report) == {"control": "ok", "killed": "out of memory", "fine": "ok"}
 
 
 @pytest.mark.slow
-def test_ddp_splits_the_batch_and_outlives_a_failure_on_one_rank():
+def test_ddp_splits_the_batch_and_outlives_a_failure_on_one_rank(warm_start):
+    warm_start("torch")
     named = {"lopsided": f"{HERE}:fails_on_rank_one", "fake_quant": "fake_quant"}
     report = report_of(layers=["gru"], variants=named, batch_sizes=[5], ranks=2, workers=True)
     assert statuses(report) == {"control": "ok", "lopsided": "failed", "fake_quant": "ok"}

@@ -5,6 +5,7 @@ import re
 from xml.etree import ElementTree
 
 import pytest
+import warm_start
 
 from tests.report.support import SAMPLES, add_run, summary
 from tests.support.tracking import REPOSITORY, ready_store
@@ -23,6 +24,7 @@ def cell(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
             patch.setenv(name, str(folder / "jupyter"))
+        patch.setenv(warm_start.KIND, "all")
         kernel, client = manager.start_new_kernel(startup_timeout=300, cwd=str(folder))
 
     def run(code):

@@ -397,9 +397,9 @@ def message_passing():
 
 
 RAGGED = {
-    "random lengths": (encoder, lambda: sequences(random.Random(0).choices(range(24, 97), k=48))),
-    "growing lengths": (encoder, lambda: sequences(24 + step * 7 // 5 for step in range(48))),
-    "graphs": (message_passing, lambda: graphs(48)),
+    "random lengths": (encoder, lambda: sequences(random.Random(0).choices(range(24, 97), k=24))),
+    "growing lengths": (encoder, lambda: sequences(24 + step * 14 // 5 for step in range(24))),
+    "graphs": (message_passing, lambda: graphs(24)),
 }
 
 

@@ -31,7 +31,8 @@ def test_a_fit_without_a_steady_batch_says_so(steps, says_so):
 
 
 @pytest.mark.slow
-def test_results_come_back_from_spawned_ranks():
+def test_results_come_back_from_spawned_ranks(warm_start):
+    warm_start("torch")
     callbacks = [StepProfiler(), ActivationCheckpointing(0.6)]
     copies = copy.deepcopy(callbacks)
     strategy = pl.strategies.DDPStrategy(start_method="spawn")

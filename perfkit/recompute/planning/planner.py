@@ -144,7 +144,9 @@ class Planner:
             target = self.problem.model(
                 np.add(limits, level - self._peak_of(best) // 8).tolist(), timed=False
             )
-            best = self._anneal(target, best, _LOWEST_SHARE / _LOWEST_ROUNDS, heat=1.0)
+            start, best = best, self._anneal(target, best, _LOWEST_SHARE / _LOWEST_ROUNDS, heat=1.0)
+            if np.array_equal(start, best):  # The next round would be the same.
+                break
         return self._tidy(best, model)
 
     @cached_property

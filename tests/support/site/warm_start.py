@@ -27,7 +27,10 @@ def conditions():
     """What a process must share with the server, because a fork cannot be given it."""
     import resource
 
-    paths = set(os.environ.get("PYTHONPATH", "").split(os.pathsep)) - {REPOSITORY}
+    usual = REPOSITORY, sys.prefix, sys.base_prefix
+    paths = {
+        path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if not path.startswith(usual)
+    }
     limits = [resource.getrlimit(limit) for limit in (resource.RLIMIT_FSIZE, resource.RLIMIT_DATA)]
     with open("/proc/self/status") as status:
         rights = [line for line in status if line.startswith(("CapEff", "Cpus_allowed:"))]
