@@ -54,7 +54,7 @@ class Job:
 
 def recompute(name: str, batch_size: int, share: float, peers: list[str], setup: Setup) -> dict[str, str]:
     from checkpoint_methods import METHODS, compare
-    from checkpoint_workloads import gpt2, workload
+    from checkpoint_workloads import gpt2, narrow_resnet, workload
 
     if name == "host-bound" or (setup.tiny and name.startswith("gpt2")):
         work = gpt2(2, width=16, length=16, vocabulary=64, layers=3 if setup.tiny else 12)
@@ -63,7 +63,7 @@ def recompute(name: str, batch_size: int, share: float, peers: list[str], setup:
             batch_size, width=768, length=1024, vocabulary=50257 if name == "gpt2" else 2048, heads=12
         )
     elif setup.tiny or name == "host-bound-cnn":
-        work = workload("resnet18", 2, pixels=32)
+        work = narrow_resnet(2, width=2, pixels=8, blocks=4) if setup.tiny else workload("resnet18", 2, pixels=32)
     else:
         work = workload(name, batch_size)
     if not setup.tiny and "torch_remat" in METHODS and find_spec("torch_remat") and "compile" not in peers:

@@ -33,6 +33,8 @@ def _set_up_this_process_and_its_children():
     if "PYTEST_XDIST_WORKER" in os.environ:  # Workers fill the cores, and OpenMP's threads would spin.
         os.environ["OMP_NUM_THREADS"] = "1"
 
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # Huge pages take fewer faults.
+
     # Hundreds of processes import perfkit, and each would compile it anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False

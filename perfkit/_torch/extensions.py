@@ -9,6 +9,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 
 _SUFFIXES = tuple(EXTENSION_SUFFIXES)
 _END_BYTES = 2**22
+_plain_modules: set[str] = set()  # Each import would otherwise have thousands looked at again.
 
 
 def extension_names() -> frozenset[str]:
@@ -22,12 +23,14 @@ def extension_names() -> frozenset[str]:
 @functools.lru_cache(maxsize=1)
 def _names(_modules: tuple[int, str], built: tuple[tuple[str, int], ...]) -> frozenset[str]:
     names = {f"{name}_v{version}" if version else name for name, version in built}
-    for name, module in list(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__")
+    for name in sys.modules.keys() - _plain_modules:
+        path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         # Inductor calls its kernels from an autograd Function.
         is_torchs = name.partition(".")[0] in ("torch", "functorch") or name.endswith(".kernel")
         if isinstance(path, str) and path.endswith(_SUFFIXES) and not is_torchs and _takes_tensors(path):
             names.add(name)
+        elif path is not None:
+            _plain_modules.add(name)
     return frozenset(names)
 
 

@@ -172,7 +172,7 @@ def test_pretrained_models_from_the_hub(name):
         return model(input_ids=batch, labels=batch if "gpt" in name else batch[:, 0] % 2).loss
 
     def make():
-        model = kind.from_pretrained(name, num_hidden_layers=3).train()
+        model = kind.from_pretrained(name, num_hidden_layers=4).train()
         model.get_input_embeddings().requires_grad_(False)  # At this batch, its gradient would be the peak.
         return FineTuning(model, loss)
 

@@ -122,7 +122,7 @@ def test_a_later_batch_that_cannot_fit_warns_and_trains_on(plain):
 
 
 def test_a_peak_over_the_prediction_is_corrected(plain, monkeypatch):
-    def optimistic(graph):
+    def optimistic(graph, link):
         unseen = [
             moment.model_copy(update={"start_bytes": [0], "peak_bytes": [0]}) for moment in graph.moments
         ]

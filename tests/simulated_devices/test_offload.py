@@ -69,7 +69,7 @@ def test_a_lack_of_host_memory_is_refused_by_name(devices, simulated, monkeypatc
 
 def train_on_many_rows(device, *callbacks):
     """The activations are nearly all of its peak."""
-    task = make(lambda: residual_net(32, 6))
+    task = make(lambda: residual_net(32, 9))
     fit(task, PlacementStrategy({"": device}), loader(3, (2048, 8)), callbacks=list(callbacks))
     return task
 
@@ -94,7 +94,7 @@ def test_offloaded_activations_change_no_bit(devices):
 
 def test_a_step_fits_where_recompute_alone_does_not(devices, simulated, monkeypatch):
     train_on_many_rows(devices[0], recompute := ActivationCheckpointing("min"))
-    limit = recompute.plan.activation_bytes  # with no room for the weights
+    limit = int(0.96 * recompute.plan.activation_bytes)
     simulated.memory.reset(limit)
     simulated.copies.clear()
     task = train_on_many_rows(devices[1], budget := MemoryBudget(limit))

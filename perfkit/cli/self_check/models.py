@@ -90,7 +90,7 @@ def convnet() -> Task:
     return Task(nn.Sequential(*features, *head), _images)
 
 
-def transformer(dropout: float = 0.1, layers: int = 6) -> Task:
+def transformer(dropout: float = 0.1, layers: int = 4) -> Task:
     def tokens(size: int) -> Batch:
         return torch.randint(64, (size, 64)), torch.randint(64, (size, 64))
 

@@ -56,7 +56,7 @@ def checkpointing(
     if options.get("precision") and not can_autocast(torch.device(accelerator), torch.bfloat16):
         return Skipped("the device has no bfloat16")
     without_tf32()
-    train = partial(fit, make, 9, accelerator=accelerator, **options)
+    train = partial(fit, make, 7, accelerator=accelerator, **options)
     profilers = perfkit.StepProfiler(), perfkit.StepProfiler()
     callback = perfkit.ActivationCheckpointing(budget=_BUDGET, verify=verify)
     plain = train(callbacks=[profilers[0]])

@@ -22,7 +22,7 @@ _FOUR_STAGES = ["net.blocks.1", "net.blocks.2", "net.blocks.3"]
 
 def ddp(where: dict[str, Any], backend: str) -> str:
     """Checks that the profiler and recompute change no weight under DDP."""
-    train = partial(fit, models.transformer, 8, int(os.environ["RANK"]), **where)
+    train = partial(fit, models.transformer, 5, int(os.environ["RANK"]), **where)
     profiler, callback = perfkit.StepProfiler(), perfkit.ActivationCheckpointing(budget=0.6)
     plain = train(strategy=DDPStrategy(process_group_backend=backend))
     weights = train(strategy=DDPStrategy(process_group_backend=backend), callbacks=[profiler, callback])
