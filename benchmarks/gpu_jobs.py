@@ -63,7 +63,11 @@ def recompute(name: str, batch_size: int, share: float, peers: list[str], setup:
             batch_size, width=768, length=1024, vocabulary=50257 if name == "gpt2" else 2048, heads=12
         )
     elif setup.tiny or name == "host-bound-cnn":
-        work = narrow_resnet(2, width=2, pixels=8, blocks=4) if setup.tiny else workload("resnet18", 2, pixels=32)
+        work = (
+            narrow_resnet(2, width=2, pixels=8, blocks=4)
+            if setup.tiny
+            else workload("resnet18", 2, pixels=32)
+        )
     else:
         work = workload(name, batch_size)
     if not setup.tiny and "torch_remat" in METHODS and find_spec("torch_remat") and "compile" not in peers:

@@ -11,6 +11,7 @@ from typing import Any
 
 from perfkit._torch.compiler import forget_compiled_code
 from perfkit._torch.features import COMPILED_CHECKPOINTING, require
+from perfkit.core.collector import without_frames
 from perfkit.core.modules import has_lazy_layers, is_compiled
 from perfkit.core.trees import shapes_in
 from perfkit.core.warn import WarnOnce
@@ -162,7 +163,8 @@ class MixPlans(FitPlans):
         """Shards the optimizer's state if any rank would otherwise pay for its plan, or have none."""
         try:
             planned = self._search(dry_run, None, only)
-        except BudgetError:
+        except BudgetError as error:
+            without_frames(error)
             planned = None
         is_free = planned is not None and _costs_nothing(planned, self._request.budget)
         if not dry_run.max_over_ranks(float(not is_free)) and planned is not None:
@@ -313,8 +315,8 @@ class MixPlans(FitPlans):
                 )
                 if not may_be_slow or self.communicates:
                     return planned
-            except BudgetError:
-                pass
+            except BudgetError as error:
+                without_frames(error)
             finally:
                 controller.replanner.may_refuse = False
             self._searches_for_growth += 1

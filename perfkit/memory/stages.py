@@ -11,6 +11,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from perfkit.core.collector import without_frames
 from perfkit.core.warn import warn
 from perfkit.errors import BudgetError
 from perfkit.memory import plan_log
@@ -80,6 +81,7 @@ class StageMemory(StageMemoryPolicy):
             allowed = (budget.share or 0) * stage.plain_step_bytes
             if error.least_share is None or stage.in_flight * error.least_bytes > allowed:
                 raise
+            without_frames(error)
             warn(
                 f"Stage {stage.index} cannot get below {error.least_share:g} of its own activation peak, "
                 f"so it keeps that much under {budget}."

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkit._torch import compiler
+from perfkit.core.collector import without_frames
 from perfkit.core.oom import is_out_of_memory
 from perfkit.distributed.process_groups import is_lost_contact
 from perfkit.distributed.skeleton import fresh_copy
@@ -158,7 +159,7 @@ def compare_runs(
         for changes in written[1:]:
             check_same_writes(written[0], changes)
     except NotExact as error:
-        return rules, error
+        return rules, without_frames(error)
     except Exception as error:
         if is_out_of_memory(error) or is_lost_contact(error):
             raise

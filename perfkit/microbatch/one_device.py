@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from perfkit.core.collector import without_frames
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.rng import Randomness, rnns_with_cudnn_dropout
 from perfkit.microbatch.attempt import Around, Attempt
@@ -154,7 +154,7 @@ class MicrobatchRunner:
                 with attempt:
                     return self._train(attempt, model, around)
             except (NotExact, NotLinear) as error:
-                failure = _without_frames(error)
+                failure = without_frames(error)
             saw_new_events = attempt.saw_new_events
             del attempt
             if count == 1 or not self._learner.retry(
@@ -179,10 +179,3 @@ class MicrobatchRunner:
             return None
         loss = stand_in(loss, scale, attempt.gradients.take())
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
-
-
-def _without_frames(error: BaseException) -> BaseException:
-    """Frees what the failed run's variables hold, before the batch runs again."""
-    traceback.clear_frames(error.__traceback__)
-    error.__cause__ = error.__context__ = None
-    return error.with_traceback(None)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from perfkit import ActivationCheckpointing, MemoryBudget
+from perfkit.core.collector import without_collecting
 from tests.support.budgets import Task, assert_same_training, rows, stack, train
 from tests.support.ooms import Failing, failing
 from tests.support.whole_peak import (
@@ -125,6 +126,7 @@ class Scheduled(Weights):
         ]
 
 
+@without_collecting()  # A refusal that was caught must not hold the first step's gradients.
 def sharded_optimizer():
     """DDP's own weights and checkpoint, with half the state on each rank."""
 

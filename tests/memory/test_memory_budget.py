@@ -1,6 +1,8 @@
 """Under `MemoryBudget`, every step stays below the limit, learns what plain training does, and says how."""
 
 import re
+import warnings
+import weakref
 from functools import partial
 
 import pytest
@@ -13,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import perfkit
 from perfkit import BudgetError, MemoryBudget, MemoryPlan, PerfkitError
 from perfkit._torch.features import COMPILED_CHECKPOINTING, why_too_old
+from perfkit.core.collector import without_collecting
 from perfkit.formats.sizes import parse_size
 from perfkit.measure.memory import MemoryMeter
 from perfkit.memory.mix_search import MixSearch
@@ -514,3 +517,25 @@ def test_bad_arguments_are_refused(arguments, words):
 def test_two_budgets_are_refused():
     with pytest.raises(PerfkitError, match="both ActivationCheckpointing and MemoryBudget"):
         fit(Words, batches_of(Words, 1), MemoryBudget(), extra=[perfkit.ActivationCheckpointing()])
+
+
+class CentresTheBatch(Activations):
+    def loss(self, x):
+        return self.blocks(x - x.mean(0)).square().mean()
+
+
+@pytest.mark.parametrize("job", [Activations, CentresTheBatch])
+def test_an_error_that_planning_has_caught_holds_no_gradient(job):
+    gradients = []
+
+    class Notes(job):
+        def on_train_batch_start(self, *_):
+            gradients.extend(
+                weakref.ref(weight.grad) for weight in self.parameters() if weight.grad is not None
+            )
+
+    short, long = (batches_of(job, 2, rows=rows) for rows in (4, 16))
+    limit = int(0.7 * max(fit(job, short).peaks))
+    with without_collecting(), warnings.catch_warnings(action="ignore"):
+        run = fit(Notes, short + long, MemoryBudget(limit))
+        assert len(run.plans) > 1 and gradients and not any(gradient() is not None for gradient in gradients)

@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import time
 import warnings
 from pathlib import Path
 
@@ -19,6 +20,7 @@ class Counts(pl.Callback):
     def on_train_batch_end(self, trainer, *args):
         with Path("trained").open("a") as file:
             file.write(".")
+        time.sleep(0.02)  # The writer needs a core to start on.
 
 
 def endless(environment):
