@@ -33,7 +33,9 @@ def _set_up_this_process_and_its_children():
     if "PYTEST_XDIST_WORKER" in os.environ:  # Workers fill the cores, and OpenMP's threads would spin.
         os.environ["OMP_NUM_THREADS"] = "1"
 
-    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # Huge pages take fewer faults.
+    # glibc would give freed memory back after each step, and fault it in again.
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**27))
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
 
     # Hundreds of processes import perfkit, and each would compile it anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -10,11 +10,9 @@ from perfkit._torch.compiler import is_compiled_function
 def is_compiled(model: nn.Module) -> bool:
     """True where a module, or one of its methods, went through `torch.compile`."""
     for module in model.modules():
-        members = (
-            *vars(module).values(),
-            *(getattr(module, name, None) for name in ("forward", "training_step")),
-        )
-        if any(callable(m) and not isinstance(m, nn.Module) and is_compiled_function(m) for m in members):
+        members: list[object] = [*filter(callable, vars(module).values()), module.forward]
+        members += [module.training_step] if hasattr(type(module), "training_step") else []
+        if any(not isinstance(m, nn.Module) and is_compiled_function(m) for m in members):
             return True
     return False
 

@@ -32,6 +32,7 @@ _RESERVE_BYTES = 64 * MIB
 _CGROUP = Path("/sys/fs/cgroup")
 _PROBE_COUNT, _PROBE_SIDE = 8, 32
 _ADAMS_STATE, _ADAMS_TEMPORARIES = 2.0, 3.0
+_probed: dict[tuple[Any, ...], tuple[float, float]] = {}
 
 
 def free_bytes(device: str, processes: int = 1) -> float:
@@ -176,16 +177,20 @@ def _probe(
     kind = type(optimizer)
     if not kind.__module__.startswith("torch.optim."):  # Its step might communicate, or count its calls.
         return (0.0 if optimizer.state else _ADAMS_STATE), _ADAMS_TEMPORARIES
+    settings = {name: item for name, item in group.items() if name not in ("params", "param_names")}
+    case = kind, device, dtype, count, repr(settings | {"lr": None})
+    if case in _probed:
+        return _probed[case]
     weights = nn.ParameterList(
         torch.ones(_PROBE_SIDE, _PROBE_SIDE, device=device, dtype=dtype) for _ in range(count)
     )
     for weight in weights:
         weight.grad = torch.ones_like(weight)
-    settings = copy.deepcopy(
-        {name: item for name, item in group.items() if name not in ("params", "param_names")}
-    )
     stand_in = copy.copy(optimizer)
-    stand_in.param_groups, stand_in.state = [{**settings, "params": list(weights)}], defaultdict(dict)
+    stand_in.param_groups, stand_in.state = (
+        [{**copy.deepcopy(settings), "params": list(weights)}],
+        defaultdict(dict),
+    )
     step = step_below_hooks(optimizer)
     meter = MemoryMeter(weights, [stand_in])
     with uninterrupted():
@@ -200,4 +205,5 @@ def _probe(
     state = sum(storage.nbytes() for storage in distinct_storages(tensors_in(stand_in.state)))
     temporary = trace.reading().activation_bytes.get(str(device), 0)
     temporaries = temporary / weights[0].nbytes if trace.is_complete else _ADAMS_TEMPORARIES
-    return state / (count * weights[0].nbytes), temporaries
+    found = state / (count * weights[0].nbytes), temporaries
+    return _probed.setdefault(case, found) if trace.is_complete else found

@@ -6,8 +6,7 @@ A dispatch mode sees none of them. Python's profile hook does, at a price in hos
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
 from types import FrameType
 from typing import Any
@@ -30,17 +29,21 @@ ADDRESS = "its address was handed out"
 _TRITON_LAUNCHERS = frozenset(("run", "runner"))
 
 
-@contextmanager
-def profile_hook(hook: Any) -> Iterator[None]:
-    previous = sys.getprofile()
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        if hasattr(previous, "enable"):  # cProfile's hook is not a callable.
-            previous.enable()  # type: ignore[union-attr]
+class profile_hook:
+    """Sets Python's profile hook for a while. It surrounds each op, so it makes as few calls as it can."""
+
+    def __init__(self, hook: Any) -> None:
+        self._hook = hook
+
+    def __enter__(self) -> None:
+        self._previous = sys.getprofile()
+        sys.setprofile(self._hook)
+
+    def __exit__(self, *exception: object) -> None:
+        if hasattr(self._previous, "enable"):  # cProfile's hook is not a callable.
+            self._previous.enable()  # type: ignore[union-attr]
         else:
-            sys.setprofile(previous)
+            sys.setprofile(self._previous)
 
 
 def on_new_extension(patches: Patches, notify: Callable[[], None]) -> None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -82,9 +81,15 @@ class ModulePaths:
 
     def running(self) -> list[str]:
         """Returns the modules whose calls are under way, innermost first."""
-        calls = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is MODULE_CALL)
-        paths = (self._paths.get(id(frame.f_locals["self"])) for frame in calls)
-        return [path for path in paths if path is not None]
+        found, frame = [], sys._getframe().f_back
+        while frame is not None:
+            if (
+                frame.f_code is MODULE_CALL
+                and (path := self._paths.get(id(frame.f_locals["self"]))) is not None
+            ):
+                found.append(path)
+            frame = frame.f_back
+        return found
 
     def unit_of(self, path: str) -> str | None:
         """Returns the innermost FSDP unit that holds the module."""

@@ -3,9 +3,11 @@
 import functools
 import sys
 
-# Lightning reads every installed package to find plugins, and MLflow loads every migration to find the last.
+# Lightning reads every installed package to find plugins, torch searches for NVIDIA's driver,
+# and MLflow loads every migration to find the last.
 LOOKUPS = {
     "lightning_fabric.utilities.registry": "entry_points",
+    "torch.cuda": "_device_count_nvml",
     "mlflow.store.db.utils": "_get_latest_schema_revision",
 }
 
