@@ -167,7 +167,9 @@ FOLLOWED = [  # the finding, the script, and the figure that falls
 def test_the_gain_is_within_a_quarter_of_the_prediction(topic, case, figure):
     for _ in range(4 if figure == "step_ms" else 1):  # Other work on the machine can spoil a time.
         before = run(case)
-        line, predicted = advice_on(topic, before)
+        if (advice := advice_on(topic, before)) is None:
+            continue
+        line, predicted = advice
         after = run(following(case, line, before.report()))
         gain = before.summary[f"summary/{figure}"] - after.summary[f"summary/{figure}"]
         if gain == pytest.approx(predicted, rel=0.25):
