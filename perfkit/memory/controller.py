@@ -369,8 +369,8 @@ class Controller:
         return trace
 
     def planner_for(self, trace: StepTrace) -> Planner:
-        graph = trace.graph_with(trace.gradient_levels(self.holdings.gradients))
-        return Planner(graph, link=self.holdings.link)
+        levels = trace.levels.plus(trace.gradient_levels(self.holdings.gradients))
+        return Planner(trace.graph, link=self.holdings.link, levels=levels)
 
     def limits_for(self, planner: Planner) -> list[int]:
         """Returns each device's limit on activations, for the step that `traced_step` gave last."""

@@ -173,8 +173,8 @@ class MixEstimate:
     @cached_property
     def planner(self) -> Planner:
         logits = self._logits(form_of(self.mix)[1]) - self._logits(self._form[1])
-        graph = self.trace.graph_with(self._gradient_levels, logits)
-        return Planner(graph, scale=self._scale, link=self.holdings.link)
+        levels = self.trace.levels.plus(self._gradient_levels, logits)
+        return Planner(self.trace.graph, scale=self._scale, link=self.holdings.link, levels=levels)
 
     @property
     def is_linked(self) -> bool:

@@ -8,11 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from perfkit.formats.graph import MemoryEvent, StepGraph
+from perfkit.formats.graph import StepGraph
 from perfkit.measure.memory import AllocationTrace
 from perfkit.memory.budget import MemoryHeadroom
 from perfkit.memory.growth import Shapes
 from perfkit.memory.holdings import GradientLifetime, accumulated_bytes
+from perfkit.recompute.planning.problem import Levels
 from perfkit.recompute.trace_log import TraceLog
 
 
@@ -71,35 +72,13 @@ class StepTrace:
         ]
         return np.stack(levels, axis=1)
 
-    def graph_with(self, fixed: np.ndarray, growing: np.ndarray | int = 0) -> StepGraph:
-        """Returns the graph with more memory at each moment, of which only `growing` goes with the batch."""
-        if not fixed.any() and not np.any(growing):
-            return self.graph
-        start, peak, of_weights = self._rest
-        peak = np.maximum(peak + growing, of_weights) + fixed
-        columns = (
-            each.tolist() for each in (np.minimum(start + growing + fixed, peak), peak, of_weights + fixed)
-        )
-        moments = [
-            MemoryEvent.model_construct(
-                event=moment.event, subject=moment.subject, start_bytes=a, peak_bytes=b, fixed_bytes=c
-            )
-            for moment, a, b, c in zip(self.graph.moments, *columns, strict=True)
-        ]
-        return self.graph.model_copy(update={"moments": moments})
-
     @cached_property
-    def _rest(self) -> list[np.ndarray]:
-        return [
-            np.array([getattr(moment, name) for moment in self.graph.moments], np.int64).reshape(
-                self.accumulated.shape
-            )
-            for name in ("start_bytes", "peak_bytes", "fixed_bytes")
-        ]
+    def levels(self) -> Levels:
+        return Levels.of(self.graph)
 
     def workspace_levels(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the memory that is no value's: what goes with the batch, and what goes with the weights."""
-        _, peak, of_weights = self._rest
+        _, peak, of_weights = self.levels
         return peak - of_weights, of_weights
 
     @cached_property

@@ -122,11 +122,8 @@ def test_a_later_batch_that_cannot_fit_warns_and_trains_on(plain):
 
 
 def test_a_peak_over_the_prediction_is_corrected(plain, monkeypatch):
-    def optimistic(graph, link):
-        unseen = [
-            moment.model_copy(update={"start_bytes": [0], "peak_bytes": [0]}) for moment in graph.moments
-        ]
-        return Planner(graph.model_copy(update={"moments": unseen}))
+    def optimistic(graph, link, levels):
+        return Planner(graph, levels=levels._replace(start=0 * levels.start, peak=0 * levels.peak))
 
     monkeypatch.setattr(controller, "Planner", optimistic)
     planned = train(Task, rows(6), ActivationCheckpointing(0.4))

@@ -23,6 +23,7 @@ from perfkit.recompute.planning.problem import (
     OFFLOADED,
     REPLAY_MS,
     HostLink,
+    Levels,
     Limits,
     Moves,
     RecomputeProblem,
@@ -65,6 +66,7 @@ class Planner:
         effort: Multiplies the length of the search for a fast plan. It never decides whether a plan fits.
             The default is `$PERFKIT_PLANNER_EFFORT`, or 1.
         link: With one, a value can also be offloaded.
+        levels: These take the place of the graph's own.
     """
 
     def __init__(
@@ -74,9 +76,10 @@ class Planner:
         scale: float = 1.0,
         effort: float | None = None,
         link: HostLink | None = None,
+        levels: Levels | None = None,
     ) -> None:
         self.graph = graph
-        self.problem = RecomputeProblem(graph, scale, link)
+        self.problem = RecomputeProblem(graph, scale, link, levels)
         self._seed = seed
         self._effort = _default_effort() if effort is None else effort
         self._model = model = self.problem.model()

@@ -41,6 +41,25 @@ class HostLink(NamedTuple):
     room_bytes: int
 
 
+class Levels(NamedTuple):
+    """The memory that is no value's, as in `MemoryEvent`: a row for each moment, a column for each device."""
+
+    start: np.ndarray
+    peak: np.ndarray
+    fixed: np.ndarray
+
+    @classmethod
+    def of(cls, graph: StepGraph) -> Levels:
+        shape = len(graph.moments), 3, len(graph.devices)
+        rows = [(moment.start_bytes, moment.peak_bytes, moment.fixed_bytes) for moment in graph.moments]
+        return cls(*np.array(rows, dtype=np.int64).reshape(shape).swapaxes(0, 1))
+
+    def plus(self, fixed: np.ndarray, growing: np.ndarray | int = 0) -> Levels:
+        """Adds memory at each moment, of which only `growing` goes with the batch."""
+        peak = np.maximum(self.peak + growing, self.fixed) + fixed
+        return Levels(np.minimum(self.start + growing + fixed, peak), peak, self.fixed + fixed)
+
+
 class StepArrays(NamedTuple):
     """The simulator's input arrays. Levels are bytes above the limit, so a plan fits when none exceeds 0."""
 
@@ -69,7 +88,9 @@ class Moves(NamedTuple):
 class RecomputeProblem:
     """A traced step, prepared for the search. `scale` models the same step with a larger batch."""
 
-    def __init__(self, graph: StepGraph, scale: float = 1.0, link: HostLink | None = None) -> None:
+    def __init__(
+        self, graph: StepGraph, scale: float = 1.0, link: HostLink | None = None, levels: Levels | None = None
+    ) -> None:
         self.graph, self._scale, self.link = graph, scale, link
         self._indices = {value.key: index for index, value in enumerate(graph.values) if value.replay}
         saves = np.array([moment.subject for moment in graph.moments if moment.event == "save"], dtype=int)
@@ -83,7 +104,7 @@ class RecomputeProblem:
         self._op_modules, self._outer_modules, self._watching_ms = _module_table(graph)
         self._values, self._inputs = self._value_table()
         self._events, moments, ends_moment = self._event_table()
-        self._start, self._peak = self._levels(moments, ends_moment)
+        self._start, self._peak = self._levels(levels or Levels.of(graph), moments, ends_moment)
         self._costs = {timed: self._cost_table(timed) for timed in (True, False)}
 
     def model(self, limits: Limits = 0, timed: bool = True) -> StepArrays:
@@ -202,12 +223,10 @@ class RecomputeProblem:
         table = np.array(rows, dtype=np.int64).reshape(-1, 4)
         return np.ascontiguousarray(table[:, :2]), table[:, 2], table[:, 3].astype(bool)
 
-    def _levels(self, moments: np.ndarray, ends_moment: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        shape = len(self.graph.moments), len(self.graph.devices)
-        start, peak, fixed = (
-            np.array([getattr(moment, field) for moment in self.graph.moments], dtype=np.int64).reshape(shape)
-            for field in ("start_bytes", "peak_bytes", "fixed_bytes")
-        )
+    def _levels(
+        self, levels: Levels, moments: np.ndarray, ends_moment: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        start, peak, fixed = levels
         undecided = self._undecided_levels()
         start = np.round(start * self._scale).astype(np.int64) + undecided
         peak = np.round((peak - fixed) * self._scale).astype(np.int64) + fixed + undecided
