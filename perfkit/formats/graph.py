@@ -19,7 +19,18 @@ SignedBytes = Annotated[int, Field(ge=-_MOST_BYTES, le=_MOST_BYTES)]
 Ms = Annotated[float, Field(ge=0, le=1e12)]
 
 
-class Weight(Record):
+_given_fields: dict[frozenset[str], set[str]] = {}
+
+
+class _Part(Record):
+    """One of a graph's many records. They share pydantic's set of given fields, most of their size."""
+
+    def model_post_init(self, context: object) -> None:
+        given = self.model_fields_set
+        object.__setattr__(self, "__pydantic_fields_set__", _given_fields.setdefault(frozenset(given), given))
+
+
+class Weight(_Part):
     """A parameter's or buffer's storage. Tied weights are one `Weight` with several names."""
 
     names: list[str]
@@ -27,7 +38,7 @@ class Weight(Record):
     trainable: bool
 
 
-class Operand(Record):
+class Operand(_Part):
     """A tensor as an op saw it, which may be a view of a value or of a weight."""
 
     shape: list[NonNegativeInt]
@@ -38,7 +49,7 @@ class Operand(Record):
     needs_gradient: bool = False
 
 
-class Op(Record):
+class Op(_Part):
     """A forward op that made or overwrote a value. Views are not ops."""
 
     name: str  # "convolution"
@@ -53,7 +64,7 @@ class Op(Record):
     settings: list[int | list[int] | None] = Field(default_factory=list)
 
 
-class Replay(Record):
+class Replay(_Part):
     """How to recompute a value, and what that costs."""
 
     inputs: list[NonNegativeInt]  # values; a shortcut's differ from its op's
@@ -65,7 +76,7 @@ class Replay(Record):
     shortcut: str | None = None
 
 
-class Value(Record):
+class Value(_Part):
     """One version of one storage: a tensor of the batch, or an op's result."""
 
     key: str  # module path, op and occurrence: what plans go by
@@ -78,7 +89,7 @@ class Value(Record):
     kept_because: str | None = None  # a safety rule worth telling the user of
 
 
-class MemoryEvent(Record):
+class MemoryEvent(_Part):
     """An event in the step, with the memory in use from then until the next one.
 
     op: forward op `subject` runs. save, read, release: autograd takes, reads or lets go of value

@@ -42,9 +42,19 @@ def free_heap_bytes() -> int:
 
 
 def used_heap_bytes() -> int | None:
-    """Returns what the process has allocated through glibc, or None with another allocator."""
+    """Returns what the process has allocated through glibc, or None with another allocator.
+
+    glibc walks its free lists for this, which can take a millisecond.
+    """
     heap = _glibc() and _glibc().mallinfo2()
     return int(heap.uordblks + heap.hblkhd) if heap and heap.arena else None
+
+
+def peak_resident_bytes() -> int:
+    """Returns the most memory that the process has had so far, on Linux."""
+    import resource  # Windows has none.
+
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 @contextmanager

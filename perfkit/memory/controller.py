@@ -42,7 +42,7 @@ from perfkit.memory.limits import StepLimits
 from perfkit.memory.plan_cache import PlanCache, StepSize
 from perfkit.memory.replanning import NEW_LAYERS_SHARE, NewPlan, Replanner
 from perfkit.memory.step_trace import StepTrace
-from perfkit.memory.watched_step import WatchedStep, most_held_by, watchable_devices
+from perfkit.memory.watched_step import RoomyStep, WatchedStep, most_held_by, watched_step
 from perfkit.recompute.first_step import FirstStepPolicy
 from perfkit.recompute.lean_tracer import LeanTracingTape
 from perfkit.recompute.planning.planner import Planner
@@ -159,8 +159,8 @@ class Controller:
         self.is_planning = False
         if self._is_fixed:
             return self.step()
-        if self.budget.share is None and (devices := watchable_devices(cache.traces)):
-            return WatchedStep(devices, self.replanner.compiler_budget)
+        if self.budget.share is None and (step := watched_step(cache.traces, self.replanner.compiler_budget)):
+            return step
         self.is_planning = self._steps.bit_count() == 1 or self._steps % _MEASURE_EVERY == 0
         return self.step(None, self.meter(batch) if self.is_planning else None)
 
@@ -276,7 +276,12 @@ class Controller:
     def _after_plain(self, step: RecordedStep) -> None:
         """Asks for a trace if the step grew while the batch's shapes stayed, as when a loss term sets in."""
         traces = self.cache.traces
-        if isinstance(step, WatchedStep):
+        if isinstance(step, RoomyStep):
+            if added_bytes := step.bytes_if_over():
+                self._after_hidden_growth(StepSize(held_bytes=added_bytes))
+            elif not step.is_still_roomy():  # The next steps are watched, and compared with a new trace.
+                self.cache.retraces.ask_for_one()
+        elif isinstance(step, WatchedStep):
             if traces.has_outgrown_its_room(step.held_bytes):
                 self._after_hidden_growth(StepSize(held_bytes=step.held_bytes))
         elif step.allocations is not None and not self._was_cudnns_search():

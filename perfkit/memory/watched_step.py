@@ -10,18 +10,19 @@ from typing import Any
 import torch
 
 from perfkit._torch.autograd import wrap_backward
-from perfkit.measure.heap import used_heap_bytes
+from perfkit.measure.heap import peak_resident_bytes, used_heap_bytes
 from perfkit.memory.plan_cache import Traces
 from perfkit.patches import Patches
 from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.step import RecordedStep
 
 _HEAP_BYTES_PER_OP = 4096  # for autograd's nodes and Python's objects, generously
+_FAR_BELOW = 0.5
 
 
-def watchable_devices(traces: Traces) -> list[str]:
+def _watchable_devices(planner: Planner) -> list[str]:
     """Returns the step's devices, if their allocators can all be asked what is in use."""
-    devices = traces.largest[0].graph.devices if traces.largest else []
+    devices = planner.graph.devices
     gpus = [device for device in devices if device.startswith("cuda")]
     return gpus or (devices if devices == ["cpu"] and _has_glibc() else [])
 
@@ -34,6 +35,32 @@ def _has_glibc() -> bool:
 def most_held_by(planner: Planner) -> int:
     """Returns a bound on what a `WatchedStep` would see of this traced step."""
     return planner.plain.activation_bytes + _HEAP_BYTES_PER_OP * len(planner.graph.ops)
+
+
+def watched_step(traces: Traces, compiler: float | None) -> RecordedStep | None:
+    """Returns the cheapest step that would show growth, or None if the devices cannot be watched."""
+    if traces.largest is None or not (devices := _watchable_devices(traces.largest[0])):
+        return None
+    ceiling = traces.largest[1].ceiling("cpu")
+    if devices == ["cpu"] and (resident := peak_resident_bytes()) < _FAR_BELOW * ceiling:
+        return RoomyStep(resident, ceiling, compiler)
+    return WatchedStep(devices, compiler)
+
+
+class RoomyStep(RecordedStep):
+    """A step on the host, in a process that has stayed far below the limit with all that it holds."""
+
+    def __init__(self, resident_bytes: int, ceiling: float, compiler: float | None) -> None:
+        super().__init__(compiler=compiler)
+        self._before, self._ceiling = resident_bytes, ceiling
+
+    def is_still_roomy(self) -> bool:
+        return peak_resident_bytes() < _FAR_BELOW * self._ceiling
+
+    def bytes_if_over(self) -> int:
+        """Returns what the step has added to the process, if that may have passed the limit, or else 0."""
+        resident = peak_resident_bytes()
+        return resident - self._before if resident > self._ceiling else 0
 
 
 class WatchedStep(RecordedStep):

@@ -1,11 +1,17 @@
 """`max_memory` holds from the first step on, under both callbacks, whatever the step does later."""
 
+import sys
+from types import SimpleNamespace
+
+import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
 
 from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitWarning
+from perfkit.measure.heap import peak_resident_bytes
+from perfkit.memory import watched_step
 from tests.support.whole_peak import Activations, Job, Weights, assert_learns_the_same, batches_of, fit
 
 pytestmark = [
@@ -67,6 +73,27 @@ def test_a_step_that_grows_unannounced_passes_the_limit_once_with_a_warning(is_l
         run = fit(job, batches, budget(limit := int(share * max(plain.peaks))))
     assert [step for step, peak in enumerate(run.peaks) if peak > limit] == [first]
     assert sum(warning.category is PerfkitWarning for warning in warned) == 1
+    assert_learns_the_same(run, plain)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak of the process as Linux gives it")
+def test_far_below_the_limit_only_the_size_of_the_process_is_read_until_that_grows(budget, monkeypatch):
+    resident, asked = SimpleNamespace(bytes=0), []
+
+    class Grows(Unrolls):
+        def loss(self, x):
+            resident.bytes = limit + 1 if self.global_step >= 3 else 0
+            return super().loss(x)
+
+    options, batches = {"is_long": lambda job: job.global_step >= 3}, batches_of(Activations, 6, rows=4)
+    plain = fit(lambda: Unrolls(**options), batches)
+    limit = max(plain.peaks) // 2
+    assert 10 * limit < peak_resident_bytes() < psutil.virtual_memory().total
+    monkeypatch.setattr(watched_step, "peak_resident_bytes", lambda: resident.bytes)
+    monkeypatch.setattr(watched_step.WatchedStep, "_in_use", asked.append)
+    with pytest.warns(PerfkitWarning, match="A step grew"):
+        run = fit(lambda: Grows(**options), batches, budget(limit))
+    assert [step for step, peak in enumerate(run.peaks) if peak > limit] == [3] and not asked
     assert_learns_the_same(run, plain)
 
 
