@@ -69,7 +69,7 @@ class Survey:
         self.late_weights: set[int] = (
             set()
         )  # ids. Backward reads them, or adds to them, once they seem whole.
-        self._batch = distinct_storages(tensors_in(batch))  # Its few rows are views of all.
+        self._batch = weakref.WeakSet(distinct_storages(tensors_in(batch)))  # Its few rows are views of all.
         self._model, self._tiles_projections = model, tiles_projections
         self._tiling = Tiling(exact, self._count_deferred)
         self._deferred_bytes = self._most_deferred_bytes = 0

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,7 +66,9 @@ class BatchStep:
         self._trainer, self._last, self._division = model.trainer, stages.count - 1, division
         self._view = model.view()
         kind = AveragedResults if division.rules is None else ExactResults
-        self.results: BatchResults = kind(model, stages, self._view, division, self._step, scale)
+        self.results: BatchResults = kind(
+            model, stages, self._view, division, partial(self._step, model, rest), scale
+        )
         self._random_state = b"".join(model.randomness.of_torch())
         self.failure: BaseException | None = None
         self._graphs: dict[tuple[int, int], Graph] = {}
@@ -73,9 +76,10 @@ class BatchStep:
         self._executor: StageExecutor | None = None
         self._saw_new_events = False
 
-    def _step(self, batch: Any) -> Any:
-        with self._model.in_step():
-            return self._model.step(batch, *self._rest)
+    @staticmethod  # A bound method would make a cycle, which holds the batch.
+    def _step(model: SharedModel, rest: tuple[Any, ...], batch: Any) -> Any:
+        with model.in_step():
+            return model.step(batch, *rest)
 
     def run(self) -> RankReport:
         start, report = self._stamp(), RankReport()

@@ -88,9 +88,10 @@ class _ForwardStep(BatchStep):
         with torch.enable_grad():  # Torch's schedules insist on it.
             return super().run()
 
-    def _step(self, batch: Any) -> Any:
+    @staticmethod
+    def _step(model: SharedModel, rest: tuple[Any, ...], batch: Any) -> Any:
         with torch.no_grad():
-            return super()._step(batch)
+            return BatchStep._step(model, rest, batch)
 
     def forward(self, stage: int, index: int, message: Any) -> Any:
         with torch.no_grad():

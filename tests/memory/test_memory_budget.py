@@ -539,3 +539,28 @@ def test_an_error_that_planning_has_caught_holds_no_gradient(job):
     with without_collecting(), warnings.catch_warnings(action="ignore"):
         run = fit(Notes, short + long, MemoryBudget(limit))
         assert len(run.plans) > 1 and gradients and not any(gradient() is not None for gradient in gradients)
+
+
+@pytest.mark.parametrize(
+    ("job", "limit", "exact"),
+    [(Activations, None, False), (Activations, "min", False), (Words, "min", False), (Words, "min", True)],
+)
+def test_no_earlier_batch_or_activation_stays_in_memory(job, limit, exact):
+    alive, counts = weakref.WeakSet(), []
+
+    class Notes(job):
+        def loss(self, batch):
+            alive.add(batch.untyped_storage())
+            with self.blocks.register_forward_hook(lambda *call: alive.add(call[2].untyped_storage())):
+                return super().loss(batch)
+
+        def transfer_batch_to_device(self, batch, *_):
+            alive.add((copy := batch.clone()).untyped_storage())
+            return copy
+
+        def on_train_batch_end(self, *_):
+            counts.append(len(alive))
+
+    with without_collecting():
+        fit(Notes, batches_of(job), MemoryBudget(limit, exact=exact))
+    assert counts == [1] * 4  # the step's own batch

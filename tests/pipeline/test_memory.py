@@ -1,11 +1,13 @@
 """Each rank's memory, the automatic split, and recompute in each stage."""
 
+import weakref
 from pathlib import Path
 
 import pytest
 from pytorch_lightning import Callback
 
 import perfkit
+from perfkit.core.collector import without_collecting
 from perfkit.measure.memory import MemoryMeter
 from tests.pipeline.models import Gpt2, Mlp, ResNet
 from tests.pipeline.support import Launch, assert_close, assert_matches, fit, make, piped, plain, refusal
@@ -125,6 +127,31 @@ def test_auto_fits_each_ranks_memory_with_recompute_or_says_what_it_needs():
         assert max(whole) <= limit and max(plan.predicted_peak_bytes) <= limit
         assert "No split of Long fits in memory" in message
     assert any(outcome[4].recompute for _, outcome, _ in launch[limited])
+
+
+@launch.case
+def live_batches():
+    alive, counts = weakref.WeakSet(), []
+
+    class Counts(Callback):
+        def on_train_batch_start(self, trainer, model, batch, *_):
+            alive.add(batch[0].untyped_storage())
+            counts.append(len(alive))
+
+        on_validation_batch_start = on_train_batch_start
+
+    class Validated(Mlp):
+        def validation_step(self, batch, batch_idx):
+            self.log("held_out", self.loss(batch, batch_idx))
+
+    model, data = make(Validated)
+    with without_collecting():
+        fit(model, data, perfkit.PipelineStrategy(["blocks.2"]), [Counts()], validation=data)
+    return counts
+
+
+def test_a_batch_is_freed_with_its_step_and_not_by_the_garbage_collector():
+    assert [set(counts) for counts in launch[live_batches]] == [{1}, {1}]
 
 
 class Wordy(Long):
