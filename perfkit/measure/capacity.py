@@ -105,6 +105,8 @@ class StaticMemory:
     present: Counter[str]  # how much of all this is allocated now
     state_share: float  # optimizer state for each trainable byte
     others: Counter[str] = field(default_factory=Counter)  # such as a callback's averaged copy of the weights
+    # A backend that is written in Python keeps its data on another device, under which it is counted.
+    hosted: dict[str, str] = field(default_factory=dict)
 
     def total(self) -> Counter[str]:
         return self.weights + self.gradients + self.optimizer_state + self.others
@@ -129,7 +131,9 @@ def static_memory(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets
         state += held | expected
         workspace |= temporary
     share = state.total() / max(trainable.total(), 1)
-    return StaticMemory(weights, trainable + buckets, state, workspace, present, share)
+    devices = {str(parameter.device) for parameter in parameters}
+    hosted = dict.fromkeys(weights.keys() - devices, *devices) if len(devices) == len(weights) == 1 else {}
+    return StaticMemory(weights, trainable + buckets, state, workspace, present, share, hosted=hosted)
 
 
 def update_workspace_share(optimizers: Sequence[Optimizer], device: torch.device) -> float:

@@ -86,10 +86,10 @@ class MemoryHeadroom:
                 others = self._seen[device] = seen[device]
             self._taken[device] += others
             present += others
-            free = free_bytes(device, processes)
+            free = free_bytes(costs.hosted.get(device, device), processes)
             self._capacity[device], self._usable[device] = (
                 present + free,
-                present + usable_bytes(device, free),
+                present + usable_bytes(costs.hosted.get(device, device), free),
             )
 
     def take(self, lasting_bytes: Counter[str]) -> None:

@@ -61,7 +61,7 @@ class BudgetCallback(ReturnsResults, MemoryPolicy, Callback):
             both = f"two {names[0]} callbacks" if names[0] == names[1] else f"both {names[0]} and {names[1]}"
             raise PerfkitError(f"The trainer has {both}. Keep one.")
         self._return_results(trainer)
-        self._results.resumed = None
+        self._results.resumed = self._results.stored = None
         self._hooks = MemoryHooks(trainer, self._request, self._results, self._plans)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -97,8 +97,9 @@ class BudgetCallback(ReturnsResults, MemoryPolicy, Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes up the checkpoint's plan, unless that was made for another budget."""
         with unless_unreadable(type(self).__name__):
-            if read_entry(state_dict, _STATE_VERSION).get("budget") == self._request.params():
-                self._results.resumed = read_plan(self._plan_kind, state_dict.get("plan"))
+            budget = read_entry(state_dict, _STATE_VERSION).get("budget")
+            self._results.stored = read_plan(self._plan_kind, state_dict.get("plan"))
+            self._results.resumed = self._results.stored if budget == self._request.params() else None
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> None:

@@ -89,7 +89,7 @@ class MemoryBudget(BudgetCallback, HasSettings):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Keeps Lightning from loading all of the optimizer's state onto a device that has no room for it."""
-        plan = self._request.given_plan or self._results.resumed
+        plan = self._request.given_plan or self._results.stored
         is_elsewhere = plan is not None and (plan.mix.shard_optimizer or plan.mix.offload)
         if (
             is_elsewhere

@@ -51,5 +51,6 @@ class CheckpointingResults:
 
     plan: Any = None  # a `CheckpointPlan` or a `MemoryPlan`
     resumed: Any = None  # from the checkpoint, until the first step has judged it
+    stored: Any = None  # the checkpoint's plan, for whatever budget
     waiting_state: Any = None  # a resumed optimizer's, until the plan says where it goes
     verification: Verification | None = None

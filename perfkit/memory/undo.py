@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from perfkit._torch.modules import REROUTED_CALL, buffers_of
 from perfkit._torch.tensors import copy_each, version_of
 from perfkit.core.rng import Randomness
 from perfkit.core.snapshot import container_restorer, reachable
-from perfkit.core.storages import dense
+from perfkit.core.storages import dense, storages_of
 from perfkit.memory.outer_state import OuterState
+from perfkit.memory.raw_writes import RawWrites
 from perfkit.microbatch.state import ModuleState
 from perfkit.trainer import user_code
 
@@ -48,6 +50,7 @@ class StepUndo:
         self._copied: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._state: ModuleState | None = None
+        self._steps = 0
 
     def mark(self, batch: Any) -> None:
         self.close()
@@ -59,17 +62,19 @@ class StepUndo:
         tables = [*self._buffer_tables, *(vars(m) for name, m in self._own.items() if name not in stateful)]
         self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
         self._state = ModuleState(stateful, None, restorable=True, with_buffers=False)
-        buffers = [buffer for table in self._buffer_tables for buffer in table.values() if buffer is not None]
-        tensors = [item for item in in_batch if isinstance(item, Tensor) and not item.is_inference()]
-        self._large = [*(buffer for buffer in buffers if not _is_small(buffer)), *tensors]
+        small, large = _split_by_size(self._buffer_tables)
+        self._large = [
+            *large,
+            *(item for item in in_batch if isinstance(item, Tensor) and not item.is_inference()),
+        ]
+        uncopied = (self._large, [] if self._blends_weights else self._weights)
+        self._raw = RawWrites(lambda: itertools.chain(*uncopied))
         self._versions = list(map(version_of, self._large))
         self._weight_versions = sum(map(version_of, self._weights))
         self._trains = (
             None if self._module.automatic_optimization else [w.requires_grad for w in self._weights]
         )
-        self._copy(
-            [*filter(_is_small, buffers), *(t for at, t in enumerate(self._large) if at in self._written)]
-        )
+        self._copy([*small, *(t for at, t in enumerate(self._large) if at in self._written)])
 
     def _is_plain(self, name: str, module: nn.Module) -> bool:
         """Whether its attributes are all numbers and the like, so that a copy of their table will do."""
@@ -92,17 +97,19 @@ class StepUndo:
 
     def why_not(self) -> str | None:
         """Returns why the step cannot be undone, or None."""
-        if self._blends_weights or sum(map(version_of, self._weights)) != self._weight_versions:
+        raw = self._raw.written()
+        has_moved = sum(map(version_of, self._weights)) != self._weight_versions
+        if self._blends_weights or has_moved or not raw.isdisjoint(map(id, self._weights)):
             return "the step has changed weights"
         if self._outer.takes_from_an_iterator:
             return "the step may have taken an item from an iterator that the module does not hold"
-        if self._now_written() - self._written:
+        if self._now_written(raw) - self._written:
             return "the step has written its batch or a large buffer in place"
         return None
 
-    def _now_written(self) -> set[int]:
+    def _now_written(self, raw: set[int]) -> set[int]:
         pairs = enumerate(zip(self._large, self._versions, strict=True))
-        return {at for at, (tensor, version) in pairs if version_of(tensor) != version}
+        return {at for at, (tensor, version) in pairs if version_of(tensor) != version or id(tensor) in raw}
 
     def restore(self) -> None:
         assert self._state is not None
@@ -123,7 +130,15 @@ class StepUndo:
         """Lets go of the step, which stands."""
         if self._state is not None:
             self._state.close()
-            self._written |= self._now_written() if self._may_copy_more else set()
+            self._raw.close()
+            self._steps += 1
+            if (
+                self._may_copy_more
+            ):  # Comparing checksums waits for the device, so it is done ever less often.
+                self._written |= self._now_written(
+                    self._raw.written() if self._steps.bit_count() == 1 else set()
+                )
+            del self._raw
             if self._written:  # They may be the batch's.
                 self._copied, self._copies = [], []
             self._state, self._restorers, self._tables, self._large = None, [], [], []
@@ -132,10 +147,16 @@ class StepUndo:
 def bytes_to_undo(module: nn.Module) -> Counter[str]:
     """Returns what a `StepUndo` holds on each device, if it copies no more than it must."""
     found = Counter[str]()
-    for buffer in filter(_is_small, module.buffers()):
-        found[str(buffer.device)] += buffer.nbytes
+    for buffer in _split_by_size(map(buffers_of, module.modules()))[0]:
+        found[str(next(storages_of(buffer)).device)] += buffer.nbytes
     return found
 
 
-def _is_small(buffer: Tensor) -> bool:
-    return not nn.parameter.is_lazy(buffer) and dense(buffer) is buffer and buffer.nbytes <= _SMALL_BYTES
+def _split_by_size(tables: Iterable[dict[str, Any]]) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the buffers to copy at every step, and the others. No version shows a write to statistics."""
+    small, large = list[Tensor](), list[Tensor]()
+    for name, buffer in (item for table in tables for item in table.items() if item[1] is not None):
+        is_dense = not nn.parameter.is_lazy(buffer) and dense(buffer) is not None
+        is_small = is_dense and (buffer.nbytes <= _SMALL_BYTES or name in ("running_mean", "running_var"))
+        (small if is_small else large).append(buffer)
+    return small, large

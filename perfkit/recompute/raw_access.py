@@ -39,8 +39,10 @@ class RawAccessListener(Protocol):
 
 # A tape listens for as long as its graph lives.
 listeners: weakref.WeakSet[RawAccessListener] = weakref.WeakSet()
+observers: list[Callable[[UntypedStorage], None]] = []  # of what the user's code reaches, `.data` included
 handed_out: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # whose address a user's code may still hold
 _ONLY_READ = ("torch.", "safetensors.", "transformers.", "perfkit.")  # They take addresses to save weights.
+_NOT_THE_USERS = ("torch.", "perfkit.", "pytorch_lightning.", "lightning.", "lightning_fabric.")
 _users = 0
 _replaced: dict[tuple[type, str], Any] = {}
 
@@ -74,9 +76,22 @@ def _announce(target: Tensor | UntypedStorage, may_come_later: bool) -> None:
                     listener.before_unseen_write(storage, may_come_later)
 
 
+def _show_to_observers(target: Tensor | UntypedStorage) -> None:
+    """Call it straight from the member that the user's code has used."""
+    if observers and not torch.compiler.is_compiling():
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        # `Tensor.__array__` and DLPack reach it on the user's behalf.
+        if not caller.startswith(_NOT_THE_USERS) or caller in ("torch._tensor", "torch.utils.dlpack"):
+            with no_torch_function(), no_dispatch():
+                for storage in storages_of(target) if isinstance(target, Tensor) else [target]:
+                    for observer in observers:
+                        observer(storage)
+
+
 def _announcing(method: Callable[..., Any]) -> Any:
     @functools.wraps(method)
     def announcing(target: Any, *args: Any, **kwargs: Any) -> Any:
+        _show_to_observers(target)
         # An address that a custom Function takes serves that call's kernels.
         _announce(target, may_come_later := not in_custom_function())
         if may_come_later and not sys._getframe(1).f_globals.get("__name__", "").startswith(_ONLY_READ):
@@ -103,6 +118,7 @@ def _with_memory_of_its_own(record_stream: Callable[..., Any]) -> Any:
 
 @never_compiled
 def _get_data(tensor: Tensor) -> Tensor:
+    _show_to_observers(tensor)
     if in_backward():  # No mode is on there, and a write through `.data` leaves the version alone.
         _announce(tensor, may_come_later=False)
     return DATA.__get__(tensor)
@@ -110,6 +126,7 @@ def _get_data(tensor: Tensor) -> Tensor:
 
 @never_compiled
 def _set_data(tensor: Tensor, data: Tensor) -> None:
+    _show_to_observers(tensor)
     if not isinstance(tensor, nn.Parameter):  # Autograd is given those themselves.
         for listener in list(listeners):
             listener.before_new_data(tensor)

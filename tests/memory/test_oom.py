@@ -177,6 +177,63 @@ def test_a_step_that_writes_weights_is_not_run_twice():
         fit(failing(Averages, {2: ["forward"]}), batches(), ActivationCheckpointing())
 
 
+class Quantiser(nn.Module):
+    """It moves a large codebook at each step, in a way that no version counter shows."""
+
+    def __init__(self, write, is_weight):
+        super().__init__()
+        self.write, codes = write, torch.ones(512, 64)
+        self.codes = nn.Parameter(codes, requires_grad=False) if is_weight else nn.Buffer(codes)
+
+    def forward(self, x):
+        self.write(self.codes)
+        return x + self.codes.data[0, 0]
+
+
+class Quantises(Stateless):
+    def build(self):
+        super().build()
+        self.blocks.insert(0, Quantiser(**self.options))
+
+
+RAW_WRITES = {
+    "data": lambda codes: codes.data.mul_(0.9),
+    "new data": lambda codes: setattr(codes, "data", codes * 0.9),
+    "numpy": lambda codes: codes.numpy().__imul__(0.9),
+}
+
+
+@pytest.mark.parametrize("how", RAW_WRITES)
+def test_a_write_that_leaves_the_version_alone_is_undone_or_ends_the_run(how):
+    def job(kind=Quantises, is_weight=False):
+        return partial(kind, write=RAW_WRITES[how], is_weight=is_weight)
+
+    batches = partial(batches_of, Activations, length=32)
+    run = recovered(job(failing(Quantises, {2: ["forward"]})), batches, ActivationCheckpointing())
+    assert_learns_the_same(run, fit(job(), batches()))
+    with pytest.raises(BudgetError, match="has written its batch or a large buffer"):
+        fit(job(failing(Quantises, {2: ["forward"]})), batches(), ActivationCheckpointing(0.9))
+    with pytest.raises(BudgetError, match="the step has changed weights"):
+        fit(job(failing(Quantises, {2: ["forward"]}), is_weight=True), batches(), ActivationCheckpointing())
+
+
+def test_reading_through_data_and_wide_batch_norms_are_no_obstacle():
+    class Wide(Quantises):
+        def build(self):
+            super().build()
+            self.norm = nn.BatchNorm1d(2**15)
+
+        def loss(self, x):
+            self.norm(x[:2, :1, 0].expand(2, 2**15))
+            return super().loss(x)
+
+    options, batches = {"write": id, "is_weight": True}, partial(batches_of, Activations)
+    run = recovered(
+        partial(failing(Wide, {2: ["forward"]}), **options), batches, ActivationCheckpointing(0.9)
+    )
+    assert_learns_the_same(run, fit(partial(Wide, **options), batches()))
+
+
 def test_a_half_updated_model_is_never_saved(tmp_path):
     class Halfway(Failing, Weights):
         def loss(self, x):

@@ -2,10 +2,17 @@
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
-from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitError, PlacementStrategy
+from perfkit import (
+    ActivationCheckpointing,
+    BudgetError,
+    MemoryBudget,
+    PerfkitError,
+    PerfkitWarning,
+    PlacementStrategy,
+)
 from tests.support.placement import assert_same_training, fit, loader, make, residual_net
 
 WIDTH, LAYERS = 256, 24
@@ -47,7 +54,7 @@ def test_a_model_trains_and_resumes_where_its_state_does_not_fit(devices, simula
     limit = 2 * WEIGHT_BYTES
     with pytest.raises(torch.OutOfMemoryError):
         train(devices[1])
-    task = train(devices[0], saving("offloaded"), budget := MemoryBudget(limit), enable_checkpointing=True)
+    task = train(devices[0], saving("offloaded"), budget := MemoryBudget(), enable_checkpointing=True)
     assert_offloaded(task, budget)
     assert_same_training(task, plain)
     ours, theirs = (
@@ -105,3 +112,13 @@ def test_a_step_fits_where_recompute_alone_does_not(devices, simulated, monkeypa
     monkeypatch.setattr("perfkit.memory.techniques.offload.free_bytes", lambda *_: 200_000)
     with pytest.raises(BudgetError, match="offload of activations could lower it, but the host has room for"):
         train_on_many_rows(devices[2], MemoryBudget(limit))
+
+
+def test_a_batch_runs_again_when_the_device_fills_up(devices, simulated):
+    def crowd(trainer, module, batch, batch_idx):
+        if batch_idx == 2:
+            simulated.memory.capacity[0] = simulated.memory.used[0] + 2_000_000
+
+    with pytest.warns(PerfkitWarning, match="runs again"):
+        task = train_on_many_rows(devices[0], LambdaCallback(on_train_batch_start=crowd), MemoryBudget())
+    assert_same_training(task, train_on_many_rows("cpu"))
