@@ -35,6 +35,7 @@ class RawAccessListener(Protocol):
 
     def before_unseen_write(self, storage: UntypedStorage, may_come_later: bool) -> None: ...
     def before_new_data(self, tensor: Tensor) -> None: ...
+    def before_lazy_copy(self) -> None: ...
 
 
 # A tape listens for as long as its graph lives.
@@ -68,6 +69,12 @@ def watched() -> Iterator[None]:
             delattr(owner, name) if member is None else setattr(owner, name, member)
 
 
+def before_lazy_copy() -> None:
+    """Call it before such a copy inside a step, which would hide from the tapes that a tensor was written."""
+    for listener in list(listeners):
+        listener.before_lazy_copy()
+
+
 def _announce(target: Tensor | UntypedStorage, may_come_later: bool) -> None:
     if listeners and not torch.compiler.is_compiling():
         with no_torch_function(), no_dispatch():
@@ -84,7 +91,7 @@ def _show_to_observers(target: Tensor | UntypedStorage) -> None:
         if not caller.startswith(_NOT_THE_USERS) or caller in ("torch._tensor", "torch.utils.dlpack"):
             with no_torch_function(), no_dispatch():
                 for storage in storages_of(target) if isinstance(target, Tensor) else [target]:
-                    for observer in observers:
+                    for observer in list(observers):
                         observer(storage)
 
 

@@ -55,6 +55,7 @@ class WriteGuards:
         self._exposed: dict[int, Any] = {}  # storages that code outside torch can write at any time
         self._sharers: dict[int, list[weakref.ref[LiveValue]]] = {}  # copies on write of a weight
         # While ops go unseen: tensors over the storages that were last made copy-on-write.
+        self._was_written = False
         self._marked: list[Tensor] = []
         self._given_new_data: dict[int, Tensor] = {}
         self._is_closed = False
@@ -215,9 +216,12 @@ class WriteGuards:
 
     def after_unseen_ops(self) -> bool:
         """Returns whether anything that recipes read was written since `before_unseen_ops`."""
-        was_written = self._notice_unseen_writes()
-        self._marked = []
+        was_written = self._notice_unseen_writes() or self._was_written
+        self._marked, self._was_written = [], False
         return was_written
+
+    def before_lazy_copy(self) -> None:
+        self._was_written |= self._notice_unseen_writes()
 
     def _notice_unseen_writes(self) -> bool:
         with no_torch_function():

@@ -14,6 +14,7 @@ from perfkit.measure.memory import MemoryMeter
 from perfkit.memory.techniques.tiled_loss.contents import Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
 from perfkit.memory.techniques.tiled_loss.projections import DeferredProjections
+from perfkit.recompute import raw_access
 
 BATCH, LENGTH, WIDTH, WORDS = 4, 67, 8, 1003
 
@@ -282,8 +283,39 @@ def test_logits_that_the_user_keeps_stay_right_after_the_update(tiles_the_produc
     assert str(kept) == str(expected[1:])
 
 
-def test_a_weight_that_changes_unannounced_is_refused():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_may_overwrite_the_operands(mode):
     head, hidden, _ = job()
+    expected = head(hidden).detach()
+    with deferring(True), mode():
+        logits = head(own := hidden.clone())
+        own.zero_(), head.weight.zero_()
+    assert type(logits) is DeferredTensor
+    torch.testing.assert_close(logits.sum(-1), expected.sum(-1))
+
+
+@pytest.mark.parametrize("is_an_arrays", [False, True])
+@pytest.mark.parametrize("when", ["before the loss", "after the loss"])
+@pytest.mark.parametrize("fuses", [False, True])
+def test_a_write_through_data_reaches_the_gradients_and_not_the_logits(fuses, when, is_an_arrays):
+    def results(context):
+        head, hidden, labels = job()
+        if is_an_arrays:
+            head.weight.data = torch.from_numpy(head.weight.detach().numpy().copy())
+        with raw_access.watched(), context:
+            logits = head(own := hidden * 1)
+            loss = flat(logits, labels) if when == "after the loss" else None
+            head.weight.data.mul_(0.5), own.data.add_(1)
+            loss = flat(logits, labels) if loss is None else loss
+        loss.backward()
+        return loss, hidden.grad, head.weight.grad
+
+    torch.testing.assert_close(results(deferring(True, fuses=fuses)), results(deferring(None)))
+
+
+def test_a_write_to_a_weight_that_cannot_be_copied_on_write_is_refused():
+    head, hidden, _ = job()
+    head.weight.data = torch.from_numpy(head.weight.detach().numpy().copy())
     with deferring(True), torch.no_grad():
         logits = head(hidden)
         head.weight.zero_()

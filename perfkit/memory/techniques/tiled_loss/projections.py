@@ -19,6 +19,7 @@ from perfkit.formats.memory_plan import TiledLoss
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
 from perfkit.memory.techniques.tiled_loss.gradients import OperandGradients
+from perfkit.memory.techniques.tiled_loss.operands import Operand
 from perfkit.memory.techniques.tiled_loss.rows import Logits, ProjectedRows, Rows, StoredRows
 from perfkit.patches import Patches
 from perfkit.recompute.recording import pause_recording
@@ -217,10 +218,11 @@ class _Projected(torch.autograd.Function):
         ctx.save_for_backward(hidden if needs_weight else None, weight if needs_hidden else None)
         ctx.shape, ctx.dtypes = hidden.shape, [None if t is None else t.dtype for t in (hidden, weight, bias)]
         with no_ambient_state():
-            # What autograd does not save, the user may overwrite.
-            inputs = hidden.detach().to(dtype, copy=not needs_weight).reshape(-1, hidden.size(-1))
+            inputs = hidden.detach().to(dtype).reshape(-1, hidden.size(-1))
             offsets = None if bias is None else bias.detach().to(dtype, copy=True)
-            ctx.rows = ProjectedRows(inputs, weight.detach().to(dtype), offsets)
+            ctx.rows = ProjectedRows(
+                Operand(inputs, hidden), Operand(weight.detach().to(dtype), weight), offsets
+            )
             ctx.rows.logits, ctx.rows.needs, ctx.rows.weight_dtype = (
                 logits,
                 ctx.needs_input_grad[:3],
@@ -255,7 +257,7 @@ def _gradients_by_tile(gradient: Rows, rows: ProjectedRows) -> list[Tensor | Non
     if fused is not None and (scale := fused.scale_in(gradient)) is not None:
         assert rows.logits is not None
         rows.logits.can_be_fused = True
-        if found := fused.gradients(scale):
+        if not rows.may_have_changed and (found := fused.gradients(scale)):
             return found
     del fused
     gradients = OperandGradients(rows)

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perfkit._torch.tensors import version_of
 from perfkit.core.storages import PLAIN_TYPES, copy_of, lazy_copy_of
-from perfkit.errors import PerfkitError
 from perfkit.formats.sizes import MIB
 from perfkit.measure.listeners import REPEATED_PRODUCTS
 from perfkit.measure.step_clock import Stamp
+from perfkit.memory.techniques.tiled_loss.operands import Operand
+from perfkit.recompute import raw_access
 
 _TILES_WITHOUT_LOGITS = 32  # for a gradient that does not read them
 _MOST_TILE_ELEMENTS = 64 * MIB
@@ -146,6 +146,7 @@ def unchanging(tensor: Tensor) -> Tensor:
     if type(tensor) not in PLAIN_TYPES:
         return tensor.clone()
     storage = tensor.untyped_storage()
+    raw_access.before_lazy_copy()
     copy = copy_of(storage) if storage.nbytes() <= _SMALL_BYTES else lazy_copy_of(storage)
     return tensor.new_empty(0).set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -168,35 +169,31 @@ class StoredRows(Rows):
 
 
 class ProjectedRows(Rows):
-    """`hidden @ weight.T + bias`. It holds the operands themselves, since a weight is too large to copy."""
+    """`hidden @ weight.T + bias`, of the operands as they are now. Backward reads them as they are then."""
 
     needs: Sequence[bool] = ()  # whether the input, the weight and the bias need gradients
     weight_dtype: torch.dtype  # before autocast
     has_a_loss = False
     fused: Any = None  # its `FusedLoss`
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(hidden.size(0), weight.size(0), hidden.dtype, hidden.device)
-        self.hidden, self.weight, self._bias = hidden, weight, bias
-        self._versions = self._versions_now()
+    def __init__(self, hidden: Operand, weight: Operand, bias: Tensor | None) -> None:
+        self.hidden, self.weight, self._bias = hidden.live, weight.live, bias
+        super().__init__(self.hidden.size(0), self.weight.size(0), self.hidden.dtype, self.hidden.device)
+        self._operands = hidden, weight
 
-    def _versions_now(self) -> list[int]:
-        return [version_of(tensor) for tensor in (self.hidden, self.weight) if not tensor.is_inference()]
+    @property
+    def may_have_changed(self) -> bool:
+        return any(operand.may_have_changed for operand in self._operands)
 
     def compute(self, picks: np.ndarray, read: Read | None = None) -> Tensor:
-        if self._versions_now() != self._versions:
-            raise PerfkitError(
-                f"The input or the weight of a projection to {self.width} values was changed in place while "
-                "its output was still in use, and MemoryBudget computes that output on demand. Change it "
-                "after backward, or give exact=True."
-            )
         assert self.logits is not None
+        hidden, weight = (operand.as_it_was() for operand in self._operands)
         is_repeated = self.logits.rows_computed > 1 - 0.5 / self.count
         with (
             REPEATED_PRODUCTS.told(is_repeated),
             self.logits.projecting(self.device, len(picks) / self.count),
         ):
-            return _linear(self.hidden[index_of(picks, self.device)], self.weight, self._bias)
+            return _linear(hidden[index_of(picks, self.device)], weight, self._bias)
 
     def whole(self, out: Tensor | None = None) -> Tensor:
         return self.compute(np.arange(self.count))
