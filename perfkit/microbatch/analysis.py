@@ -42,6 +42,7 @@ from perfkit.microbatch.rules import (
     key_of,
     site_of,
 )
+from perfkit.microbatch.state import ModuleState
 
 _HALF_TOLERANCE = 1e-1
 _REDUCED_TOLERANCE = {"tf32": 1e-2, "bf16": _HALF_TOLERANCE}  # where float32 kernels round their operands
@@ -70,6 +71,7 @@ class _Event:
     gradients: np.ndarray | None = None
     writes_state: bool = False
     exchanges: bool = False  # with another process
+    hooked: list[Digest] | None = None  # what a hook that it registers makes of a gradient
 
 
 class Trace(Observer):
@@ -112,6 +114,8 @@ class Trace(Observer):
         def watched(*args: Any, **kwargs: Any) -> Any:
             with watch:
                 result = call.func(*args, **kwargs)
+            if call.name == "register_hook" and id(call.operands[0]) not in self._model.names:
+                event.hooked, event.writes_state = self._try_hook(watch, *args, **kwargs)
             if call.is_unit or call.name.endswith(".apply"):
                 event.gradients = _gradient_digest(tensors_in(result), self._model)
             return result
@@ -125,6 +129,18 @@ class Trace(Observer):
             origins.set(tensor, Origin(Kind.TAIL, (place, at)))
         self.events[place] = event
         return result
+
+    def _try_hook(self, watch: OpWatch, tensor: Tensor, hook: Any) -> tuple[list[Digest], bool]:
+        """Returns what it gives for a made-up gradient, and whether it writes into a module."""
+        state = ModuleState(self._model.modules, (), restorable=False)
+        with watch, torch.enable_grad():
+            result = hook(_made_up_gradient(tensor).requires_grad_())
+        return [Digest.of(each.detach()) for each in tensors_in(result)], bool(state.written_values())
+
+
+def _made_up_gradient(tensor: Tensor) -> Tensor:
+    """Each sample's follows from its own values."""
+    return tensor.detach().nan_to_num(0.0, 0.0, 0.0).tanh_().add_(0.5)
 
 
 def _shapes_only(call: OpCall) -> OpCall:
@@ -145,7 +161,7 @@ def _gradient_digest(outputs: list[Tensor], model: ModelView) -> np.ndarray | No
     if not leaves:
         return None
     leaves.sort(key=lambda leaf: model.names.get(id(leaf), ""))
-    seeds = [tensor.detach().nan_to_num(0.0, 0.0, 0.0).tanh_().add_(0.5) for tensor in outputs]
+    seeds = list(map(_made_up_gradient, outputs))
     try:
         with torch.autocast(model.device.type, enabled=False):
             gradients = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
@@ -179,7 +195,14 @@ class RunComparison:
             key, name = key_of(event.site, labels, event.dims), event.call.name.removesuffix("()")
             rules.sees_functions |= name.endswith(".apply")
             cause = next((met[source] for source in event.sources if source in met), None)
-            rule: Rule | str = cause or self._rule(event, [p.events.get(place) for p in self._parts], labels)
+            parts = [part.events.get(place) for part in self._parts]
+            if (
+                cause is None
+                and event.hooked is not None
+                and not self._hook_is_row_wise(event, parts, labels)
+            ):
+                raise NotExact("a tensor's hook needs the whole batch's gradient, or writes the step's state")
+            rule: Rule | str = cause or self._rule(event, parts, labels)
             if cause is None:
                 rules.learn(key, occurrences[key], rule if isinstance(rule, Rule) else None)
                 occurrences[key] += 1
@@ -242,6 +265,17 @@ class RunComparison:
         if reads_rows and Kind.SHARED not in outputs and not self._gradients_add_up(whole, parts):
             return "injects a gradient in backward, as a router's auxiliary loss does"
         return Rule(tuple(outputs), None, sized)
+
+    def _hook_is_row_wise(self, whole: _Event, parts: list[_Event | None], labels: list[Label]) -> bool:
+        """It will get each micro-batch's gradient in turn."""
+        found = [part.hooked for part in parts if part is not None and part.hooked is not None]
+        if whole.writes_state or len(found) < len(parts) or not isinstance(labels[0], int):
+            return False
+        assert parts[0] is not None and whole.hooked is not None
+        results = zip(whole.hooked, *found, strict=False)
+        return not meeting_op(whole.watch.ops, parts[0].watch.ops) and all(
+            self._label(digest, others) == labels[0] for digest, *others in results
+        )
 
     def _label(self, whole: Digest, parts: list[Digest]) -> Label:
         if all(part.shape == whole.shape and self._agree(whole.whole, part.whole) for part in parts):

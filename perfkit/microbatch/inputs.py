@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from perfkit.microbatch.events import OpCall
@@ -59,6 +60,18 @@ def differing_dim(part: Sequence[int], whole: Sequence[int]) -> int | None:
     return dims[0] if len(dims) == 1 and len(part) == len(whole) else None
 
 
+def _hides_nothing(mask: Tensor) -> bool:
+    """Whether it is all zeros, all ones or causal, and so what a layer would assume without it."""
+    is_set = mask != 0
+    if not is_set.any() or (mask == 1).all():
+        return True
+    if mask.dim() < 2:
+        return False
+    future = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device)
+    future = future.triu(mask.size(-1) - mask.size(-2) + 1)
+    return bool(future.any() and ((is_set == future).all() or (mask == ~future).all()))
+
+
 class InputChecker:
     """Compares inputs for one run on the whole batch. A mask that every block gets is compared once."""
 
@@ -108,7 +121,7 @@ class InputChecker:
             return "different"
         dims = {differing_dim(part.shape, whole.shape) for part in given if part.shape != whole.shape}
         if not given:
-            return "rows"
+            return "rows" if not self._is_complete or _hides_nothing(whole) else "different"
         if len(dims) != 1 or (dim := dims.pop()) is None:
             return "different"
         size, offset = whole.size(dim), 0
@@ -116,7 +129,8 @@ class InputChecker:
             length = size * (share.stop - share.start) // share.total if part is None else part.size(dim)
             if offset + length > size:
                 return "different"
-            if part is not None and not is_close(part, whole.narrow(dim, offset, length)):
+            own = whole.narrow(dim, offset, length)
+            if not (_hides_nothing(own) if part is None else is_close(part, own)):
                 return "different"
             offset += length
         return "rows" if offset == size or not self._is_complete else "different"

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -188,7 +189,23 @@ class Shrinking(nn.Linear):
         return super().forward(x)
 
 
+def hooked_by(hook):
+    def forward(self, x):
+        hidden = self.blocks(x)
+        if hidden.requires_grad:
+            hidden.register_hook(partial(hook, self))
+        return self.head(hidden)
+
+    return variant(forward=forward)
+
+
+def test_a_hook_that_treats_each_sample_alone_is_exact():
+    assert assert_as_plain(hooked_by(lambda self, gradient: -gradient.clamp(-0.01, 0.01))).reason is None
+
+
 REASONS = {
+    "needs the whole batch's gradient": hooked_by(lambda self, gradient: gradient / gradient.norm()),
+    "writes the step's state": hooked_by(lambda self, gradient: setattr(self, "seen", gradient.clone())),
     "TorchScript": variant(
         on_train_start=lambda self: vars(self).update(
             mean=torch.jit.trace(lambda x: x.mean(), torch.ones(2))
@@ -235,8 +252,20 @@ class CarriesItsState(Forecaster):
         return self.head(hidden).square().mean()
 
 
+class CarriesItsStateIfItFits(CarriesItsState):
+    def loss(self, batch, batch_idx):
+        if self.state is not None and self.state[0].size(1) != len(batch[0]):
+            self.state = None
+        return super().loss(batch, batch_idx)
+
+
 @pytest.mark.parametrize(
-    ("kind", "words"), [(LateCentring, "depends on the whole batch"), (CarriesItsState, "fails on a part")]
+    ("kind", "words"),
+    [
+        (LateCentring, "depends on the whole batch"),
+        (CarriesItsState, "fails on a part"),
+        (CarriesItsStateIfItFits, "depends on the whole batch"),
+    ],
 )
 def test_a_batch_that_stops_being_exact_is_undone(kind, words):
     divided = assert_as_plain(kind)
