@@ -58,6 +58,11 @@ def _redispatch(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
 redispatch_backward = private("torch.overrides:redispatch_function") if RELEASE >= (2, 13) else _redispatch
 
 
+def function_of(node: Any) -> Any:
+    """Returns the custom `Function` whose backward the node runs, or None."""
+    return getattr(node, "_forward_cls", None)
+
+
 def saved_by(node: Any) -> list[Any]:
     """Returns what a node holds for backward, without unpacking what hooks have packed."""
     held: list[Any] = []

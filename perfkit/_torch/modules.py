@@ -20,6 +20,10 @@ MODULE_CALL = nn.Module.__call__.__code__  # In its frames, the module is `self`
 BUFFERS = "_buffers"
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter(BUFFERS)  # its own, as the live table
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+hook_tables_of: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+)
 
 
 def initialiser_of(module: nn.Module) -> Callable[[], None] | None:

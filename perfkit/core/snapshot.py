@@ -38,12 +38,19 @@ _LIGHTNING = ("pytorch_lightning.", "lightning.", "lightning_fabric.", "lightnin
 def preserve_state(model: nn.Module, *others: object, writes_weights: bool | None = None) -> Iterator[None]:
     """Restores, on exit, all that the model and the others hold, and every random state.
 
-    Inside, gradients start as None. The copies wait in host memory.
+    Inside, the weights' gradients start as None. The copies wait in host memory.
     """
-    with snapshot(model, *others, writes_weights=writes_weights) as undo:
-        gradients = [(weight, weight.grad) for weight in model.parameters()]
-        undo.callback(_set_each, "grad", gradients)
-        _set_each("grad", [(weight, None) for weight, _ in gradients])
+    found = _held_by(model, others)
+    with _snapshot_of(model, found, writes_weights) as undo:
+        weights = list(model.parameters())
+        own = set(map(id, weights))
+        # A step may read the gradient of a tensor that is no weight, as adversarial training does.
+        leaves = [
+            t for t in found if type(t) in PLAIN_TYPES and id(t) not in own and t.requires_grad and t.is_leaf
+        ]
+        undo.callback(_set_each, "grad", [(tensor, tensor.grad) for tensor in (*weights, *leaves)])
+        _set_each("grad", [(weight, None) for weight in weights])
+        _set_each("grad", [(leaf, leaf.grad.clone()) for leaf in leaves if leaf.grad is not None])
         yield
 
 
@@ -54,8 +61,15 @@ def snapshot(model: nn.Module, *others: object, writes_weights: bool | None = No
     copied to the host. With `writes_weights`, all weights or none are copied, and the snapshot may be
     dropped instead of closed.
     """
+    return _snapshot_of(model, _held_by(model, others), writes_weights)
+
+
+def _held_by(model: nn.Module, others: tuple[object, ...]) -> list[Any]:
+    return reachable([*model.modules(), *model.parameters(), *model.buffers(), *others])
+
+
+def _snapshot_of(model: nn.Module, found: list[Any], writes_weights: bool | None) -> ExitStack:
     parameters = list(model.parameters())
-    found = reachable([*model.modules(), *parameters, *model.buffers(), *others])
     empty = [item for item in found if type(item) in _CONTAINERS and not item]
     rest = [item for item in found if type(item) not in _CONTAINERS or item]
     tensors = [item for item in rest if isinstance(item, Tensor) and not item.is_meta]

@@ -62,7 +62,7 @@ class BudgetedBatches:
     def _new_undo(self) -> StepUndo:
         request = self._setting.request
         has_no_limit = request.budget.fits_available_memory and request.given is None
-        return StepUndo(self._module, self._outer, self._trainer.strategy.root_device, has_no_limit)
+        return StepUndo(self._trainer, self._outer, has_no_limit)
 
     @property
     def is_planning(self) -> bool:
@@ -177,6 +177,7 @@ class BudgetedBatches:
                 if not self._may_recover(error):
                     raise
                 after_hooks = self._state_after_hooks()
+                self._recovery.after_backward_failed(loss)
                 for failed in (loss, *self._losses):
                     failed.detach_()  # Lightning holds it, and with it all that backward has not reached.
                 rest = self._recover(error, in_backward=True)

@@ -9,6 +9,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim import Optimizer
+
 from perfkit._torch.compiler import forget_compiled_code
 from perfkit._torch.features import COMPILED_CHECKPOINTING, require
 from perfkit.core.collector import without_frames
@@ -32,7 +34,7 @@ from perfkit.memory.replanning import NewPlan
 from perfkit.memory.request import BudgetRequest
 from perfkit.memory.techniques import obstacles
 from perfkit.memory.techniques.applied import AppliedMix
-from perfkit.memory.techniques.shard_optimizer import ShardedOptimizer
+from perfkit.memory.techniques.shard_optimizer import ShardedOptimizer, state_to_devices
 from perfkit.trainer.batches import evident_batch_size
 
 _SLACKS = (1.0, 0.8, 0.6)  # Each search that growth forces leaves more room, so that few are needed.
@@ -76,6 +78,7 @@ class MixPlans(FitPlans):
         self._searches_for_growth, self._has_trained, self._warn = 0, False, WarnOnce()
         self._no_dry_runs, self._was_lazy = dry_run.unsupported_reason(), has_lazy_layers(self._module)
         self._shards: ShardedOptimizer | None = None
+        self._sharded_for: list[Optimizer] | None = None
         self._last_search: MixSearch | None = None
         self._keeps_gradients = False
         self._is_stale = False  # whether the next batch needs a new search
@@ -100,6 +103,7 @@ class MixPlans(FitPlans):
         if self._was_lazy:
             self._was_lazy, self._no_dry_runs = has_lazy_layers(self._module), dry_run.unsupported_reason()
             self._is_stale = not self._was_lazy
+        self._follow_the_optimizer()
         if self._callbacks_hold_more() or self._is_stale:
             self._is_stale = False
             self._by_state.clear()
@@ -116,6 +120,8 @@ class MixPlans(FitPlans):
             owns = self._shards.owns if self._shards else lambda weight: True
             self._results.waiting_state.deliver(owns, planned.mix.offload)
             self._results.waiting_state = None
+            if self._shards is not None:
+                self._shards.deal_out()
         if planned.new is not None:
             self._log_plan(planned, time.perf_counter() - started)
         if not self._setting.in_trial and planned.plan is not None:
@@ -123,6 +129,21 @@ class MixPlans(FitPlans):
         if not self._has_trained:
             self._verify(dry_run)
         self._has_trained = True
+
+    def _follow_the_optimizer(self) -> None:
+        """Shards an optimizer that the user has put in the place of a sharded one."""
+        optimizers = self._trainer.optimizers
+        if self._sharded_for is None or self._sharded_for == optimizers:
+            return
+        self.end_fit()
+        self._shards, self._sharded_for, self._is_stale = None, list(optimizers), True
+        if not obstacles.why_not_sharded(self._trainer):
+            self._shard()
+        for optimizer in optimizers:  # One that comes back has some of its state in host memory.
+            state_to_devices(optimizer)
+
+    def _shard(self) -> None:
+        self._shards, self._sharded_for = ShardedOptimizer(self._trainer), list(self._trainer.optimizers)
 
     def _use(self, planned: _Planned) -> None:
         if planned is not self._planned:
@@ -141,6 +162,11 @@ class MixPlans(FitPlans):
         if self._shards is not None:
             self._shards.end()
 
+    def close(self) -> None:
+        if self._shards is not None:
+            self._shards.close()
+        super().close()
+
     # Searching.
 
     def _first_for_this_state(self, dry_run: LeanDryRun) -> _Planned:
@@ -149,7 +175,8 @@ class MixPlans(FitPlans):
         if may_shard and (why := obstacles.why_not_sharded(self._trainer)):
             self._barred["shard_optimizer"], may_shard = why, False
         if may_shard and any(plan is not None and plan.mix.shard_optimizer for plan in (given, resumed)):
-            self._shards, may_shard = ShardedOptimizer(self._trainer), False
+            self._shard()
+            may_shard = False
         if given is not None:
             return self._adopt(given, dry_run)
         is_of_use = resumed is not None and not differences(resumed.checkpointing, self._module)
@@ -169,7 +196,7 @@ class MixPlans(FitPlans):
         is_free = planned is not None and _costs_nothing(planned, self._request.budget)
         if not dry_run.max_over_ranks(float(not is_free)) and planned is not None:
             return planned
-        self._shards = ShardedOptimizer(self._trainer)
+        self._shard()
         return self._search(dry_run, self._last_search)
 
     def _can_search(self) -> bool:

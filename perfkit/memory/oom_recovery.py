@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import logging
 import traceback
 from collections.abc import Callable
@@ -11,15 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkit._torch.autograd import function_of
 from perfkit._torch.tensors import version_of, weak_ref
 from perfkit.core.oom import is_out_of_memory
+from perfkit.core.optimizers import weights_of
+from perfkit.core.storages import leaves_under
 from perfkit.core.warn import warn
 from perfkit.errors import BudgetError, PerfkitError
 from perfkit.formats.checkpoint_plan import value_key
 from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.fit_plans import FitPlans
+from perfkit.memory.model_parts import is_perfkits
 from perfkit.memory.undo import StepUndo
 from perfkit.recompute.checked import ReplayMismatch
+from perfkit.recompute.saved_tensors import nodes_under
 from perfkit.trainer.packages import overrides
 from perfkit.trainer.run_log import RunLog
 
@@ -54,7 +60,8 @@ class OomRecovery:
 
     def __init__(self, trainer: Any, log: RunLog, plans: FitPlans, undo: StepUndo) -> None:
         self._trainer, self._log, self._plans, self._undo = trainer, log, plans, undo
-        self._weights = list(trainer.lightning_module.parameters())
+        self._weights: list[Tensor] = []
+        self._reruns_segments = False  # whether the failed backward may run others inside it
         self._gradients: list[tuple[Any, int]] | None = None  # before this step's first backward
         self._logged = self._logged_before = self._count = 0
         self._wait, self._steps_since_back = _FIRST_WAIT, 0
@@ -84,10 +91,27 @@ class OomRecovery:
 
     def before_backward(self) -> None:
         if self._gradients is None:
+            weights = (*self._undo.weights, *weights_of(*self._trainer.optimizers))
+            self._weights = list(dict(zip(map(id, weights), weights, strict=True)).values())
             gradients = [weight.grad for weight in self._weights]
             self._gradients = [
                 (None, 0) if each is None else (weak_ref(each), version_of(each)) for each in gradients
             ]
+
+    def after_backward_failed(self, loss: Tensor) -> None:
+        """Looks for a reentrant checkpoint, whose weights no backward can be limited to."""
+        functions = [
+            function
+            for node in nodes_under([loss])
+            if (function := function_of(node)) is not None and not is_perfkits(function)
+        ]
+        trained = {id(weight) for weight in self._weights if weight.requires_grad}
+        self._reruns_segments = bool(functions) and (
+            not trained <= set(map(id, leaves_under([loss])))
+            or any(
+                "backward" in inspect.unwrap(function.backward).__code__.co_names for function in functions
+            )
+        )
 
     def after_step(self) -> None:
         self._undo.close()
@@ -159,6 +183,11 @@ class OomRecovery:
         module = self._trainer.lightning_module
         if len(rest) == sum(weight.requires_grad for weight in self._weights):
             return None
+        if in_backward and self._reruns_segments:
+            return (
+                "a part of its gradients has been accumulated or reduced already, and a reentrant checkpoint "
+                "cannot add the rest (use_reentrant=False can)"
+            )
         if not in_backward or not rest or overrides(type(module), "backward") or self._plans.applied.runner:
             return "a part of its gradients has been accumulated or reduced already"
         return None

@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 
 from perfkit.core.devices import CPU
 from perfkit.core.modules import has_lazy_layers, is_compiled
+from perfkit.core.optimizers import weights_of
 from perfkit.core.rng import without_cudnn_dropout
 from perfkit.core.snapshot import preserve_state, snapshot
 from perfkit.core.source_lines import first_difference
@@ -69,7 +70,7 @@ def undone(trainer: Any, batch: Any, *, writes_weights: bool | None = None) -> I
     `writes_weights` is for a caller who knows. Subscriptions to the hooks that it yields end with it.
     """
     model = trainer.lightning_module
-    holders = batch, *trainer.callbacks, *_hook_tables(trainer.optimizers)
+    holders = batch, *trainer.callbacks, *_hook_tables(trainer.optimizers), weights_of(*trainer.optimizers)
     with (
         without_cudnn_dropout(model),
         preserve_state(model, *holders, writes_weights=writes_weights),
@@ -121,6 +122,8 @@ class DryRun:
         """Returns why this step cannot be run and undone, or None."""
         if any(isinstance(argument, Iterator) for argument in (*self._args, *self._kwargs.values())):
             return "training_step takes its batches from an iterator"
+        if getattr(self._trainer.strategy.model, "static_graph", False) is True:
+            return "DDP's static_graph would count a dry run's backward as part of the step"
         return "the model has lazy layers that have not run yet" if has_lazy_layers(self._model) else None
 
     def max_over_ranks(self, figure: float) -> float:

@@ -1,17 +1,20 @@
 """On two ranks, each strategy trains plainly and under a budget."""
 
 import os
+from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LearningRateFinder, ModelCheckpoint
+from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from perfkit import ActivationCheckpointing, MemoryBudget
+from perfkit import ActivationCheckpointing, MemoryBudget, PerfkitError
 from perfkit.core.collector import without_collecting
-from tests.support.budgets import Task, assert_same_training, rows, stack, train
+from tests.support.budgets import Task, assert_same_training, loader, rows, stack, train
 from tests.support.ooms import Failing, failing
 from tests.support.whole_peak import (
     WORDS,
@@ -115,6 +118,8 @@ def memory_budget_cases():
         assert len(job.failures) == 3 * (1 - dist.get_rank())
         assert_learns_the_same(run, plain)
     sharded_optimizer()
+    optimizers_that_come_and_go()
+    where_nothing_may_be_sharded_or_tried()
     return len(cases) + 3
 
 
@@ -154,6 +159,76 @@ def sharded_optimizer():
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
     assert ours["param_groups"] == theirs["param_groups"] and list(ours["state"]) == list(theirs["state"])
     assert max(resumed_from_shards(limit).peaks) <= limit
+
+
+class KeepsItsOptimizers(Weights):
+    """It changes between two at each batch, and uses them again in a later fit."""
+
+    optimizers_made, fails_at = None, None
+
+    def configure_optimizers(self):
+        make = super().configure_optimizers
+        self.optimizers_made = self.optimizers_made or [make(), make()]
+        return self.optimizers_made[0]
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == self.fails_at:
+            raise ValueError("It was meant to fail.")
+        self.trainer.strategy.optimizers = [self.optimizers_made[batch_idx % 2]]
+
+
+def optimizers_that_come_and_go():
+    batches, runs = _own(Weights, 4), []
+    for budget in (MemoryBudget("min", exact=True), None):
+        runs.append(run := fit(KeepsItsOptimizers, batches, budget, **ddp()))
+        run.trainer.save_checkpoint("last.ckpt")
+        fit(lambda: runs[-1].task, batches, **ddp())
+    assert "shard_optimizer" in runs[0].plan.techniques
+    assert_learns_the_same(*runs)
+
+    task = KeepsItsOptimizers()
+    task.fails_at = 1
+    with pytest.raises(ValueError, match="meant to fail"):
+        fit(lambda: task, batches, MemoryBudget("min", exact=True), **ddp())
+    with pytest.raises(PerfkitError, match="only one rank's share"):
+        fit(lambda: task, batches, **ddp())
+    task.fails_at, task.optimizers_made = None, None
+    task.trainer.callbacks.append(MemoryBudget("min", exact=True))
+    task.trainer.fit(task, loader(batches))
+
+    def with_a_search(budget):
+        return fit(
+            Tuned,
+            batches,
+            budget,
+            extra=[LearningRateFinder(num_training_steps=4, update_attr=False)],
+            **ddp(),
+        )
+
+    assert_learns_the_same(with_a_search(MemoryBudget("min", exact=True)), with_a_search(None))
+
+
+class Tuned(Weights):
+    lr = 1e-2
+
+
+class Overflows(Weights):
+    def on_train_start(self):
+        self.blocks[0].body[1].bias.register_hook(lambda g: g * (torch.inf if self.global_step == 1 else 1))
+
+
+def where_nothing_may_be_sharded_or_tried():
+    def scaled():
+        return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 16.0))], **ddp()}
+
+    cases = [
+        (partial(Overflows, partial(torch.optim.Adam, fused=True)), _own(Weights, 3), scaled),
+        (Activations, _own(Activations), partial(ddp, static_graph=True)),
+    ]
+    for job, batches, options in cases:
+        run = fit(job, batches, MemoryBudget("min", exact=True), **options())
+        assert "recompute" in run.plan.techniques or "release_gradients" in run.plan.techniques
+        assert_learns_the_same(run, fit(job, batches, **options()))
 
 
 def resumed_from_shards(limit, ranks=ddp):

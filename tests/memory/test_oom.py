@@ -12,6 +12,7 @@ import pytorch_lightning as pl
 import torch
 import torchmetrics
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitError, PerfkitWarning
 from perfkit._torch.autograd import in_backward
@@ -164,6 +165,106 @@ def test_manual_optimization_runs_again_until_it_has_stepped():
     assert_learns_the_same(run, fit(Manual, batches()))
     with pytest.raises(BudgetError, match="some weights have been updated already"):
         fit(failing(Manual, {2: ["after the update"]}), batches(), ActivationCheckpointing())
+
+
+def _toggle_mode(job):
+    job.blocks[0].train(not job.blocks[0].training)
+
+
+def _toggle_training(job):
+    (weight := job.blocks[0].body[1].weight).requires_grad_(not weight.requires_grad)
+
+
+def _anneal(job):
+    job.blocks[0].body[4].p *= 0.5
+
+
+def _add_hooks(job):
+    job.blocks[0].register_forward_hook(lambda module, args, output: output * 0.9)
+    job.blocks[0].body[1].bias.register_hook(lambda gradient: gradient + 0.01)
+
+
+def _swap_hook(job):
+    output = job.blocks[0](torch.ones(16))
+    if hasattr(job, "handle"):
+        job.handle.remove()
+    job.handle = job.blocks[0].register_forward_hook(partial(lambda by, *a: a[2] + by, output.mean().item()))
+
+
+def _advance_schedule(job):
+    job.lr_schedulers().step()
+
+
+class Steers(Stateless):
+    def training_step(self, batch, batch_idx):
+        self.options["change"](self)
+        return super().training_step(batch, batch_idx)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
+        return [optimizer], [torch.optim.lr_scheduler.ChainedScheduler(schedulers)]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of", "ignore:Seems like")
+@pytest.mark.parametrize(
+    "change", [_toggle_mode, _toggle_training, _anneal, _add_hooks, _swap_hook, _advance_schedule]
+)
+def test_what_the_step_changes_in_torchs_own_objects_is_changed_once(change):
+    def job(kind):
+        return partial(kind, change=change, dropout=0.2)
+
+    batches = partial(batches_of, Activations, 5, length=32)
+    run = recovered(job(failing(Steers, {2: ["backward"]})), batches, ActivationCheckpointing())
+    assert_learns_the_same(run, fit(job(Steers), batches()))
+
+
+OUTSIDE = []
+
+
+class Grows(Stateless):
+    """It gains a layer at batch 1, and trains a tensor that no module holds."""
+
+    def build(self):
+        super().build()
+        OUTSIDE[:] = [torch.ones(16, requires_grad=True)]
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 1:
+            self.blocks.append(layer := nn.Sequential(nn.BatchNorm1d(32), nn.Linear(16, 16)))
+            self.trainer.optimizers[0].add_param_group({"params": list(layer.parameters())})
+
+    def loss(self, x):
+        return (self.blocks[2:](self.may_fail(self.blocks[:2](x))) * OUTSIDE[0]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW([*self.parameters(), *OUTSIDE], lr=1e-2)
+
+
+@BUDGETS
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_new_layers_and_weights_outside_the_module_get_each_gradient_once(accumulate, budget):
+    batches, options = partial(batches_of, Activations, 6, length=32), {"accumulate_grad_batches": accumulate}
+    run = recovered(failing(Grows, {3: ["backward"]}), batches, budget(), **options)
+    assert_learns_the_same(run, fit(Grows, batches(), **options))
+
+
+def test_a_reentrant_checkpoint_runs_again_whole_or_not_at_all():
+    class Reentrant(Stateless):
+        def loss(self, x):
+            hidden = checkpoint(self.blocks[0], x.requires_grad_(), use_reentrant=True)
+            return self.blocks[1:](self.may_fail(hidden)).square().mean()
+
+    batches = partial(batches_of, Activations, length=32)
+    run = recovered(failing(Reentrant, {3: ["backward"]}), batches, ActivationCheckpointing())
+    assert_learns_the_same(run, fit(Reentrant, batches()))
+    with pytest.raises(BudgetError, match="use_reentrant=False"):
+        fit(
+            failing(Reentrant, {3: ["backward"]}),
+            batches(),
+            ActivationCheckpointing(),
+            accumulate_grad_batches=2,
+        )
 
 
 def test_a_step_that_writes_weights_is_not_run_twice():

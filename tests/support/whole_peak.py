@@ -170,8 +170,6 @@ def assert_learns_the_same(run, plain, tolerance=0.0):
     assert run.draws == plain.draws
     torch.testing.assert_close(run.losses, plain.losses, rtol=tolerance, atol=0)
     ours, theirs = run.state, plain.state
-    if run.budget and "shard_optimizer" in getattr(run.plan, "techniques", ()) and run.trainer.global_rank:
-        ours["optimizers"] = theirs["optimizers"] = []  # The first rank ends with the whole state.
     assert [list(state) for state in ours["optimizers"]] == [list(state) for state in theirs["optimizers"]]
     if not tolerance:
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

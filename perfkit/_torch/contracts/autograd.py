@@ -118,3 +118,9 @@ def check_a_checkpointed_block_shows_its_inputs() -> None:
         given.data_ptr()
     ]
     assert runs == ["torch.utils.checkpoint"]
+
+
+def check_a_node_names_its_function() -> None:
+    function = autograd.function_of(checkpoint(torch.cos, _leaf(), use_reentrant=True).grad_fn)
+    assert "backward" in function.backward.__code__.co_names
+    assert autograd.function_of(_leaf().cos().grad_fn) is None

@@ -17,6 +17,7 @@ def check_a_modules_tables_and_kinds() -> None:
     norm = nn.BatchNorm1d(2)
     assert modules.buffers_of(norm) is vars(norm)[modules.BUFFERS]
     assert modules.buffers_of(norm)["running_mean"] is norm.running_mean
+    assert modules.children_of(nn.Sequential(norm)) == {"0": norm}
     assert modules.parameters_of(norm)["weight"] is norm.weight
     assert isinstance(norm, modules.BatchNorm) and not isinstance(nn.InstanceNorm1d(2), modules.BatchNorm)
     assert isinstance(nn.InstanceNorm1d(2), modules.NormWithStatistics)
@@ -84,3 +85,6 @@ def check_forward_hooks_are_listed() -> None:
     module.register_forward_pre_hook(print)
     module.register_forward_hook(print)
     assert modules.forward_hooks_of(module) == [print, print]
+    module.register_full_backward_pre_hook(print)
+    module.register_full_backward_hook(print)
+    assert [list(table.values()) for table in modules.hook_tables_of(module)] == [[print]] * 4

@@ -17,6 +17,7 @@ from perfkit.core.optimizers import weights_of
 from perfkit.core.storages import dense
 from perfkit.formats.memory_plan import Technique
 from perfkit.formats.sizes import format_size
+from perfkit.memory.model_parts import is_perfkits
 from perfkit.memory.techniques.partial_update import WEIGHT_BY_WEIGHT
 from perfkit.trainer import user_code
 from perfkit.trainer.packages import is_lightnings, lightning_classes, overrides
@@ -111,9 +112,7 @@ def _why_updates_wait(trainer: Any) -> str | None:
         return why
     weights = weights_of(trainer.optimizers[0])
     if any(
-        not _is_perfkits(hook)
-        for weight in weights
-        for hook in (accumulation_hooks_of(weight) or {}).values()
+        not is_perfkits(hook) for weight in weights for hook in (accumulation_hooks_of(weight) or {}).values()
     ):
         return "a weight has a hook that gets its accumulated gradient"
     return None
@@ -141,7 +140,7 @@ def _why_optimizer_is_opaque(trainer: Any) -> str | None:
         g.get("differentiable") for g in optimizer.param_groups
     ):
         return f"{type(optimizer).__name__} is not known to work weight by weight"
-    if has_step_hooks(optimizer, lambda hook: not _is_perfkits(hook)):
+    if has_step_hooks(optimizer, lambda hook: not is_perfkits(hook)):
         return "the optimizer has hooks"
     if len(set(weights)) < len(weights) or not set(weights) <= set(trainer.lightning_module.parameters()):
         return "the optimizer lists a weight twice, or one that is not the module's"
@@ -156,6 +155,8 @@ def why_not_sharded(trainer: Any) -> str | None:
         return "the ranks' weights differ"
     if not all(_is_dense(weight) for optimizer in trainer.optimizers for weight in weights_of(optimizer)):
         return "a weight is a tensor subclass, or has gaps in its memory"
+    if _why_scaler(trainer) and any(g.get("fused") for each in trainer.optimizers for g in each.param_groups):
+        return "a fused optimizer looks for overflows in its own rank's gradients alone"
     return _why_optimizer_is_opaque(trainer)
 
 
@@ -169,10 +170,11 @@ def why_not_offloaded(trainer: Any, state_bytes: int, free: int) -> str | None:
         return why
     if any(hasattr(weight, "to_local") for weight in weights_of(trainer.optimizers[0])):
         return "the strategy manages the optimizer's state"
+    if sizes := [
+        weight.nbytes for weight in weights_of(trainer.optimizers[0]) if weight.is_cuda and weight.numel()
+    ]:
+        # torch rounds each block of pinned memory up to a power of two.
+        state_bytes = state_bytes * sum(1 << (size - 1).bit_length() for size in sizes) // sum(sizes)
     if state_bytes > free:
         return f"the host has {format_size(free)} free, and the state takes {format_size(state_bytes)}"
     return None
-
-
-def _is_perfkits(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("perfkit.")
