@@ -6,7 +6,7 @@ import copy
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,6 +32,7 @@ _RESERVE_BYTES = 64 * MIB
 _CGROUP = Path("/sys/fs/cgroup")
 _PROBE_COUNT, _PROBE_SIDE = 8, 32
 _ADAMS_STATE, _ADAMS_TEMPORARIES = 2.0, 3.0
+_SPARSE_TEMPORARIES = 9  # of SparseAdam, as multiples of a gradient
 _probed: dict[tuple[Any, ...], tuple[float, float]] = {}
 
 
@@ -112,10 +113,16 @@ class StaticMemory:
         return self.weights + self.gradients + self.optimizer_state + self.others
 
 
-def static_memory(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets: bool) -> StaticMemory:
+def static_memory(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    has_buckets: bool,
+    sparse: Mapping[int, int] | None = None,
+) -> StaticMemory:
+    """`sparse` has the bytes of the sparse gradients, by their weights' ids."""
     parameters = list(model.parameters())
     weights = bytes_by_device(distinct_storages([*parameters, *model.buffers()]))
-    trainable = trainable_bytes(model)
+    trainable = trainable_bytes(model, sparse)
     buckets = trainable if has_buckets else Counter()
     present = (
         weights
@@ -127,10 +134,10 @@ def static_memory(model: nn.Module, optimizers: Sequence[Optimizer], has_buckets
     for optimizer in optimizers:
         held = bytes_by_device(distinct_storages(tensors_in(optimizer.state)))
         present += held
-        expected, temporary = _optimizer_needs(optimizer)
+        expected, temporary = _optimizer_needs(optimizer, sparse or {})
         state += held | expected
         workspace |= temporary
-    share = state.total() / max(trainable.total(), 1)
+    share = state.total() / max((trainable_bytes(model) if sparse else trainable).total(), 1)
     devices = {str(parameter.device) for parameter in parameters}
     hosted = dict.fromkeys(weights.keys() - devices, *devices) if len(devices) == len(weights) == 1 else {}
     return StaticMemory(weights, trainable + buckets, state, workspace, present, share, hosted=hosted)
@@ -147,7 +154,7 @@ def update_workspace_share(optimizers: Sequence[Optimizer], device: torch.device
     return max((count / _PROBE_COUNT for count in temporaries if count >= _PROBE_COUNT), default=0.0)
 
 
-def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
+def _optimizer_needs(optimizer: Optimizer, sparse: Mapping[int, int]) -> tuple[Counter[str], Counter[str]]:
     state: Counter[str] = Counter()
     workspace: Counter[str] = Counter()
     for group in optimizer.param_groups:
@@ -160,12 +167,15 @@ def _optimizer_needs(optimizer: Optimizer) -> tuple[Counter[str], Counter[str]]:
         # A `foreach` step has temporaries for all weights at once. A loop has them for one at a time,
         # and may still hold some of the weight before.
         own = None if temporaries >= _PROBE_COUNT else min(temporaries, probe(count=1)[1])
+        dense = distinct_storages(weight for weight in trained if id(weight) not in sparse)
         for device, total in bytes_by_device(storages).items():
-            second, largest = sorted([0, *(s.nbytes() for s in storages if str(s.device) == device)])[-2:]
+            sizes = sorted([0, 0, *(s.nbytes() for s in dense if str(s.device) == device)])
             if own is None:
-                needed = temporaries / _PROBE_COUNT * total
+                needed = temporaries / _PROBE_COUNT * sum(sizes)
             else:
-                needed = own * largest + (temporaries - own) * second
+                needed = own * sizes[-1] + (temporaries - own) * sizes[-2]
+            rows = sorted(sparse.get(id(weight), 0) for weight in trained if str(weight.device) == device)
+            needed += _SPARSE_TEMPORARIES * sum(rows[-2:])
             state[device] += round(state_share * total)
             workspace[device] = max(workspace[device], round(needed))
     return state, workspace

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,8 +92,13 @@ def bytes_by_device(storages: Iterable[UntypedStorage]) -> Counter[str]:
     return totals
 
 
-def trainable_bytes(model: nn.Module) -> Counter[str]:
-    return bytes_by_device(distinct_storages(p for p in model.parameters() if p.requires_grad))
+def trainable_bytes(model: nn.Module, sparse: Mapping[int, int] | None = None) -> Counter[str]:
+    """Returns the bytes of all gradients. `sparse` has those of the sparse ones, by their weights' ids."""
+    trained, sparse = [weight for weight in model.parameters() if weight.requires_grad], sparse or {}
+    found = bytes_by_device(distinct_storages(weight for weight in trained if id(weight) not in sparse))
+    for weight in (weight for weight in trained if id(weight) in sparse):
+        found[str(weight.device)] += sparse[id(weight)]
+    return found
 
 
 def state_tensors(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[Tensor]:

@@ -75,6 +75,7 @@ class MemoryHeadroom:
         self.budget, self.costs, self.batch_bytes = budget, costs, batch_bytes
         self.remedies = remedies
         self.traced_peaks = Counter[str]()  # whole, in the dry run that traced the step
+        self.returned_bytes = Counter[str]()  # by the step. Lightning holds them through the update.
         self._taken, self._seen = costs.total(), Counter[str]()
         self._capacity: dict[str, float] = {}  # for tensors, with nothing held back
         self._usable: dict[str, float] = {}
@@ -102,6 +103,8 @@ class MemoryHeadroom:
         room = copy.copy(self)
         room.costs = holdings.of(self.costs)
         room._taken = self._taken + room.costs.total() - self.costs.total()
+        if holdings.returns_early:
+            room._taken, room.returned_bytes = room._taken + self.returned_bytes, Counter()
         return room
 
     def hard_limit(self, device: str) -> float:
@@ -134,7 +137,7 @@ class MemoryHeadroom:
         return [min(limit, int(budget.share * plain_bytes)) for limit in whole]
 
     def whole_peak(self, device: str, activation_bytes: float) -> int:
-        working = max(activation_bytes, self.costs.optimizer_workspace[device])
+        working = max(activation_bytes, self.costs.optimizer_workspace[device] + self.returned_bytes[device])
         return math.ceil(self._taken[device] + self.batch_bytes[device] + working)
 
     def least_limit(self, device: str, activation_bytes: float) -> int:

@@ -43,7 +43,8 @@ class BudgetedBatches:
         self._module = module = setting.trainer.lightning_module
         self._outer = OuterState(module)
         self.plans = plans(setting, self._dry_run_of(args))
-        self._recovery = OomRecovery(self._trainer, setting.log, self.plans, self._new_undo())
+        self._undo = self._new_undo()
+        self._recovery = OomRecovery(self._trainer, setting.log, self.plans, self._undo)
         self._step: RecordedStep | None = None
         self._call: tuple[Callable[..., Any], LeanDryRun, tuple[Any, ...]] | None = None
         self._losses: list[Tensor] = []
@@ -85,6 +86,7 @@ class BudgetedBatches:
         dry_run, self._has_recovered = self._dry_run_of(args), False
         self._call = training_step, dry_run, args
         self._recovery.before_batch(dry_run.batch)
+        self.plans.sparse_gradients.note_batch(dry_run.batch)
         self._prepare(dry_run)
         self._recovery.before_forward(dry_run.batch)
         output = self._forward_until_it_fits(may_plan=True)
@@ -276,7 +278,8 @@ class BudgetedBatches:
         self._end_batch()
         # A step that grew may be the only one of its kind for a while, so it is traced now.
         if call is not None and plans.controller.has_just_grown():
-            plans.learn_from(self._dry_run_of(call[2]))
+            with self._undo.with_its_draws():
+                plans.learn_from(self._dry_run_of(call[2]))
 
 
 def _without_recording(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -39,8 +39,10 @@ from perfkit.memory.budget import MemoryHeadroom
 from perfkit.memory.growth import growth
 from perfkit.memory.holdings import Holdings
 from perfkit.memory.limits import StepLimits
+from perfkit.memory.path_variety import ROOMY_SHARE, PathVariety
 from perfkit.memory.plan_cache import PlanCache, StepSize
 from perfkit.memory.replanning import NEW_LAYERS_SHARE, NewPlan, Replanner
+from perfkit.memory.sparse_gradients import SparseGradients
 from perfkit.memory.step_trace import StepTrace
 from perfkit.memory.watched_step import RoomyStep, WatchedStep, most_held_by, watched_step
 from perfkit.recompute.first_step import FirstStepPolicy
@@ -80,6 +82,8 @@ class TrainingContext:
     processes: int = 1  # on this host
     can_measure: bool = True  # False while a profiler of the user's may start
     held_bytes: Callable[[], Counter[str]] = Counter  # by callbacks, on each device
+    sparse_gradients: SparseGradients | None = None
+    variety: PathVariety = dataclasses.field(default_factory=PathVariety)
     remedies: Callable[[float], str] = lambda activation_bytes: ""  # for a `BudgetError`
 
 
@@ -173,7 +177,7 @@ class Controller:
         if (active := self._running) is None:
             return StepState.FIRST_TRACE
         may_learn = not self._knows_batch if is_dry else not self.learns_in_dry_runs
-        is_due = may_learn and cache.retraces.due > 0
+        is_due = may_learn and (cache.retraces.due > 0 or (is_dry and self.context.variety.wants_a_trace))
         if may_learn and not self._is_fixed:
             is_larger = not cache.covers(shapes) and cache.traces.growth(shapes).most > _RETRACE_GROWTH
             if is_due or is_larger or (is_dry and not should_fit):
@@ -197,10 +201,9 @@ class Controller:
     def headroom_for(self, batch: Any) -> MemoryHeadroom:
         """Returns the room with the gradients counted as always allocated."""
         context = self.context
-        static, held = (
-            static_memory(context.model, context.optimizers(), context.has_buckets),
-            context.held_bytes(),
-        )
+        sparse = context.sparse_gradients.sizes() if context.sparse_gradients else None
+        static = static_memory(context.model, context.optimizers(), context.has_buckets, sparse)
+        held = context.held_bytes()
         static = dataclasses.replace(static, others=held, present=static.present + held)
         batch_bytes = bytes_by_device(distinct_storages(tensors_in(batch)))
         return MemoryHeadroom(
@@ -243,6 +246,8 @@ class Controller:
         elif self.state is StepState.PLANNED:
             if tape.unknown_bytes > NEW_LAYERS_SHARE * cache.traces.plain_bytes:
                 cache.retraces.ask_for_new_layers()
+                if self.learns_in_dry_runs:  # They were kept, so the step may have passed the limit.
+                    self._after_hidden_growth(StepSize(saved_elements=tape.saved_elements))
         else:
             if self.state is not StepState.CHECK or cache.traces.largest is None:
                 cache.traces.saved_elements = max(cache.traces.saved_elements, tape.saved_elements)
@@ -259,6 +264,13 @@ class Controller:
                 > 0
             ):
                 self._after_hidden_growth(StepSize(saved_elements=tape.saved_elements))
+            elif (
+                is_strict
+                and self.state is StepState.PLANNED
+                and cache.has_shrunk(self._shapes, tape.saved_elements)
+            ):
+                # Without a layer whose output is kept, a replay is longer.
+                cache.retraces.ask_for_new_layers()
         if cache.active is not None and not self._is_dry:
             self.replanner.may_refuse = False
 
@@ -282,7 +294,7 @@ class Controller:
             elif not step.is_still_roomy():  # The next steps are watched, and compared with a new trace.
                 self.cache.retraces.ask_for_one()
         elif isinstance(step, WatchedStep):
-            if traces.has_outgrown_its_room(step.held_bytes):
+            if traces.has_outgrown_its_room(step.held_bytes, step.lasting_bytes):
                 self._after_hidden_growth(StepSize(held_bytes=step.held_bytes))
         elif step.allocations is not None and not self._was_cudnns_search():
             measured = max(self._peaks(step.allocations).values(), default=0)
@@ -319,7 +331,9 @@ class Controller:
             size = StepSize(step.tape.saved_elements, most_held_by(planner), self._nodes)
             self._report_growth(size, planner, room)
             if self._steps > 1 or not starts_cold(self.context.model):
-                self.replanner.after_trace(cache, trace, planner, room)
+                self.replanner.after_trace(
+                    cache, trace, planner, room, self._lacks_room_to_vary(planner, room)
+                )
                 return
             # A cold step's times are of no use, but its memory shows whether the budget can be met.
             if not self.replanner.fits(cache, planner, planner.plain, room):
@@ -328,6 +342,17 @@ class Controller:
             cache.checks.exact.clear()  # So that the next trace times the shortcuts again.
         elif cache.covers(self._shapes):
             cache.retraces.ask_for_one()
+
+    def _lacks_room_to_vary(self, planner: Planner, room: MemoryHeadroom) -> bool:
+        """Whether the step takes many paths, and this one comes close to the limit under the plan."""
+        variety, active = self.context.variety, self.cache.active
+        if not self._is_dry or self.budget.least or active is None:
+            return False
+        variety.note_path(planner.graph)
+        solution = planner.following(active.drops)
+        is_roomy = self.replanner.fits(self.cache, planner, solution, room, ROOMY_SHARE)
+        variety.note_fit(is_roomy)
+        return variety.is_large and not is_roomy
 
     def _report_growth(self, size: StepSize, planner: Planner, room: MemoryHeadroom) -> None:
         """Warns once of a real step that has broken the limit, or that may have and cannot be repeated."""
@@ -360,12 +385,15 @@ class Controller:
             self._warn(_why_unmeasured(step), "unmeasured")
         cache, log, room = self.cache, step.tape.log, self._room
         graph = build_graph(log, step.allocations, cache.checks, cache.shortcut_costs)
+        room.returned_bytes = step.returned_bytes
         if step.allocations is not None:
             room.take(step.allocations.static_bytes)
             if isinstance(step.tape, LeanTracingTape) and self.budget.max_bytes is not None:
                 room.traced_peaks = Counter(step.allocations.reading().peak_bytes) + self.context.held_bytes()
             self._lasting_bytes |= step.allocations.static_bytes
         graph = graph.model_copy(update={"optimizer_state_share": room.costs.state_share})
+        if cache.active is None:
+            self.context.variety.note_path(graph)
         trace = StepTrace.of(graph, self._shapes, room, log, step.allocations)
         trace.saw_new_ops, trace.saved_elements = (
             len(cache.checks.seen) > self._ops_seen_before,

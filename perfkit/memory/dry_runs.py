@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -18,10 +19,13 @@ from perfkit._torch.dispatch import OpOverload, TransparentMode
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.optimizers import weights_of
 from perfkit.core.storages import can_copy_on_write, dense, distinct_storages
+from perfkit.core.trees import tensors_in
 from perfkit.formats.memory_plan import Mix
+from perfkit.measure.memory import bytes_by_device
 from perfkit.memory.controller import Controller
 from perfkit.memory.outer_state import OuterState
 from perfkit.memory.survey import Survey
+from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
 from perfkit.memory.techniques.tiled_loss.projections import DeferredProjections, deferring
 from perfkit.microbatch.forward import WrittenWeights
 from perfkit.microbatch.slicing import rows_of
@@ -44,6 +48,7 @@ class LeanDryRun(DryRun):
         super().__init__(trainer, batch, args)
         self.module, self._outer, self._mix = self._model, outer, Mix()
         self._projections: DeferredProjections | None = None
+        self._returned_bytes = Counter[str]()
         self._guard: AbstractContextManager[Any] = nullcontext()
 
     def unsupported_reason(self) -> str | None:
@@ -71,9 +76,12 @@ class LeanDryRun(DryRun):
     def run_with(self, watcher: Watcher, projections: DeferredProjections | None) -> Watcher:
         self._projections = projections
         try:
-            return self.run(lambda: watcher)
+            self.run(lambda: watcher)
         finally:
             self._projections = None
+        if isinstance(watcher, RecordedStep):
+            watcher.returned_bytes = self._returned_bytes
+        return watcher
 
     def run_under_its_mix(self, step: RecordedStep) -> RecordedStep:
         return self.run_with(step, deferring(self._mix.tiled_loss))
@@ -141,9 +149,16 @@ class LeanDryRun(DryRun):
                 loss.backward()
         if projections is not None:
             projections.tiling.before_update()
+        self._returned_bytes = _new_bytes(output, (self.batch, *self._model.parameters()))
         # A lean trace makes its gradients up, so neither they nor what follows from them can be compared.
         self._model.zero_grad()
         return None if inner_passes else loss
+
+
+def _new_bytes(output: Any, old: Any) -> Counter[str]:
+    tensors = (each.computed() if type(each) is DeferredTensor else each for each in tensors_in(output))
+    known = set(distinct_storages(tensors_in(old)))
+    return bytes_by_device(storage for storage in distinct_storages(tensors) if storage not in known)
 
 
 def _drop_gradient(weight: Tensor) -> None:

@@ -22,7 +22,9 @@ from perfkit.memory import plan_log
 from perfkit.memory.controller import Controller, TrainingContext
 from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.limits import StepLimits
+from perfkit.memory.path_variety import PathVariety
 from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
+from perfkit.memory.sparse_gradients import SparseGradients
 from perfkit.memory.techniques.applied import AppliedMix
 from perfkit.memory.undo import bytes_to_undo
 from perfkit.memory.verification import MixDryRun, verify
@@ -57,6 +59,7 @@ class FitPlans(ABC):
         self.communicates = setting.trainer.world_size > 1  # until a dry run shows otherwise
         self.made_dry_runs = False  # for this batch
         self._must_verify = setting.request.verify and not setting.in_trial
+        self.sparse_gradients, self._variety = SparseGradients(setting.trainer), PathVariety()
         self._epoch, self._held_bytes = -1, Counter[str]()
         if not setting.in_trial:
             self._log.log_params(setting.request.params())
@@ -104,6 +107,8 @@ class FitPlans(ABC):
             processes=max(1, trainer.world_size // trainer.num_nodes),
             can_measure=not has_torch_profiler(trainer),
             held_bytes=lambda: self._held_bytes,
+            sparse_gradients=self.sparse_gradients,
+            variety=self._variety,
             remedies=lambda nbytes: memory_remedies(trainer, self._batch_size, nbytes),
         )
         return Controller(limits, context, *listeners)

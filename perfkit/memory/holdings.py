@@ -55,6 +55,7 @@ class Holdings:
     state_share: float = 1.0  # of the optimizer's state that stays on the device
     update_bytes: Counter[str] | None = None  # of an update in buckets, in place of the optimizer's own
     link: HostLink | None = None  # over which activations may be offloaded
+    returns_early: bool = False  # Tiled logits that the step returns are computed before their weight moves.
 
     def of(self, costs: StaticMemory) -> StaticMemory:
         """Returns the costs that last the whole step, without the gradients that come and go in it."""

@@ -49,8 +49,14 @@ class MixEstimates:
     def holdings(self, mix: Mix, batch_bytes: Counter[str]) -> Holdings:
         share = 0.0 if mix.offload else self.own_share if mix.shard_optimizer else 1.0
         update_bytes = self.updates.waiting_bytes(offloads=True) if mix.offload and self.updates else None
+        returns_early = mix.step_in_backward and form_of(mix)[1] == TILED_WITH_PROJECTION
         return Holdings(
-            self._gradients(mix), self._beside(mix, batch_bytes), share, update_bytes, self._link(mix)
+            self._gradients(mix),
+            self._beside(mix, batch_bytes),
+            share,
+            update_bytes,
+            self._link(mix),
+            returns_early,
         )
 
     def _link(self, mix: Mix) -> HostLink | None:
@@ -128,7 +134,7 @@ class MixEstimate:
         values = self.trace.value_levels
         return {
             "gradients": self._gradient_levels,
-            "activations": values["activations"] * self._scale,
+            "activations": values["activations"] * self._scale + values["of weights"],
             "logits": self._logits(form_of(self.mix)[1]) * self._scale,
             "casts of frozen weights": values["casts"],
             "workspaces": np.maximum(growing - self._logits(self._form[1]), 0) * self._scale + of_weights,

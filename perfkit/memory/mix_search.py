@@ -73,7 +73,6 @@ class MixSearch:
         self._trainer, self._make_controller, self._exact = trainer, make_controller, exact
         module, first = trainer.lightning_module, make_controller()
         self._controllers: dict[Form, Controller] = {}
-        self._room, self._is_least = first.headroom_for(dry_run.batch), first.budget.least
         self.obstacles: dict[Technique, str] = {**obstacles_in(trainer), **barred}
         self.runner = MicrobatchRunner(trainer)
         rows = evident_batch_size(dry_run.batch, trainer)
@@ -83,9 +82,13 @@ class MixSearch:
         self.survey, self._surveyed_share = survey_of(dry_run, rows, exact, tiles)
         if not self.survey.has_backward:
             raise NoBackward
+        sparse = first.context.sparse_gradients
+        assert sparse is not None
+        sparse.learn(self.survey.sparse_gradients, self._surveyed_share, dry_run.batch)
+        self._room, self._is_least = first.headroom_for(dry_run.batch), first.budget.least
         self._sites, self._tiles = self.survey.loss_sites(), _MORE_TILES if self._is_least else _TILES
         self._note_obstacles(rows)
-        trainable = trainable_bytes(module)
+        trainable = trainable_bytes(module, sparse.sizes())
         self.estimates = MixEstimates(rows or 1, trainable, why_gradients_stay(trainer) is not None)
         row_bytes = self.survey.one_layer_bytes / self._surveyed_share / (rows or 1)
         self.estimates.analysis_bytes = int(2 * row_bytes)  # It runs on two rows.

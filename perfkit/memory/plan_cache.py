@@ -17,6 +17,7 @@ from perfkit.recompute.tape import ModulePaths
 from perfkit.recompute.trace_to_graph import ShortcutCost
 
 _TRACES_FOR_NEW_LAYERS, _MOST_TRACES_FOR_NEW_LAYERS = 4, 24
+_SHRUNK = 0.97
 _HOST_NOISE_BYTES = 256 * 2**10
 _TRACES_FOR_GROWTH = 64  # It doubles each time that they end without finding the larger step.
 
@@ -40,15 +41,17 @@ class Traces:
         if self.largest is None or plain >= self.largest[0].plain.activation_bytes:
             self.largest = planner, room
 
-    def has_outgrown_its_room(self, held_bytes: int) -> bool:
+    def has_outgrown_its_room(self, held_bytes: int, lasting_bytes: int) -> bool:
         """Whether a plain step that held this much may have been too large, going by the earlier ones."""
         assert self.largest is not None
         planner, room = self.largest
         earlier, self._watched = self._held_bytes, self._watched + 1
-        if self._watched <= 2:  # The first also allocates what stays, such as the optimizer's state.
-            self._held_bytes = held_bytes
-        if self._watched == 1:
+        if self._watched == 1:  # Its gradients and the optimizer's state came after forward, and stayed.
+            made_later = room.costs.weights.total() + room.costs.optimizer_state.total()
+            self._held_bytes = held_bytes + min(lasting_bytes, made_later)
             return False
+        if self._watched == 2:
+            self._held_bytes = held_bytes
         limit = min(room.limits(planner.graph.devices, self.plain_bytes))
         most = max(earlier, 0) * max(1.0, limit / max(self.plain_bytes, 1)) + _HOST_NOISE_BYTES
         if held_bytes > most:  # A trace will tell, and one that fits allows this much from then on.
@@ -112,6 +115,8 @@ class PlanCache:
     def __init__(self, model: nn.Module) -> None:
         self.paths, self.checks = ModulePaths(model), ReplayChecks()
         self.shortcut_costs: dict[Output, ShortcutCost] = {}
+        self._last_step: tuple[Shapes, int] | None = None
+        self._has_shrunk = False
         self.forget_plans()
 
     def forget_plans(self) -> None:
@@ -150,6 +155,14 @@ class PlanCache:
 
     def covers(self, shapes: Shapes) -> bool:
         return any(growth(shapes, covered).most <= 1 for covered in self._covered)
+
+    def has_shrunk(self, shapes: Shapes, saved_elements: int) -> bool:
+        """Whether this step is the first to have saved much less than the one before, on the same shapes."""
+        last, self._last_step = self._last_step, (shapes, saved_elements)
+        if self._has_shrunk or last is None or saved_elements > _SHRUNK * last[1] or last[0] != shapes:
+            return False
+        self._has_shrunk = True
+        return True
 
     def choose(self, shapes: Shapes) -> tuple[ActivePlan | None, bool]:
         """Returns the fastest plan that should fit these shapes, or the leanest, and whether it fits."""

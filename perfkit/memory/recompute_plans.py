@@ -41,8 +41,11 @@ class RecomputePlans(FitPlans):
             fit_compiled_code(controller, dry_run.ordinary())
         self._verify(dry_run)
         self._wants_dry_runs = request.budget.max_bytes is not None and not dry_run.unsupported_reason()
-        if trainer.world_size > 1 and self._wants_dry_runs:
-            self.communicates = survey_of(dry_run, self._batch_size)[0].communicates
+        has_sparse = any(getattr(module, "sparse", None) is True for module in model.modules())
+        if self._wants_dry_runs and (trainer.world_size > 1 or has_sparse):
+            survey, share = survey_of(dry_run, self._batch_size)
+            self.communicates &= survey.communicates
+            self.sparse_gradients.learn(survey.sparse_gradients, share, dry_run.batch)
 
     def prepare(self, dry_run: LeanDryRun) -> None:
         controller, self.made_dry_runs = self.controller, False

@@ -50,12 +50,21 @@ class Replanner:
         self.first_slack = 1.0  # the share of the limits that the first plan aims at
         self._trace: StepTrace | None = None
 
-    def after_trace(self, cache: PlanCache, trace: StepTrace, planner: Planner, room: MemoryHeadroom) -> None:
-        """Takes in a traced step, and plans if there is no plan or the step has outgrown it."""
+    def after_trace(
+        self,
+        cache: PlanCache,
+        trace: StepTrace,
+        planner: Planner,
+        room: MemoryHeadroom,
+        wants_room: bool = False,
+    ) -> None:
+        """Takes in a traced step. It plans if there is no plan, or the step outgrows it or `wants_room`."""
         shapes, self._trace = trace.shapes, trace
         cache.traces.add(shapes, planner, room)
         if cache.active is None:
             self._solve(cache, planner, room, self.first_slack)
+        elif wants_room and cache.plans_for_growth < len(_SLACK_FOR_A_SIZE):
+            self._after_growth(cache, shapes, planner, room)
         elif trace.saw_new_ops and _has_new_layers(cache, planner):
             # A smaller batch's plan must leave room for the largest one.
             scale = planner.plain.activation_bytes / cache.traces.plain_bytes if self._budget.share else 1.0
@@ -106,8 +115,12 @@ class Replanner:
         traces.error_bytes = max(traces.error_bytes + over, over - predicted_over)
         self._solve(cache, planner, room)
 
-    def fits(self, cache: PlanCache, planner: Planner, solution: Solution, room: MemoryHeadroom) -> bool:
-        return planner.excess(solution, self._limits.for_planner(planner, room, cache.traces)) <= 0
+    def fits(
+        self, cache: PlanCache, planner: Planner, solution: Solution, room: MemoryHeadroom, share: float = 1.0
+    ) -> bool:
+        """Whether the solution stays within that share of the limits."""
+        limits = self._limits.for_planner(planner, room, cache.traces)
+        return planner.excess(solution, limits if share == 1 else [int(n * share) for n in limits]) <= 0
 
     def refuse_or_warn(
         self, cache: PlanCache, planner: Planner, solution: Solution, room: MemoryHeadroom

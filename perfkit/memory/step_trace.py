@@ -13,7 +13,7 @@ from perfkit.measure.memory import AllocationTrace
 from perfkit.memory.budget import MemoryHeadroom
 from perfkit.memory.growth import Shapes
 from perfkit.memory.holdings import GradientLifetime, accumulated_bytes
-from perfkit.recompute.planning.problem import Levels
+from perfkit.recompute.planning.problem import Levels, made_from_the_batch
 from perfkit.recompute.trace_log import TraceLog
 
 
@@ -83,8 +83,8 @@ class StepTrace:
 
     @cached_property
     def value_levels(self) -> dict[str, np.ndarray]:
-        """Plain training's live values at each moment: "activations", and "casts" of frozen weights."""
-        graph = self.graph
+        """The live values at each moment: "activations", "of weights", and "casts" of frozen ones."""
+        graph, from_batch = self.graph, made_from_the_batch(self.graph)
         born = {moment.subject: at for at, moment in enumerate(graph.moments) if moment.event == "op"}
         holders, ends = Counter[int](), dict[int, int]()
         for at, moment in enumerate(graph.moments):
@@ -101,12 +101,13 @@ class StepTrace:
                     and not op.inputs
                     and not any(graph.weights[w].trainable for w in op.weights)
                 )
-                changes[_KINDS[is_cast]][born[value.op], value.device] += value.nbytes
-                changes[_KINDS[is_cast]][ends.get(index, -1), value.device] -= value.nbytes
+                kind = _KINDS[2 if is_cast else not from_batch[index]]
+                changes[kind][born[value.op], value.device] += value.nbytes
+                changes[kind][ends.get(index, -1), value.device] -= value.nbytes
         return {name: np.cumsum(each, axis=0)[:-1] for name, each in changes.items()}
 
 
-_KINDS = ("activations", "casts")
+_KINDS = ("activations", "of weights", "casts")
 
 
 def moment_starts(log: TraceLog, allocations: AllocationTrace) -> np.ndarray:

@@ -16,7 +16,7 @@ from perfkit._torch.autograd import in_backward, saved_by, wrap_backward
 from perfkit._torch.compiler import never_compiled, on_compiling
 from perfkit._torch.dispatch import OpOverload, TransparentMode
 from perfkit._torch.distributed import COLLECTIVE_NAMESPACES
-from perfkit._torch.tensors import no_dispatch
+from perfkit._torch.tensors import no_dispatch, sparse_parts
 from perfkit.core.saved_hooks import lift_for_transforms
 from perfkit.core.storages import dense, distinct_storages, storages_of
 from perfkit.core.trees import tensors_among, tensors_in
@@ -64,6 +64,7 @@ class Survey:
         self._cast_bytes = 0  # saved, and made from weights alone
         self._casts: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self.saved_by_functions = Counter[str]()  # by the name of the custom Function
+        self.sparse_gradients = Counter[int]()  # bytes, by the weight's id
         self.communicates = self.compiles = self.has_backward = False
         self.gradient_reader: str | None = None  # where the step reads a weight's `.grad`
         self.late_weights: set[int] = (
@@ -159,6 +160,8 @@ class Survey:
 
     def _note_accumulated(self, weight: Tensor) -> None:
         (self.late_weights if id(weight) in self._accumulated else self._accumulated).add(id(weight))
+        if weight.grad is not None and weight.grad.is_sparse:
+            self.sparse_gradients[id(weight)] += sum(part.nbytes for part in sparse_parts(weight.grad))
 
     def _note_op(self, func: Any, arguments: Any, result: Any) -> None:
         self.communicates |= func.namespace in COLLECTIVE_NAMESPACES

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -155,6 +156,16 @@ class StepUndo:
             if weight.requires_grad != trains:
                 weight.requires_grad_(trains)
         self._randomness.set_all(self._random_state)
+
+    @contextmanager
+    def with_its_draws(self) -> Iterator[None]:
+        """Inside, the random state is as it was at the last `mark`."""
+        now = self._randomness.of_all()
+        self._randomness.set_all(self._random_state)
+        try:
+            yield
+        finally:
+            self._randomness.set_all(now)
 
     def close(self) -> None:
         """Lets go of the step, which stands."""

@@ -68,7 +68,8 @@ class WatchedStep(RecordedStep):
 
     def __init__(self, devices: list[str], compiler: float | None) -> None:
         super().__init__(compiler=compiler)
-        self._devices, self.held_bytes, self._is_in_forward = devices, 0, True
+        self._devices, self._is_in_forward = devices, True
+        self.held_bytes = self.lasting_bytes = 0
 
     def _start(self, stack: ExitStack) -> None:
         super()._start(stack)
@@ -79,7 +80,8 @@ class WatchedStep(RecordedStep):
 
     def _end(self) -> None:
         """What stays, such as a module that the step has imported, is no growth of the step."""
-        self.held_bytes = self._most - max(self._at_the_start, self._in_use())
+        self.lasting_bytes = max(0, self._in_use() - self._at_the_start)
+        self.held_bytes = self._most - self._at_the_start - self.lasting_bytes
 
     def _in_use(self) -> int:
         if self._devices == ["cpu"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -26,6 +27,7 @@ class RecordedStep:
     ) -> None:
         self.tape = tape
         self.recording = None if tape is None else TapeRecorder(tape)
+        self.returned_bytes = Counter[str]()  # on each device, where a dry run has looked
         self.allocations: AllocationTrace | None = None
         self.unreported: set[str] = set()  # devices whose allocations could not be seen
         self._meter, self._compiler = meter, compiler

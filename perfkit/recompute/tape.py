@@ -157,7 +157,7 @@ class Tape(WriteGuards):
 
     def route(self, info: OpInfo) -> Callable[..., Any]:
         """Returns what to call in an op's place. For most ops that is the op, which saves host time."""
-        if info.replayable and info.name in self._decisions.names:
+        if info.name in self._decisions.names:  # Its `out=` form is never replayed, but counts in the keys.
             return self._deciding(info)
         if info.writes or info.statistics:
             return lambda *args, **kwargs: self._run_keeping(info, args, kwargs)
@@ -168,7 +168,7 @@ class Tape(WriteGuards):
 
         def run(*args: Any, **kwargs: Any) -> Any:
             drops = drops_of(key := next_key(info))
-            if drops and torch.is_grad_enabled():
+            if drops and info.replayable and torch.is_grad_enabled():
                 return self._run_dropping(info, key, drops, args, kwargs)
             result = self._run_keeping(info, args, kwargs) if writes else info.call(*args, **kwargs)
             if drops is None:

@@ -12,7 +12,16 @@ from torch import nn
 from perfkit import ActivationCheckpointing, BudgetError, MemoryBudget, PerfkitWarning
 from perfkit.measure.heap import peak_resident_bytes
 from perfkit.memory import watched_step
-from tests.support.whole_peak import Activations, Job, Weights, assert_learns_the_same, batches_of, fit
+from tests.support.whole_peak import (
+    Activations,
+    Job,
+    Residual,
+    Returns,
+    Weights,
+    assert_learns_the_same,
+    batches_of,
+    fit,
+)
 
 pytestmark = [
     pytest.mark.slow,
@@ -154,4 +163,63 @@ def test_a_longer_batch_is_planned_for_before_it_runs(budget):
     plain = fit(Activations, batches)
     run = fit(Activations, batches, budget(limit := max(plain.peaks) // 2))
     assert max(run.peaks) <= limit
+    assert_learns_the_same(run, plain)
+
+
+class SpectralNorm(Weights):
+    """Its power iteration runs ops with `out=`, beside others of the same name that a plan drops."""
+
+    def build(self):
+        layers = (nn.utils.parametrizations.spectral_norm(nn.Linear(128, 128)) for _ in range(6))
+        self.blocks = nn.Sequential(*(nn.Sequential(layer, nn.GELU()) for layer in layers))
+
+    @staticmethod
+    def batch():
+        return torch.randn(256, 128)
+
+
+class SparseTable(Job):
+    def build(self):
+        self.table = nn.Embedding(20_000, 32, sparse=True)
+        self.make_optimizer = lambda weights, lr: torch.optim.SparseAdam(list(weights), lr)
+
+    def loss(self, words):
+        return self.table(words).tanh().square().mean()
+
+    @staticmethod
+    def batch():
+        return torch.randint(20_000, (8, 64))
+
+
+def accumulating_later():
+    return {"extra": [pl.callbacks.GradientAccumulationScheduler({0: 1, 1: 2})], "max_epochs": 2}
+
+
+@pytest.mark.parametrize(
+    ("job", "options"),
+    [(Returns, dict), (SpectralNorm, dict), (SparseTable, dict), (Weights, accumulating_later)],
+)
+def test_the_least_holds_and_is_close_to_what_the_steps_take(job, options, budget):
+    batches = batches_of(job, 3)
+    run = fit(job, batches, budget(least := least_of(job, batches, budget, **options())), **options())
+    assert 0.85 * least <= max(run.peaks) <= least
+    assert_learns_the_same(run, fit(job, batches, **options()))
+
+
+class LayerDrop(Activations):
+    def build(self):
+        self.blocks = nn.Sequential(*(Residual(16, 64, 0.1) for _ in range(8)))
+
+    def loss(self, x):
+        for at, block in enumerate(self.blocks):
+            x = block(x) if at == 0 or torch.rand(()) > 0.4 else x
+        return x.square().mean()
+
+
+def test_layers_that_are_dropped_at_random_pass_the_limit_once(budget):
+    batches = batches_of(Activations, 12)
+    plain = fit(LayerDrop, batches)
+    with pytest.warns(PerfkitWarning, match="A step grew"):
+        run = fit(LayerDrop, batches, budget(limit := int(0.35 * max(plain.peaks))))
+    assert sum(peak > limit for peak in run.peaks) == 1
     assert_learns_the_same(run, plain)

@@ -23,6 +23,7 @@ from tests.support.whole_peak import (
     WORDS,
     Activations,
     Forecaster,
+    Returns,
     Weights,
     Words,
     assert_holds,
@@ -564,3 +565,9 @@ def test_no_earlier_batch_or_activation_stays_in_memory(job, limit, exact):
     with without_collecting():
         fit(Notes, batches_of(job), MemoryBudget(limit, exact=exact))
     assert counts == [1] * 4  # the step's own batch
+
+
+def test_tiled_logits_that_the_step_returns_count_until_the_update():
+    batches = batches_of(Returns)
+    run, _ = assert_holds(Returns, batches, 0.41, ["tiled_loss"])
+    assert max(run.peaks) == pytest.approx(run.plan.peak_bytes, rel=0.05)

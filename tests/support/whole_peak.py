@@ -70,6 +70,21 @@ class Words(Job):
         return torch.randint(WORDS, (rows, length))
 
 
+class Returns(Words):
+    """Its step returns the logits, from a head of its own."""
+
+    def build(self):
+        super().build()
+        self.head = nn.Linear(32, WORDS)
+
+    def training_step(self, words, batch_idx):
+        logits = self.logits(words)
+        return {
+            "loss": F.cross_entropy(logits.flatten(0, 1), words.flatten()),
+            "logits": logits.detach(),
+        }
+
+
 class Weights(Job):
     """Gradients and the optimizer's state are."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,12 +56,27 @@ def clipping_of(trainer: Any) -> str | None:
     return getattr(algorithm, "value", algorithm) if trainer.gradient_clip_val else None
 
 
+def most_accumulated_batches(trainer: Any) -> int:
+    """Looks ahead in a `GradientAccumulationScheduler`, since the limit must hold in later epochs too."""
+    last = trainer.max_epochs if trainer.max_epochs not in (None, -1) else math.inf
+    schedulers = [
+        each for each in trainer.callbacks if "GradientAccumulationScheduler" in lightning_classes(each)
+    ]
+    coming = (
+        n
+        for each in schedulers
+        for epoch, n in each.scheduling.items()
+        if trainer.current_epoch < epoch < last
+    )
+    return max(trainer.accumulate_grad_batches, *coming, 1)
+
+
 def why_gradients_stay(trainer: Any) -> str | None:
     """Returns why gradients count as allocated throughout the step."""
     module = trainer.lightning_module
     if not module.automatic_optimization:
         return "the module uses manual optimization"
-    if trainer.accumulate_grad_batches > 1:
+    if most_accumulated_batches(trainer) > 1:
         return "gradients are accumulated over several batches"
     kinds = lightning_classes(trainer.strategy)
     is_whole = kinds & {"SingleDeviceStrategy", "DDPStrategy"} and "DeepSpeedStrategy" not in kinds

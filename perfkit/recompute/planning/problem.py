@@ -85,6 +85,16 @@ class Moves(NamedTuple):
     state_count: int
 
 
+def made_from_the_batch(graph: StepGraph) -> list[bool]:
+    """Marks the values that depend on the batch, unlike those from weights alone, such as their casts."""
+    found: list[bool] = []
+    for value in graph.values:
+        op = None if value.op is None else graph.ops[value.op]
+        sources = [found[index] for index in op.inputs if index < len(found)] if op else []
+        found.append(op is None or any(sources) or not (sources or op.weights))
+    return found
+
+
 class RecomputeProblem:
     """A traced step, prepared for the search. `scale` models the same step with a larger batch."""
 
@@ -100,7 +110,7 @@ class RecomputeProblem:
         linked = [link is not None and graph.devices[value.device] in link.devices for value in graph.values]
         self.offloadable = self.replayable & np.array(linked, dtype=bool)
         self._decided = self._depends_on_the_plan()
-        self._from_batch = self._made_from_the_batch()
+        self._from_batch = made_from_the_batch(graph)
         self._op_modules, self._outer_modules, self._watching_ms = _module_table(graph)
         self._values, self._inputs = self._value_table()
         self._events, moments, ends_moment = self._event_table()
@@ -169,15 +179,6 @@ class RecomputeProblem:
                 changes[born[value.op], value.device] += self._values[index, NBYTES]
                 changes[freed[index], value.device] -= self._values[index, NBYTES]
         return np.cumsum(changes, axis=0)[:-1]
-
-    def _made_from_the_batch(self) -> list[bool]:
-        """Marks the values that depend on the batch, unlike those from weights alone, such as their casts."""
-        found: list[bool] = []
-        for value in self.graph.values:
-            op = None if value.op is None else self.graph.ops[value.op]
-            sources = [found[index] for index in op.inputs if index < len(found)] if op else []
-            found.append(op is None or any(sources) or not (sources or op.weights))
-        return found
 
     def _value_table(self) -> tuple[np.ndarray, np.ndarray]:
         table = np.zeros((len(self.graph.values), 10), dtype=np.int64)
