@@ -154,6 +154,12 @@ def update_workspace_share(optimizers: Sequence[Optimizer], device: torch.device
     return max((count / _PROBE_COUNT for count in temporaries if count >= _PROBE_COUNT), default=0.0)
 
 
+def has_temporaries(optimizer: Optimizer) -> bool:
+    """Whether its step allocates anything as large as a weight, as plain SGD and fused steps do not."""
+    groups = (group for group in optimizer.param_groups if group["params"] and not group.get("fused"))
+    return any(_probe(optimizer, g, g["params"][0].device, g["params"][0].dtype)[1] > 0.5 for g in groups)
+
+
 def _optimizer_needs(optimizer: Optimizer, sparse: Mapping[int, int]) -> tuple[Counter[str], Counter[str]]:
     state: Counter[str] = Counter()
     workspace: Counter[str] = Counter()

@@ -34,6 +34,7 @@ from perfkit.memory.techniques.offload import host_link
 from perfkit.memory.techniques.step_in_backward import StepInBackward
 from perfkit.microbatch.obstacles import obstacle_in
 from perfkit.microbatch.one_device import MicrobatchRunner
+from perfkit.microbatch.units import Units
 from perfkit.trainer.batches import evident_batch_size
 
 _PRICE_OF_ROUNDING = 0.03  # as a share of the step's time
@@ -90,7 +91,7 @@ class MixSearch:
         self._note_obstacles(rows)
         trainable = trainable_bytes(module, sparse.sizes())
         self.estimates = MixEstimates(rows or 1, trainable, why_gradients_stay(trainer) is not None)
-        row_bytes = self.survey.one_layer_bytes / self._surveyed_share / (rows or 1)
+        row_bytes = self.survey.bytes_for_one_of(Units(module).by_name) / self._surveyed_share / (rows or 1)
         self.estimates.analysis_bytes = int(2 * row_bytes)  # It runs on two rows.
         self._may_offload = self._look_at_the_host()
         if "step_in_backward" not in self.obstacles or self._may_offload:
@@ -152,7 +153,8 @@ class MixSearch:
                 continue
             best = fitting or self._leanest()
             if best.mix.microbatch_rows and self.estimates.findings is None:
-                self._analyse(dry_run)
+                twice = dict.fromkeys(best.devices, 2 * self.estimates.analysis_bytes)
+                self._analyse(dry_run, may_use_four_rows=fitting is None or best.fits(twice))
             elif not best.is_traced:
                 self._trace(dry_run, best.mix)
             else:
@@ -311,10 +313,13 @@ class MixSearch:
         size = next((size for size in sizes if surely_fits(size, level)), sizes[-1])
         self._trace(dry_run, self._mix(size, UNTILED if surely_fits(None, UNTILED) else level))
 
-    def _analyse(self, dry_run: LeanDryRun) -> None:
+    def _analyse(self, dry_run: LeanDryRun, may_use_four_rows: bool = True) -> None:
         if self.estimates.findings is None and "microbatches" not in self.obstacles:
             with dry_run.outer_state_restored():
-                self.estimates.findings = findings = self.runner.analyse(dry_run.on, dry_run.batch)
+                self.estimates.findings = findings = self.runner.analyse(
+                    dry_run.on, dry_run.batch, may_use_four_rows
+                )
+            self.estimates.analysis_bytes *= findings.least_rows
             if findings.reason is not None:
                 self.obstacles["microbatches"] = findings.reason
             self._known = {key: each for key, each in self._known.items() if not each.mix.microbatch_rows}

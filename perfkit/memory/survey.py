@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from perfkit.patches import Patches
 from perfkit.recompute import ops
 from perfkit.recompute.lean_tracer import filler
 from perfkit.recompute.saved_tensors import nodes_under
+from perfkit.recompute.tape import ModulePaths
 
 _SMALL_BYTES = 4096
 _COPIES_OF_LOGITS = 2  # that a tiled loss saves at the least
@@ -75,6 +76,7 @@ class Survey:
         self._tiling = Tiling(exact, self._count_deferred)
         self._deferred_bytes = self._most_deferred_bytes = 0
         self._weights = {id(s): weight for weight in model.parameters() for s in storages_of(weight)}
+        self._paths, self._saved_in = ModulePaths(model), Counter[str]()
         self._accumulated: set[int] = set()
         self._saved: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
@@ -94,10 +96,10 @@ class Survey:
         deferred = max(logits, self._most_deferred_bytes - _COPIES_OF_LOGITS * logits)
         return self._cast_bytes + scale * (self._saved_bytes + deferred + 4 * self._largest_bytes)
 
-    @property
-    def one_layer_bytes(self) -> int:
-        """About what the largest layer, or the untiled loss, holds in its forward and backward."""
-        return max(3 * self._largest_bytes, self._most_deferred_bytes)
+    def bytes_for_one_of(self, modules: Iterable[str]) -> int:
+        """Returns about what the largest of these, or the untiled loss, holds in its forward and backward."""
+        saved = max(map(self._saved_in.__getitem__, modules), default=0)
+        return max(saved + 3 * self._largest_bytes, self._most_deferred_bytes)
 
     @property
     def has_rounded(self) -> bool:
@@ -182,7 +184,8 @@ class Survey:
             nbytes = 0 if storage in self._saved else storage.nbytes()
             self._saved.add(storage)
             self._cast_bytes += nbytes * (storage in self._casts)
-            self._saved_bytes += nbytes * (storage not in self._casts)
+            self._saved_bytes += (of_rows := nbytes * (storage not in self._casts))
+            self._saved_in.update(dict.fromkeys(self._paths.running(), of_rows))
             if tensor.is_floating_point() and storage.nbytes() > _SMALL_BYTES:
                 return _Forgotten(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, nbytes)
         with no_dispatch() if storage is not None else nullcontext():

@@ -264,7 +264,7 @@ class RunComparison:
             return "reduces over the samples"
         if reads_rows and Kind.SHARED not in outputs and not self._gradients_add_up(whole, parts):
             return "injects a gradient in backward, as a router's auxiliary loss does"
-        return Rule(tuple(outputs), None, sized)
+        return Rule(tuple(outputs), None, sized, call.is_unit and "rows" in verdicts.values())
 
     def _hook_is_row_wise(self, whole: _Event, parts: list[_Event | None], labels: list[Label]) -> bool:
         """It will get each micro-batch's gradient in turn."""

@@ -81,14 +81,14 @@ class MicrobatchRunner:
 
     # Analysis.
 
-    def analyse(self, step: Step, batch: Any) -> Findings:
+    def analyse(self, step: Step, batch: Any, may_use_four_rows: bool = True) -> Findings:
         """Learns the step afresh, from dry runs on two of the batch's rows or four. It changes nothing."""
         self.findings = _UNKNOWN
         rows, reason = self._rows_in(batch), obstacle_in(self._trainer)
         if reason is not None or rows == 1:
             self.findings = Findings(reason or "the batch has only one row", rows or 0)
             return self.findings
-        for least_rows in (1, 2) if rows and rows >= 4 else (1,):
+        for least_rows in (1, 2) if rows and rows >= 4 and may_use_four_rows else (1,):
             self._forget()
             self._update(self._learn(step, batch, rows, least_rows))
             if self.findings.reason is None:

@@ -56,6 +56,7 @@ class Rule(NamedTuple):
     outputs: tuple[Label, ...] = ()
     sum: Sum | None = None
     sized: frozenset[Hashable] = frozenset()  # the arguments that may change with the batch size
+    gets_the_batch: bool = False  # A unit may do so for its shape alone, as position embeddings do.
 
 
 @dataclass

@@ -106,7 +106,7 @@ class WholeBatchRun(EventMode):
         gives_rows = rule.sum is not None or any(isinstance(label, int) for label in rule.outputs)
         if "different" in found or (gives_rows and not (reads_rows or rule.sized or "unknown" in found)):
             raise NotExact(f"an argument of {describe(key)} depends on the whole batch", key)
-        if "rows" in found and rule.outputs and not gives_rows:
+        if "rows" in found and rule.outputs and not gives_rows and not rule.gets_the_batch:
             raise NotExact(f"{describe(key)} has begun to read the batch", key)
         return entries
 

@@ -114,6 +114,20 @@ class SavesItsState(Tokens):
         return self.head(self.blocks(x) * self.gain.mul_(1.1))
 
 
+class Positions(nn.Embedding):
+    def forward(self, x):
+        return super().forward(torch.arange(x.size(1)))
+
+
+class GetsTheBatchForItsShape(Tokens):
+    def build(self):
+        super().build()
+        self.positions = Positions(64, WIDTH)
+
+    def forward(self, x):
+        return self.head(self.blocks(x + self.positions(x)))
+
+
 class SkipsABatch(Tokens):
     def loss(self, batch, batch_idx):
         loss = super().loss(batch, batch_idx)
@@ -121,7 +135,16 @@ class SkipsABatch(Tokens):
 
 
 @pytest.mark.parametrize(
-    "kind", [Forecaster, Checkpointed, SavesItsState, SkipsABatch, models.UNet, models.Llama]
+    "kind",
+    [
+        Forecaster,
+        Checkpointed,
+        SavesItsState,
+        GetsTheBatchForItsShape,
+        SkipsABatch,
+        models.UNet,
+        models.Llama,
+    ],
 )
 def test_other_models(kind):
     divided = assert_as_plain(

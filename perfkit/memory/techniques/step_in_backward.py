@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from perfkit.core.optimizers import weights_of
 from perfkit.errors import PerfkitError
+from perfkit.measure.capacity import has_temporaries
 from perfkit.measure.listeners import EARLY_UPDATES
 from perfkit.memory.techniques import partial_update
 from perfkit.memory.techniques.partial_update import Group
@@ -40,7 +41,7 @@ class StepInBackward:
         self._late = [weight for _, weight in trained if id(weight) in late]
         self._group_of = {weight: at for at, weight in trained}
         self._groups = {weight: at for at, weight in trained if id(weight) not in late}
-        self.offloads = False
+        self.offloads, self._has_temporaries = False, has_temporaries(optimizer)
         total = sum(weight.nbytes for _, weight in trained)
         self._bucket_bytes = max(
             total // _BUCKETS,
@@ -64,13 +65,12 @@ class StepInBackward:
 
     def waiting_bytes(self, offloads: bool = False) -> Counter[str]:
         """Returns the most that gradients and temporaries take on each device, but for the last gradient."""
-        is_fused = all(group.get("fused") for group in self._optimizer.param_groups)
         at_once, late = Counter[str](), Counter[str]()
         for weight in (*self._groups, *self._late):
             is_whole = weight not in self._groups or not self._is_sliced(weight)
             at_once |= Counter({str(weight.device): max(self._bucket_bytes, weight.nbytes * is_whole)})
             late[str(weight.device)] += weight.nbytes * (weight not in self._groups)
-        copies = _TEMPORARIES * (not is_fused) + _MOST_STATE * offloads
+        copies = _TEMPORARIES * self._has_temporaries + _MOST_STATE * offloads
         return late + Counter(
             {device: self._bucket_bytes + copies * size for device, size in at_once.items()}
         )

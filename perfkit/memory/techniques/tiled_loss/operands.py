@@ -12,7 +12,7 @@ from perfkit.recompute import raw_access
 from perfkit.recompute.write_guards import try_lazy_clone
 
 
-class Operand:
+class KeptOperand:
     """It is copied only if the step goes on to write it, as it may a memory bank or class centres."""
 
     def __init__(self, tensor: Tensor, original: Tensor) -> None:

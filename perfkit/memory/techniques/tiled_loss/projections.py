@@ -19,7 +19,7 @@ from perfkit.formats.memory_plan import TiledLoss
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
 from perfkit.memory.techniques.tiled_loss.gradients import OperandGradients
-from perfkit.memory.techniques.tiled_loss.operands import Operand
+from perfkit.memory.techniques.tiled_loss.operands import KeptOperand
 from perfkit.memory.techniques.tiled_loss.rows import Logits, ProjectedRows, Rows, StoredRows
 from perfkit.patches import Patches
 from perfkit.recompute.recording import pause_recording
@@ -221,7 +221,7 @@ class _Projected(torch.autograd.Function):
             inputs = hidden.detach().to(dtype).reshape(-1, hidden.size(-1))
             offsets = None if bias is None else bias.detach().to(dtype, copy=True)
             ctx.rows = ProjectedRows(
-                Operand(inputs, hidden), Operand(weight.detach().to(dtype), weight), offsets
+                KeptOperand(inputs, hidden), KeptOperand(weight.detach().to(dtype), weight), offsets
             )
             ctx.rows.logits, ctx.rows.needs, ctx.rows.weight_dtype = (
                 logits,

@@ -17,7 +17,7 @@ from perfkit.core.storages import PLAIN_TYPES, copy_of, lazy_copy_of
 from perfkit.formats.sizes import MIB
 from perfkit.measure.listeners import REPEATED_PRODUCTS
 from perfkit.measure.step_clock import Stamp
-from perfkit.memory.techniques.tiled_loss.operands import Operand
+from perfkit.memory.techniques.tiled_loss.operands import KeptOperand
 from perfkit.recompute import raw_access
 
 _TILES_WITHOUT_LOGITS = 32  # for a gradient that does not read them
@@ -176,7 +176,7 @@ class ProjectedRows(Rows):
     has_a_loss = False
     fused: Any = None  # its `FusedLoss`
 
-    def __init__(self, hidden: Operand, weight: Operand, bias: Tensor | None) -> None:
+    def __init__(self, hidden: KeptOperand, weight: KeptOperand, bias: Tensor | None) -> None:
         self.hidden, self.weight, self._bias = hidden.live, weight.live, bias
         super().__init__(self.hidden.size(0), self.weight.size(0), self.hidden.dtype, self.hidden.device)
         self._operands = hidden, weight
