@@ -76,6 +76,11 @@ def saved_by(node: Any) -> list[Any]:
     return held
 
 
+def is_checkpoint_hook(hook: Any) -> bool:
+    """Whether a pack or unpack hook is that of `torch.utils.checkpoint`."""
+    return getattr(hook, "__module__", None) == _CHECKPOINT
+
+
 @functools.lru_cache(maxsize=1024)
 def _saved_attributes(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
@@ -86,7 +91,7 @@ def _contents(saved: Any) -> list[Any]:
         return [item for part in saved for item in _contents(part)]
     if not isinstance(saved, _SavedTensor):
         return [saved]
-    if getattr(hook := saved.unpack_hook, "__module__", None) == _CHECKPOINT:
+    if is_checkpoint_hook(hook := saved.unpack_hook):
         return _checkpoint_inputs([cell.cell_contents for cell in hook.__closure__ or ()])
     return [saved.data]
 

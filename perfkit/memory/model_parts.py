@@ -17,7 +17,7 @@ _HOOKS_OF_A_WEIGHT = operator.attrgetter(*HOOK_TABLES)
 
 
 def is_perfkits(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("perfkit.")
+    return (getattr(hook, "__module__", None) or "").startswith("perfkit.")  # A built-in method has None.
 
 
 class ModelParts:

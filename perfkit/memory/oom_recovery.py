@@ -106,11 +106,10 @@ class OomRecovery:
             if (function := function_of(node)) is not None and not is_perfkits(function)
         ]
         trained = {id(weight) for weight in self._weights if weight.requires_grad}
+        codes = [getattr(inspect.unwrap(function.backward), "__code__", None) for function in functions]
         self._reruns_segments = bool(functions) and (
             not trained <= set(map(id, leaves_under([loss])))
-            or any(
-                "backward" in inspect.unwrap(function.backward).__code__.co_names for function in functions
-            )
+            or any("backward" in code.co_names for code in codes if code)
         )
 
     def after_step(self) -> None:

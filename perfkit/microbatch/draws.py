@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perfkit._torch.autograd import top_saved_tensor_hooks
+from perfkit._torch.autograd import is_checkpoint_hook, top_saved_tensor_hooks
 from perfkit.core.rng import Randomness, TorchState
 from perfkit.core.trees import tensors_among, tensors_in
 from perfkit.microbatch.events import OpCall, in_custom_function
@@ -34,7 +34,7 @@ _ORDERS = frozenset(("randperm", "argsort", "arange"))  # The whole batch's woul
 def is_drawn_again_in_backward() -> bool:
     """Whether `torch.utils.checkpoint` will run this code again, from the global generator."""
     hooks = top_saved_tensor_hooks()
-    return in_custom_function() or (bool(hooks) and hooks[0].__module__ == "torch.utils.checkpoint")
+    return in_custom_function() or (bool(hooks) and is_checkpoint_hook(hooks[0]))
 
 
 def drawn_shape(call: OpCall) -> tuple[int, ...]:

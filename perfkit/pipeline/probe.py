@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from perfkit._torch.autograd import in_func_transform, top_saved_tensor_hooks
+from perfkit._torch.autograd import in_func_transform, is_checkpoint_hook, top_saved_tensor_hooks
 from perfkit._torch.dispatch import DispatchMode, OpOverload
 from perfkit._torch.distributed import COLLECTIVE_NAMESPACES
 from perfkit._torch.transforms import running_transforms
@@ -220,7 +220,7 @@ class Inspection(Probe):
     def watching(self, name: str, used: list[Tensor], operands: list[Tensor], inputs: Any) -> Iterator[None]:
         at = len(self.positions) - 1
         hooks = top_saved_tensor_hooks()
-        if hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint":
+        if hooks is not None and is_checkpoint_hook(hooks[0]):
             first = self._regions.setdefault(hooks[0], at)
             self._obstacles.append((first, at, "it is inside a region of torch.utils.checkpoint"))
         handed = [t for t in (*operands, *tensors_in(inputs)) if self.number_of(t) is not None]

@@ -182,6 +182,7 @@ def _anneal(job):
 def _add_hooks(job):
     job.blocks[0].register_forward_hook(lambda module, args, output: output * 0.9)
     job.blocks[0].body[1].bias.register_hook(lambda gradient: gradient + 0.01)
+    job.blocks[0].body[1].weight.register_hook([].append)  # a built-in method, which belongs to no module
 
 
 def _swap_hook(job):
@@ -265,6 +266,20 @@ def test_a_reentrant_checkpoint_runs_again_whole_or_not_at_all():
             ActivationCheckpointing(),
             accumulate_grad_batches=2,
         )
+
+
+def test_a_custom_function_whose_backward_is_no_python_function():
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(partial(lambda factor, ctx, gradient: gradient * factor, 2))
+
+    class Job(Stateless):
+        def loss(self, x):
+            return Scaled.apply(super().loss(x))
+
+    batches = partial(batches_of, Activations, length=32)
+    run = recovered(failing(Job, {3: ["backward"]}), batches, ActivationCheckpointing())
+    assert_learns_the_same(run, fit(Job, batches()))
 
 
 def test_a_step_that_writes_weights_is_not_run_twice():

@@ -16,6 +16,7 @@ from perfkit._torch.autograd import in_func_transform, top_saved_tensor_hooks
 from perfkit._torch.dispatch import has_function_mode
 from perfkit.core.storages import PLAIN_TYPES, dense
 from perfkit.formats.memory_plan import TiledLoss
+from perfkit.memory.model_parts import is_perfkits
 from perfkit.memory.techniques.tiled_loss.contents import RowLayout, Tiling
 from perfkit.memory.techniques.tiled_loss.deferred import DeferredTensor
 from perfkit.memory.techniques.tiled_loss.gradients import OperandGradients
@@ -138,9 +139,7 @@ class DeferredProjections:
     def _may_defer(self) -> bool:
         """A checkpoint reruns its code in backward, where nothing is patched, and needs the same graph."""
         hooks = top_saved_tensor_hooks()
-        is_checkpointed = hooks != self._hooks and not getattr(
-            hooks and hooks[0], "__module__", ""
-        ).startswith("perfkit.")
+        is_checkpointed = hooks != self._hooks and not is_perfkits(hooks and hooks[0])
         return threading.get_ident() == self._thread and not is_checkpointed and not in_func_transform()
 
 
