@@ -85,8 +85,8 @@ def test_the_parent_of_spawned_ranks_learns_which_run_they_resumed(client):
 
 
 @pytest.mark.slow
-def test_points_show_within_ten_seconds_from_the_start_while_training_has_every_core(warm_start):
-    warm_start("cold")
+def test_points_show_while_training_has_every_core():
+    """benchmarks/mlflow_delay.py times it."""
     store = Store.chosen()  # The writer has yet to create it.
 
     def stored_steps():
@@ -98,20 +98,18 @@ def test_points_show_within_ten_seconds_from_the_start_while_training_has_every_
             ]
 
     class Watcher(pl.Callback):
-        """Notes how long each of three batches, the first among them, took to show."""
+        """Trains until the first batch has shown, and then one that came after that."""
 
         def on_train_start(self, trainer, module):
-            self.batch, self.since, self.waits = 0, time.monotonic(), []
+            self.batch, self.shown = 0, []
 
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
             busy_until = time.monotonic() + 0.1
             while time.monotonic() < busy_until:
                 torch.ones(512, 512) @ torch.ones(512, 512)
-            now = time.monotonic()
-            if self.batch in stored_steps() or now > self.since + 10:
-                self.waits.append(now - self.since)
-                self.batch, self.since = batch_idx, now
-                trainer.should_stop = len(self.waits) == 3
+            if self.batch in stored_steps():
+                self.shown.append(self.batch)
+                self.batch, trainer.should_stop = batch_idx, len(self.shown) == 2
 
     threads = torch.get_num_threads()
     torch.set_num_threads(
@@ -121,4 +119,4 @@ def test_points_show_within_ten_seconds_from_the_start_while_training_has_every_
         fit(StepProfiler(), watcher := Watcher(), data=loader(2000), logger=mlflow_logger("watched"))
     finally:
         torch.set_num_threads(threads)
-    assert len(watcher.waits) == 3 and max(watcher.waits) < 10, watcher.waits
+    assert len(watcher.shown) == 2
