@@ -163,7 +163,8 @@ class Controller:
         self.is_planning = False
         if self._is_fixed:
             return self.step()
-        if self.budget.share is None and (step := watched_step(cache.traces, self.replanner.compiler_budget)):
+        largest = cache.traces.largest if self.budget.share is None else None
+        if largest and (step := watched_step(*largest, self.replanner.compiler_budget)):
             return step
         self.is_planning = self._steps.bit_count() == 1 or self._steps % _MEASURE_EVERY == 0
         return self.step(None, self.meter(batch) if self.is_planning else None)
@@ -294,7 +295,8 @@ class Controller:
             elif not step.is_still_roomy():  # The next steps are watched, and compared with a new trace.
                 self.cache.retraces.ask_for_one()
         elif isinstance(step, WatchedStep):
-            if traces.has_outgrown_its_room(step.held_bytes, step.lasting_bytes):
+            assert traces.largest is not None
+            if traces.watched.is_too_large(step, self._shapes, *traces.largest, traces.plain_bytes):
                 self._after_hidden_growth(StepSize(held_bytes=step.held_bytes))
         elif step.allocations is not None and not self._was_cudnns_search():
             measured = max(self._peaks(step.allocations).values(), default=0)

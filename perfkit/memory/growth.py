@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 Shapes = list[list[int]]
@@ -31,3 +32,8 @@ def growth(shapes: Shapes, earlier: Shapes) -> Growth:
     linear = max((math.prod(now) / max(math.prod(then), 1) for now, then in pairs), default=1.0)
     lengths = (a / max(b, 1) for now, then in pairs for a, b in zip(now[1:], then[1:], strict=True))
     return Growth(linear, linear * max(1.0, *lengths, 1.0))
+
+
+def is_covered(shapes: Shapes, earlier: Iterable[Shapes]) -> bool:
+    """Whether one of the earlier batches needs at least as much memory."""
+    return any(growth(shapes, each).most <= 1 for each in earlier)

@@ -28,6 +28,7 @@ from perfkit.memory.dry_runs import LeanDryRun, settle
 from perfkit.memory.explaining import memory_plan, refusal
 from perfkit.memory.fit_plans import FitPlans, FitSetting, is_dry_runs_fault
 from perfkit.memory.mix_estimates import UNTILED, MixEstimates
+from perfkit.memory.mix_growth import SLACKS, MixGrowth
 from perfkit.memory.mix_search import MixChoice, MixSearch, NoBackward
 from perfkit.memory.plans import check_made_for, differences
 from perfkit.memory.replanning import NewPlan
@@ -37,7 +38,6 @@ from perfkit.memory.techniques.applied import AppliedMix
 from perfkit.memory.techniques.shard_optimizer import ShardedOptimizer, state_to_devices
 from perfkit.trainer.batches import evident_batch_size
 
-_SLACKS = (1.0, 0.8, 0.6)  # Each search that growth forces leaves more room, so that few are needed.
 _WATCHED_STEPS = 2
 _STATES_KEPT = 8
 
@@ -75,7 +75,7 @@ class MixPlans(FitPlans):
         self._planned: _Planned | None = None
         self._before_oom: dict[Hashable, _Planned] | None = None
         self._after_oom: Budget | None = None
-        self._searches_for_growth, self._has_trained, self._warn = 0, False, WarnOnce()
+        self._growth, self._has_trained, self._warn = MixGrowth(), False, WarnOnce()
         self._no_dry_runs, self._was_lazy = dry_run.unsupported_reason(), has_lazy_layers(self._module)
         self._shards: ShardedOptimizer | None = None
         self._sharded_for: list[Optimizer] | None = None
@@ -150,8 +150,9 @@ class MixPlans(FitPlans):
             self._planned, self.controller = planned, planned.controller
             runner = planned.search.runner if planned.search else None
             listens = planned.after_watching is not None
-            self.applied.close(before=planned.mix)
+            (old := self.applied).close(before=planned.mix)
             self.applied = AppliedMix(self._trainer, planned.mix, planned.estimates.updates, runner, listens)
+            self.applied.has_released = old.has_released
 
     def after_update(self) -> None:
         super().after_update()
@@ -202,10 +203,16 @@ class MixPlans(FitPlans):
     def _can_search(self) -> bool:
         return not self._no_dry_runs and not (self._has_trained and self.communicates)
 
-    def _search(self, dry_run: LeanDryRun, search: MixSearch | None, only: Mix | None = None) -> _Planned:
+    def _search(
+        self,
+        dry_run: LeanDryRun,
+        search: MixSearch | None,
+        only: Mix | None = None,
+        outgrown: MixSearch | None = None,
+    ) -> _Planned:
         if not self._can_search() or is_compiled(self._module):
             return self._without_search(dry_run)
-        self.made_dry_runs, slack = True, _SLACKS[min(self._searches_for_growth, len(_SLACKS) - 1)]
+        self.made_dry_runs, slack = True, self._growth.slack_for_search_on(dry_run)
         self._batch_size = evident_batch_size(dry_run.batch, self._trainer)
         self._release()
         try:
@@ -216,6 +223,11 @@ class MixPlans(FitPlans):
             self.communicates, self._last_search = search.survey.communicates, search
             if self._shards is not None:
                 search.shard(self._shards.own_share)
+            if outgrown is not None:
+                search.take_analysis_from(outgrown)
+            if self._has_trained and "release_gradients" not in search.obstacles:
+                self._release(from_now_on=not search.surely_fits())
+                search.must_release = self.applied.has_released
             choice = search.choose(dry_run, slack, only)
         except NoBackward:
             self._is_stale = True
@@ -324,30 +336,24 @@ class MixPlans(FitPlans):
 
     def _settled(self, planned: _Planned, dry_run: LeanDryRun) -> _Planned:
         """Traces and checks the batch in dry runs, and searches again if it has outgrown the mix."""
-        for _ in _SLACKS:
+        for _ in SLACKS:
             controller, self._receiver = planned.controller, planned
             controller.learns_in_dry_runs = planned.search is not None and self._can_search()
             if not controller.learns_in_dry_runs:
                 return planned
-            run, grown = dry_run.under(planned.mix), controller.cache.plans_for_growth
+            run = dry_run.under(planned.mix)
             controller.expect_new_batch()
-            if not self.communicates and not controller.needs_dry_run(run.batch):
+            if self.communicates:
+                self._release()
+                self.made_dry_runs |= settle(controller, run, in_lockstep=True)
                 return planned
-            self._release()
-            controller.replanner.may_refuse = planned.fits and not self.communicates
-            try:
-                self.made_dry_runs |= settle(controller, run, in_lockstep=self.communicates)
-                may_be_slow = (
-                    controller.cache.plans_for_growth > grown and self._searches_for_growth + 1 < len(_SLACKS)
-                )
-                if not may_be_slow or self.communicates:
-                    return planned
-            except BudgetError as error:
-                without_frames(error)
-            finally:
-                controller.replanner.may_refuse = False
-            self._searches_for_growth += 1
-            planned = self._search(dry_run, None)
+            if not controller.needs_dry_run(run.batch):
+                return planned
+            self._release(from_now_on=planned.mix.release_gradients)
+            self.made_dry_runs = True
+            if self._growth.settles(controller, dry_run, run, planned.fits):
+                return planned
+            planned = self._search(dry_run, None, outgrown=planned.search)
         return planned
 
     def learn_from(self, dry_run: LeanDryRun) -> None:
@@ -363,9 +369,14 @@ class MixPlans(FitPlans):
             finally:
                 self._keeps_gradients = False
 
-    def _release(self) -> None:
-        if not self._keeps_gradients:
-            self.applied.release()
+    def _release(self, from_now_on: bool = False) -> None:
+        """Frees the last step's gradients for the dry runs, if the mix in use does or the next one will."""
+        if self._keeps_gradients:
+            return
+        if from_now_on and (planned := self._planned) and not planned.mix.release_gradients:
+            mix = planned.mix.model_copy(update={"release_gradients": True})
+            self._use(dataclasses.replace(planned, mix=mix))
+        self.applied.release()
 
     def go_leaner(self, dry_run: LeanDryRun | None) -> bool:
         """Where recompute can give no more, it searches for a leaner mix, which takes dry runs."""

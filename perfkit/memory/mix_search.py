@@ -11,14 +11,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from perfkit.core.trees import shapes_in
 from perfkit.formats.memory_plan import Mix, Technique, TiledLoss
 from perfkit.measure.cold_steps import cudnn_searches, starts_cold
 from perfkit.measure.memory import trainable_bytes
 from perfkit.memory.controller import Controller
 from perfkit.memory.dry_runs import MOST_MICROBATCHES, LeanDryRun, had_backward, survey_of
+from perfkit.memory.growth import growth
 from perfkit.memory.loss_observer import LossObserver
 from perfkit.memory.mix_estimates import (
     TILED_AFTER_PROJECTION,
@@ -75,7 +77,7 @@ class MixSearch:
         module, first = trainer.lightning_module, make_controller()
         self._controllers: dict[Form, Controller] = {}
         self.obstacles: dict[Technique, str] = {**obstacles_in(trainer), **barred}
-        self.runner = MicrobatchRunner(trainer)
+        self.runner, self._shapes = MicrobatchRunner(trainer), shapes_in(dry_run.batch)
         rows = evident_batch_size(dry_run.batch, trainer)
         # FSDP takes a weight away between its forward and its backward.
         self._top_level = TILED_AFTER_PROJECTION if first.cache.paths.sharded_units else TILED_WITH_PROJECTION
@@ -96,7 +98,7 @@ class MixSearch:
         self._may_offload = self._look_at_the_host()
         if "step_in_backward" not in self.obstacles or self._may_offload:
             self.estimates.updates = StepInBackward(trainer.optimizers[0], self.survey.late_weights)
-        self._shards = False
+        self._shards = self.must_release = False
         self._known: dict[str, MixEstimate] = {}
 
     def _look_at_the_host(self) -> bool:
@@ -112,6 +114,14 @@ class MixSearch:
     def shard(self, own_share: float) -> None:
         """From now on, each mix counts only that share of the optimizer's state."""
         self._shards, self.estimates.own_share = True, own_share
+
+    def take_analysis_from(self, earlier: MixSearch) -> None:
+        """Takes over what a search on a smaller batch found of micro-batches. Two rows may no longer fit."""
+        findings = earlier.runner.findings
+        if findings.reason is None and "microbatches" not in self.obstacles:
+            tail_bytes = findings.tail_bytes * max(1.0, growth(self._shapes, earlier._shapes).linear)
+            self.runner, self.estimates.analysis_bytes = earlier.runner, 0
+            self.estimates.findings = self.runner.findings = replace(findings, tail_bytes=int(tail_bytes))
 
     def _note_obstacles(self, rows: int | None) -> None:
         survey, note = self.survey, self.obstacles.setdefault
@@ -254,9 +264,8 @@ class MixSearch:
             ):
                 continue
             mix = self._mix(rows, level)
-            found += (
-                [] if rows else [mix.model_copy(update={"release_gradients": False})] * mix.release_gradients
-            )
+            if mix.release_gradients and not rows and not self.must_release:
+                found.append(mix.model_copy(update={"release_gradients": False}))
             found.append(mix)
             if not rows and "step_in_backward" not in self.obstacles:
                 found.append(mix.model_copy(update={"step_in_backward": True}))
@@ -302,16 +311,15 @@ class MixSearch:
     def _trace_first(self, dry_run: LeanDryRun) -> None:
         """Traces the plain step if it surely fits, and else the leanest loss on as many rows as surely do."""
         rows, level = self.estimates.rows, self._levels()[-1]
-        free = 0 if self._is_least else self._room.tightest() / _GUESS_MARGIN
-
-        def surely_fits(size: int | None, level: int) -> bool:
-            return (
-                self.survey.peak_guess((size or rows) / rows / self._surveyed_share, level != UNTILED) < free
-            )
-
         sizes = [size for size in self._sizes() if size is None or size >= self._surveyed_share * rows]
-        size = next((size for size in sizes if surely_fits(size, level)), sizes[-1])
-        self._trace(dry_run, self._mix(size, UNTILED if surely_fits(None, UNTILED) else level))
+        size = next((size for size in sizes if self.surely_fits(size, level)), sizes[-1])
+        self._trace(dry_run, self._mix(size, UNTILED if self.surely_fits() else level))
+
+    def surely_fits(self, size: int | None = None, level: int = UNTILED) -> bool:
+        """Whether the survey shows that this form fits with no other technique."""
+        share = (size or self.estimates.rows) / self.estimates.rows / self._surveyed_share
+        free = 0 if self._is_least else self._room.tightest() / _GUESS_MARGIN
+        return self.survey.peak_guess(share, level != UNTILED) < free
 
     def _analyse(self, dry_run: LeanDryRun, may_use_four_rows: bool = True) -> None:
         if self.estimates.findings is None and "microbatches" not in self.obstacles:

@@ -10,7 +10,8 @@ from torch import nn
 from perfkit.formats.checkpoint_plan import CheckpointPlan
 from perfkit.memory.active_plan import ActivePlan
 from perfkit.memory.budget import MemoryHeadroom
-from perfkit.memory.growth import Growth, Shapes, growth
+from perfkit.memory.growth import Growth, Shapes, growth, is_covered
+from perfkit.memory.watched_step import WatchedSteps
 from perfkit.recompute.checked import Output, ReplayChecks
 from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.tape import ModulePaths
@@ -18,7 +19,6 @@ from perfkit.recompute.trace_to_graph import ShortcutCost
 
 _TRACES_FOR_NEW_LAYERS, _MOST_TRACES_FOR_NEW_LAYERS = 4, 24
 _SHRUNK = 0.97
-_HOST_NOISE_BYTES = 256 * 2**10
 _TRACES_FOR_GROWTH = 64  # It doubles each time that they end without finding the larger step.
 
 
@@ -31,8 +31,7 @@ class Traces:
     error_bytes: int = 0  # how far measured peaks were above predicted ones
     largest: tuple[Planner, MemoryHeadroom] | None = None
     peaks: list[tuple[Shapes, int]] = field(default_factory=list)
-    _held_bytes: int = 0  # by a plain step that is known to fit, as backward began
-    _watched: int = 0
+    watched: WatchedSteps = field(default_factory=WatchedSteps)
 
     def add(self, shapes: Shapes, planner: Planner, room: MemoryHeadroom) -> None:
         plain = planner.plain.activation_bytes
@@ -41,22 +40,8 @@ class Traces:
         if self.largest is None or plain >= self.largest[0].plain.activation_bytes:
             self.largest = planner, room
 
-    def has_outgrown_its_room(self, held_bytes: int, lasting_bytes: int) -> bool:
-        """Whether a plain step that held this much may have been too large, going by the earlier ones."""
-        assert self.largest is not None
-        planner, room = self.largest
-        earlier, self._watched = self._held_bytes, self._watched + 1
-        if self._watched == 1:  # Its gradients and the optimizer's state came after forward, and stayed.
-            made_later = room.costs.weights.total() + room.costs.optimizer_state.total()
-            self._held_bytes = held_bytes + min(lasting_bytes, made_later)
-            return False
-        if self._watched == 2:
-            self._held_bytes = held_bytes
-        limit = min(room.limits(planner.graph.devices, self.plain_bytes))
-        most = max(earlier, 0) * max(1.0, limit / max(self.plain_bytes, 1)) + _HOST_NOISE_BYTES
-        if held_bytes > most:  # A trace will tell, and one that fits allows this much from then on.
-            self._held_bytes = held_bytes
-        return held_bytes > most
+    def are_all_smaller_than(self, shapes: Shapes) -> bool:
+        return all(growth(shapes, traced).linear > 1 for traced, _ in self.peaks)
 
     def growth(self, shapes: Shapes) -> Growth:
         """Returns how much more memory these shapes may need than the largest batch traced."""
@@ -154,7 +139,7 @@ class PlanCache:
         self._covered.append(shapes)
 
     def covers(self, shapes: Shapes) -> bool:
-        return any(growth(shapes, covered).most <= 1 for covered in self._covered)
+        return is_covered(shapes, self._covered)
 
     def has_shrunk(self, shapes: Shapes, saved_elements: int) -> bool:
         """Whether this step is the first to have saved much less than the one before, on the same shapes."""

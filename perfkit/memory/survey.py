@@ -62,6 +62,7 @@ class Survey:
         self, model: nn.Module, batch: Any, exact: bool = False, tiles_projections: bool = True
     ) -> None:
         self._saved_bytes = self._largest_bytes = 0
+        self._largest_result_bytes = 0  # without an op's further outputs, such as an LSTM's workspace
         self._cast_bytes = 0  # saved, and made from weights alone
         self._casts: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self.saved_by_functions = Counter[str]()  # by the name of the custom Function
@@ -99,7 +100,7 @@ class Survey:
     def bytes_for_one_of(self, modules: Iterable[str]) -> int:
         """Returns about what the largest of these, or the untiled loss, holds in its forward and backward."""
         saved = max(map(self._saved_in.__getitem__, modules), default=0)
-        return max(saved + 3 * self._largest_bytes, self._most_deferred_bytes)
+        return max(saved + self._largest_bytes + 2 * self._largest_result_bytes, self._most_deferred_bytes)
 
     @property
     def has_rounded(self) -> bool:
@@ -175,8 +176,9 @@ class Survey:
             made = [s for tensor in tensors_among([result]) for s in storages_of(tensor) if s not in read]
             if read and all(id(storage) in self._weights or storage in self._casts for storage in read):
                 self._casts.update(made)
-            else:
+            elif made:
                 self._largest_bytes = max(self._largest_bytes, sum(storage.nbytes() for storage in made))
+                self._largest_result_bytes = max(self._largest_result_bytes, made[0].nbytes())
 
     def _pack(self, tensor: Tensor) -> Any:
         storage = tensor.untyped_storage() if dense(tensor) is tensor else None

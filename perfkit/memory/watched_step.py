@@ -11,12 +11,14 @@ import torch
 
 from perfkit._torch.autograd import wrap_backward
 from perfkit.measure.heap import peak_resident_bytes, used_heap_bytes
-from perfkit.memory.plan_cache import Traces
+from perfkit.memory.budget import MemoryHeadroom
+from perfkit.memory.growth import Shapes, is_covered
 from perfkit.patches import Patches
 from perfkit.recompute.planning.planner import Planner
 from perfkit.recompute.step import RecordedStep
 
 _HEAP_BYTES_PER_OP = 4096  # for autograd's nodes and Python's objects, generously
+_HOST_NOISE_BYTES = 256 * 2**10
 _FAR_BELOW = 0.5
 
 
@@ -37,11 +39,11 @@ def most_held_by(planner: Planner) -> int:
     return planner.plain.activation_bytes + _HEAP_BYTES_PER_OP * len(planner.graph.ops)
 
 
-def watched_step(traces: Traces, compiler: float | None) -> RecordedStep | None:
+def watched_step(planner: Planner, room: MemoryHeadroom, compiler: float | None) -> RecordedStep | None:
     """Returns the cheapest step that would show growth, or None if the devices cannot be watched."""
-    if traces.largest is None or not (devices := _watchable_devices(traces.largest[0])):
+    if not (devices := _watchable_devices(planner)):
         return None
-    ceiling = traces.largest[1].ceiling("cpu")
+    ceiling = room.ceiling("cpu")
     if devices == ["cpu"] and (resident := peak_resident_bytes()) < _FAR_BELOW * ceiling:
         return RoomyStep(resident, ceiling, compiler)
     return WatchedStep(devices, compiler)
@@ -97,3 +99,32 @@ class WatchedStep(RecordedStep):
         if self._is_in_forward:
             self._most = max(self._most, self._in_use())
         return run(*args, **kwargs)
+
+
+class WatchedSteps:
+    """What earlier `WatchedStep`s have held, by which a later one is judged."""
+
+    def __init__(self) -> None:
+        self._count = self._held_bytes = 0  # the most by a step that is known to fit
+        self._shapes: list[Shapes] = []  # of the largest batches among them
+
+    def is_too_large(
+        self, step: WatchedStep, shapes: Shapes, planner: Planner, room: MemoryHeadroom, plain_bytes: int
+    ) -> bool:
+        """Whether the step may have passed the limit. `planner` and `room` are the largest trace's."""
+        self._count += 1
+        if self._count == 1:  # Its gradients and the optimizer's state came after forward, and stayed.
+            made_later = room.costs.weights.total() + room.costs.optimizer_state.total()
+            self._held_bytes, self._shapes = step.held_bytes + min(step.lasting_bytes, made_later), [shapes]
+            return False
+        # Only a trace tells what a larger batch should hold.
+        is_larger = not is_covered(shapes, self._shapes)
+        usual = max(self._held_bytes, most_held_by(planner) if is_larger else 0)
+        limit = min(room.limits(planner.graph.devices, plain_bytes))
+        is_over = step.held_bytes > usual * max(1.0, limit / max(plain_bytes, 1)) + _HOST_NOISE_BYTES
+        if self._count == 2:
+            self._held_bytes, self._shapes = step.held_bytes, [shapes]
+        elif is_over or is_larger:  # A trace will tell, and one that fits allows this much from then on.
+            self._held_bytes = max(self._held_bytes, step.held_bytes)
+            self._shapes = [shapes, *(each for each in self._shapes if not is_covered(each, [shapes]))]
+        return is_over

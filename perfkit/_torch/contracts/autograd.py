@@ -110,14 +110,14 @@ def check_a_checkpointed_block_shows_its_inputs() -> None:
     runs, given = [], _leaf() * 2
 
     def block(tensor: Tensor) -> Tensor:
-        runs.append(autograd.top_saved_tensor_hooks()[0].__module__)
+        runs.append(autograd.is_checkpoint_hook(autograd.top_saved_tensor_hooks()[0]))
         return tensor.cos().sin()
 
     held = tree_leaves(autograd.saved_by(checkpoint(block, given, use_reentrant=False).grad_fn))
     assert [item.data_ptr() for item in held if isinstance(item, Tensor) and item.numel()] == [
         given.data_ptr()
     ]
-    assert runs == ["torch.utils.checkpoint"]
+    assert runs == [True]
 
 
 def check_a_node_names_its_function() -> None:

@@ -48,7 +48,7 @@ class AppliedMix:
         self._tiling: Tiling | None = None
         self._readers: dict[Technique, str] = {}
         self._reading: Technique = "release_gradients"  # what a read would rule out now
-        self._has_released = False  # whether a watched gradient would be there in plain training
+        self.has_released = False  # whether a watched gradient would be there in plain training
         self._open = ExitStack()
         self._watch = GradientWatch(self._on_read)
         self._weights: list[Tensor] = []
@@ -84,16 +84,14 @@ class AppliedMix:
     def release(self) -> None:
         """Frees the last step's gradients, which Lightning would keep until after forward."""
         if self.mix.release_gradients:
-            self._has_released = self._has_released or any(
-                weight.grad is not None for weight in self._weights
-            )
+            self.has_released = self.has_released or any(weight.grad is not None for weight in self._weights)
             for weight in self._weights:
                 weight.grad = None
             self._watch.watched, self._reading = set(self._ids), "release_gradients"
 
     def forget_released(self) -> None:
         """Notes that plain training would have no gradients now either."""
-        self._watch.watched, self._has_released = set(), False
+        self._watch.watched, self.has_released = set(), False
 
     def _zero_grad(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.forget_released()
@@ -104,7 +102,7 @@ class AppliedMix:
         return original(*args, **kwargs)
 
     def _on_read(self, place: str) -> None:
-        if self._has_released:
+        if self.has_released:
             raise PerfkitError(
                 f"The code at {place} reads a weight's gradient, which MemoryBudget has freed, since no hook "
                 "named `grad` or read one in the first steps. Read it in on_before_optimizer_step, or write "
@@ -155,7 +153,7 @@ class AppliedMix:
                 tape.before_optimizer(weights)
             self.before_update(weights)
             self._watch.watch(weights)
-            self._has_released = True
+            self.has_released = True
 
         if self._updates is None or (tape is not None and tape.is_checked):
             yield

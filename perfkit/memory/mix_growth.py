@@ -1,0 +1,54 @@
+"""Decides when batches have outgrown a mix of techniques, so that another must be searched for."""
+
+from __future__ import annotations
+
+from perfkit.core.collector import without_frames
+from perfkit.core.trees import shapes_in
+from perfkit.errors import BudgetError
+from perfkit.memory.controller import Controller
+from perfkit.memory.dry_runs import LeanDryRun, settle
+from perfkit.memory.growth import Shapes, is_covered
+
+SLACKS = (1.0, 0.8, 0.6)  # Each search that growth forces leaves more room, so that few are needed.
+
+
+class MixGrowth:
+    """The searches of one fit, and the batches that they were made on."""
+
+    def __init__(self) -> None:
+        self._forced = 0
+        self._searched_on: list[Shapes] = []
+
+    def slack_for_search_on(self, dry_run: LeanDryRun) -> float:
+        """Notes a search, and returns the share of the activations' room that it aims at."""
+        if not is_covered(shapes := shapes_in(dry_run.batch), self._searched_on):
+            self._searched_on.append(shapes)
+        return SLACKS[min(self._forced, len(SLACKS) - 1)]
+
+    def settles(self, controller: Controller, whole: LeanDryRun, run: LeanDryRun, fits: bool) -> bool:
+        """Settles a batch under a mix. False if another mix is needed, or may be faster.
+
+        `run` is `whole` under that mix. One that never `fits` is the leanest already.
+        """
+        serves = not (fits and self._is_too_large_to_trace(controller, whole, run))
+        grown, controller.replanner.may_refuse = controller.cache.plans_for_growth, fits
+        try:
+            if serves:
+                settle(controller, run)
+                serves = controller.cache.plans_for_growth == grown or self._forced + 1 >= len(SLACKS)
+        except BudgetError as error:
+            without_frames(error)
+            serves = False
+        finally:
+            controller.replanner.may_refuse = False
+        self._forced += not serves
+        return serves
+
+    def _is_too_large_to_trace(self, controller: Controller, whole: LeanDryRun, run: LeanDryRun) -> bool:
+        """Where no plan is sure to fit, even a trace could pass the limit. A search begins on a few rows."""
+        cache, shapes = controller.cache, shapes_in(run.batch)
+        if cache.traces.largest is None or cache.choose(shapes)[1]:
+            return False
+        # Wide batches and long ones must not take turns in forcing a search.
+        is_known = is_covered(shapes_in(whole.batch), self._searched_on)
+        return not is_known or cache.traces.are_all_smaller_than(shapes)
