@@ -117,9 +117,18 @@ class MixEstimate:
         self._scale = (mix.microbatch_rows or estimates.rows) / (form[0] or estimates.rows)
         self.holdings = estimates.holdings(mix, self.trace.room.batch_bytes)
         self.room: MemoryHeadroom = self.trace.room.under(self.holdings)
-        self.room.traced_peaks = self.trace.room.traced_peaks if self.is_traced else Counter()
         self.devices = self.trace.graph.devices
         self._gradient_levels = self.trace.gradient_levels(self.holdings.gradients)
+        self.room.traced_peaks = self.trace.room.traced_peaks if self.is_traced else self._least_to_trace()
+
+    def _least_to_trace(self) -> Counter[str]:
+        """Returns a low guess at this form's trace, which runs each op twice and may exceed a plan."""
+        trace, working = self.trace, self.trace.bytes_to_run_an_op_twice
+        if trace.loss and form_of(self.mix)[1] == UNTILED:
+            in_forward = trace.loss.untiled[~trace.in_backward].max(axis=0, initial=0)
+            working = np.maximum(working, in_forward + trace.loss.logits.max(axis=0))
+        sizes = zip(self.devices, (working * self._scale).astype(int).tolist(), strict=True)
+        return Counter(dict(sizes)) + trace.room.costs.present + trace.room.batch_bytes
 
     def _logits(self, level: int) -> np.ndarray:
         """Returns what the loss holds if it is tiled so far. Only a tiled trace sets that apart."""

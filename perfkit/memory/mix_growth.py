@@ -5,6 +5,7 @@ from __future__ import annotations
 from perfkit.core.collector import without_frames
 from perfkit.core.trees import shapes_in
 from perfkit.errors import BudgetError
+from perfkit.formats.graph import StepGraph
 from perfkit.memory.controller import Controller
 from perfkit.memory.dry_runs import LeanDryRun, settle
 from perfkit.memory.growth import Shapes, is_covered
@@ -25,12 +26,15 @@ class MixGrowth:
             self._searched_on.append(shapes)
         return SLACKS[min(self._forced, len(SLACKS) - 1)]
 
-    def settles(self, controller: Controller, whole: LeanDryRun, run: LeanDryRun, fits: bool) -> bool:
+    def settles(
+        self, controller: Controller, whole: LeanDryRun, run: LeanDryRun, fits: bool, could_release: bool
+    ) -> bool:
         """Settles a batch under a mix. False if another mix is needed, or may be faster.
 
-        `run` is `whole` under that mix. One that never `fits` is the leanest already.
+        `run` is `whole` under that mix. One that never `fits` is the leanest already. One that
+        `could_release` the gradients, and does not, has them beside its dry runs.
         """
-        serves = not (fits and self._is_too_large_to_trace(controller, whole, run))
+        serves = not (fits and self._is_too_large_to_trace(controller, whole, run, could_release))
         grown, controller.replanner.may_refuse = controller.cache.plans_for_growth, fits
         try:
             if serves:
@@ -44,11 +48,23 @@ class MixGrowth:
         self._forced += not serves
         return serves
 
-    def _is_too_large_to_trace(self, controller: Controller, whole: LeanDryRun, run: LeanDryRun) -> bool:
+    def _is_too_large_to_trace(
+        self, controller: Controller, whole: LeanDryRun, run: LeanDryRun, could_release: bool
+    ) -> bool:
         """Where no plan is sure to fit, even a trace could pass the limit. A search begins on a few rows."""
         cache, shapes = controller.cache, shapes_in(run.batch)
-        if cache.traces.largest is None or cache.choose(shapes)[1]:
+        if cache.traces.largest is None:
             return False
-        # Wide batches and long ones must not take turns in forcing a search.
+        plan, fits = cache.choose(shapes)
+        if fits and (plan is cache.active or not could_release):
+            return False
+        if cache.traces.are_all_smaller_than(shapes):
+            return True
+        # It is only longer. Wide batches and long ones must not take turns in forcing a search.
         is_known = is_covered(shapes_in(whole.batch), self._searched_on)
-        return not is_known or cache.traces.are_all_smaller_than(shapes)
+        return not is_known and _may_grow_with_the_square(cache.traces.largest[0].graph)
+
+
+def _may_grow_with_the_square(graph: StepGraph) -> bool:
+    """Whether a value has two dimensions of one size, as attention's scores have."""
+    return any(len(set(value.shape[1:])) < len(value.shape[1:]) for value in graph.values)

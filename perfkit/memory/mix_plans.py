@@ -351,7 +351,8 @@ class MixPlans(FitPlans):
                 return planned
             self._release(from_now_on=planned.mix.release_gradients)
             self.made_dry_runs = True
-            if self._growth.settles(controller, dry_run, run, planned.fits):
+            could_release = not planned.mix.release_gradients and "release_gradients" not in planned.obstacles
+            if self._growth.settles(controller, dry_run, run, planned.fits, could_release):
                 return planned
             planned = self._search(dry_run, None, outgrown=planned.search)
         return planned

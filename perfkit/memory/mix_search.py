@@ -163,8 +163,7 @@ class MixSearch:
                 continue
             best = fitting or self._leanest()
             if best.mix.microbatch_rows and self.estimates.findings is None:
-                twice = dict.fromkeys(best.devices, 2 * self.estimates.analysis_bytes)
-                self._analyse(dry_run, may_use_four_rows=fitting is None or best.fits(twice))
+                self._analyse_or_trace_whole(dry_run, best, is_last_resort=fitting is None)
             elif not best.is_traced:
                 self._trace(dry_run, best.mix)
             else:
@@ -312,6 +311,9 @@ class MixSearch:
         """Traces the plain step if it surely fits, and else the leanest loss on as many rows as surely do."""
         rows, level = self.estimates.rows, self._levels()[-1]
         sizes = [size for size in self._sizes() if size is None or size >= self._surveyed_share * rows]
+        may_need_more_tiles = level != UNTILED and self._tiles < _MORE_TILES and not self.survey.communicates
+        if sizes == [None] and may_need_more_tiles and self._surveyed_share < 1:
+            sizes.append(round(self._surveyed_share * rows))  # only to estimate the whole batch
         size = next((size for size in sizes if self.surely_fits(size, level)), sizes[-1])
         self._trace(dry_run, self._mix(size, UNTILED if self.surely_fits() else level))
 
@@ -320,6 +322,16 @@ class MixSearch:
         share = (size or self.estimates.rows) / self.estimates.rows / self._surveyed_share
         free = 0 if self._is_least else self._room.tightest() / _GUESS_MARGIN
         return self.survey.peak_guess(share, level != UNTILED) < free
+
+    def _analyse_or_trace_whole(self, dry_run: LeanDryRun, best: MixEstimate, is_last_resort: bool) -> None:
+        """Where even the analysis would pass the limit, the whole batch's estimate may just be too high."""
+        sizes = (dict.fromkeys(best.devices, n * self.estimates.analysis_bytes) for n in range(3))
+        nothing, once, twice = sizes
+        whole = self._estimate(self._mix(None, self._levels()[-1]))
+        if not self._is_least and not best.fits(once) and not whole.is_traced and whole.fits(nothing):
+            self._trace(dry_run, whole.mix)
+        else:
+            self._analyse(dry_run, may_use_four_rows=is_last_resort or best.fits(twice))
 
     def _analyse(self, dry_run: LeanDryRun, may_use_four_rows: bool = True) -> None:
         if self.estimates.findings is None and "microbatches" not in self.obstacles:

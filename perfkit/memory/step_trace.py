@@ -65,6 +65,18 @@ class StepTrace:
     def op_ms(self) -> float:
         return sum(op.forward_ms + op.backward_ms for op in self.graph.ops)
 
+    @cached_property
+    def bytes_to_run_an_op_twice(self) -> np.ndarray:
+        """The most that an op's inputs and two copies of its output take, on each device."""
+        graph, from_batch = self.graph, made_from_the_batch(self.graph)
+        most = np.zeros(len(graph.devices), np.int64)
+        for index, value in enumerate(graph.values):
+            if value.op is not None and value.replay and from_batch[index]:
+                inputs = {at for at in graph.ops[value.op].inputs if from_batch[at]}
+                nbytes = 2 * value.nbytes + sum(graph.values[at].nbytes for at in inputs)
+                most[value.device] = max(most[value.device], nbytes)
+        return most
+
     def gradient_levels(self, gradients: GradientLifetime) -> np.ndarray:
         columns = enumerate(self.graph.devices)
         levels = [

@@ -100,7 +100,9 @@ class Survey:
     def bytes_for_one_of(self, modules: Iterable[str]) -> int:
         """Returns about what the largest of these, or the untiled loss, holds in its forward and backward."""
         saved = max(map(self._saved_in.__getitem__, modules), default=0)
-        return max(saved + self._largest_bytes + 2 * self._largest_result_bytes, self._most_deferred_bytes)
+        logits = max((each.nbytes for each in self._tiling.logits), default=0)
+        inside = saved + self._largest_bytes + 2 * self._largest_result_bytes
+        return max(inside, 3 * logits, self._most_deferred_bytes)
 
     @property
     def has_rounded(self) -> bool:

@@ -1,11 +1,13 @@
-"""`MemoryBudget` holds its limit when later batches need techniques that the first did not."""
+"""`MemoryBudget` holds its limit in its dry runs too, on the first batch and on larger ones."""
+
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from perfkit import MemoryBudget
+from perfkit import BudgetError, MemoryBudget
 from perfkit.memory.mix_search import MixSearch
 from tests.support.whole_peak import (
     Forecaster,
@@ -47,16 +49,46 @@ def batches(job, *shapes):
     ("job", "shapes", "share", "technique"),
     [
         (Words, [(4, 16), (8, 196), (4, 20)], 0.25, "tiled_loss"),
+        (Words, [(3, 48), (8, 24)], 0.85, "release_gradients"),
         (Scores, [(8, 24), (8, 64), (8, 128)], 0.3, "microbatches"),
         (Scores, [(6, 128), (32, 24), (4, 192)], 0.45, "microbatches"),
         (Forecaster, [(32, 24), (4, 192), (16, 48)], 0.45, "microbatches"),
         (Weights, [(40,), (40,), (264,)], 0.9, "release_gradients"),
         (Returns, [(8, length) for length in (40, 64, 88, 112, 124)], 0.45, "tiled_loss"),
     ],
-    ids=["logits", "attention", "as many tokens", "two rows do not fit", "old gradients", "a curriculum"],
+    ids=[
+        "logits",
+        "a tied gradient",
+        "attention",
+        "as many tokens",
+        "two rows do not fit",
+        "old gradients",
+        "a curriculum",
+    ],
 )
 def test_the_dry_runs_of_a_larger_batch_stay_under_the_limit_too(job, shapes, share, technique):
     assert_holds(job, batches(job, *shapes), share, [technique], tolerance=1e-3)
+
+
+class Pooled(Words):
+    """Its largest tensor is only averaged, so a trace, which runs each op twice, needs more than the step."""
+
+    def loss(self, words):
+        return self.logits(words).mean(1).square().mean()
+
+
+@pytest.mark.parametrize(("job", "exact"), [(Words, True), (Pooled, False)])
+def test_no_dry_run_passes_the_least_that_a_refusal_names(job, exact):
+    make_job, data = partial(job, torch.optim.SGD, dropout=0.0), batches(Words, *[(8, 64)] * 2)
+    with pytest.raises(BudgetError) as caught:
+        fit(make_job, data, MemoryBudget("8KiB", exact=exact))
+    run = fit(make_job, data, MemoryBudget(least := caught.value.least_bytes, exact=exact))
+    assert max(run.peaks) <= least
+    assert_learns_the_same(run, fit(make_job, data), 0.0 if exact else 1e-4)
+
+
+def test_a_form_whose_trace_would_not_fit_is_not_traced():
+    assert_holds(partial(Pooled, dropout=0.0), batches(Words, *[(8, 64)] * 2), 0.85, ["microbatches"])
 
 
 def test_wide_and_long_batches_do_not_take_turns_in_forcing_a_search(monkeypatch):
