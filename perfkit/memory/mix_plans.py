@@ -19,6 +19,7 @@ from perfkit.core.trees import shapes_in
 from perfkit.core.warn import WarnOnce
 from perfkit.errors import BudgetError, PerfkitError
 from perfkit.formats.memory_plan import MemoryPlan, Mix, Technique
+from perfkit.formats.sizes import format_size
 from perfkit.measure.memory import trainable_bytes
 from perfkit.memory import plan_log
 from perfkit.memory.budget import Budget
@@ -424,6 +425,13 @@ class MixPlans(FitPlans):
         assert new is not None
         others = planned.search.for_the_curve() if planned.search else []
         planned.plan = memory_plan(new, planned.mix, planned.estimates, planned.obstacles, others)
+        budget, needed = self._request.budget, planned.plan.peak_bytes
+        if self._after_oom and budget.max_bytes and needed > budget.max_bytes:  # It was made for a lower one.
+            self._warn(
+                f"Training goes on under the plan that needs the least memory. It needs "
+                f"{format_size(needed)}, which is over {budget}. Raise the limit, or use smaller batches.",
+                "unmet",
+            )
         if not self._setting.in_trial:
             self._results.plan = planned.plan
             plan_log.log_memory_plan(self._log, planned.plan, self._trainer.global_step, new, seconds)

@@ -87,8 +87,14 @@ def test_no_dry_run_passes_the_least_that_a_refusal_names(job, exact):
     assert_learns_the_same(run, fit(make_job, data), 0.0 if exact else 1e-4)
 
 
-def test_a_form_whose_trace_would_not_fit_is_not_traced():
-    assert_holds(partial(Pooled, dropout=0.0), batches(Words, *[(8, 64)] * 2), 0.85, ["microbatches"])
+class Transposed(Words):
+    def loss(self, words):
+        return F.cross_entropy(self.logits(words).transpose(1, 2), words)
+
+
+@pytest.mark.parametrize(("job", "share"), [(Pooled, 0.85), (Transposed, 0.95)])
+def test_a_form_whose_trace_would_not_fit_is_not_traced(job, share):
+    assert_holds(partial(job, dropout=0.0), batches(Words, *[(8, 64)] * 2), share)
 
 
 def test_wide_and_long_batches_do_not_take_turns_in_forcing_a_search(monkeypatch):

@@ -250,6 +250,17 @@ def test_new_layers_and_weights_outside_the_module_get_each_gradient_once(accumu
     assert_learns_the_same(run, fit(Grows, batches(), **options))
 
 
+def test_a_batch_that_cannot_fit_is_reported_after_an_oom_too():
+    data = [Activations.batch(4, length) for length in (32, 32, 32, 512)]
+    with pytest.raises(BudgetError) as caught:
+        fit(Stateless, data, MemoryBudget("8KiB", exact=True))
+    budget = MemoryBudget(caught.value.least_bytes, exact=True)
+    with pytest.warns(PerfkitWarning) as warned:
+        run = fit(failing(Stateless, {1: ["forward"]}), data, budget)
+    assert any("which is over max_memory" in str(each.message) for each in warned)
+    assert_learns_the_same(run, fit(Stateless, data))
+
+
 def test_a_reentrant_checkpoint_runs_again_whole_or_not_at_all():
     class Reentrant(Stateless):
         def loss(self, x):

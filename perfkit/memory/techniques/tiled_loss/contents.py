@@ -70,6 +70,12 @@ class Tiling:
             logits.is_rounded = True
         return not self.exact
 
+    def count_briefly(self, rows: Rows, copies: int) -> None:
+        """Notes that plain training would hold that many more copies of these rows during one op."""
+        if self.on_bytes is not None:
+            for sign in (1, -1):
+                self.on_bytes(str(rows.device), sign * copies * rows.count * rows.width * rows.dtype.itemsize)
+
     @contextmanager
     def timed(self, device: torch.device) -> Iterator[None]:
         """Surrounds a pass over the tiles in forward, which backward will repeat."""

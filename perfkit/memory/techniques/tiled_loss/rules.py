@@ -186,6 +186,8 @@ def _pointwise(call: _Call) -> Formula:
 def _along_rows(call: _Call) -> Formula:
     _require(call.names_the_axis(call["dim"]))
     call.require_same_bits(_rows_are_as_in_plain_training(call))
+    if not call.layout.shell.is_contiguous():  # The kernel would hold a contiguous copy beside its output.
+        call.tiling.count_briefly(call.rows, copies=2)
     return Formula(call.mapped(dim=1), RowLayout.dense(call.shape, call.axis))
 
 
