@@ -19,6 +19,7 @@ import pytorch_lightning as pl
 import torch
 from profiler_overhead import LogStepTime, Task
 from torch import nn
+from torch.utils.data import DataLoader
 
 import perfkit
 from perfkit.tracking.store import Store
@@ -61,7 +62,9 @@ def measure(side):
             logger, timer = pl.loggers.MLFlowLogger("delay", tracking_uri=store.uri), LogStepTime()
         quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
         options = {"logger": logger, "callbacks": [timer, watcher], "log_every_n_steps": 1}
-        pl.Trainer(accelerator="cpu", max_epochs=1, **quiet, **options).fit(task, [batch] * 10_000)
+        pl.Trainer(accelerator="cpu", max_epochs=1, **quiet, **options).fit(
+            task, DataLoader([batch] * 10_000, batch_size=None)
+        )
     first, *later = watcher.waits
     verdict = "" if max(watcher.waits) < TARGET_S else f" (over {TARGET_S} s)"
     print(
