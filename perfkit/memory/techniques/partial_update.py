@@ -74,7 +74,7 @@ def update_in_slices(
         part = weight.detach().view(-1)[span]
         part.grad = weight.grad.view(-1)[span]
         given = {
-            name: item.view(-1)[span] if _is_like(item, weight) else copy.deepcopy(item)
+            name: item.view(-1)[span] if _is_like(item, weight) else _copy_of(item)
             for name, item in before.items()
         }
         optimizer.state[part] = dict(given)
@@ -98,6 +98,10 @@ def update_in_slices(
                 after[name].view(-1)[span] = item
     if after:
         optimizer.state[weight].update(after)
+
+
+def _copy_of(item: Any) -> Any:
+    return item.clone() if isinstance(item, Tensor) else copy.deepcopy(item)  # A tensor's deep copy is slow.
 
 
 def _is_like(item: Any, weight: Tensor) -> bool:
