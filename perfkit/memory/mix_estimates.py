@@ -176,14 +176,12 @@ class MixEstimate:
     def whole_peak(self, peaks: dict[str, int]) -> int:
         return max(self.room.whole_peak(device, peak) for device, peak in peaks.items())
 
-    def fits(self, peaks: dict[str, int], slack: float = 1.0) -> bool:
-        """`slack` is the share of the activations' room that they may take."""
+    def fits(self, peaks: dict[str, int], slack: float = 1.0, extra: int = 0) -> bool:
+        """`slack` is the share of the activations' room that they may take, with `extra` bytes more."""
         room = self.room
-        if any(peak > room.hard_limit(device) for device, peak in room.traced_peaks.items()):
+        if any(peak + extra > room.hard_limit(device) for device, peak in room.traced_peaks.items()):
             return False
-        return all(
-            room.whole_peak(device, peak / slack) <= room.ceiling(device) for device, peak in peaks.items()
-        )
+        return all(room.whole_peak(d, (peak + extra) / slack) <= room.ceiling(d) for d, peak in peaks.items())
 
     @cached_property
     def planner(self) -> Planner:
@@ -231,24 +229,39 @@ class MixEstimate:
             added["microbatches"] = self._microbatches_ms()
         return {technique: max(0.0, ms) for technique, ms in added.items()}
 
+    @property
+    def _bytes_per_ms(self) -> float:
+        return min(_STREAMED_BYTES_PER_MS.get(device, _GPU_BYTES_PER_MS) for device in self.devices)
+
+    def ms_saved_by_half_the_tiles(self, slack: float) -> float:
+        """Each tile reads the projection's weight twice, and adds to its gradient. Larger ones need room."""
+        loss, now = self.mix.tiled_loss, self.recompute_ms(slack)
+        if loss is None or not loss.includes_projection or now is None:
+            return 0.0
+        then = self.recompute_ms(slack, extra=int(self.trace.workspace_levels()[0].max(initial=0)))
+        if then is None:
+            return 0.0
+        weight_bytes = sum(4 * outputs * inputs for _, outputs, inputs in loss.projections)
+        fewer = self.count * loss.tiles / (4 if loss.fused else 2)  # A fused tile is twice as large.
+        return fewer * 4 * weight_bytes / self._bytes_per_ms - (then - now)
+
     def _microbatches_ms(self) -> float:
         """Each further one launches every op again, reads the weights twice, and adds to the gradients."""
         estimates, graph = self._estimates, self.trace.graph
-        speed = min(_STREAMED_BYTES_PER_MS.get(device, _GPU_BYTES_PER_MS) for device in self.devices)
         streamed = 2 * sum(weight.nbytes for weight in graph.weights) + 2 * estimates.trainable.total()
-        ms = (self.count - 1) * (len(graph.ops) * _HOST_MS_PER_OP + streamed / speed)
+        ms = (self.count - 1) * (len(graph.ops) * _HOST_MS_PER_OP + streamed / self._bytes_per_ms)
         if self.is_traced:  # Small kernels may leave a GPU idle.
             pieces = estimates.rows / (self.mix.microbatch_rows or 1)
             ms = max(ms, pieces * estimates.step_ms(self._form) - estimates.plain_step_ms)
         is_joined = estimates.findings is not None and estimates.findings.is_joined
         return ms + is_joined * sum(op.forward_ms for op in graph.ops) * self._scale * self.count
 
-    def recompute_ms(self, slack: float) -> float | None:
+    def recompute_ms(self, slack: float, extra: int = 0) -> float | None:
         """Returns about what the recompute costs that makes it fit, or None if none does."""
-        if self.fits(self.plain_peaks, slack):
+        if self.fits(self.plain_peaks, slack, extra):
             return 0.0
-        if not self.fits(self.floor_peaks) or not self.fits(self.peaks_of(self.planner.least)):
+        if not self.fits(self.floor_peaks) or not self.fits(self.peaks_of(self.planner.least), 1, extra):
             return None
         curve = sorted((point.activation_bytes, point.ms) for point in self.planner.curve)
-        room = min(self.room.for_activations(self.devices)) * slack
+        room = min(self.room.for_activations(self.devices)) * slack - extra
         return float(np.interp(room, [size for size, _ in curve], [ms for _, ms in curve])) * self.count

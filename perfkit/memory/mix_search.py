@@ -41,7 +41,8 @@ from perfkit.trainer.batches import evident_batch_size
 
 _PRICE_OF_ROUNDING = 0.03  # as a share of the step's time
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, MOST_MICROBATCHES)
-_TILES, _MORE_TILES = 16, 32  # More take less memory, and make slower products.
+_FEWER_TILES, _TILES, _MORE_TILES = 8, 16, 32  # More take less memory, and make slower products.
+_WORTH_A_TRACE, _WORTH_A_TRACE_MS = 0.01, 1.0  # as a share of the step's time, and at the least
 _MOST_TRACES, _MOST_PLANNERS = 5, 8
 _ALIKE = 1.01  # Under "min", peaks this close count as equal.
 _GUESS_MARGIN = 1.25
@@ -158,7 +159,7 @@ class MixSearch:
         while True:
             fitting = None if self._is_least else self._fastest(slack)
             if fitting is None and self._sites and self._tiles < _MORE_TILES and not self.survey.communicates:
-                self._tiles, self._controllers, self.estimates.traces, self._known = _MORE_TILES, {}, {}, {}
+                self._change_tiles(_MORE_TILES)
                 self._trace_first(dry_run)
                 continue
             best = fitting or self._leanest()
@@ -166,10 +167,22 @@ class MixSearch:
                 self._analyse_or_trace_whole(dry_run, best, is_last_resort=fitting is None)
             elif not best.is_traced:
                 self._trace(dry_run, best.mix)
+            elif fitting is not None and self._gains_from_fewer_tiles(best, slack):
+                self._change_tiles(_FEWER_TILES)
+                self._trace(dry_run, self._mix(*form_of(best.mix)))
             else:
                 return MixChoice(
                     best, self._controllers[form_of(best.mix)], self._is_least or fitting is not None
                 )
+
+    def _gains_from_fewer_tiles(self, best: MixEstimate, slack: float) -> bool:
+        if self._tiles != _TILES or self.survey.communicates:
+            return False
+        worth = max(_WORTH_A_TRACE * self.estimates.plain_step_ms, _WORTH_A_TRACE_MS)
+        return best.ms_saved_by_half_the_tiles(slack) > worth
+
+    def _change_tiles(self, tiles: int) -> None:
+        self._tiles, self._controllers, self.estimates.traces, self._known = tiles, {}, {}, {}
 
     def try_out(self, dry_run: LeanDryRun, mix: Mix) -> None:
         """Adds to `obstacles` what stands in the way of a mix from another run."""

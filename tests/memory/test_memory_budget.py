@@ -357,6 +357,17 @@ def test_the_tiled_loss_acts_with(job, options):
     )
 
 
+def test_the_tiles_of_a_large_projection_grow_where_there_is_room():
+    class Wide(Words):
+        def build(self):
+            self.embedding, self.blocks = nn.Embedding(WORDS, 128), nn.Identity()
+            self.head = nn.Linear(128, 8000, bias=False)
+
+    make_job, batches = partial(Wide, torch.optim.SGD), batches_of(Words, 2, rows=1, length=512)
+    roomy, tight = (assert_holds(make_job, batches, share, [TILED])[0] for share in (0.35, 0.225))
+    assert roomy.plan.mix.tiled_loss.tiles < tight.plan.mix.tiled_loss.tiles
+
+
 def test_microbatches_act_with_accumulation_clipping_and_a_short_batch():
     batches = [*batches_of(Forecaster), Forecaster.batch(rows=5)]
     assert_holds(Forecaster, batches, 0.5, [SPLIT], accumulate_grad_batches=2, gradient_clip_val=0.01)
