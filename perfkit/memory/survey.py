@@ -30,6 +30,7 @@ from perfkit.recompute.saved_tensors import nodes_under
 from perfkit.recompute.tape import ModulePaths
 
 _SMALL_BYTES = 4096
+_TILES = 64  # A batch of one row is surveyed whole, and that must take less than any plan.
 _COPIES_OF_LOGITS = 2  # that a tiled loss saves at the least
 _LEAST_SHARE = 0.02  # of what the step saves. Smaller logits are not worth tiling.
 
@@ -74,7 +75,7 @@ class Survey:
         )  # ids. Backward reads them, or adds to them, once they seem whole.
         self._batch = weakref.WeakSet(distinct_storages(tensors_in(batch)))  # Its few rows are views of all.
         self._model, self._tiles_projections = model, tiles_projections
-        self._tiling = Tiling(exact, self._count_deferred)
+        self._tiling = Tiling(exact, self._count_deferred, _TILES)
         self._deferred_bytes = self._most_deferred_bytes = 0
         self._weights = {id(s): weight for weight in model.parameters() for s in storages_of(weight)}
         self._paths, self._saved_in = ModulePaths(model), Counter[str]()
