@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from perfkit.core.optimizers import weights_of
 from perfkit.measure.capacity import free_bytes
 from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.fit_plans import FitPlans, FitSetting
+from perfkit.memory.joined_loss import JoinedLossCheck
 from perfkit.memory.oom_recovery import OomRecovery, can_recover_from
 from perfkit.memory.outer_state import OuterState
 from perfkit.memory.techniques.obstacles import users_hooks
@@ -49,7 +51,8 @@ class BudgetedBatches:
         self._call: tuple[Callable[..., Any], LeanDryRun, tuple[Any, ...]] | None = None
         self._losses: list[Tensor] = []
         self.is_in_forward = self._has_recovered = False
-        self._looked_at_memory = 0.0
+        self._looked_at_memory, self._is_first = 0.0, True
+        self._joined = JoinedLossCheck(None if setting.in_trial else setting.request.budget.max_bytes)
         self._hooks = StepHooks(self._trainer, Order.MEMORY)
         self._hooks.on(Point.ZERO_GRAD, _without_recording)
         self._hooks.on(Point.AUTOGRAD, self._autograd)
@@ -89,7 +92,7 @@ class BudgetedBatches:
         self.plans.sparse_gradients.note_batch(dry_run.batch)
         self._prepare(dry_run)
         self._recovery.before_forward(dry_run.batch)
-        output = self._forward_until_it_fits(may_plan=True)
+        output, self._is_first = self._forward_until_it_fits(may_plan=True), False
         if not self._module.automatic_optimization:
             self._finish_step()
         elif output is None:
@@ -128,7 +131,9 @@ class BudgetedBatches:
         applied = self.plans.applied
         applied.release()
         if applied.runner is not None:
-            return applied.in_microbatches(training_step, args, self.plans.controller)
+            controller, is_joined = self.plans.controller, applied.runner.findings.is_joined
+            with self._joined.around(controller, batch, self._is_first) if is_joined else nullcontext():
+                return applied.in_microbatches(training_step, args, controller)
         self._step = step = self.plans.controller.begin(batch)
         step.__enter__()
         with applied.forward():

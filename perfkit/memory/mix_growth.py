@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from perfkit.core.collector import without_frames
 from perfkit.core.trees import shapes_in
 from perfkit.errors import BudgetError
@@ -11,6 +13,7 @@ from perfkit.memory.dry_runs import LeanDryRun, settle
 from perfkit.memory.growth import Shapes, is_covered
 
 SLACKS = (1.0, 0.8, 0.6)  # Each search that growth forces leaves more room, so that few are needed.
+_MOST_SEARCHES = 2  # for one batch, since batches of two shapes could take turns in forcing one
 
 
 class MixGrowth:
@@ -22,7 +25,7 @@ class MixGrowth:
 
     def slack_for_search_on(self, dry_run: LeanDryRun) -> float:
         """Notes a search, and returns the share of the activations' room that it aims at."""
-        if not is_covered(shapes := shapes_in(dry_run.batch), self._searched_on):
+        if self._searches_that_cover(shapes := shapes_in(dry_run.batch)) < _MOST_SEARCHES:
             self._searched_on.append(shapes)
         return SLACKS[min(self._forced, len(SLACKS) - 1)]
 
@@ -34,12 +37,14 @@ class MixGrowth:
         `run` is `whole` under that mix. One that never `fits` is the leanest already. One that
         `could_release` the gradients, and does not, has them beside its dry runs.
         """
-        serves = not (fits and self._is_too_large_to_trace(controller, whole, run, could_release))
+        if fits and self._is_too_large_to_trace(controller, whole, run, could_release):
+            size = _elements(shapes_in(whole.batch))  # One of another shape need not be a sign of growth.
+            self._forced += all(size > _elements(each) for each in self._searched_on)
+            return False
         grown, controller.replanner.may_refuse = controller.cache.plans_for_growth, fits
         try:
-            if serves:
-                settle(controller, run)
-                serves = controller.cache.plans_for_growth == grown or self._forced + 1 >= len(SLACKS)
+            settle(controller, run)
+            serves = controller.cache.plans_for_growth == grown or self._forced + 1 >= len(SLACKS)
         except BudgetError as error:
             without_frames(error)
             serves = False
@@ -58,11 +63,17 @@ class MixGrowth:
         plan, fits = cache.choose(shapes)
         if fits and (plan is cache.active or not could_release):
             return False
+        searches = self._searches_that_cover(shapes_in(whole.batch))
         if cache.traces.are_all_smaller_than(shapes):
-            return True
-        # It is only longer. Wide batches and long ones must not take turns in forcing a search.
-        is_known = is_covered(shapes_in(whole.batch), self._searched_on)
-        return not is_known and _may_grow_with_the_square(cache.traces.largest[0].graph)
+            return searches < _MOST_SEARCHES
+        return not searches and _may_grow_with_the_square(cache.traces.largest[0].graph)  # It is only longer.
+
+    def _searches_that_cover(self, shapes: Shapes) -> int:
+        return sum(is_covered(shapes, [each]) for each in self._searched_on)
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))
 
 
 def _may_grow_with_the_square(graph: StepGraph) -> bool:

@@ -152,7 +152,10 @@ class MixPlans(FitPlans):
             runner = planned.search.runner if planned.search else None
             listens = planned.after_watching is not None
             (old := self.applied).close(before=planned.mix)
-            self.applied = AppliedMix(self._trainer, planned.mix, planned.estimates.updates, runner, listens)
+            may_release = "release_gradients" not in planned.obstacles
+            may_release = may_release and obstacles.has_hooks_before_zero_grad(self._trainer)
+            updates = planned.estimates.updates
+            self.applied = AppliedMix(self._trainer, planned.mix, updates, runner, listens, may_release)
             self.applied.has_released = old.has_released
 
     def after_update(self) -> None:
@@ -376,8 +379,8 @@ class MixPlans(FitPlans):
         if self._keeps_gradients:
             return
         if from_now_on and (planned := self._planned) and not planned.mix.release_gradients:
-            mix = planned.mix.model_copy(update={"release_gradients": True})
-            self._use(dataclasses.replace(planned, mix=mix))
+            planned.mix, self._planned = planned.mix.model_copy(update={"release_gradients": True}), None
+            self._use(planned)
         self.applied.release()
 
     def go_leaner(self, dry_run: LeanDryRun | None) -> bool:

@@ -117,9 +117,9 @@ class MixSearch:
         self._shards, self.estimates.own_share = True, own_share
 
     def take_analysis_from(self, earlier: MixSearch) -> None:
-        """Takes over what a search on a smaller batch found of micro-batches. Two rows may no longer fit."""
-        findings = earlier.runner.findings
-        if findings.reason is None and "microbatches" not in self.obstacles:
+        """Takes over what a search on a smaller batch found of micro-batches, if two rows no longer fit."""
+        findings, fits = earlier.runner.findings, self.estimates.analysis_bytes < 0.9 * self._room.tightest()
+        if not fits and findings.reason is None and "microbatches" not in self.obstacles:
             tail_bytes = findings.tail_bytes * max(1.0, growth(self._shapes, earlier._shapes).linear)
             self.runner, self.estimates.analysis_bytes = earlier.runner, 0
             self.estimates.findings = self.runner.findings = replace(findings, tail_bytes=int(tail_bytes))

@@ -122,9 +122,11 @@ class WatchedSteps:
         usual = max(self._held_bytes, most_held_by(planner) if is_larger else 0)
         limit = min(room.limits(planner.graph.devices, plain_bytes))
         is_over = step.held_bytes > usual * max(1.0, limit / max(plain_bytes, 1)) + _HOST_NOISE_BYTES
+        # After one that is over a trace will tell, and if that fits, this much is allowed from then on.
+        held_bytes = step.held_bytes if is_over else min(step.held_bytes, most_held_by(planner))
         if self._count == 2:
-            self._held_bytes, self._shapes = step.held_bytes, [shapes]
-        elif is_over or is_larger:  # A trace will tell, and one that fits allows this much from then on.
-            self._held_bytes = max(self._held_bytes, step.held_bytes)
+            self._held_bytes, self._shapes = held_bytes, [shapes]
+        elif is_over or is_larger:
+            self._held_bytes = max(self._held_bytes, held_bytes)
             self._shapes = [shapes, *(each for each in self._shapes if not is_covered(each, [shapes]))]
         return is_over

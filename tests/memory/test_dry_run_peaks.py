@@ -1,8 +1,10 @@
 """`MemoryBudget` holds its limit in its dry runs too, on the first batch and on larger ones."""
 
+import math
 from functools import partial
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,6 +12,7 @@ from torch import nn
 from perfkit import BudgetError, MemoryBudget
 from perfkit.memory.mix_search import MixSearch
 from tests.support.whole_peak import (
+    Activations,
     Forecaster,
     Job,
     Returns,
@@ -105,3 +108,40 @@ def test_wide_and_long_batches_do_not_take_turns_in_forcing_a_search(monkeypatch
     run = fit(Words, data, MemoryBudget(limit := int(0.6 * max(plain.peaks)), exact=True))
     assert max(run.peaks) <= limit and len(searches) <= 3
     assert_learns_the_same(run, plain)
+
+
+def test_nor_do_sources_and_targets_whose_lengths_take_turns(monkeypatch):
+    class Translates(Activations):
+        def loss(self, pair):
+            return self.blocks[2:](pair[1] + self.blocks[:2](pair[0]).mean(1, keepdim=True)).square().mean()
+
+    searches, choose = [], MixSearch.choose
+    monkeypatch.setattr(MixSearch, "choose", lambda *args: searches.append(1) or choose(*args))
+    data = [batches(Activations, (4, a), (4, b)) for a, b in [(128, 32), (32, 128)] * 4]
+    run, _ = assert_holds(Translates, data, 1.5, exact=True)
+    assert len(searches) <= 4 and "recompute" not in run.plan.techniques
+
+
+def test_a_hook_that_reads_the_old_gradients_keeps_them_when_the_batch_grows():
+    class Norms(pl.Callback):
+        def on_before_zero_grad(self, trainer, module, optimizer):
+            norms.append(float(nn.utils.clip_grad_norm_(module.parameters(), math.inf)))
+
+    norms, data = [], batches(Activations, (8, 64), (8, 64), (8, 128))
+    run, _ = assert_holds(Activations, data, 1.1, exact=True, extra=lambda: [Norms()])
+    assert norms[:3] == norms[3:] and norms[2] > 0 and "release_gradients" not in run.plan.techniques
+
+
+def test_a_contrastive_loss_that_passes_the_limit_is_refused_with_one_that_holds():
+    class Contrasts(Activations):
+        def loss(self, x):
+            embeddings = self.blocks(x).mean(1)
+            return F.cross_entropy(embeddings @ embeddings.T, torch.arange(len(x)))
+
+    data = batches(Activations, (512, 8), (512, 8))
+    plain = fit(Contrasts, data)
+    with pytest.raises(BudgetError, match="needs all the rows at once") as caught:
+        fit(Contrasts, data, MemoryBudget(max(plain.peaks) // 5))
+    run = fit(Contrasts, data, MemoryBudget(least := caught.value.least_bytes))
+    assert max(run.peaks) <= least < max(plain.peaks) // 2
+    assert_learns_the_same(run, plain, 1e-3)

@@ -85,6 +85,23 @@ def test_a_step_that_grows_unannounced_passes_the_limit_once_with_a_warning(is_l
     assert_learns_the_same(run, plain)
 
 
+def test_growth_that_fits_and_begins_on_a_longer_batch_does_not_hide_later_growth(budget):
+    class Deepens(Job):
+        def build(self):
+            self.block = Residual(64, 256)
+
+        def loss(self, x):
+            for _ in range((4, 4, 4, 6, 9, 9, 9)[self.global_step]):
+                x = self.block(x)
+            return x.square().mean()
+
+    batches = [torch.randn(4, 256 + (step >= 3), 64) for step in range(7)]
+    limit = int(1.7 * fit(Deepens, batches[:2]).peaks[1])
+    with pytest.warns(PerfkitWarning, match="A step grew"):
+        run = fit(Deepens, batches, budget(limit))
+    assert [step for step, peak in enumerate(run.peaks) if peak > limit] == [4]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak of the process as Linux gives it")
 def test_far_below_the_limit_only_the_size_of_the_process_is_read_until_that_grows(budget, monkeypatch):
     resident, asked = SimpleNamespace(bytes=0), []

@@ -29,7 +29,8 @@ from perfkit.trainer.step_hooks import Order, Point, StepHooks
 class AppliedMix:
     """One mix, from the step that first uses it until `close`. An empty one does nothing.
 
-    With `listens`, it notes whether code between the steps reads gradients, which are still there.
+    With `listens`, it notes whether code between the steps reads gradients, which are still there. With
+    `may_release_later`, it does so wherever a mix that releases them would have freed them.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class AppliedMix:
         updates: StepInBackward | None = None,
         runner: MicrobatchRunner | None = None,
         listens: bool = False,
+        may_release_later: bool = False,
     ) -> None:
         self.mix, self.steps = mix, 0
         self.runner = runner if mix.microbatch_rows else None
@@ -52,7 +54,8 @@ class AppliedMix:
         self._open = ExitStack()
         self._watch = GradientWatch(self._on_read)
         self._weights: list[Tensor] = []
-        if mix.release_gradients or self._updates:
+        self._watches_forward = mix.release_gradients or may_release_later
+        if self._watches_forward or self._updates:
             self._weights = weights_of(*trainer.optimizers)
             self._ids = frozenset(map(id, self._weights))
             self._open.enter_context(self._watch)
@@ -87,6 +90,7 @@ class AppliedMix:
             self.has_released = self.has_released or any(weight.grad is not None for weight in self._weights)
             for weight in self._weights:
                 weight.grad = None
+        if self._watches_forward:
             self._watch.watched, self._reading = set(self._ids), "release_gradients"
 
     def forget_released(self) -> None:

@@ -50,6 +50,12 @@ def has_hooks_between_steps(trainer: Any) -> bool:
     return any(name in _BEFORE_THE_NEXT_FORWARD for _, name in users_hooks(trainer))
 
 
+def has_hooks_before_zero_grad(trainer: Any) -> bool:
+    """Whether code of the user's that no dry run calls sees the last step's gradients after a release."""
+    names = [name for _, name in users_hooks(trainer)]
+    return "on_before_zero_grad" in names or overrides(type(trainer.lightning_module), "optimizer_zero_grad")
+
+
 def clipping_of(trainer: Any) -> str | None:
     """Returns "norm", "value" or None."""
     algorithm = trainer.gradient_clip_algorithm or "norm"
