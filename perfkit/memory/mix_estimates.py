@@ -20,7 +20,6 @@ from perfkit.recompute.planning.problem import HostLink
 
 UNTILED, TILED_AFTER_PROJECTION, TILED_WITH_PROJECTION = range(3)
 Form = tuple[int | None, int]  # what a trace depends on: the rows of a micro-batch, and how much is tiled
-_SURE_SHARE = 0.95  # of the room, for a scaled estimate of the least plan. A trace takes about as much.
 _HOST_MS_PER_OP = 0.03  # forward and backward
 _STREAMED_BYTES_PER_MS = {"cpu": 1e7}
 _GPU_BYTES_PER_MS = 1e9
@@ -261,8 +260,7 @@ class MixEstimate:
         """Returns about what the recompute costs that makes it fit, or None if none does."""
         if self.fits(self.plain_peaks, slack, extra):
             return 0.0
-        aim = 1.0 if self.is_traced else _SURE_SHARE
-        if not self.fits(self.floor_peaks) or not self.fits(self.peaks_of(self.planner.least), aim, extra):
+        if not self.fits(self.floor_peaks) or not self.fits(self.peaks_of(self.planner.least), 1, extra):
             return None
         curve = sorted((point.activation_bytes, point.ms) for point in self.planner.curve)
         room = min(self.room.for_activations(self.devices)) * slack - extra

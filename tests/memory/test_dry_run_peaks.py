@@ -57,7 +57,7 @@ def batches(job, *shapes):
         (Scores, [(6, 128), (32, 24), (4, 192)], 0.45, "microbatches"),
         (Forecaster, [(32, 24), (4, 192), (16, 48)], 0.45, "microbatches"),
         (Weights, [(40,), (40,), (264,)], 0.9, "release_gradients"),
-        (Returns, [(8, length) for length in (40, 64, 88, 112, 124)], 0.45, "tiled_loss"),
+        (Returns, [(8, length) for length in (16, 40, 64, 88, 112)], 0.35, "tiled_loss"),
     ],
     ids=[
         "logits",
