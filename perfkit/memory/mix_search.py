@@ -42,7 +42,7 @@ from perfkit.trainer.batches import evident_batch_size
 _PRICE_OF_ROUNDING = 0.03  # as a share of the step's time
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, MOST_MICROBATCHES)
 _FEWER_TILES, _TILES, _MORE_TILES = 8, 16, 32  # More take less memory, and make slower products.
-_WORTH_A_TRACE, _WORTH_A_TRACE_MS = 0.01, 1.0  # as a share of the step's time, and at the least
+_WORTH_A_TRACE_MS = 1.0  # in each step
 _MOST_TRACES, _MOST_PLANNERS = 5, 8
 _ALIKE = 1.01  # Under "min", peaks this close count as equal.
 _GUESS_MARGIN = 1.25
@@ -176,10 +176,8 @@ class MixSearch:
                 )
 
     def _gains_from_fewer_tiles(self, best: MixEstimate, slack: float) -> bool:
-        if self._tiles != _TILES or self.survey.communicates:
-            return False
-        worth = max(_WORTH_A_TRACE * self.estimates.plain_step_ms, _WORTH_A_TRACE_MS)
-        return best.ms_saved_by_half_the_tiles(slack) > worth
+        may_change = self._tiles == _TILES and not self.survey.communicates
+        return may_change and best.ms_saved_by_half_the_tiles(slack) > _WORTH_A_TRACE_MS
 
     def _change_tiles(self, tiles: int) -> None:
         self._tiles, self._controllers, self.estimates.traces, self._known = tiles, {}, {}, {}

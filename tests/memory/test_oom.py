@@ -257,7 +257,7 @@ def test_a_batch_that_cannot_fit_is_reported_after_an_oom_too():
     budget = MemoryBudget(caught.value.least_bytes, exact=True)
     with pytest.warns(PerfkitWarning) as warned:
         run = fit(failing(Stateless, {1: ["forward"]}), data, budget)
-    assert any("which is over max_memory" in str(each.message) for each in warned)
+    assert any("the plan that needs the least memory" in str(each.message) for each in warned)
     assert_learns_the_same(run, fit(Stateless, data))
 
 
