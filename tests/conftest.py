@@ -90,6 +90,15 @@ def _work_in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_tracking_uri_stays():
+    """The stock logger sets MLflow's global store, which a later test in the same process would find."""
+    yield
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    if utils := sys.modules.get("mlflow.tracking._tracking_service.utils"):
+        utils._tracking_uri = None
+
+
+@pytest.fixture(autouse=True)
 def _planner_effort(request, monkeypatch):
     if request.node.get_closest_marker("full_search"):
         monkeypatch.delenv("PERFKIT_PLANNER_EFFORT")
