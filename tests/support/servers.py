@@ -185,7 +185,7 @@ def free_port():
 
 def answers(port, path="/health"):
     with (
-        contextlib.suppress(OSError),
+        contextlib.suppress(OSError, http.client.HTTPException),
         contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link,
     ):
         link.request("GET", path)
