@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import random
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkit._torch.tensors import no_dispatch, no_torch_function
+from perfkit.core.host_rng import HostState, host_state, set_host_state
 
 
 def default_generator(device: torch.device) -> torch.Generator | None:
@@ -88,8 +88,6 @@ def without_cudnn_dropout(model: nn.Module) -> Iterator[None]:
 
 TorchState = tuple[bytes, ...]
 
-HostState = tuple[Any, ...]
-
 
 class Randomness:
     """All the global generators that a step may draw from. Their states compare with `==`, and pickle."""
@@ -107,23 +105,12 @@ class Randomness:
             for generator, state in zip(self._generators, states, strict=True):
                 unseen_by_cudnn(generator).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
-    def of_host(self) -> HostState:
-        """Returns the states of Python's and NumPy's generators."""
-        version, words, gauss = random.getstate()
-        kind, keys, *rest = np.random.get_state()
-        return version, array("I", words), gauss, kind, keys.tobytes(), rest  # type: ignore[attr-defined]
-
-    def set_host(self, state: HostState) -> None:
-        version, words, gauss, kind, keys, (position, has_gauss, cached) = state
-        random.setstate((version, tuple(words), gauss))
-        np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_gauss, cached))
-
     def of_all(self) -> tuple[TorchState, HostState]:
-        return self.of_torch(), self.of_host()
+        return self.of_torch(), host_state()
 
     def set_all(self, states: tuple[TorchState, HostState]) -> None:
         self.set_torch(states[0])
-        self.set_host(states[1])
+        set_host_state(states[1])
 
     def seed_torch(self, seed: int) -> None:
         for generator in self._generators:
@@ -133,13 +120,24 @@ class Randomness:
         random.seed(seed)
         np.random.seed(seed)
 
+    def restorer(self) -> Callable[[], None]:
+        """Returns a call that puts all the states back as they are now. It is cheaper than `of_all`."""
+        states, hosts = [generator.get_state() for generator in self._generators], host_state()
+
+        def restore() -> None:
+            for generator, state in zip(self._generators, states, strict=True):
+                unseen_by_cudnn(generator).set_state(state)
+            set_host_state(hosts)
+
+        return restore
+
     @contextmanager
     def forked(self) -> Iterator[None]:
-        states = self.of_all()
+        restore = self.restorer()
         try:
             yield
         finally:
-            self.set_all(states)
+            restore()
 
 
 def generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
@@ -150,7 +148,7 @@ def generator_access(item: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]
         state = RandomState(item, item.device)
         return state.get, state.set
     if item is np.random or isinstance(item, np.random.RandomState):
-        return item.get_state, item.set_state
+        return functools.partial(item.get_state, legacy=False), item.set_state
     if item is random or type(item) is random.Random:
         return item.getstate, item.setstate
     return None

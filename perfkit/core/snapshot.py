@@ -178,7 +178,8 @@ def reachable(roots: list[Any]) -> list[Any]:
         }
         found |= new
         holders = (item for item in new.values() if type(item) not in _CONTAINERS or item)
-        roots = [part for item in holders for part in _parts(item)]
+        if not (roots := [part for item in holders for part in _parts(item)]):
+            break
     return list(found.values())
 
 
@@ -233,18 +234,19 @@ def container_restorer(container: Any) -> Callable[[], None]:
     return functools.partial(_restore_items, container, list(container))
 
 
-def _are_the_same(now: Any, before: list[Any]) -> bool:
+def are_the_same(now: Any, before: list[Any]) -> bool:
+    """Whether the two hold the very same objects. `==` would compare tensors by value."""
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _restore_dict(table: dict[Any, Any], keys: list[Any], values: list[Any]) -> None:
-    if not (_are_the_same(table, keys) and _are_the_same(table.values(), values)):
+    if not (are_the_same(table, keys) and are_the_same(table.values(), values)):
         table.clear()
         for key, value in zip(keys, values, strict=True):
             table[key] = value
 
 
 def _restore_items(container: Any, items: list[Any]) -> None:
-    if not _are_the_same(container, items):
+    if not are_the_same(container, items):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)

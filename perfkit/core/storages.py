@@ -90,3 +90,11 @@ def lazy_copy_of(storage: UntypedStorage) -> UntypedStorage:
     return (
         lazy_clone(flat_view(storage)).untyped_storage() if can_copy_on_write(storage) else copy_of(storage)
     )
+
+
+def put_back(tensor: Tensor, copy: Tensor) -> None:
+    """Gives a tensor the value of an earlier copy, in its own memory if that still fits."""
+    if (tensor.shape, tensor.dtype) == (copy.shape, copy.dtype):
+        tensor.data.copy_(copy)
+    else:
+        tensor.data = copy.clone()

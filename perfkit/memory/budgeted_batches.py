@@ -19,7 +19,7 @@ from perfkit.memory.fit_plans import FitPlans, FitSetting
 from perfkit.memory.joined_loss import JoinedLossCheck
 from perfkit.memory.oom_recovery import OomRecovery, can_recover_from
 from perfkit.memory.outer_state import OuterState
-from perfkit.memory.techniques.obstacles import users_hooks
+from perfkit.memory.techniques.obstacles import has_hook
 from perfkit.memory.undo import StepUndo
 from perfkit.memory.watched_step import WatchedStep
 from perfkit.microbatch.rules import NotExact
@@ -204,9 +204,7 @@ class BudgetedBatches:
 
     def _state_after_hooks(self) -> StepUndo | None:
         """The hooks between forward and backward have run once, and what they did must stand."""
-        if not any(
-            name in ("on_before_zero_grad", "on_before_backward") for _, name in users_hooks(self._trainer)
-        ):
+        if not has_hook(self._trainer, "on_before_zero_grad", "on_before_backward"):
             return None
         (state := self._new_undo()).mark(None)
         return state

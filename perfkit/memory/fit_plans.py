@@ -19,6 +19,7 @@ from perfkit.errors import PerfkitError
 from perfkit.formats.memory_plan import Mix, Technique
 from perfkit.measure.memory import bytes_by_device, state_tensors
 from perfkit.memory import plan_log
+from perfkit.memory.buffer_copies import bytes_of_copies
 from perfkit.memory.controller import Controller, TrainingContext
 from perfkit.memory.dry_runs import LeanDryRun
 from perfkit.memory.limits import StepLimits
@@ -26,7 +27,6 @@ from perfkit.memory.path_variety import PathVariety
 from perfkit.memory.request import CheckpointingRequest, CheckpointingResults
 from perfkit.memory.sparse_gradients import SparseGradients
 from perfkit.memory.techniques.applied import AppliedMix
-from perfkit.memory.undo import bytes_to_undo
 from perfkit.memory.verification import MixDryRun, verify
 from perfkit.trainer.batches import evident_batch_size
 from perfkit.trainer.packages import has_torch_profiler
@@ -123,7 +123,7 @@ class FitPlans(ABC):
         if self._epoch == trainer.current_epoch:
             return False
         self._epoch = trainer.current_epoch
-        held = held_by_callbacks(trainer) + bytes_to_undo(trainer.lightning_module)
+        held = held_by_callbacks(trainer) + bytes_of_copies(trainer.lightning_module)
         has_grown = limit is not None and any(
             size > limit / 200 for size in (held - self._held_bytes).values()
         )

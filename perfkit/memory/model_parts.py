@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from perfkit._torch.modules import buffers_of, children_of, hook_tables_of, parameters_of
 from perfkit._torch.tensors import HOOK_TABLES
+from perfkit.core.snapshot import are_the_same
 
-_VALUES = operator.methodcaller("values")
 _HOOKS_OF_A_WEIGHT = operator.attrgetter(*HOOK_TABLES)
 
 
@@ -27,20 +29,21 @@ class ModelParts:
         self.modules, self.weights = dict(model.named_modules()), list(model.parameters())
         modules = self.modules.values()
         self.buffer_tables = list(map(buffers_of, modules))
-        self._hook_tables = list(chain.from_iterable(map(hook_tables_of, modules)))
+        self._layers_hooks = list(chain.from_iterable(map(hook_tables_of, modules)))
+        self._weights_hooks: list[dict[int, Any]] = []
+        self._next_hook: int | None = None  # torch's number for it, when the weights were last looked at
         self._member_tables = [*map(children_of, modules), *map(parameters_of, modules)]
-        self._members = self._members_now()
-
-    def _members_now(self) -> list[Any]:
-        return list(chain.from_iterable(map(_VALUES, filter(None, self._member_tables))))
+        self._members = gc.get_referents(*self._member_tables)  # the values of them all, in one call
 
     def have_changed(self) -> bool:
         """Whether a layer or a weight has been added, removed or replaced."""
-        now = self._members_now()
-        return len(now) != len(self._members) or not all(map(operator.is_, now, self._members))
+        return not are_the_same(gc.get_referents(*self._member_tables), self._members)
 
     def _tables_with_hooks(self) -> list[dict[int, Any]]:
-        return list(filter(None, chain(self._hook_tables, *map(_HOOKS_OF_A_WEIGHT, self.weights))))
+        if self._next_hook != RemovableHandle.next_id:  # A weight gets its table with its first hook.
+            self._next_hook, tables = RemovableHandle.next_id, chain(*map(_HOOKS_OF_A_WEIGHT, self.weights))
+            self._weights_hooks = [table for table in tables if table is not None]
+        return [*filter(None, self._layers_hooks), *filter(None, self._weights_hooks)]
 
     def hooks_restorer(self) -> Callable[[], None]:
         """Returns a call that gives the layers and the weights the user's hooks that they have now."""

@@ -16,6 +16,7 @@ from perfkit._torch.autograd import function_of
 from perfkit._torch.tensors import version_of, weak_ref
 from perfkit.core.oom import is_out_of_memory
 from perfkit.core.optimizers import weights_of
+from perfkit.core.snapshot import are_the_same
 from perfkit.core.storages import leaves_under
 from perfkit.core.warn import warn
 from perfkit.errors import BudgetError, PerfkitError
@@ -38,9 +39,10 @@ class StepOutOfMemory(BudgetError, torch.OutOfMemoryError):
     """A step ran out of memory, and could not be run again."""
 
 
-def _is_unchanged(gradient: Tensor | None, old: Any, version: int) -> bool:
-    if old is None or gradient is None:
-        return old is gradient
+def _is_unchanged(gradient: Tensor | None, before: tuple[Any, int] | None) -> bool:
+    if before is None or gradient is None:
+        return before is gradient
+    old, version = before
     return old() is gradient and version_of(gradient) == version
 
 
@@ -60,9 +62,10 @@ class OomRecovery:
 
     def __init__(self, trainer: Any, log: RunLog, plans: FitPlans, undo: StepUndo) -> None:
         self._trainer, self._log, self._plans, self._undo = trainer, log, plans, undo
-        self._weights: list[Tensor] = []
+        self._listed: list[Tensor] = []  # the module's weights, and then the optimizers'
+        self._weights: list[Tensor] = []  # each of them once
         self._reruns_segments = False  # whether the failed backward may run others inside it
-        self._gradients: list[tuple[Any, int]] | None = None  # before this step's first backward
+        self._gradients: dict[int, tuple[Any, int]] | None = None  # before this step's first backward
         self._logged = self._logged_before = self._count = 0
         self._wait, self._steps_since_back = _FIRST_WAIT, 0
         self._steps_left: int | None = None  # under the leaner plan
@@ -91,12 +94,14 @@ class OomRecovery:
 
     def before_backward(self) -> None:
         if self._gradients is None:
-            weights = (*self._undo.weights, *weights_of(*self._trainer.optimizers))
-            self._weights = list(dict(zip(map(id, weights), weights, strict=True)).values())
-            gradients = [weight.grad for weight in self._weights]
-            self._gradients = [
-                (None, 0) if each is None else (weak_ref(each), version_of(each)) for each in gradients
-            ]
+            listed = [*self._undo.weights, *weights_of(*self._trainer.optimizers)]
+            if not are_the_same(listed, self._listed):
+                self._listed, self._weights = listed, list({id(weight): weight for weight in listed}.values())
+            self._gradients = {
+                id(weight): (weak_ref(gradient), version_of(gradient))
+                for weight in self._weights
+                if (gradient := weight.grad) is not None
+            }
 
     def after_backward_failed(self, loss: Tensor) -> None:
         """Looks for a reentrant checkpoint, whose weights no backward can be limited to."""
@@ -124,7 +129,7 @@ class OomRecovery:
         traceback.clear_frames(error.__traceback__)
         rest = self._weights_without_gradient() if self._gradients is not None else None
         is_reducing = in_backward and self._trainer.world_size > 1
-        keeps = rest is not None and (is_reducing or any(old is not None for old, _ in self._gradients or ()))
+        keeps = rest is not None and (is_reducing or bool(self._gradients))
         if why := self._why_not() or (self._why_not_finish(rest or [], in_backward) if keeps else None):
             raise _ended(error, why) from error
         self._undo.restore()
@@ -163,12 +168,8 @@ class OomRecovery:
 
     def _weights_without_gradient(self) -> list[Tensor]:
         assert self._gradients is not None
-        pairs = zip(self._weights, self._gradients, strict=True)
-        return [
-            weight
-            for weight, (old, version) in pairs
-            if weight.requires_grad and _is_unchanged(weight.grad, old, version)
-        ]
+        trained = (weight for weight in self._weights if weight.requires_grad)
+        return [weight for weight in trained if _is_unchanged(weight.grad, self._gradients.get(id(weight)))]
 
     def _why_not(self) -> str | None:
         if self.has_stepped or self._plans.applied.has_moved_weights:

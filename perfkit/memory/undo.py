@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from perfkit._torch.modules import REROUTED_CALL, buffers_of
-from perfkit._torch.tensors import copy_each, version_of
+from perfkit._torch.modules import REROUTED_CALL
+from perfkit._torch.tensors import version_of
 from perfkit.core.rng import Randomness
 from perfkit.core.snapshot import container_restorer, reachable
-from perfkit.core.storages import dense, storages_of
+from perfkit.core.storages import put_back
+from perfkit.memory.buffer_copies import BufferCopies
 from perfkit.memory.model_parts import ModelParts
 from perfkit.memory.outer_state import OuterState
 from perfkit.memory.raw_writes import RawWrites
 from perfkit.microbatch.state import ModuleState
 from perfkit.trainer import user_code
 
-_SMALL_BYTES = 64 * 2**10
+_TRAINS = attrgetter("requires_grad")
 _MOST_CHAINED = 64
 _MACHINERY = {*vars(nn.Module()), "_trainer", "_fabric_optimizers", "_metric_attributes", "_hparams"}
 _MACHINERY |= {"_hparams_initial", "_param_requires_grad_state"}
@@ -42,8 +43,7 @@ class StepUndo:
         self._randomness = Randomness(trainer.strategy.root_device)
         self._blends_weights = user_code.blends_weights(user_code.mentions(module.training_step, module))
         self._list_the_parts()
-        self._copied: list[Tensor] = []
-        self._copies: list[Tensor] = []
+        self._buffers = BufferCopies([])
         self._state: ModuleState | None = None
         self._steps = 0
 
@@ -64,30 +64,31 @@ class StepUndo:
         self.close()
         if self._parts.have_changed():
             self._list_the_parts()
-        self._random_state = self._randomness.of_all()
+        self._restore_draws = self._randomness.restorer()
         in_batch = reachable([batch])
         self._restorers: list[Callable[[], Any]] = [*self._outer.restorers(), self._parts.hooks_restorer()]
         self._restorers += [container_restorer(item) for item in in_batch if isinstance(item, list | dict)]
         stateful = {name: inner for name, inner in self._own.items() if not self._is_plain(name, inner)}
-        buffer_tables, schedules = list(filter(None, self._parts.buffer_tables)), self._schedules()
-        self._tables = [table for table in buffer_tables if isinstance(table, dict)]
-        self._tables += [vars(inner) for name, inner in self._own.items() if name not in stateful]
-        self._tables += self._attribute_tables + schedules
-        self._entries = [table.copy() for table in self._tables]
+        plain = (vars(inner) for name, inner in self._own.items() if name not in stateful)
+        schedules = self._schedules()
+        self._tables = [*plain, *self._attribute_tables, *schedules]
+        self._entries = list(map(dict.copy, self._tables))
         self._modes = [(inner, inner.training) for inner in stateful.values()]
-        self._state = ModuleState(stateful, None, restorable=True, with_buffers=False)
-        small, large = _split_by_size(buffer_tables)
-        small += [table["lr"] for table in schedules if isinstance(table.get("lr"), Tensor)]
+        self._buffers = self._buffers.taken_again(list(filter(None, self._parts.buffer_tables)))
         self._large = [
-            *large,
+            *self._buffers.large,
             *(item for item in in_batch if isinstance(item, Tensor) and not item.is_inference()),
         ]
-        uncopied = (self._large, [] if self._blends_weights else self.weights)
-        self._raw = RawWrites(lambda: itertools.chain(*uncopied))
         self._versions = list(map(version_of, self._large))
         self._weight_versions = sum(map(version_of, self.weights))
-        self._trains = [weight.requires_grad for weight in self.weights]
-        self._copy([*small, *(t for at, t in enumerate(self._large) if at in self._written)])
+        self._trains = list(map(_TRAINS, self.weights))
+        copied = [table["lr"] for table in schedules if isinstance(table.get("lr"), Tensor)]
+        copied += [tensor for at, tensor in enumerate(self._large) if at in self._written]
+        self._copies = [(tensor, tensor.detach().clone()) for tensor in copied]
+        uncopied = (self._large, [] if self._blends_weights else self.weights)
+        # These two come last, since `close` must undo them.
+        self._state = ModuleState(stateful, None, restorable=True, with_buffers=False)
+        self._raw = RawWrites(lambda: itertools.chain(*uncopied))
 
     def _schedules(self) -> list[dict[str, Any]]:
         """Returns the optimizers' settings and the schedulers' attributes, which a step may advance."""
@@ -109,16 +110,6 @@ class StepUndo:
             own = (value for key, value in vars(module).items() if key not in _MACHINERY)
             known = self._kinds[name] = kinds, all(type(value) in _PLAIN for value in own)
         return known[1]
-
-    def _copy(self, tensors: list[Tensor]) -> None:
-        if len(tensors) != len(self._copied) or any(
-            one is not other or one.shape != copy.shape or one.device != copy.device
-            for one, other, copy in zip(tensors, self._copied, self._copies, strict=True)
-        ):
-            self._copied, self._copies = tensors, [tensor.detach().clone() for tensor in tensors]
-        elif tensors:
-            with torch.no_grad():
-                copy_each(self._copies, tensors)
 
     def why_not(self) -> str | None:
         """Returns why the step cannot be undone, or None."""
@@ -148,24 +139,22 @@ class StepUndo:
             table.update(before)
         for restore in self._restorers:
             restore()
-        for tensor, copy in zip(self._copied, self._copies, strict=True):
-            tensor.data.copy_(copy) if tensor.shape == copy.shape else setattr(tensor, "data", copy.clone())
+        self._buffers.restore()
+        for tensor, copy in self._copies:
+            put_back(tensor, copy)
         for inner, is_training in self._modes:
             inner.training = is_training
         for weight, trains in zip(self.weights, self._trains, strict=True):
             if weight.requires_grad != trains:
                 weight.requires_grad_(trains)
-        self._randomness.set_all(self._random_state)
+        self._restore_draws()
 
     @contextmanager
     def with_its_draws(self) -> Iterator[None]:
         """Inside, the random state is as it was at the last `mark`."""
-        now = self._randomness.of_all()
-        self._randomness.set_all(self._random_state)
-        try:
+        with self._randomness.forked():
+            self._restore_draws()
             yield
-        finally:
-            self._randomness.set_all(now)
 
     def close(self) -> None:
         """Lets go of the step, which stands."""
@@ -173,31 +162,11 @@ class StepUndo:
             self._state.close()
             self._raw.close()
             self._steps += 1
-            if (
-                self._may_copy_more
-            ):  # Comparing checksums waits for the device, so it is done ever less often.
-                self._written |= self._now_written(
-                    self._raw.written() if self._steps.bit_count() == 1 else set()
-                )
+            if self._may_copy_more:
+                # Comparing checksums waits for the device, so it is done ever less often.
+                raw = self._raw.written() if self._steps.bit_count() == 1 else set()
+                self._written |= self._now_written(raw)
+            if self._buffers.large and self._buffers.were_replaced():  # The old ones are freed.
+                self._buffers = BufferCopies([])
             del self._raw
-            if self._written:  # They may be the batch's.
-                self._copied, self._copies = [], []
-            self._state, self._restorers, self._entries, self._large = None, [], [], []
-
-
-def bytes_to_undo(module: nn.Module) -> Counter[str]:
-    """Returns what a `StepUndo` holds on each device, if it copies no more than it must."""
-    found = Counter[str]()
-    for buffer in _split_by_size(map(buffers_of, module.modules()))[0]:
-        found[str(next(storages_of(buffer)).device)] += buffer.nbytes
-    return found
-
-
-def _split_by_size(tables: Iterable[dict[str, Any]]) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns the buffers to copy at every step, and the others. No version shows a write to statistics."""
-    small, large = list[Tensor](), list[Tensor]()
-    for name, buffer in (item for table in tables for item in table.items() if item[1] is not None):
-        is_dense = not nn.parameter.is_lazy(buffer) and dense(buffer) is not None
-        is_small = is_dense and (buffer.nbytes <= _SMALL_BYTES or name in ("running_mean", "running_var"))
-        (small if is_small else large).append(buffer)
-    return small, large
+            self._state, self._restorers, self._entries, self._large, self._copies = None, [], [], [], []

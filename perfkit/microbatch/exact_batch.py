@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from perfkit.core.host_rng import host_state
 from perfkit.core.oom import is_out_of_memory
 from perfkit.distributed.skeleton import fresh_copy
 from perfkit.microbatch.draws import Head
@@ -84,7 +85,7 @@ class ExactBatch:
         """Takes the next micro-batch's finished run, and returns the tensors at which its backward starts."""
         recorder.keep_escaped((output, self._state.written_values()))
         self._records.append(recorder.record)
-        self._host_state = self._model.randomness.of_host()
+        self._host_state = host_state()
         return recorder.record.detach(needs_gradient)
 
     def add_again(self, recorder: Recorder, output: Any) -> dict[Hashable, Tensor]:

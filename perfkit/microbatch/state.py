@@ -22,7 +22,7 @@ from perfkit._torch.modules import BUFFERS, REROUTED_CALL, buffers_of
 from perfkit._torch.tensors import lazy_clone, version_of
 from perfkit.core.rewinding import Rewindable, is_opaque_iterator, is_same_state
 from perfkit.core.rng import generator_access
-from perfkit.core.storages import can_copy_on_write
+from perfkit.core.storages import can_copy_on_write, put_back
 from perfkit.distributed.skeleton import is_dense
 
 Path = tuple[Any, ...]
@@ -69,7 +69,7 @@ class ModuleState:
         self._seen: set[int] = set() if with_buffers else {id(buffers_of(m)) for m in modules.values()}
         self.tensor_ids: set[int] = set()
         self._iterators: list[tuple[dict[Any, Any], Any, Rewindable]] = []
-        self._generators = [generator_access(each) for each in (torch.default_generator, random, np.random)]
+        self._generators: list[Any] = []
         for name, module in modules.items():
             # A library's private attributes are caches, and flags for what it has set up in this process.
             is_foreign = type(module).__module__.startswith(("transformers.", "torch."))
@@ -82,7 +82,8 @@ class ModuleState:
 
     def _mark_iterators(self) -> None:
         for *_, iterator in self._iterators:
-            iterator.mark(self._generators, [holder.entries for holder in self._holders.values()])  # type: ignore[arg-type]
+            shared = filter(None, map(generator_access, (torch.default_generator, random, np.random)))
+            iterator.mark([*shared, *self._generators], [holder.entries for holder in self._holders.values()])
 
     def _note(self, path: Path, entries: dict[Any, Any]) -> None:
         if id(entries) in self._seen or len(path) > _MOST_DEPTH or len(entries) > _MOST_KEYS:
@@ -157,9 +158,7 @@ class ModuleState:
             if isinstance(value, Tensor) and change.key in contents:
                 _, copy, is_compared = contents[change.key]
                 if copy is not None:
-                    value.data.copy_(copy) if value.shape == copy.shape else setattr(
-                        value, "data", copy.clone()
-                    )
+                    put_back(value, copy)
                 contents[change.key] = version_of(value), copy, is_compared
             elif isinstance(value, np.ndarray) and change.key in contents:
                 value[...] = contents[change.key]

@@ -16,6 +16,7 @@ from perfkit import ActivationCheckpointing, MemoryBudget, PerfkitError
 from perfkit.core.collector import without_collecting
 from tests.support.budgets import Task, assert_same_training, loader, rows, stack, train
 from tests.support.ooms import Failing, failing
+from tests.support.pictures import assert_draws_what_it_saves
 from tests.support.whole_peak import (
     WORDS,
     Activations,
@@ -155,6 +156,7 @@ def sharded_optimizer():
         run.plan,
     )
     assert_learns_the_same(run, plain)
+    assert_draws_what_it_saves(run.plan, "shard_optimizer")
     (ours,), (theirs,) = saved("sharded"), saved("plain")
     torch.testing.assert_close(ours["state"], theirs["state"], rtol=0, atol=0)
     assert ours["param_groups"] == theirs["param_groups"] and list(ours["state"]) == list(theirs["state"])

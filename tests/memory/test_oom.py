@@ -220,6 +220,70 @@ def test_what_the_step_changes_in_torchs_own_objects_is_changed_once(change):
     assert_learns_the_same(run, fit(job(Steers), batches()))
 
 
+def _reshape_buffer(job):
+    job.count.data = job.count.data.expand(3).clone()
+
+
+def _narrow_buffer(job):
+    job.count.data = job.count.data[0].clone()
+
+
+def _widen_dtype(job):
+    job.count.data = job.count.data.double() + 1e-12
+
+
+def _replace_buffer(job):
+    job.count = job.count + 1
+
+
+def _hook_a_weight(job):
+    job.blocks[0].body[1].bias.register_hook(lambda gradient: gradient + 0.01)
+
+
+class Counts(Stateless):
+    """Each step writes a buffer. A hook changes something once, just before the step that fails."""
+
+    def build(self):
+        super().build()
+        self.register_buffer("count", torch.zeros(1))
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2:
+            self.options["change"](self)
+
+    def loss(self, x):
+        return self.count.add_(0.1).sum().item() * super().loss(x)
+
+
+@pytest.mark.parametrize(
+    "change", [_reshape_buffer, _narrow_buffer, _widen_dtype, _replace_buffer, _hook_a_weight]
+)
+def test_what_changed_between_steps_stands(change):
+    batches = partial(batches_of, Activations, 4, length=32)
+    job = partial(failing(Counts, {2: ["backward"]}), change=change)
+    run = recovered(job, batches, ActivationCheckpointing())
+    assert_learns_the_same(run, fit(partial(Counts, change=change), batches()))
+
+
+def test_a_large_buffer_that_the_step_has_replaced_is_freed_before_the_update():
+    class Queues(Stateless):
+        def build(self):
+            super().build()
+            self.register_buffer("queue", torch.zeros(2**15))
+
+        def loss(self, x):
+            old.append(weakref.ref(self.queue))
+            self.queue = self.queue + 1
+            return super().loss(x)
+
+        def on_before_optimizer_step(self, optimizer):
+            held.append(old[-1]() is not None)
+
+    old, held = [], []
+    fit(Queues, batches_of(Activations, 3, length=32), ActivationCheckpointing())
+    assert held == [False] * 3
+
+
 OUTSIDE = []
 
 

@@ -3,7 +3,6 @@
 import base64
 import re
 from typing import get_args
-from xml.etree import ElementTree
 
 import pytest
 
@@ -16,18 +15,9 @@ from perfkit.profiler.report.sheets import plan_sheet, summary_sheet
 from perfkit.report.placement_picture import placement_svg
 from perfkit.report.runs import RunRecord
 from tests.report.support import NASTY, checkpoint_plan, memory_plan, placement_plan, summary
+from tests.support.pictures import texts_of
 
-COLUMN_PIXELS = 393
 NAME = NASTY + "模型"
-
-
-def texts_of(svg):
-    picture = ElementTree.fromstring(svg)
-    assert not list(picture.iter("{http://www.w3.org/2000/svg}script"))
-    width, height = (float(picture.get(side).removesuffix("pt")) for side in ("width", "height"))
-    smallest = min(map(float, re.findall(r"font(?:-size)?:(?: \d00)? ([\d.]+)px", svg)))
-    assert smallest * COLUMN_PIXELS / width >= 9 and height * COLUMN_PIXELS / width < 1000
-    return "\n".join(text.text for text in picture.iter("{http://www.w3.org/2000/svg}text"))
 
 
 @pytest.mark.filterwarnings("error")

@@ -13,6 +13,7 @@ from perfkit import (
     PerfkitWarning,
     PlacementStrategy,
 )
+from tests.support.pictures import assert_draws_what_it_saves
 from tests.support.placement import assert_same_training, fit, loader, make, residual_net
 
 WIDTH, LAYERS = 256, 24
@@ -33,7 +34,7 @@ def train(device, *callbacks, **options):
 def assert_offloaded(task, budget):
     assert "offload" in budget.plan.techniques and budget.plan.exactness == "bit-identical"
     assert {state["exp_avg"] for state in task.state_devices.values()} == {"cpu"}
-    assert any(saving.technique == "offload" and saving.saved_bytes for saving in budget.plan.savings)
+    assert_draws_what_it_saves(budget.plan, "offload")
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_clip_val": 0.1}], ids=["in_backward", "clipped"])
@@ -91,6 +92,7 @@ def test_offloaded_activations_change_no_bit(devices):
         and "offloads" in str(plan.checkpointing)
     )
     assert any(each.technique == "offload" and each.saved_bytes > 0 < each.added_ms for each in plan.savings)
+    assert_draws_what_it_saves(plan, "offload")
     assert any("offload" in point.techniques for point in plan.curve)
 
     assert_same_training(train_on_many_rows(devices[0], MemoryBudget(plan=plan)), plain)

@@ -46,14 +46,19 @@ def users_hooks(trainer: Any) -> Iterator[tuple[Any, str]]:
                     yield owner, name
 
 
+def has_hook(trainer: Any, *names: str) -> bool:
+    """Whether the user has written one of these hooks."""
+    return any(name in names for _, name in users_hooks(trainer))
+
+
 def has_hooks_between_steps(trainer: Any) -> bool:
-    return any(name in _BEFORE_THE_NEXT_FORWARD for _, name in users_hooks(trainer))
+    return has_hook(trainer, *_BEFORE_THE_NEXT_FORWARD)
 
 
 def has_hooks_before_zero_grad(trainer: Any) -> bool:
     """Whether code of the user's that no dry run calls sees the last step's gradients after a release."""
-    names = [name for _, name in users_hooks(trainer)]
-    return "on_before_zero_grad" in names or overrides(type(trainer.lightning_module), "optimizer_zero_grad")
+    kind = type(trainer.lightning_module)
+    return has_hook(trainer, "on_before_zero_grad") or overrides(kind, "optimizer_zero_grad")
 
 
 def clipping_of(trainer: Any) -> str | None:

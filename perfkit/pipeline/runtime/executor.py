@@ -32,7 +32,8 @@ from perfkit._torch.tensors import (
     version_of,
 )
 from perfkit._torch.transforms import may_be_transformed, running_transforms
-from perfkit.core.rng import HostState, TorchState
+from perfkit.core.host_rng import HostState, host_state, set_host_state
+from perfkit.core.rng import TorchState
 from perfkit.core.source_lines import refuse_call
 from perfkit.distributed.skeleton import CPU, put_together, take_apart
 from perfkit.errors import PerfkitError
@@ -240,7 +241,7 @@ class StageExecutor(EventMode):
             if self._observer is None:
                 randomness.seed_host(journal.seed)
             elif journal.host_state is not None:
-                randomness.set_host(journal.host_state)
+                set_host_state(journal.host_state)
         elif self._torch_state is not None and self._torch_state != randomness.of_torch():
             journal.torch_states[self._done] = self._torch_state
 
@@ -259,12 +260,12 @@ class StageExecutor(EventMode):
         if self.is_live:
             if self._ends_at is not None:
                 self._torch_state = randomness.of_torch()
-                self._host_mark = self._host_mark or (self._done, randomness.of_host())
+                self._host_mark = self._host_mark or (self._done, host_state())
             return
         if self._done in journal.torch_states:
             randomness.set_torch(journal.torch_states[self._done])
         if self._done in journal.host_states:
-            randomness.set_host(journal.host_states[self._done])
+            set_host_state(journal.host_states[self._done])
         # As early as can be, since `torch.utils.checkpoint` looks at a unit's inputs before it is called.
         if self._done == self._to_replay and not in_custom_function():
             self._enter()
@@ -275,10 +276,10 @@ class StageExecutor(EventMode):
         return {n: t for n, t in held.items() if t is not None and not isinstance(t, PlaceholderTensor)}
 
     def _cut(self, call: Call | None = None) -> None:
-        if self._host_mark is not None and self._host_mark[1] != self.model.randomness.of_host():
+        if self._host_mark is not None and self._host_mark[1] != host_state():
             self.journal.host_states[self._host_mark[0]] = self._host_mark[1]
         if self._observer is not None:
-            self.journal.host_state = self.model.randomness.of_host()
+            self.journal.host_state = host_state()
         self.leaving = self.held_values()
         count, held = self.expected.get(call, (None, ()))  # type: ignore[arg-type]
         if count == self.journal.numbered and top_saved_tensor_hooks():
