@@ -9,8 +9,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.optim import Optimizer
-
 from perfkit._torch.compiler import forget_compiled_code
 from perfkit._torch.features import COMPILED_CHECKPOINTING, require
 from perfkit.core.collector import without_frames
@@ -28,6 +26,7 @@ from perfkit.memory.controller import Controller
 from perfkit.memory.dry_runs import LeanDryRun, settle
 from perfkit.memory.explaining import memory_plan, refusal
 from perfkit.memory.fit_plans import FitPlans, FitSetting, is_dry_runs_fault
+from perfkit.memory.fit_sharding import FitSharding
 from perfkit.memory.mix_estimates import UNTILED, MixEstimates
 from perfkit.memory.mix_growth import SLACKS, MixGrowth
 from perfkit.memory.mix_search import MixChoice, MixSearch, NoBackward
@@ -36,7 +35,6 @@ from perfkit.memory.replanning import NewPlan
 from perfkit.memory.request import BudgetRequest
 from perfkit.memory.techniques import obstacles
 from perfkit.memory.techniques.applied import AppliedMix
-from perfkit.memory.techniques.shard_optimizer import ShardedOptimizer, state_to_devices
 from perfkit.trainer.batches import evident_batch_size
 
 _WATCHED_STEPS = 2
@@ -78,8 +76,7 @@ class MixPlans(FitPlans):
         self._after_oom: Budget | None = None
         self._growth, self._has_trained, self._warn = MixGrowth(), False, WarnOnce()
         self._no_dry_runs, self._was_lazy = dry_run.unsupported_reason(), has_lazy_layers(self._module)
-        self._shards: ShardedOptimizer | None = None
-        self._sharded_for: list[Optimizer] | None = None
+        self._sharding = FitSharding(setting.trainer)
         self._last_search: MixSearch | None = None
         self._keeps_gradients = False
         self._is_stale = False  # whether the next batch needs a new search
@@ -104,7 +101,7 @@ class MixPlans(FitPlans):
         if self._was_lazy:
             self._was_lazy, self._no_dry_runs = has_lazy_layers(self._module), dry_run.unsupported_reason()
             self._is_stale = not self._was_lazy
-        self._follow_the_optimizer()
+        self._is_stale |= self._sharding.follow_the_optimizer()
         if self._callbacks_hold_more() or self._is_stale:
             self._is_stale = False
             self._by_state.clear()
@@ -118,11 +115,9 @@ class MixPlans(FitPlans):
             del self._by_state[next(iter(self._by_state))]
         self._use(planned)
         if self._results.waiting_state is not None:
-            owns = self._shards.owns if self._shards else lambda weight: True
-            self._results.waiting_state.deliver(owns, planned.mix.offload)
+            self._results.waiting_state.deliver(self._sharding.owns, planned.mix.offload)
             self._results.waiting_state = None
-            if self._shards is not None:
-                self._shards.deal_out()
+            self._sharding.deal_out()
         if planned.new is not None:
             self._log_plan(planned, time.perf_counter() - started)
         if not self._setting.in_trial and planned.plan is not None:
@@ -130,21 +125,6 @@ class MixPlans(FitPlans):
         if not self._has_trained:
             self._verify(dry_run)
         self._has_trained = True
-
-    def _follow_the_optimizer(self) -> None:
-        """Shards an optimizer that the user has put in the place of a sharded one."""
-        optimizers = self._trainer.optimizers
-        if self._sharded_for is None or self._sharded_for == optimizers:
-            return
-        self.end_fit()
-        self._shards, self._sharded_for, self._is_stale = None, list(optimizers), True
-        if not obstacles.why_not_sharded(self._trainer):
-            self._shard()
-        for optimizer in optimizers:  # One that comes back has some of its state in host memory.
-            state_to_devices(optimizer)
-
-    def _shard(self) -> None:
-        self._shards, self._sharded_for = ShardedOptimizer(self._trainer), list(self._trainer.optimizers)
 
     def _use(self, planned: _Planned) -> None:
         if planned is not self._planned:
@@ -160,27 +140,24 @@ class MixPlans(FitPlans):
 
     def after_update(self) -> None:
         super().after_update()
-        if self._shards is not None:
-            self._shards.after_update()
+        self._sharding.after_update()
 
     def end_fit(self) -> None:
-        if self._shards is not None:
-            self._shards.end()
+        self._sharding.end_fit()
 
     def close(self) -> None:
-        if self._shards is not None:
-            self._shards.close()
+        self._sharding.close()
         super().close()
 
     # Searching.
 
     def _first_for_this_state(self, dry_run: LeanDryRun) -> _Planned:
         given, resumed = self._request.given_plan, None if self._has_trained else self._results.resumed
-        may_shard = not self._has_trained and self._shards is None and self._trainer.world_size > 1
+        may_shard = not self._has_trained and not self._sharding.is_on and self._trainer.world_size > 1
         if may_shard and (why := obstacles.why_not_sharded(self._trainer)):
             self._barred["shard_optimizer"], may_shard = why, False
         if may_shard and any(plan is not None and plan.mix.shard_optimizer for plan in (given, resumed)):
-            self._shard()
+            self._sharding.start()
             may_shard = False
         if given is not None:
             return self._adopt(given, dry_run)
@@ -201,7 +178,7 @@ class MixPlans(FitPlans):
         is_free = planned is not None and _costs_nothing(planned, self._request.budget)
         if not dry_run.max_over_ranks(float(not is_free)) and planned is not None:
             return planned
-        self._shard()
+        self._sharding.start()
         return self._search(dry_run, self._last_search)
 
     def _can_search(self) -> bool:
@@ -225,8 +202,8 @@ class MixPlans(FitPlans):
                 self._trainer, dry_run, self._make_controller, self._request.exact, self._barred
             )
             self.communicates, self._last_search = search.survey.communicates, search
-            if self._shards is not None:
-                search.shard(self._shards.own_share)
+            if self._sharding.is_on:
+                search.shard(self._sharding.own_share)
             if outgrown is not None:
                 search.take_analysis_from(outgrown)
             if self._has_trained and "release_gradients" not in search.obstacles:
@@ -290,13 +267,11 @@ class MixPlans(FitPlans):
         why = self._no_dry_runs or ("the step communicates" if self._has_trained else "the model is compiled")
         for technique in ("tiled_loss", "step_in_backward", "microbatches"):
             found.setdefault(technique, why)
-        mix = Mix(
-            release_gradients="release_gradients" not in found, shard_optimizer=self._shards is not None
-        )
+        mix = Mix(release_gradients="release_gradients" not in found, shard_optimizer=self._sharding.is_on)
         trainable = trainable_bytes(self._module)
         estimates = MixEstimates(1, trainable, obstacles.why_gradients_stay(trainer) is not None)
         controller = self._make_controller()
-        estimates.own_share = self._shards.own_share if self._shards else 1.0
+        estimates.own_share = self._sharding.own_share
         controller.holdings, controller.learns_in_dry_runs = estimates.holdings(mix, Counter()), False
         controller.replanner.may_refuse = not self._has_trained
         self._receiver = planned = _Planned(mix, controller, estimates, found)
@@ -326,7 +301,7 @@ class MixPlans(FitPlans):
             )
         # On one rank, there is nothing to shard.
         planned.mix, planned.plan = (
-            given.mix.model_copy(update={"shard_optimizer": self._shards is not None}),
+            given.mix.model_copy(update={"shard_optimizer": self._sharding.is_on}),
             given,
         )
         planned.controller.adopt(given.checkpointing, fixed=True)
