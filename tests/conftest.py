@@ -3,10 +3,13 @@ import gc
 import logging
 import os
 import sys
+import warnings
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+
+from tests.support.scheduling import switch_less_often
 
 # These begin first, so that no worker is left alone with one at the end. Those that mostly wait lie apart.
 LONGEST_FILES = (
@@ -29,7 +32,7 @@ SITE = str(Path(__file__).parent / "support" / "site")
 def _set_up_this_process_and_its_children():
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ.pop("MLFLOW_TRACKING_URI", None)
-    os.environ["PERFKIT_PLANNER_EFFORT"] = "0.1"  # Any plan that fits must be exact, the fastest or not.
+    os.environ["PERFKIT_PLANNER_EFFORT"] = "0.03"  # Any plan that fits must be exact, the fastest or not.
     if "PYTEST_XDIST_WORKER" in os.environ:  # Workers fill the cores, and OpenMP's threads would spin.
         os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -43,9 +46,7 @@ def _set_up_this_process_and_its_children():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))
     sys.path.append(SITE)
 
-    # On busy cores, gloo's polling thread would preempt the thread whose lock it needs, and then spin.
-    with contextlib.suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    switch_less_often()
 
 
 _set_up_this_process_and_its_children()
@@ -87,6 +88,14 @@ def _work_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PERFKIT_CACHE", f"{tmp_path}-cache")
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True)
+def _no_tips_from_lightning():
+    """xdist's main process would import torch to show them. A test's own filters come first."""
+    for package in ("lightning_fabric", "lightning.fabric"):
+        if loaded := sys.modules.get(f"{package}.utilities.warnings"):
+            warnings.filterwarnings("ignore", category=loaded.PossibleUserWarning, append=True)
 
 
 @pytest.fixture(autouse=True)

@@ -35,3 +35,11 @@ def test_a_signal_ends_the_fork(warm_start, number):
         job.send_signal(number)
     assert job.returncode == -number and fork != job.pid
     wait_until(lambda: not psutil.pid_exists(fork))
+
+
+def test_a_command_keeps_to_its_own_cores(warm_start):
+    warm_start("mlflow")
+    core = max(os.sched_getaffinity(0))
+    code = "import os, sys; print('mlflow' in sys.modules, os.sched_getaffinity(0))"
+    job = python("-c", code, stdout=subprocess.PIPE, preexec_fn=lambda: os.sched_setaffinity(0, [core]))
+    assert job.communicate()[0].strip() == f"True {{{core}}}"

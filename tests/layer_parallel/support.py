@@ -119,20 +119,20 @@ def _plain(make, dtype, data, **options):
 
 
 @functools.cache
-def _usual_plain(make, dtype):
-    return _plain(make, dtype, usual_batches(dtype=dtype))
+def _usual_plain(make, dtype, steps):
+    return _plain(make, dtype, usual_batches(dtype=dtype, steps=steps))
 
 
-def compare(make, plan, data=None, dtype=torch.float64, **options):
+def compare(make, plan, data=None, dtype=torch.float64, steps=3, **options):
     """Each rank starts from other weights, and must get rank 0's."""
-    is_usual, data = not (data or options), data or usual_batches(dtype=dtype)
+    is_usual, data = not (data or options), data or usual_batches(dtype=dtype, steps=steps)
     model = build(make, int(os.environ["RANK"])).to(dtype)
     fresh = options.pop("fresh_options", dict)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", perfkit.errors.PerfkitWarning)
         trainer = split_trainer(plan, **options, **fresh())
         trainer.fit(model, own(data))
-    plain = _usual_plain(make, dtype) if is_usual else _plain(make, dtype, data, **options, **fresh())
+    plain = _usual_plain(make, dtype, steps) if is_usual else _plain(make, dtype, data, **options, **fresh())
     held = {name: count / plain.held[name] for name, count in model.held.items()}
     said = "\n".join(str(w.message) for w in caught if w.category is perfkit.errors.PerfkitWarning)
     return Outcome(difference(state_of(model), state_of(plain)), held, trainer.strategy.plan, said)

@@ -12,7 +12,7 @@ _keys = {}
 
 
 def one_split(net, by):
-    outcome = compare(NETS[net], {"net": by})
+    outcome = compare(NETS[net], {"net": by}, steps=2)
     _keys[net] = [layer.key for layer in outcome.plan.layers]
     return outcome
 

@@ -28,11 +28,11 @@ def leave_room(nbytes):
 
 
 class Crowded(Activations):
-    """Its activations take 150 MiB. For a few steps, only 90 MiB are left."""
+    """Its activations take 100 MiB. For a few steps, only 60 MiB are left."""
 
     def on_train_batch_start(self, batch, batch_idx):
         if batch_idx in (2, 5):
-            leave_room(90 * MIB if batch_idx == 2 else None)
+            leave_room(60 * MIB if batch_idx == 2 else None)
 
     def loss(self, x):
         self.is_recorded = bool(dispatch_modes())
@@ -85,7 +85,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # OpenMP hangs in a forked child.
     torch.backends.mkldnn.enabled = False
     train(Words, [Words.batch(2, 16)], lambda: MemoryBudget("min"))  # Loads what is loaded lazily.
-    batches, words = [Activations.batch(8, 7000)] * 9, [Words.batch(8, 128)] * 2
+    batches, words = [Activations.batch(8, 4700)] * 9, [Words.batch(8, 128)] * 2
     survived = apart(Crowded, batches, exact_budget)
     outcome = {
         "plain survives a lowered limit": bool(apart(Crowded, batches)),

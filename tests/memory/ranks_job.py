@@ -26,6 +26,7 @@ from tests.support.whole_peak import (
     assert_learns_the_same,
     batches_of,
     fit,
+    unmeasured,
 )
 
 
@@ -112,10 +113,10 @@ def memory_budget_cases():
         assert_learns_the_same(run, plain, 0.0 if run.plan.exactness == "bit-identical" else 1e-4)
     for options in ({}, clipped):
         # With small buckets, some have been reduced by the time that backward fails.
-        plain = fit(FailsOnOneRank, _own(Activations, 24), **ddp(bucket_cap_mb=0.001), **options)
+        plain = unmeasured(FailsOnOneRank, _own(Activations, 24), **ddp(bucket_cap_mb=0.001), **options)
         # Each failure comes once the faster plan is back, so that there is a leaner one.
         job = failing(FailsOnOneRank, {2: ["forward"], 11: ["backward"], 22: ["backward"]})
-        run = fit(job, _own(Activations, 24), MemoryBudget(), **ddp(bucket_cap_mb=0.001), **options)
+        run = unmeasured(job, _own(Activations, 24), MemoryBudget(), **ddp(bucket_cap_mb=0.001), **options)
         assert len(job.failures) == 3 * (1 - dist.get_rank())
         assert_learns_the_same(run, plain)
     sharded_optimizer()
@@ -182,24 +183,24 @@ class KeepsItsOptimizers(Weights):
 def optimizers_that_come_and_go():
     batches, runs = _own(Weights, 4), []
     for budget in (MemoryBudget("min", exact=True), None):
-        runs.append(run := fit(KeepsItsOptimizers, batches, budget, **ddp()))
+        runs.append(run := unmeasured(KeepsItsOptimizers, batches, budget, **ddp()))
         run.trainer.save_checkpoint("last.ckpt")
-        fit(lambda: runs[-1].task, batches, **ddp())
+        unmeasured(lambda: runs[-1].task, batches, **ddp())
     assert "shard_optimizer" in runs[0].plan.techniques
     assert_learns_the_same(*runs)
 
     task = KeepsItsOptimizers()
     task.fails_at = 1
     with pytest.raises(ValueError, match="meant to fail"):
-        fit(lambda: task, batches, MemoryBudget("min", exact=True), **ddp())
+        unmeasured(lambda: task, batches, MemoryBudget("min", exact=True), **ddp())
     with pytest.raises(PerfkitError, match="only one rank's share"):
-        fit(lambda: task, batches, **ddp())
+        unmeasured(lambda: task, batches, **ddp())
     task.fails_at, task.optimizers_made = None, None
     task.trainer.callbacks.append(MemoryBudget("min", exact=True))
     task.trainer.fit(task, loader(batches))
 
     def with_a_search(budget):
-        return fit(
+        return unmeasured(
             Tuned,
             batches,
             budget,
@@ -228,9 +229,9 @@ def where_nothing_may_be_sharded_or_tried():
         (Activations, _own(Activations), partial(ddp, static_graph=True)),
     ]
     for job, batches, options in cases:
-        run = fit(job, batches, MemoryBudget("min", exact=True), **options())
+        run = unmeasured(job, batches, MemoryBudget("min", exact=True), **options())
         assert "recompute" in run.plan.techniques or "release_gradients" in run.plan.techniques
-        assert_learns_the_same(run, fit(job, batches, **options()))
+        assert_learns_the_same(run, unmeasured(job, batches, **options()))
 
 
 def resumed_from_shards(limit, ranks=ddp):
@@ -240,7 +241,9 @@ def resumed_from_shards(limit, ranks=ddp):
     resumed = fit(
         Scheduled, batches, MemoryBudget(limit, exact=True), **ranks(), ckpt_path="sharded.ckpt", **again
     )
-    assert_learns_the_same(resumed, fit(Scheduled, batches, **ranks(), ckpt_path="plain.ckpt", **again))
+    assert_learns_the_same(
+        resumed, unmeasured(Scheduled, batches, **ranks(), ckpt_path="plain.ckpt", **again)
+    )
     return resumed
 
 

@@ -21,6 +21,7 @@ from tests.support.whole_peak import (
     assert_holds,
     assert_learns_the_same,
     fit,
+    unmeasured,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::perfkit.PerfkitWarning")]
@@ -87,7 +88,7 @@ def test_no_dry_run_passes_the_least_that_a_refusal_names(job, exact):
         fit(make_job, data, MemoryBudget("8KiB", exact=exact))
     run = fit(make_job, data, MemoryBudget(least := caught.value.least_bytes, exact=exact))
     assert max(run.peaks) <= least
-    assert_learns_the_same(run, fit(make_job, data), 0.0 if exact else 1e-4)
+    assert_learns_the_same(run, unmeasured(make_job, data), 0.0 if exact else 1e-4)
 
 
 class Transposed(Words):
@@ -100,9 +101,15 @@ def test_a_form_whose_trace_would_not_fit_is_not_traced(job, share):
     assert_holds(partial(job, dropout=0.0), batches(Words, *[(8, 64)] * 2), share)
 
 
-def test_wide_and_long_batches_do_not_take_turns_in_forcing_a_search(monkeypatch):
-    searches, choose = [], MixSearch.choose
-    monkeypatch.setattr(MixSearch, "choose", lambda *args: searches.append(1) or choose(*args))
+@pytest.fixture
+def searches(monkeypatch):
+    """It gets an item for each search for a mix."""
+    made, choose = [], MixSearch.choose
+    monkeypatch.setattr(MixSearch, "choose", lambda *args: made.append(1) or choose(*args))
+    return made
+
+
+def test_wide_and_long_batches_do_not_take_turns_in_forcing_a_search(searches):
     data = batches(Words, *[(32, 16), (1, 256)] * 4)
     plain = fit(Words, data)
     run = fit(Words, data, MemoryBudget(limit := int(0.6 * max(plain.peaks)), exact=True))
@@ -110,13 +117,11 @@ def test_wide_and_long_batches_do_not_take_turns_in_forcing_a_search(monkeypatch
     assert_learns_the_same(run, plain)
 
 
-def test_nor_do_sources_and_targets_whose_lengths_take_turns(monkeypatch):
+def test_nor_do_sources_and_targets_whose_lengths_take_turns(searches):
     class Translates(Activations):
         def loss(self, pair):
             return self.blocks[2:](pair[1] + self.blocks[:2](pair[0]).mean(1, keepdim=True)).square().mean()
 
-    searches, choose = [], MixSearch.choose
-    monkeypatch.setattr(MixSearch, "choose", lambda *args: searches.append(1) or choose(*args))
     data = [batches(Activations, (4, a), (4, b)) for a, b in [(128, 32), (32, 128)] * 4]
     run, _ = assert_holds(Translates, data, 1.5, exact=True)
     assert len(searches) <= 4 and "recompute" not in run.plan.techniques

@@ -21,6 +21,7 @@ from tests.support.whole_peak import (
     assert_learns_the_same,
     batches_of,
     fit,
+    unmeasured,
 )
 
 pytestmark = [
@@ -56,7 +57,7 @@ def test_the_least_that_a_refusal_names_holds_from_the_first_step(job, budget):
     batches = batches_of(Activations, 3, rows=16, length=64)
     run = fit(with_sgd, batches, budget(least := least_of(with_sgd, batches, budget)))
     assert 0.95 * least <= max(run.peaks) <= least
-    assert_learns_the_same(run, fit(with_sgd, batches))
+    assert_learns_the_same(run, unmeasured(with_sgd, batches))
 
 
 class Unrolls(Activations):
@@ -220,7 +221,7 @@ def test_the_least_holds_and_is_close_to_what_the_steps_take(job, options, budge
     batches = batches_of(job, 3)
     run = fit(job, batches, budget(least := least_of(job, batches, budget, **options())), **options())
     assert 0.85 * least <= max(run.peaks) <= least
-    assert_learns_the_same(run, fit(job, batches, **options()))
+    assert_learns_the_same(run, unmeasured(job, batches, **options()))
 
 
 class LayerDrop(Activations):

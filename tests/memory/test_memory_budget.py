@@ -30,6 +30,7 @@ from tests.support.whole_peak import (
     assert_learns_the_same,
     batches_of,
     fit,
+    unmeasured,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::perfkit.PerfkitWarning")]
@@ -65,7 +66,8 @@ def test_each_kind_of_peak_gets_its_technique_and_is_predicted(job, share, exact
 
 @pytest.mark.parametrize("job", [Words, Forecaster])
 def test_rounding_is_1e_9_in_float64(job):
-    batches = [batch.double() if batch.is_floating_point() else batch for batch in batches_of(job)]
+    shape = {"rows": 128, "length": 12} if job is Forecaster else {}  # In float64, an LSTM runs op by op.
+    batches = [batch.double() if batch.is_floating_point() else batch for batch in batches_of(job, **shape)]
     run, _ = assert_holds(job, batches, 0.35, tolerance=1e-9, precision="64-true")
     assert run.plan.exactness == "rounding"
 
@@ -215,7 +217,7 @@ class ReadsAWeightLate(Weights):
 def test_a_weight_is_updated_once_after_its_last_reader_and_whole_if_it_must_be(job):
     run = fit(job, batches_of(Weights), MemoryBudget("min", exact=True))
     assert STEPPED in run.plan.techniques
-    assert_learns_the_same(run, fit(job, batches_of(Weights)))
+    assert_learns_the_same(run, unmeasured(job, batches_of(Weights)))
 
 
 def norm_of(module):
@@ -271,7 +273,7 @@ def test_a_technique_steps_aside_and_says_why(job, options, why, releases):
     run = fit(job, batches, MemoryBudget("min", exact=True), **options)
     assert re.search(why, why_not(run, STEPPED)) and STEPPED not in run.plan.techniques
     assert any(note.startswith("release") for note in run.plan.notes) != releases
-    assert_learns_the_same(run, fit(job, batches, **options))
+    assert_learns_the_same(run, unmeasured(job, batches, **options))
 
 
 class HiddenReader(pl.Callback):
@@ -412,7 +414,7 @@ def test_a_resumed_fit_holds_the_limit_and_a_stored_plan_serves_again(job, share
     resumed = fit(job, batches, MemoryBudget(limit), ckpt_path=path, max_epochs=2)
     assert uses in resumed.plan.techniques and max(resumed.peaks) <= limit
     tolerance = 0.0 if resumed.plan.exactness == "bit-identical" else 1e-4
-    assert_learns_the_same(resumed, fit(job, batches, ckpt_path=path, max_epochs=2), tolerance)
+    assert_learns_the_same(resumed, unmeasured(job, batches, ckpt_path=path, max_epochs=2), tolerance)
     first.plan.save(tmp_path / "memory.json")
     again = fit(job, batches, MemoryBudget(plan=tmp_path / "memory.json"))
     assert isinstance(perfkit.load_plan(tmp_path / "memory.json"), MemoryPlan) and again.plan == first.plan
@@ -460,7 +462,7 @@ def test_dry_runs_leave_no_trace_in_the_users_lists_and_logs():
     seen, batches = [], batches_of(Words)
     run = fit(noting(seen), batches, MemoryBudget("3MiB"))
     assert seen == [1, 2, 3, 4] and TILED in run.plan.techniques
-    assert_learns_the_same(run, fit(noting([]), batches), 1e-4)
+    assert_learns_the_same(run, unmeasured(noting([]), batches), 1e-4)
 
 
 def test_a_step_that_cannot_be_undone_gets_recompute_from_the_real_steps():
@@ -546,7 +548,8 @@ def test_an_error_that_planning_has_caught_holds_no_gradient(job):
                 weakref.ref(weight.grad) for weight in self.parameters() if weight.grad is not None
             )
 
-    short, long = (batches_of(job, 2, rows=rows) for rows in (4, 16))
+    # The long ones have longer rows, or the first plan's micro-batches could serve them too.
+    short, long = batches_of(job, 2, rows=4, length=128), batches_of(job, 2, rows=8, length=256)
     limit = int(0.7 * max(fit(job, short).peaks))
     with without_collecting(), warnings.catch_warnings(action="ignore"):
         run = fit(Notes, short + long, MemoryBudget(limit))

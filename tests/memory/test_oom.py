@@ -19,7 +19,15 @@ from perfkit._torch.autograd import in_backward
 from perfkit.recompute.values import Recipe
 from tests.support.forked import forked_python
 from tests.support.ooms import Failing, failing
-from tests.support.whole_peak import Activations, Forecaster, Weights, assert_learns_the_same, batches_of, fit
+from tests.support.whole_peak import (
+    Activations,
+    Forecaster,
+    Weights,
+    assert_learns_the_same,
+    batches_of,
+    fit,
+    unmeasured,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +93,7 @@ def test_the_first_step_and_a_gradient_scaler():
 
     job, batches = failing(Stateless, {0: ["forward"], 2: ["backward"]}), partial(batches_of, Activations)
     run = recovered(job, batches, ActivationCheckpointing(), **options())
-    assert_learns_the_same(run, fit(Stateless, batches(), **options()))
+    assert_learns_the_same(run, unmeasured(Stateless, batches(), **options()))
 
 
 @BUDGETS
@@ -117,7 +125,7 @@ def test_where_recompute_cannot_help_another_mix_does():
     with pytest.warns(PerfkitWarning, match="runs again"):
         run = fit(job, batches_of(Forecaster), MemoryBudget())
     assert "microbatches" in run.plan.techniques and run.peaks[-1] < 0.55 * run.peaks[0]
-    assert_learns_the_same(run, fit(Recurrent, batches_of(Forecaster)), 1e-4)
+    assert_learns_the_same(run, unmeasured(Recurrent, batches_of(Forecaster)), 1e-4)
 
 
 @BUDGETS
@@ -162,7 +170,7 @@ class Manual(Stateful):
 
 def test_manual_optimization_runs_again_until_it_has_stepped():
     run = recovered(failing(Manual, {2: ["forward"], 3: ["backward"]}), batches, ActivationCheckpointing())
-    assert_learns_the_same(run, fit(Manual, batches()))
+    assert_learns_the_same(run, unmeasured(Manual, batches()))
     with pytest.raises(BudgetError, match="some weights have been updated already"):
         fit(failing(Manual, {2: ["after the update"]}), batches(), ActivationCheckpointing())
 
@@ -217,7 +225,7 @@ def test_what_the_step_changes_in_torchs_own_objects_is_changed_once(change):
 
     batches = partial(batches_of, Activations, 5, length=32)
     run = recovered(job(failing(Steers, {2: ["backward"]})), batches, ActivationCheckpointing())
-    assert_learns_the_same(run, fit(job(Steers), batches()))
+    assert_learns_the_same(run, unmeasured(job(Steers), batches()))
 
 
 def _reshape_buffer(job):
@@ -262,7 +270,7 @@ def test_what_changed_between_steps_stands(change):
     batches = partial(batches_of, Activations, 4, length=32)
     job = partial(failing(Counts, {2: ["backward"]}), change=change)
     run = recovered(job, batches, ActivationCheckpointing())
-    assert_learns_the_same(run, fit(partial(Counts, change=change), batches()))
+    assert_learns_the_same(run, unmeasured(partial(Counts, change=change), batches()))
 
 
 def test_a_large_buffer_that_the_step_has_replaced_is_freed_before_the_update():
@@ -311,7 +319,7 @@ class Grows(Stateless):
 def test_new_layers_and_weights_outside_the_module_get_each_gradient_once(accumulate, budget):
     batches, options = partial(batches_of, Activations, 6, length=32), {"accumulate_grad_batches": accumulate}
     run = recovered(failing(Grows, {3: ["backward"]}), batches, budget(), **options)
-    assert_learns_the_same(run, fit(Grows, batches(), **options))
+    assert_learns_the_same(run, unmeasured(Grows, batches(), **options))
 
 
 def test_a_batch_that_cannot_fit_is_reported_after_an_oom_too():
@@ -322,7 +330,7 @@ def test_a_batch_that_cannot_fit_is_reported_after_an_oom_too():
     with pytest.warns(PerfkitWarning) as warned:
         run = fit(failing(Stateless, {1: ["forward"]}), data, budget)
     assert any("the plan that needs the least memory" in str(each.message) for each in warned)
-    assert_learns_the_same(run, fit(Stateless, data))
+    assert_learns_the_same(run, unmeasured(Stateless, data))
 
 
 def test_a_reentrant_checkpoint_runs_again_whole_or_not_at_all():
@@ -333,7 +341,7 @@ def test_a_reentrant_checkpoint_runs_again_whole_or_not_at_all():
 
     batches = partial(batches_of, Activations, length=32)
     run = recovered(failing(Reentrant, {3: ["backward"]}), batches, ActivationCheckpointing())
-    assert_learns_the_same(run, fit(Reentrant, batches()))
+    assert_learns_the_same(run, unmeasured(Reentrant, batches()))
     with pytest.raises(BudgetError, match="use_reentrant=False"):
         fit(
             failing(Reentrant, {3: ["backward"]}),
@@ -354,7 +362,7 @@ def test_a_custom_function_whose_backward_is_no_python_function():
 
     batches = partial(batches_of, Activations, length=32)
     run = recovered(failing(Job, {3: ["backward"]}), batches, ActivationCheckpointing())
-    assert_learns_the_same(run, fit(Job, batches()))
+    assert_learns_the_same(run, unmeasured(Job, batches()))
 
 
 def test_a_step_that_writes_weights_is_not_run_twice():
@@ -401,7 +409,7 @@ def test_a_write_that_leaves_the_version_alone_is_undone_or_ends_the_run(how):
 
     batches = partial(batches_of, Activations, length=32)
     run = recovered(job(failing(Quantises, {2: ["forward"]})), batches, ActivationCheckpointing())
-    assert_learns_the_same(run, fit(job(), batches()))
+    assert_learns_the_same(run, unmeasured(job(), batches()))
     with pytest.raises(BudgetError, match="has written its batch or a large buffer"):
         fit(job(failing(Quantises, {2: ["forward"]})), batches(), ActivationCheckpointing(0.9))
     with pytest.raises(BudgetError, match="the step has changed weights"):
@@ -422,7 +430,7 @@ def test_reading_through_data_and_wide_batch_norms_are_no_obstacle():
     run = recovered(
         partial(failing(Wide, {2: ["forward"]}), **options), batches, ActivationCheckpointing(0.9)
     )
-    assert_learns_the_same(run, fit(partial(Wide, **options), batches()))
+    assert_learns_the_same(run, unmeasured(partial(Wide, **options), batches()))
 
 
 def test_a_half_updated_model_is_never_saved(tmp_path):

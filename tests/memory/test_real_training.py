@@ -27,6 +27,11 @@ from tests.support.budgets import (
 pytestmark = pytest.mark.slow
 
 
+class Fused(Task):
+    def configure_optimizers(self):  # Its few allocations keep the metering of many steps short.
+        return torch.optim.AdamW(self.parameters(), lr=1e-2, fused=True)
+
+
 def test_batch_norm_and_dropout():
     planned, _ = assert_exact_within(0.4, batches=rows(6))
     assert planned.task.model[0][1].num_batches_tracked == 6
@@ -190,7 +195,7 @@ BLOCKS = {
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_blocks(name):
-    assert_exact_within(0.65, lambda: Task(stack(BLOCKS[name], depth=6)))
+    assert_exact_within(0.65, lambda: Fused(stack(BLOCKS[name], depth=6)))
 
 
 def test_tied_weights_and_an_auxiliary_loss():
@@ -347,16 +352,11 @@ def test_layers_skipped_at_random():
                 x = x + layer(x) if dice.random() < 0.7 else x
             return x.square().mean()
 
-        return Task(stack(depth=14), loss)
+        return Fused(stack(depth=14), loss)
 
     plain, planned = train(make, rows(30)), train(make, rows(30), ActivationCheckpointing(0.5))
     assert_same_training(planned, plain)
     assert max(planned.activations[10:]) <= 0.5 * max(plain.activations)
-
-
-class Fused(Task):
-    def configure_optimizers(self):  # Its few allocations keep the metering of 144 steps short.
-        return torch.optim.AdamW(self.parameters(), lr=1e-2, fused=True)
 
 
 def encoder():

@@ -2,6 +2,8 @@
 
 import functools
 import sys
+import traceback
+from types import SimpleNamespace
 
 # Lightning reads every installed package to find plugins, torch searches for NVIDIA's driver,
 # and MLflow loads every migration to find the last.
@@ -20,3 +22,7 @@ def cache_lookups():
             setattr(sys.modules[module], name, lookup := functools.cache(lookup))
             if name == "_get_latest_schema_revision":  # Now, so that every fork has the answer.
                 lookup()
+    # For an accelerator that has not started, each `manual_seed` formats the stack, which is deep in a test.
+    for module in ("torch.cuda", "torch.xpu", "torch.mtia"):
+        if getattr(sys.modules.get(module), "traceback", None) is traceback:
+            sys.modules[module].traceback = SimpleNamespace(**vars(traceback) | {"format_stack": list})

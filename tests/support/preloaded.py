@@ -2,10 +2,13 @@
 
 import gc
 from importlib import import_module
+from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from perfkit._torch.extensions import extension_names
+from perfkit.formats.graph import StepGraph
+from perfkit.recompute.planning.planner import Planner
 from perfkit.report.pictures import to_svg
 from tests.support.lookup_caches import cache_lookups
 
@@ -21,5 +24,6 @@ for name in (
 cache_lookups()
 extension_names()  # It reads each library that is loaded.
 to_svg(Figure().subplots().figure)  # The first picture loads the fonts.
+Planner(StepGraph.load(Path(__file__).parents[1] / "samples/step-graph-v1.json")).lowest(0)  # numba loads.
 gc.freeze()
 gc.set_threshold(50_000)  # Python 3.11's 700 takes a twentieth of a small fit's time.

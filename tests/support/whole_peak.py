@@ -5,6 +5,7 @@ Nothing here names a gradient or runs between backward and the update, since tha
 
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytorch_lightning as pl
 import torch
@@ -130,21 +131,23 @@ class Peaks(pl.Callback):
     """Each step's whole peak, loss and random state, and the plans that were in force."""
 
     budget: MemoryBudget | None = None
+    measures: bool = True
     peaks: list = field(default_factory=list)
     losses: list = field(default_factory=list)
     draws: list = field(default_factory=list)
     plans: list = field(default_factory=list)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        self._meters = [MemoryMeter(module, trainer.optimizers, batch)]
-        assert self._meters[0].start()
+        self._meters = [MemoryMeter(module, trainer.optimizers, batch)] if self.measures else []
+        assert all(meter.start() for meter in self._meters)
 
     def on_exception(self, trainer, module, exception):
         for meter in getattr(self, "_meters", ()):
             meter.stop_for_trace()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.peaks.append(max(self._meters.pop().stop_for_trace().reading().peak_bytes.values()))
+        if self.measures:
+            self.peaks.append(max(self._meters.pop().stop_for_trace().reading().peak_bytes.values()))
         self.losses.append(float(outputs["loss"]) if outputs else None)
         self.draws.append(hash(torch.get_rng_state().numpy().tobytes()))
         if self.budget is not None and not any(self.budget.plan is plan for plan in self.plans):
@@ -168,9 +171,11 @@ def batches_of(job, steps=4, **shape):
     return [job.batch(**shape) for _ in range(steps)]
 
 
-def fit(make_job, batches, budget=None, *, extra=(), ckpt_path=None, validation=None, **options):
+def fit(
+    make_job, batches, budget=None, *, extra=(), ckpt_path=None, validation=None, measures=True, **options
+):
     torch.manual_seed(0)
-    run = Peaks(budget)
+    run = Peaks(budget, measures)
     run.task = make_job()
     options = {**QUIET, "accelerator": "cpu", "max_epochs": 1, **options}
     run.trainer = pl.Trainer(callbacks=[run, *extra, *([budget] if budget else [])], **options)
@@ -178,6 +183,9 @@ def fit(make_job, batches, budget=None, *, extra=(), ckpt_path=None, validation=
         warnings.filterwarnings("ignore", module="pytorch_lightning")
         run.trainer.fit(run.task, loader(batches), validation and loader(validation), ckpt_path=ckpt_path)
     return run
+
+
+unmeasured = partial(fit, measures=False)  # The meter takes longer than the step.
 
 
 def assert_learns_the_same(run, plain, tolerance=0.0):

@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning import callbacks as stock
 from torch.optim.swa_utils import get_ema_avg_fn
 
-from tests.support.strategies import Net, assert_has, fit, loader, saved, trainer_for
+from tests.support.strategies import Net, assert_has, loader, saved, trainer_for
 
 
 class Unfreezes(stock.BaseFinetuning):
@@ -85,7 +85,8 @@ def outcome(name, strategy=None):
             enable_progress_bar=shows,
             **logged,
         )
-        return trainer, saver, fit(trainer, Net(), **options)
+        trainer.fit(model := Net(), loader(trainer, 2), loader(trainer, 1), **options)
+        return trainer, saver, model
 
     trainer, saver, model = trained(folder)
     found = {"weights": model.state_dict(), "metrics": {"held_out": trainer.callback_metrics["held_out"]}}

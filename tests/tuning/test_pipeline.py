@@ -141,7 +141,7 @@ class Decoder(Gpt2):
     samples, batch_size = 28, 4
 
 
-REAL = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
+REAL = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
 
 
 @two.case

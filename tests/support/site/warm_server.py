@@ -143,6 +143,7 @@ def _run(request, files):
     """Takes the stand-in's place, runs its command, and exits as Python does, but unloads nothing."""
     sys.orig_argv, variables, folder, sys.path[:], numbers, stand_in = marshal.loads(request)
     os.setsid()
+    os.sched_setaffinity(0, os.sched_getaffinity(stand_in))
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)

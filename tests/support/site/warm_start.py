@@ -3,9 +3,9 @@
     test ── starts ──> python -m perfkit ...  ── its command ──>  warm_server.py, which has the imports
                        (waits, as a stand-in) <── the status ───  └─ a fork, which runs the command
 
-The fork gets the stand-in's arguments, variables, folder and open files. The stand-in passes signals on, and
-ends as the fork does, so its parent can treat it as any other process. Where no server is running, or the
-process differs from the server in more than that, it starts in the usual way.
+The fork gets the stand-in's arguments, variables, folder, cores and open files. The stand-in passes signals
+on, and ends as the fork does, so its parent can treat it as any other process. Where no server is running, or
+the process differs from the server in more than that, it starts in the usual way.
 
 xdist's workers, multiprocessing's fork servers and perfkit's writers start like this. For other commands,
 and for a test that is about the start itself, see the fixture `warm_start`.
@@ -30,10 +30,10 @@ def conditions():
     usual = REPOSITORY, sys.prefix, sys.base_prefix
     paths = {
         path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if not path.startswith(usual)
-    }
+    } - {os.getcwd()}
     limits = [resource.getrlimit(limit) for limit in (resource.RLIMIT_FSIZE, resource.RLIMIT_DATA)]
     with open("/proc/self/status") as status:
-        rights = [line for line in status if line.startswith(("CapEff", "Cpus_allowed:"))]
+        rights = [line for line in status if line.startswith("CapEff")]
     return repr((sys.prefix, sorted(paths), limits, rights, os.readlink("/proc/self/ns/net")))
 
 
