@@ -16,13 +16,13 @@ from unittest import mock
 import pytorch_lightning as pl
 import torch
 from checkpoint_methods import keep_freed_memory
-from checkpoint_workloads import Workload, gpt2, llama, narrow_resnet, workload
+from checkpoint_workloads import Workload, gpt2, llama, narrow_resnet
 from memory_budget_host_time import QUIET, Task
 
 import perfkit
 from perfkit.memory.oom_recovery import OomRecovery
 
-SETTLING_PAIRS, SECONDS = 8, 15
+SETTLING_PAIRS, SECONDS = 8, 20
 
 
 class Pairs(pl.Callback):
@@ -72,4 +72,4 @@ if __name__ == "__main__":
     report("Host-bound Llama", llama(2, width=16, length=16, vocabulary=256))
     report("Host-bound ResNet", narrow_resnet(2, width=4, pixels=8))
     report("GPT-2, width 128", gpt2(2, width=128, length=64))
-    report("ResNet-18", workload("resnet18", 4, pixels=32))
+    report("GPT-2, width 256", gpt2(2, width=256, length=64))

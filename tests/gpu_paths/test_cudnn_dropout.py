@@ -6,7 +6,7 @@ from torch import nn
 
 from perfkit import ActivationCheckpointing
 from perfkit.core import rng
-from tests.support.budgets import WIDTH, Task, assert_same_training, rows, stack, train
+from tests.support.budgets import WIDTH, Task, assert_same_training, rows, stack, unmeasured
 
 
 class CudaLike:
@@ -74,17 +74,17 @@ def test_a_dry_run_draws_no_mask_that_it_cannot_put_back(monkeypatch):
         model.lstm.register_forward_pre_hook(lambda lstm, _: rates.append(lstm.dropout))
         return Task(model)
 
-    planned = train(make, rows(2, 256), ActivationCheckpointing(0.7, verify=True))
+    planned = unmeasured(make, rows(2, 256), ActivationCheckpointing(0.7, verify=True))
     assert rates[-2:] == [0.5, 0.5] and set(rates[:-2]) == {0}
-    assert_same_training(planned, train(make, rows(2, 256)))
+    assert_same_training(planned, unmeasured(make, rows(2, 256)))
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("verify", [False, True])
 def test_an_lstm_with_dropout_and_noise_stays_bit_identical(verify):
     options = {"accelerator": "cuda", "devices": 1, "deterministic": True}
-    plain = train(lambda: Task(Recurrent()), rows(5), **options)
-    planned = train(
+    plain = unmeasured(lambda: Task(Recurrent()), rows(5), **options)
+    planned = unmeasured(
         lambda: Task(Recurrent()), rows(5), ActivationCheckpointing(0.7, verify=verify), **options
     )
     assert_same_training(planned, plain)

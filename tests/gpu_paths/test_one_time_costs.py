@@ -10,7 +10,7 @@ from perfkit import ActivationCheckpointing, BudgetError, PlacementStrategy, Ste
 from perfkit.formats.graph import StepGraph
 from perfkit.measure import cold_steps
 from perfkit.memory import controller
-from tests.support.budgets import Task, assert_same_training, mean_square, rows, train
+from tests.support.budgets import Task, assert_same_training, mean_square, rows, train, unmeasured
 from tests.support.profiling import MemoryLogger
 
 WORKSPACE = 32 * 2**20  # several times the step's activations
@@ -151,4 +151,6 @@ def test_cudnns_search_is_left_out_for_each_new_shape(monkeypatch):
 
 def test_shapes_that_never_repeat_get_a_plan_all_the_same(monkeypatch):
     monkeypatch.setattr(cold_steps, "cudnn_searches", lambda model: True)
-    assert train(Task, rows(size=range(512, 507, -1)), ActivationCheckpointing(0.5)).callback.plan.recompute
+    assert unmeasured(
+        Task, rows(size=range(512, 507, -1)), ActivationCheckpointing(0.5)
+    ).callback.plan.recompute

@@ -18,7 +18,7 @@ def one_split(net, by):
 
 
 def mixed(net, seed):
-    return compare(NETS[net], random_plan(_keys[net], f"{net} {seed}"))
+    return compare(NETS[net], random_plan(_keys[net], f"{net} {seed}"), steps=2 + seed)
 
 
 @pytest.fixture(scope="module", params=[2, 4])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.support.budgets import Task, assert_exact_within
+from tests.support.budgets import Fused, Task, assert_exact_within
 
 torchvision = pytest.importorskip("torchvision")
 transformers = pytest.importorskip("transformers")
@@ -125,22 +125,22 @@ def llama():
 
 
 CASES = {
-    "densenet": (0.4, lambda: Task(models.DenseNet(8, (4, 6), 16, num_classes=10)), images),
-    "convnext": (0.4, lambda: Task(convnext()), images),
-    "efficientnet": (0.4, lambda: Task(efficientnet()), images),
+    "densenet": (0.4, lambda: Fused(models.DenseNet(8, (4, 6), 16, num_classes=10)), images),
+    "convnext": (0.4, lambda: Fused(convnext()), images),
+    "efficientnet": (0.4, lambda: Fused(efficientnet()), images),
     "swin": (
         0.4,
-        lambda: Task(models.SwinTransformer([4, 4], 16, [2, 4], [2, 2], [4, 4], num_classes=10)),
+        lambda: Fused(models.SwinTransformer([4, 4], 16, [2, 4], [2, 2], [4, 4], num_classes=10)),
         images,
     ),
-    "unet": (0.5, lambda: Task(UNet()), images),
-    "lstm": (0.7, lambda: Task(LstmTagger()), lambda: tokens(16)),
-    "unrolled lstm": (0.75, lambda: Task(UnrolledLstm()), lambda: tokens(128, 24)),
-    "gpt2": (0.3, lambda: Task(gpt2(use_cache=False), language_loss), tokens),
-    "gpt2 with a kv cache": (0.5, lambda: Task(gpt2(), continues_from_a_cache), tokens),
-    "bert": (0.3, lambda: Task(bert(), language_loss), tokens),
-    "t5": (0.3, lambda: Task(t5(), language_loss), tokens),
-    "llama": (0.4, lambda: Task(llama(), language_loss), tokens),
+    "unet": (0.5, lambda: Fused(UNet()), images),
+    "lstm": (0.7, lambda: Fused(LstmTagger()), lambda: tokens(16)),
+    "unrolled lstm": (0.75, lambda: Fused(UnrolledLstm()), lambda: tokens(128, 24)),
+    "gpt2": (0.3, lambda: Fused(gpt2(use_cache=False), language_loss), tokens),
+    "gpt2 with a kv cache": (0.5, lambda: Fused(gpt2(), continues_from_a_cache), tokens),
+    "bert": (0.3, lambda: Fused(bert(), language_loss), tokens),
+    "t5": (0.3, lambda: Fused(t5(), language_loss), tokens),
+    "llama": (0.4, lambda: Fused(llama(), language_loss), tokens),
 }
 
 

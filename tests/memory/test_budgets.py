@@ -25,6 +25,7 @@ from tests.support.budgets import (
     rows,
     stack,
     train,
+    unmeasured,
 )
 
 
@@ -74,7 +75,7 @@ def test_a_step_that_fits_runs_with_no_mode_and_no_hooks(plain, options):
             assert batch_idx == 0 or not (torch._C._len_torch_dispatch_stack() or hooks)
             return super().training_step(batch, batch_idx)
 
-    planned = train(Looking, rows(), ActivationCheckpointing(**options))
+    planned = unmeasured(Looking, rows(), ActivationCheckpointing(**options))
     assert_same_training(planned, plain)
     assert not planned.callback.plan.recompute
 
@@ -189,8 +190,8 @@ class Manual(Task):
 def test_verify_reports_and_leaves_no_trace(make, capsys):
     logger = Logged()
     plain, planned = (
-        train(make, rows()),
-        train(make, rows(), ActivationCheckpointing(0.4, verify=True), logger=logger),
+        unmeasured(make, rows()),
+        unmeasured(make, rows(), ActivationCheckpointing(0.4, verify=True), logger=logger),
     )
     assert_same_training(planned, plain)
     assert planned.trainer.global_step == plain.trainer.global_step
@@ -204,7 +205,7 @@ def test_verify_reports_and_leaves_no_trace(make, capsys):
 def test_verify_sees_a_difference():
     logger = Logged()
     with pytest.warns(PerfkitWarning, match="other results"):
-        train(
+        unmeasured(
             lambda: Task(
                 loss=lambda model, x: model(x).square().mean() * (1 + torch._C._len_torch_dispatch_stack())
             ),

@@ -9,7 +9,17 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from perfkit import ActivationCheckpointing, BudgetError, PerfkitError
 from perfkit.recompute import compiler_budget
-from tests.support.budgets import ROWS, WIDTH, Block, Task, assert_same_training, rows, stack, train
+from tests.support.budgets import (
+    ROWS,
+    WIDTH,
+    Block,
+    Task,
+    assert_same_training,
+    rows,
+    stack,
+    train,
+    unmeasured,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +89,7 @@ def test_the_budget_is_met_with_dropout_on(make):
 
 def test_an_impossible_budget_is_refused():
     with pytest.raises(BudgetError):
-        train(lambda: whole_model(Counting()), rows(), ActivationCheckpointing(0.02))
+        unmeasured(lambda: whole_model(Counting()), rows(), ActivationCheckpointing(0.02))
 
 
 def ones_through_dropout(backend):
@@ -99,4 +109,4 @@ def test_the_compiler_does_not_redraw_dropout(backend, budget):
 def test_a_compiler_that_redraws_anyway_is_refused(monkeypatch):
     monkeypatch.setattr(compiler_budget, "LEAST", 0.0)
     with pytest.raises(PerfkitError, match="draws random numbers again"):
-        train(lambda: whole_model(Counting()), rows(), ActivationCheckpointing("min"))
+        unmeasured(lambda: whole_model(Counting()), rows(), ActivationCheckpointing("min"))

@@ -45,7 +45,7 @@ class Attends(Job):
 
 def least_of(job, batches, budget, **options):
     with pytest.raises(BudgetError) as caught:
-        fit(job, batches, budget("8KiB"), **options)
+        unmeasured(job, batches, budget("8KiB"), **options)
     return caught.value.least_bytes
 
 

@@ -423,9 +423,9 @@ def test_a_resumed_fit_holds_the_limit_and_a_stored_plan_serves_again(job, share
 
 
 def test_a_stored_plan_whose_technique_cannot_serve_is_refused():
-    plan = fit(Weights, batches_of(Weights, 1), MemoryBudget("min")).plan
+    plan = unmeasured(Weights, batches_of(Weights, 1), MemoryBudget("min")).plan
     with pytest.raises(PerfkitError, match="uses step_in_backward, but clipping by norm"):
-        fit(Weights, batches_of(Weights, 1), MemoryBudget(plan=plan), gradient_clip_val=1.0)
+        unmeasured(Weights, batches_of(Weights, 1), MemoryBudget(plan=plan), gradient_clip_val=1.0)
 
 
 def test_validation_stays_under_the_limit():
@@ -507,7 +507,9 @@ def test_compiled_code_gets_recompute_and_the_plan_says_why_no_more():
 
 
 def test_verify_compares_with_plain_training(capsys):
-    fit(Words, batches_of(Words, 1), MemoryBudget("5MiB", exact=True, verify=True), enable_progress_bar=True)
+    unmeasured(
+        Words, batches_of(Words, 1), MemoryBudget("5MiB", exact=True, verify=True), enable_progress_bar=True
+    )
     printed = capsys.readouterr().out
     assert "Largest gradient difference: 0\n" in printed
     assert float(re.search(r"Memory cut: +([\d.]+)%", printed)[1]) > 40
@@ -530,7 +532,7 @@ def test_bad_arguments_are_refused(arguments, words):
 
 def test_two_budgets_are_refused():
     with pytest.raises(PerfkitError, match="both ActivationCheckpointing and MemoryBudget"):
-        fit(Words, batches_of(Words, 1), MemoryBudget(), extra=[perfkit.ActivationCheckpointing()])
+        unmeasured(Words, batches_of(Words, 1), MemoryBudget(), extra=[perfkit.ActivationCheckpointing()])
 
 
 class CentresTheBatch(Activations):
@@ -577,7 +579,7 @@ def test_no_earlier_batch_or_activation_stays_in_memory(job, limit, exact):
             counts.append(len(alive))
 
     with without_collecting():
-        fit(Notes, batches_of(job), MemoryBudget(limit, exact=exact))
+        unmeasured(Notes, batches_of(job), MemoryBudget(limit, exact=exact))
     assert counts == [1] * 4  # the step's own batch
 
 

@@ -66,9 +66,9 @@ def batches(steps=5):
     return [{"x": batch} for batch in batches_of(Activations, steps, length=64)]
 
 
-def recovered(job, make_batches, budget, **options):
+def recovered(job, make_batches, budget, measures=False, **options):
     with pytest.warns(PerfkitWarning, match="ran out of memory in .*, so its batch runs again"):
-        run = fit(job, make_batches(), budget, **options)
+        run = fit(job, make_batches(), budget, measures=measures, **options)
     assert not run.task.failures
     return run
 
@@ -78,7 +78,7 @@ def recovered(job, make_batches, budget, **options):
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_the_result_is_plain_trainings_and_the_next_step_is_leaner(where, accumulate, budget):
     options = {"accumulate_grad_batches": accumulate}
-    run = recovered(failing(Stateful, {3: [where]}), batches, budget(), **options)
+    run = recovered(failing(Stateful, {3: [where]}), batches, budget(), **options, measures=True)
     plain = fit(Stateful, batches(), **options)
     assert_learns_the_same(run, plain)
     assert run.task.seen == [0, 1, 2, 3, 4] and run.task.hooked == 5 and run.task.mean.update_count == 5
@@ -109,7 +109,7 @@ def test_the_faster_plan_comes_back_and_the_failed_step_is_freed(budget):
     made = []
     gc.disable()
     try:
-        run = recovered(failing(Tracked, {2: ["backward"]}), partial(batches, 9), budget())
+        run = recovered(failing(Tracked, {2: ["backward"]}), partial(batches, 9), budget(), measures=True)
     finally:
         gc.enable()
     assert max(run.peaks[3:7]) < 0.8 * run.peaks[1] and run.peaks[8] == pytest.approx(run.peaks[1], rel=0.02)
@@ -134,7 +134,7 @@ def test_where_no_plan_is_leaner_the_run_ends_by_name(budget):
         pytest.warns(PerfkitWarning),
         pytest.raises(BudgetError, match=r"no plan needs less.*smaller batch") as caught,
     ):
-        fit(failing(Stateful, {2: ["forward"] * 20}), batches(), budget())
+        unmeasured(failing(Stateful, {2: ["forward"] * 20}), batches(), budget())
     assert isinstance(caught.value, torch.OutOfMemoryError)
 
 
@@ -288,7 +288,7 @@ def test_a_large_buffer_that_the_step_has_replaced_is_freed_before_the_update():
             held.append(old[-1]() is not None)
 
     old, held = [], []
-    fit(Queues, batches_of(Activations, 3, length=32), ActivationCheckpointing())
+    unmeasured(Queues, batches_of(Activations, 3, length=32), ActivationCheckpointing())
     assert held == [False] * 3
 
 
@@ -373,7 +373,7 @@ def test_a_step_that_writes_weights_is_not_run_twice():
             return super().training_step(batch, batch_idx)
 
     with pytest.raises(BudgetError, match="the step has changed weights"):
-        fit(failing(Averages, {2: ["forward"]}), batches(), ActivationCheckpointing())
+        unmeasured(failing(Averages, {2: ["forward"]}), batches(), ActivationCheckpointing())
 
 
 class Quantiser(nn.Module):
@@ -444,7 +444,7 @@ def test_a_half_updated_model_is_never_saved(tmp_path):
 
     tasks = []
     with pytest.raises(BudgetError, match="some weights have been updated already"):
-        fit(job, batches_of(Weights), MemoryBudget("min"))
+        unmeasured(job, batches_of(Weights), MemoryBudget("min"))
     with pytest.raises(PerfkitError, match="updated some weights and not the others"):
         tasks[0].trainer.save_checkpoint(tmp_path / "half.ckpt")
     assert not list(tmp_path.iterdir())

@@ -10,7 +10,7 @@ from torch import nn
 
 from perfkit import ActivationCheckpointing
 from perfkit._torch import dispatch
-from tests.support.budgets import WIDTH, Task, assert_same_training, rows, train
+from tests.support.budgets import WIDTH, Task, assert_same_training, rows, train, unmeasured
 
 
 def through_numpy(hidden):
@@ -112,8 +112,8 @@ def test_a_backward_hook_may_begin_to_edit_a_weight_through_data():
                 )
             return loss
 
-    planned = train(Shrinking, rows(5), ActivationCheckpointing("min"))
-    assert_same_training(planned, train(Shrinking, rows(5)))
+    planned = unmeasured(Shrinking, rows(5), ActivationCheckpointing("min"))
+    assert_same_training(planned, unmeasured(Shrinking, rows(5)))
     assert any(key.endswith("addmm#0") for key in planned.callback.plan.recompute)
 
 
@@ -149,7 +149,7 @@ def test_an_op_that_a_mode_changes_may_begin_late():
         return hidden.sin() + (hidden.view(-1, 2, WIDTH) @ constant).view(-1, 3).sum(1, keepdim=True)
 
     batches, make = rows(5, 256), lambda: Edited(broadcast, 3)
-    assert_same_training(train(make, batches, ActivationCheckpointing("min")), train(make, batches))
+    assert_same_training(unmeasured(make, batches, ActivationCheckpointing("min")), unmeasured(make, batches))
 
 
 def test_kernels_are_not_registered_anew_for_each_step():
@@ -157,7 +157,7 @@ def test_kernels_are_not_registered_anew_for_each_step():
 
     def registrations(steps):
         with mock.patch.object(dispatch, "aten_overrides", wraps=dispatch.aten_overrides) as made:
-            assert train(Task, rows(steps), ActivationCheckpointing("min")).callback.plan.recompute
+            assert unmeasured(Task, rows(steps), ActivationCheckpointing("min")).callback.plan.recompute
         return made.call_count
 
     assert registrations(6) == registrations(3) > 0

@@ -15,6 +15,7 @@ from perfkit import ActivationCheckpointing
 from tests.support.budgets import (
     ROWS,
     WIDTH,
+    Fused,
     Task,
     assert_exact_within,
     assert_same_training,
@@ -22,14 +23,10 @@ from tests.support.budgets import (
     rows,
     stack,
     train,
+    unmeasured,
 )
 
 pytestmark = pytest.mark.slow
-
-
-class Fused(Task):
-    def configure_optimizers(self):  # Its few allocations keep the metering of many steps short.
-        return torch.optim.AdamW(self.parameters(), lr=1e-2, fused=True)
 
 
 def test_batch_norm_and_dropout():
@@ -322,7 +319,10 @@ def test_lbfgs_calls_the_step_several_times():
         def configure_optimizers(self):
             return torch.optim.LBFGS(self.parameters(), max_iter=3, lr=0.1)
 
-    plain, planned = train(Searching, rows(3)), train(Searching, rows(3), ActivationCheckpointing(0.5))
+    plain, planned = (
+        unmeasured(Searching, rows(3)),
+        unmeasured(Searching, rows(3), ActivationCheckpointing(0.5)),
+    )
     assert_same_training(planned, plain)
     assert planned.callback.plan.share <= 0.5
 

@@ -16,7 +16,7 @@ from torch import nn
 from perfkit import ActivationCheckpointing, PerfkitError, PerfkitWarning
 from perfkit._torch.extensions import extension_names
 from tests.memory.test_raw_access import Edited
-from tests.support.budgets import WIDTH, Task, assert_same_training, rows, train
+from tests.support.budgets import WIDTH, Task, assert_same_training, rows, train, unmeasured
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +141,8 @@ def test_a_checked_step_runs_again_after_a_write_that_python_does_not_report(wri
         return Edited(lambda hidden: before_it_is_read(functools.partial(write), hidden), 0)
 
     with pytest.warns(PerfkitWarning, match=r"differed\. It is kept, and the batch runs again"):
-        planned = train(task, rows(3, 256), ActivationCheckpointing("min"))
-    assert_same_training(planned, train(task, rows(3, 256)))
+        planned = unmeasured(task, rows(3, 256), ActivationCheckpointing("min"))
+    assert_same_training(planned, unmeasured(task, rows(3, 256)))
 
 
 class WritesWeights(Task):
@@ -186,7 +186,7 @@ def test_an_extensions_call_does_not_hide_a_write_through_an_old_address(write):
         return lambda: write(torch.ones(64)) or through_its_address()
 
     with pytest.raises(PerfkitError, match="taken before the step"):
-        train(lambda: WritesWeights(writer_of), rows(5), ActivationCheckpointing("min"))
+        unmeasured(lambda: WritesWeights(writer_of), rows(5), ActivationCheckpointing("min"))
 
 
 def test_a_weight_whose_address_is_held_stays_there_when_an_extension_writes_it(write):
@@ -194,7 +194,9 @@ def test_a_weight_whose_address_is_held_stays_there_when_an_extension_writes_it(
         def on_train_start(self):
             self.addresses = [weight.data_ptr() for weight in self.parameters()]
 
-    run = train(lambda: HoldsAddresses(lambda w: lambda: write(w)), rows(5), ActivationCheckpointing("min"))
+    run = unmeasured(
+        lambda: HoldsAddresses(lambda w: lambda: write(w)), rows(5), ActivationCheckpointing("min")
+    )
     assert [weight.data_ptr() for weight in run.task.parameters()] == run.task.addresses
 
 
@@ -208,7 +210,7 @@ def test_a_small_weight_may_be_written_through_an_array_from_before_fit():
 def test_any_other_such_write_is_refused_before_the_optimizer_steps(way, width):
     tasks = []
     with pytest.raises(PerfkitError, match="taken before the step"):
-        train(
+        unmeasured(
             lambda: tasks.append(WritesWeights(way, width)) or tasks[0],
             rows(5),
             ActivationCheckpointing("min"),

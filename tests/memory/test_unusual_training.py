@@ -24,6 +24,7 @@ from tests.support.budgets import (
     rows,
     stack,
     train,
+    unmeasured,
 )
 
 pytestmark = pytest.mark.slow
@@ -43,9 +44,9 @@ def test_sizing_the_optimizer_never_steps_it(kind):
             return kind(self.parameters())
 
     steps = []
-    plain = train(Own, rows())
+    plain = unmeasured(Own, rows())
     with register_optimizer_step_post_hook(lambda optimizer, *_: steps.append(optimizer)):
-        planned = train(Own, rows(), ActivationCheckpointing())
+        planned = unmeasured(Own, rows(), ActivationCheckpointing())
     assert_same_training(planned, plain)
     assert set(steps) == set(planned.trainer.optimizers)
 
@@ -67,7 +68,7 @@ class Remembering(Task):
 
 def test_verify_restores_helper_objects_scripted_modules_and_the_batch():
     plain, planned = (
-        train(Remembering, [collections.UserDict(rows=batch) for batch in rows(2)], callback)
+        unmeasured(Remembering, [collections.UserDict(rows=batch) for batch in rows(2)], callback)
         for callback in (None, ActivationCheckpointing(0.6, verify=True))
     )
     assert_same_training(planned, plain)
@@ -75,7 +76,7 @@ def test_verify_restores_helper_objects_scripted_modules_and_the_batch():
 
 def test_verify_refuses_a_step_that_it_cannot_undo():
     with pytest.raises(PerfkitError, match="lazy layers"):
-        train(lambda: Task(nn.LazyLinear(4)), rows(1), ActivationCheckpointing(verify=True))
+        unmeasured(lambda: Task(nn.LazyLinear(4)), rows(1), ActivationCheckpointing(verify=True))
 
 
 def with_functional_gradient(model, x):

@@ -1,5 +1,6 @@
 """A pipeline's micro-batches give the weights, logs and state of one process on the whole batch."""
 
+import functools
 import random
 from unittest import mock
 
@@ -42,8 +43,11 @@ def watched(kind, split=CUT, microbatches=4, **options):
     return result, sizes.rows, sizes.schedule, [call.args[0] for call in said.call_args_list]
 
 
+reference = functools.cache(plain)
+
+
 def assert_whole_batch(name, kind, **options):
-    results, expected = [result for result, *_ in launch[name]], plain(kind, **options)
+    results, expected = [result for result, *_ in launch[name]], reference(kind, **options)
     assert_matches(results, expected)
     for result in results:
         assert not [message for message in result.warnings if "micro-batch" in message]
@@ -158,7 +162,8 @@ for seed in SEEDS:
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_loss(seed):
+    expected = plain(random_loss(seed), max_epochs=1)
     for result, rows, schedule, _ in launch[f"seed {seed}"]:
         assert seed % 2 or schedule == "1f1b"
-        assert_close(result.weights, plain(random_loss(seed), max_epochs=1).weights)
+        assert_close(result.weights, expected.weights)
         assert len(rows) >= 2 + seed % 3 and max(rows) < 8

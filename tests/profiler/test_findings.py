@@ -6,6 +6,7 @@ import re
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as pl
@@ -16,7 +17,8 @@ from perfkit import ActivationCheckpointing, StepProfiler
 from perfkit.errors import PerfkitWarning
 from perfkit.formats.sizes import MIB
 from perfkit.formats.step_profile import ModuleCost, StepProfile
-from perfkit.profiler import fit_report, memory
+from perfkit.measure import step_clock
+from perfkit.profiler import fit_clock, fit_report, memory
 from perfkit.profiler.memory import CudaPeaks
 from perfkit.profiler.memory_growth import LeakDetector
 from perfkit.profiler.report.module_groups import grouped
@@ -25,7 +27,7 @@ from tests.profiler.test_lifecycle import patches_left
 from tests.profiler.test_memory import Chain, batches
 from tests.profiler.test_modules import Trained, deep
 from tests.profiler.test_time import Slow, slow_loader
-from tests.support.profiling import Regression, fit, loader, make_trainer, profile_of, topics
+from tests.support.profiling import FakeTime, Regression, fit, loader, make_trainer, profile_of, topics
 from tests.support.ranks import on_ranks
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "step-profile.json"
@@ -246,8 +248,10 @@ def test_the_sample_profile_opens():
 
 
 class Uneven(Regression):
+    clock = FakeTime()
+
     def training_step(self, batch, batch_idx):
-        time.sleep(0.04)
+        self.clock.spend(40)
         return self.loss(batch)
 
     def validation_step(self, batch, batch_idx):
@@ -259,9 +263,13 @@ class Uneven(Regression):
 def _on_two_ranks():
     def train(*callbacks):
         trainer = make_trainer(*callbacks, strategy="ddp", devices=2, num_sanity_val_steps=0)
-        trainer.fit(Uneven(), slow_loader(lambda ms: time.sleep(0.04 * trainer.global_rank), 104), loader(8))
+        data = slow_loader(lambda ms: Uneven.clock.spend(40 * trainer.global_rank), 104)
+        trainer.fit(Uneven(), data, loader(8))
         return trainer
 
+    # Other work on the machine does not move this clock. The rank's process ends with this call.
+    clock = SimpleNamespace(perf_counter=lambda: time.thread_time() + Uneven.clock.now)
+    step_clock.time = fit_clock.time = clock
     plain, trainer = train(), train(profiler := StepProfiler(peak_tflops=1))
     trainer.test(trainer.lightning_module, loader(24), verbose=False)
     trainer.lightning_module.allow_zero_length_dataloader_with_multiple_devices = True

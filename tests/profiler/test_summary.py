@@ -48,7 +48,7 @@ def test_results_come_back_from_spawned_ranks(warm_start):
 class Unbalanced(Mlp):
     def forward(self, x):
         hidden = self.blocks(x)
-        time.sleep(0.02)  # Only the last stage gets here.
+        time.sleep(0.04)  # Only the last stage gets here.
         return self.head(hidden)
 
 

@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytorch_lightning as pl
 import torch
@@ -63,6 +64,11 @@ class Task(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-2)
 
 
+class Fused(Task):
+    def configure_optimizers(self):  # Its few allocations keep the metering of many steps short.
+        return torch.optim.AdamW(self.parameters(), lr=1e-2, fused=True)
+
+
 @dataclass(eq=False)
 class Run(pl.Callback):
     """Each step's gradients, state, random state and memory."""
@@ -119,6 +125,9 @@ def train(make_task, batches, callback=None, *, measure=True, ckpt_path=None, ex
     return run
 
 
+unmeasured = partial(train, measure=False)  # The meter takes longer than the step.
+
+
 def assert_same_training(planned, plain):
     assert len(planned.states) == len(plain.states) > 0
     for step, (ours, theirs) in enumerate(zip(planned.states, plain.states, strict=True)):
@@ -127,7 +136,7 @@ def assert_same_training(planned, plain):
         assert not different, f"step {step}: {different}"
 
 
-def assert_exact_within(budget, make_task=Task, batches=None, **options):
+def assert_exact_within(budget, make_task=Fused, batches=None, **options):
     """From the second step on, the measured peak is within the budget's share of plain training's."""
     batches = rows() if batches is None else batches
     plain = train(make_task, batches, **options)
