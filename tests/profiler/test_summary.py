@@ -63,7 +63,7 @@ def test_a_pipelines_wait_is_shown_as_waiting_and_the_pages_shares_agree():
     (summary, profile), _ = on_ranks(2, profiled_pipeline)
     means = {key: ms for key, ms in summary.items() if key.endswith("_mean_ms")}
     step_ms = means.pop("summary/step_mean_ms")
-    assert sum(means.values()) == pytest.approx(step_ms) and means["summary/waiting_mean_ms"] > 30
+    assert sum(means.values()) == pytest.approx(step_ms) and means["summary/waiting_mean_ms"] > 60
     share = f"{means['summary/waiting_mean_ms'] / step_ms:.0%}"
     assert any(
         finding.text.startswith(f"{share} of the step waits for the pipeline") for finding in profile.findings
