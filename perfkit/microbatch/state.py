@@ -81,9 +81,12 @@ class ModuleState:
         return bool(self._iterators)
 
     def _mark_iterators(self) -> None:
+        if not self._iterators:
+            return
+        shared = filter(None, map(generator_access, (torch.default_generator, random, np.random)))
+        generators = [*shared, *self._generators]
         for *_, iterator in self._iterators:
-            shared = filter(None, map(generator_access, (torch.default_generator, random, np.random)))
-            iterator.mark([*shared, *self._generators], [holder.entries for holder in self._holders.values()])
+            iterator.mark(generators, [holder.entries for holder in self._holders.values()])
 
     def _note(self, path: Path, entries: dict[Any, Any]) -> None:
         if id(entries) in self._seen or len(path) > _MOST_DEPTH or len(entries) > _MOST_KEYS:

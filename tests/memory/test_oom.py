@@ -66,9 +66,9 @@ def batches(steps=5):
     return [{"x": batch} for batch in batches_of(Activations, steps, length=64)]
 
 
-def recovered(job, make_batches, budget, measures=False, **options):
+def recovered(job, make_batches, budget, measure=False, **options):
     with pytest.warns(PerfkitWarning, match="ran out of memory in .*, so its batch runs again"):
-        run = fit(job, make_batches(), budget, measures=measures, **options)
+        run = fit(job, make_batches(), budget, measure=measure, **options)
     assert not run.task.failures
     return run
 
@@ -78,7 +78,7 @@ def recovered(job, make_batches, budget, measures=False, **options):
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_the_result_is_plain_trainings_and_the_next_step_is_leaner(where, accumulate, budget):
     options = {"accumulate_grad_batches": accumulate}
-    run = recovered(failing(Stateful, {3: [where]}), batches, budget(), **options, measures=True)
+    run = recovered(failing(Stateful, {3: [where]}), batches, budget(), **options, measure=True)
     plain = fit(Stateful, batches(), **options)
     assert_learns_the_same(run, plain)
     assert run.task.seen == [0, 1, 2, 3, 4] and run.task.hooked == 5 and run.task.mean.update_count == 5
@@ -109,7 +109,7 @@ def test_the_faster_plan_comes_back_and_the_failed_step_is_freed(budget):
     made = []
     gc.disable()
     try:
-        run = recovered(failing(Tracked, {2: ["backward"]}), partial(batches, 9), budget(), measures=True)
+        run = recovered(failing(Tracked, {2: ["backward"]}), partial(batches, 9), budget(), measure=True)
     finally:
         gc.enable()
     assert max(run.peaks[3:7]) < 0.8 * run.peaks[1] and run.peaks[8] == pytest.approx(run.peaks[1], rel=0.02)
@@ -244,10 +244,6 @@ def _replace_buffer(job):
     job.count = job.count + 1
 
 
-def _hook_a_weight(job):
-    job.blocks[0].body[1].bias.register_hook(lambda gradient: gradient + 0.01)
-
-
 class Counts(Stateless):
     """Each step writes a buffer. A hook changes something once, just before the step that fails."""
 
@@ -264,7 +260,7 @@ class Counts(Stateless):
 
 
 @pytest.mark.parametrize(
-    "change", [_reshape_buffer, _narrow_buffer, _widen_dtype, _replace_buffer, _hook_a_weight]
+    "change", [_reshape_buffer, _narrow_buffer, _widen_dtype, _replace_buffer, _add_hooks]
 )
 def test_what_changed_between_steps_stands(change):
     batches = partial(batches_of, Activations, 4, length=32)

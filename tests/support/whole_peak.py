@@ -131,14 +131,14 @@ class Peaks(pl.Callback):
     """Each step's whole peak, loss and random state, and the plans that were in force."""
 
     budget: MemoryBudget | None = None
-    measures: bool = True
+    measure: bool = True
     peaks: list = field(default_factory=list)
     losses: list = field(default_factory=list)
     draws: list = field(default_factory=list)
     plans: list = field(default_factory=list)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        self._meters = [MemoryMeter(module, trainer.optimizers, batch)] if self.measures else []
+        self._meters = [MemoryMeter(module, trainer.optimizers, batch)] if self.measure else []
         assert all(meter.start() for meter in self._meters)
 
     def on_exception(self, trainer, module, exception):
@@ -146,7 +146,7 @@ class Peaks(pl.Callback):
             meter.stop_for_trace()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if self.measures:
+        if self.measure:
             self.peaks.append(max(self._meters.pop().stop_for_trace().reading().peak_bytes.values()))
         self.losses.append(float(outputs["loss"]) if outputs else None)
         self.draws.append(hash(torch.get_rng_state().numpy().tobytes()))
@@ -172,10 +172,10 @@ def batches_of(job, steps=4, **shape):
 
 
 def fit(
-    make_job, batches, budget=None, *, extra=(), ckpt_path=None, validation=None, measures=True, **options
+    make_job, batches, budget=None, *, extra=(), ckpt_path=None, validation=None, measure=True, **options
 ):
     torch.manual_seed(0)
-    run = Peaks(budget, measures)
+    run = Peaks(budget, measure)
     run.task = make_job()
     options = {**QUIET, "accelerator": "cpu", "max_epochs": 1, **options}
     run.trainer = pl.Trainer(callbacks=[run, *extra, *([budget] if budget else [])], **options)
@@ -185,7 +185,7 @@ def fit(
     return run
 
 
-unmeasured = partial(fit, measures=False)  # The meter takes longer than the step.
+unmeasured = partial(fit, measure=False)  # The meter takes longer than the step.
 
 
 def assert_learns_the_same(run, plain, tolerance=0.0):
