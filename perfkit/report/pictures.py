@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import matplotlib
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay apart without colour vision.
@@ -38,5 +39,6 @@ def to_svg(picture: Figure) -> str:
     text = io.StringIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        picture.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+        # `savefig` would draw it twice.
+        FigureCanvasSVG(picture).print_svg(text, metadata={"Date": None, "Creator": None})
     return _NOT_IN_XML.sub(" ", text.getvalue())
