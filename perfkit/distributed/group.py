@@ -22,8 +22,8 @@ _FRAME_BYTES, _LENGTH_BYTES = 16 * 2**10, 8
 _INLINE_BYTES = 64 * 2**10
 # At its timeout NCCL aborts the process, so gloo's comes first, with an error that names the cause.
 _NCCL_GRACE = timedelta(seconds=60)
-_OBJECT_TAG = 1
-FIRST_FREE_TAG = 2
+_OBJECT_TAG, _BROADCAST_TAG = 1, 2
+FIRST_FREE_TAG = 3
 
 _Transfer = Callable[[Tensor, Any], object]  # sends or fills a tensor's bytes, over a process group
 
@@ -253,7 +253,11 @@ class Group:
         return (self.objects, CPU) if spec.on_host else (self.tensors, self.medium)
 
     def _broadcast_bytes(self, source: int, content: Tensor, over: Any) -> None:
-        dist.broadcast(content, self.global_rank(source), over)
+        if self.size != 2 or over is not self.objects:
+            dist.broadcast(content, self.global_rank(source), over)
+        else:  # gloo runs a collective on another thread, which triples the cost of a small one.
+            transfer = over.send if source == self.rank else over.recv
+            transfer([content], 1 - self.rank, _BROADCAST_TAG).wait()
 
     def _send_all(self, large: list[tuple[Spec, Tensor]], send: _Transfer) -> None:
         for spec, tensor in large:
