@@ -78,11 +78,10 @@ def stop_logging_allocations() -> list[tuple[int, int, str]]:
         if not torch._C._autograd._profiler_enabled():  # Another profiler has stopped it.
             return []
         results = torch._C._autograd._disable_profiler()
-    allocation = torch._C._profiler._EventType.Allocation
-    events = [event for event in results.experimental_event_tree() if event.tag == allocation]
-    events.sort(key=operator.attrgetter("start_time_ns"))
-    read = operator.attrgetter("ptr", "alloc_size", "device")
-    return [(at, size, _name_of(device)) for at, size, device in (read(each.extra_fields) for each in events)]
+    allocation = torch._C._profiler._ExtraFields_Allocation
+    events = sorted(results.experimental_event_tree(), key=operator.attrgetter("start_time_ns"))
+    fields = map(operator.attrgetter("extra_fields"), events)
+    return [(each.ptr, each.alloc_size, _name_of(each.device)) for each in fields if type(each) is allocation]
 
 
 def events_of(profile: torch.autograd.profiler.profile) -> list[Any]:

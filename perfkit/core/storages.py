@@ -16,15 +16,16 @@ _STRIDED = torch.strided
 
 def storages_of(tensor: Tensor) -> Iterator[UntypedStorage]:
     """Yields the storages of a tensor's data, looking through wrapper subclasses and sparse layouts."""
-    if hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) not in PLAIN_TYPES and hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), Tensor):
                 yield from storages_of(inner)
-    elif tensor.layout is torch.sparse_coo:
+    elif (layout := tensor.layout) is _STRIDED:
+        if has_storage(tensor) and (type(tensor) in PLAIN_TYPES or _holds_own_data(tensor)):
+            yield tensor.untyped_storage()
+    elif layout is torch.sparse_coo:
         for part in sparse_parts(tensor):
             yield from storages_of(part)
-    elif has_storage(tensor) and tensor.layout is torch.strided and _holds_own_data(tensor):
-        yield tensor.untyped_storage()
 
 
 def _holds_own_data(tensor: Tensor) -> bool:

@@ -92,7 +92,7 @@ class StageWeights:
             holder = loads.index(min(loads))
             weight = StageWeight(parameter, name, (holder,), Spec.of(parameter), type(parameter))
             self.by_id[id(parameter)] = weight
-            self._take_back(weight)
+            self._take_back([weight])
 
     # Moving.
 
@@ -139,10 +139,7 @@ class StageWeights:
 
     def _empty(self, weight: StageWeight) -> None:
         parameter = weight.parameter
-        with _plainly():
-            parameter.data = torch.empty(
-                0, dtype=weight.spec.dtype, device=weight.spec.home(self.group.device)
-            )
+        parameter.data = torch.empty(0, dtype=weight.spec.dtype, device=weight.spec.home(self.group.device))
         parameter.__class__ = RemoteParameter
         parameter.remote_info = RemoteInfo(weight.name, torch.Size(weight.spec.shape), self)
 
@@ -183,21 +180,20 @@ class StageWeights:
         """With `copies`, what is written to a weight is forgotten."""
         before = self.shows_shapes
         self._lends_copies, self._long_loans = copies, [] if keeps_for_backward else None
-        for weight in self:
-            self._take_back(weight)
+        self._take_back(self)
         self.is_lending = self.shows_shapes = True
         try:
             yield
         finally:
             self.is_lending, self.shows_shapes = False, before
-            for weight in self._long_loans or ():
-                self._take_back(weight)
-            for weight in self:
-                if weight.content is not None:
-                    _fill(weight, weight.content)
-                    weight.content = None
-                else:
-                    weight.parameter.grad = None
+            self._take_back(self._long_loans or ())
+            with _plainly():
+                for weight in self:
+                    if weight.content is not None:
+                        _fill(weight, weight.content)
+                        weight.content = None
+                    else:
+                        weight.parameter.grad = None
 
     @contextmanager
     def lent(self, parameters: Iterable[Tensor]) -> Iterator[None]:
@@ -207,9 +203,12 @@ class StageWeights:
             if isinstance(parameter, RemoteParameter)
         )
         weights = [weight for weight in dict.fromkeys(known) if weight is not None]
+        if not weights:
+            yield
+            return
         try:
-            for weight in weights:
-                with _plainly():
+            with _plainly():
+                for weight in weights:
                     data = self.group.share(weight.content, weight.spec, weight.holders[0])
                     _fill(weight, data.clone() if self._lends_copies and data is weight.content else data)
             yield
@@ -217,18 +216,18 @@ class StageWeights:
             if self._long_loans is not None and torch.is_grad_enabled():
                 self._long_loans += weights
             else:
-                for weight in weights:
-                    self._take_back(weight)
+                self._take_back(weights)
 
-    def _take_back(self, weight: StageWeight) -> None:
-        if isinstance(weight.parameter, RemoteParameter):
-            return
+    def _take_back(self, weights: Iterable[StageWeight]) -> None:
         with _plainly():
-            if not (self._lends_copies and self.is_lending):
-                weight.spec = Spec.of(weight.parameter)
-                if self.group.rank in weight.holders:
-                    weight.content = weight.parameter.data
-        self._empty(weight)
+            for weight in weights:
+                if isinstance(weight.parameter, RemoteParameter):
+                    continue
+                if not (self._lends_copies and self.is_lending):
+                    weight.spec = Spec.of(weight.parameter)
+                    if self.group.rank in weight.holders:
+                        weight.content = weight.parameter.data
+                self._empty(weight)
 
     # Making the model whole.
 
@@ -253,8 +252,9 @@ class StageWeights:
                         _fill(weight, self.on_host(self.group.receive(weight.holders[0])))
             yield
         finally:
-            for weight in visitors if self.group.rank == 0 else ():
-                self._empty(weight)
+            with _plainly():
+                for weight in visitors if self.group.rank == 0 else ():
+                    self._empty(weight)
 
     def send_copies(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Each rank gets the weights that it names, on its host."""
@@ -288,7 +288,7 @@ class StageWeights:
 
 @contextmanager
 def _plainly() -> Iterator[None]:
-    """Outside inference mode, or the weights could never be trained again."""
+    """Surrounds each `_fill` and `_empty`. A weight filled in inference mode could never be trained again."""
     with (
         no_torch_function(),
         no_dispatch(),
@@ -302,8 +302,7 @@ def _fill(weight: StageWeight, data: Tensor) -> None:
     parameter = weight.parameter
     parameter.__class__ = weight.kind
     vars(parameter).pop("remote_info", None)
-    with _plainly():
-        parameter.data = data
+    parameter.data = data
 
 
 def _put_on(parameter: nn.Parameter, device: torch.device) -> None:
