@@ -194,7 +194,8 @@ def pipeline(setup: Setup) -> dict[str, str]:
     figures = {"DDP, the batch on each rank": f"{ddp.ms:.1f} ms{memory(ddp)}"}
     for schedule in ("1f1b", "interleaved", "zero-bubble", "tuned")[:: 3 if setup.tiny else 1]:
         is_tuned = schedule == "tuned"
-        strategy = perfkit.PipelineStrategy(microbatches=8, schedule="1f1b" if is_tuned else schedule)
+        count = 2 if setup.tiny else 8
+        strategy = perfkit.PipelineStrategy(microbatches=count, schedule="1f1b" if is_tuned else schedule)
         tuners = [perfkit.PlacementTuner(2, steps_per_trial=2)] * is_tuned
         times = fit(*tuners, strategy=strategy, warm_up=20 if is_tuned else WARM_UP)
         figures[schedule] = (

@@ -57,6 +57,8 @@ def pytest_configure(config):
         servers = contextlib.ExitStack()
         servers.enter_context(import_module("warm_server").running())
         config.add_cleanup(servers.close)
+        if config.getoption("numprocesses"):  # The other cores are idle while one imports torch.
+            import_module("warm_server").wake("mlflow")
 
 
 @pytest.fixture

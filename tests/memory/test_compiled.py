@@ -63,11 +63,11 @@ def every_block(backend):
 
 
 def whole_model(backend):
-    return Task(torch.compile(stack(wide, 4), backend=backend))
+    return Task(torch.compile(stack(wide, 3), backend=backend))
 
 
 def lightning_module(backend):
-    return torch.compile(Task(stack(wide, 4)), backend=backend)
+    return torch.compile(Task(stack(wide, 3)), backend=backend)
 
 
 @pytest.mark.parametrize("make", [one_block, every_block, whole_model, lightning_module])

@@ -1,5 +1,6 @@
 """`max_memory` holds from the first step on, under both callbacks, whatever the step does later."""
 
+import functools
 import sys
 from types import SimpleNamespace
 
@@ -43,6 +44,13 @@ class Attends(Job):
         return self.net(x).square().mean()
 
 
+@functools.cache
+def plainly(job, steps, **shape):
+    """Returns batches and their plain training, which both callbacks are compared with."""
+    batches = batches_of(Activations, steps, **shape)
+    return batches, fit(job, batches)
+
+
 def least_of(job, batches, budget, **options):
     with pytest.raises(BudgetError) as caught:
         unmeasured(job, batches, budget("8KiB"), **options)
@@ -69,16 +77,15 @@ class Unrolls(Activations):
 
 @pytest.mark.parametrize("share", [0.5, 0.25], ids=["no recompute before", "recompute before"])
 @pytest.mark.parametrize(
-    ("is_long", "first"),
-    [(lambda job: job.global_step >= 5, 5), (lambda job: job.trainer.fit_loop.batch_idx % 3 == 2, 2)],
+    ("job", "first"),
+    [
+        (functools.partial(Unrolls, is_long=lambda job: job.global_step >= 5), 5),
+        (functools.partial(Unrolls, is_long=lambda job: job.trainer.fit_loop.batch_idx % 3 == 2), 2),
+    ],
     ids=["from a later step on", "now and then"],
 )
-def test_a_step_that_grows_unannounced_passes_the_limit_once_with_a_warning(is_long, first, share, budget):
-    def job():
-        return Unrolls(is_long=is_long)
-
-    batches = batches_of(Activations, 9, rows=4)
-    plain = fit(job, batches)
+def test_a_step_that_grows_unannounced_passes_the_limit_once_with_a_warning(job, first, share, budget):
+    batches, plain = plainly(job, 9, rows=4)
     with pytest.warns(PerfkitWarning, match="A step grew") as warned:
         run = fit(job, batches, budget(limit := int(share * max(plain.peaks))))
     assert [step for step, peak in enumerate(run.peaks) if peak > limit] == [first]
@@ -155,8 +162,7 @@ class Gan(pl.LightningModule):
 
 
 def test_a_gradient_penalty_now_and_then_passes_the_limit_once(budget):
-    batches = batches_of(Activations, 11, rows=4, length=128)
-    plain = fit(Gan, batches)
+    batches, plain = plainly(Gan, 11, rows=4, length=128)
     assert plain.peaks[2] > 1.3 * plain.peaks[1]
     with pytest.warns(PerfkitWarning, match="A step grew"):
         run = fit(Gan, batches, budget(limit := (plain.peaks[1] + plain.peaks[2]) // 2))
@@ -235,8 +241,7 @@ class LayerDrop(Activations):
 
 
 def test_layers_that_are_dropped_at_random_pass_the_limit_once(budget):
-    batches = batches_of(Activations, 12)
-    plain = fit(LayerDrop, batches)
+    batches, plain = plainly(LayerDrop, 12)
     with pytest.warns(PerfkitWarning, match="A step grew"):
         run = fit(LayerDrop, batches, budget(limit := int(0.35 * max(plain.peaks))))
     assert sum(peak > limit for peak in run.peaks) == 1

@@ -215,7 +215,7 @@ class ReadsAWeightLate(Weights):
     "job", [SharesAcrossCheckpoints, ReadsAWeightLate, partial(Weights, torch.optim.Adafactor)]
 )
 def test_a_weight_is_updated_once_after_its_last_reader_and_whole_if_it_must_be(job):
-    run = fit(job, batches_of(Weights), MemoryBudget("min", exact=True))
+    run = unmeasured(job, batches_of(Weights), MemoryBudget("min", exact=True))
     assert STEPPED in run.plan.techniques
     assert_learns_the_same(run, unmeasured(job, batches_of(Weights)))
 
@@ -269,8 +269,8 @@ class ReadsInTheStep(Weights):
     ],
 )
 def test_a_technique_steps_aside_and_says_why(job, options, why, releases):
-    batches = batches_of(Weights, rows=256)
-    run = fit(job, batches, MemoryBudget("min", exact=True), **options)
+    batches = batches_of(Weights, rows=96)
+    run = unmeasured(job, batches, MemoryBudget("min", exact=True), **options)
     assert re.search(why, why_not(run, STEPPED)) and STEPPED not in run.plan.techniques
     assert any(note.startswith("release") for note in run.plan.notes) != releases
     assert_learns_the_same(run, unmeasured(job, batches, **options))
@@ -295,12 +295,12 @@ def test_a_read_in_the_first_steps_turns_the_step_in_backward_off_and_a_later_on
     batches, readers = batches_of(Weights, 5, rows=256), [HiddenReader(step) for step in (2, 2, 4)]
     plain = fit(Weights, batches, extra=readers[:1])
     limit = int(0.69 * max(plain.peaks))
-    assert STEPPED in fit(Weights, batches, MemoryBudget(limit, exact=True)).plan.techniques
+    assert STEPPED in unmeasured(Weights, batches, MemoryBudget(limit, exact=True)).plan.techniques
     run = fit(Weights, batches, MemoryBudget(limit, exact=True), extra=readers[1:2])
     assert readers[1].norms == readers[0].norms and max(run.peaks) <= limit
     assert "test_memory_budget.py" in why_not(run, STEPPED)
     with pytest.raises(PerfkitError, match=r"test_memory_budget.py, line \d+ reads a weight's gradient"):
-        fit(Weights, batches, MemoryBudget(limit, exact=True), extra=readers[2:])
+        unmeasured(Weights, batches, MemoryBudget(limit, exact=True), extra=readers[2:])
     assert "grad" not in vars(nn.Parameter)
 
 
@@ -352,11 +352,10 @@ RAGGED = [Words.batch(rows, length) for rows, length in ((4, 64), (3, 96), (4, 9
 )
 def test_the_tiled_loss_acts_with(job, options):
     batches = (options := dict(options)).pop("batches", None) or batches_of(Words)
-    assert_holds(job, batches, 0.75 if job is ReturnsLogits else 0.6, [TILED], exact=True, **options)
+    roomy, tight = (0.75, 0.55) if job is ReturnsLogits else (0.6, 0.35)
+    _, plain = assert_holds(job, batches, roomy, [TILED], exact=True, **options)
     tolerance = 0.05 if "precision" in options else 1e-4
-    assert_holds(
-        job, batches, 0.55 if job is ReturnsLogits else 0.35, [TILED], tolerance=tolerance, **options
-    )
+    assert_holds(job, batches, tight, [TILED], plain=plain, tolerance=tolerance, **options)
 
 
 def test_the_tiles_of_a_large_projection_grow_where_there_is_room():

@@ -51,9 +51,10 @@ def real_model():
 
 
 @pytest.mark.slow
-def test_a_search_is_an_mlflow_run_and_needs_no_torch():
+def test_a_search_is_an_mlflow_run_and_needs_no_torch(warm_start):
     from mlflow import MlflowClient
 
+    warm_start("mlflow")
     arguments = {
         "steps": 120,
         "archive_log_period": 50,

@@ -177,7 +177,9 @@ def test_resuming_under_another_placement_equals_training_straight_on(devices, o
         assert state.pop("step") == "cpu" and set(state.values()) == {device}
 
 
-def test_a_checkpoint_loads_where_the_devices_do_not_exist(devices):
+def test_a_checkpoint_loads_where_the_devices_do_not_exist(devices, warm_start):
+    warm_start("torch")
+
     def tied():
         net = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4))
         net[1].weight = net[0].weight

@@ -14,10 +14,14 @@ from tests.support.lookup_caches import cache_lookups
 
 for name in (
     "perfkit.cli.self_check.preload",
-    "perfkit.pipeline.planning.costs",
+    "perfkit.pipeline.measuring",
+    "perfkit.placement.commands.placement_files",
+    "torch._dynamo.backends.debugging",
+    "torch._inductor.compile_fx",
     "torchvision",
     "transformers.models.gpt2.modeling_gpt2",
     "mlflow.store.tracking.sqlalchemy_store",
+    "sqlalchemy.dialects.sqlite",
     "pytest",
 ):
     import_module(name)

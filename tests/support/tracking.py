@@ -31,8 +31,8 @@ from tests.support.servers import wait_until as wait_until
 @functools.cache
 def _empty_database():
     pytest.importorskip("mlflow")
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    if not (folder := os.environ.get("TESTS_WARM_SERVERS")):  # All processes of a run share that one.
+        atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
     store = Store.at(f"sqlite:///{folder}/mlflow.db")
     store.create()
     return store.database

@@ -200,9 +200,11 @@ def assert_learns_the_same(run, plain, tolerance=0.0):
         assert (ours["weights"][name] - weight).double().norm() <= tolerance * weight.double().norm(), name
 
 
-def assert_holds(make_job, batches, share, uses=(), *, exact=False, tolerance=1e-4, extra=tuple, **options):
+def assert_holds(
+    make_job, batches, share, uses=(), *, plain=None, exact=False, tolerance=1e-4, extra=tuple, **options
+):
     """Every step's peak is within that share of plain training's, by these techniques, with its result."""
-    plain = fit(make_job, batches, extra=extra(), **options)
+    plain = plain or fit(make_job, batches, extra=extra(), **options)
     limit = int(share * max(plain.peaks))
     run = fit(make_job, batches, MemoryBudget(limit, exact=exact), extra=extra(), **options)
     assert set(uses) <= set(run.plan.techniques), run.plan

@@ -29,6 +29,8 @@ IMPORTS = {
         "mlflow.store.model_registry.sqlalchemy_store",
         "mlflow.cli",
         "git",
+        "IPython",
+        "sqlalchemy.dialects.sqlite",
     ),
     # Neither perfkit nor MLflow, so that a test can show that the one loads without the other.
     "torch": (
@@ -66,6 +68,12 @@ def running():
                 )
             servers.callback(server.communicate, b".")  # A byte, as a test's fork may hold the pipe open.
         yield
+
+
+def wake(kind):
+    """Has that server begin its imports before its first command."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
+        link.connect(os.path.join(os.environ[warm_start.SERVERS], kind))
 
 
 def serve(kind, listener):
