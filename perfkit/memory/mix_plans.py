@@ -196,6 +196,7 @@ class MixPlans(FitPlans):
         self.made_dry_runs, slack = True, self._growth.slack_for_search_on(dry_run)
         self._batch_size = evident_batch_size(dry_run.batch, self._trainer)
         self._release()
+        expects_new_layers = self.controller.cache.retraces.due_for_new_layers > 0
         try:
             is_new = search is None
             search = search or MixSearch(
@@ -232,6 +233,8 @@ class MixPlans(FitPlans):
             watched = search.without_step_in_backward(choice, slack)
         planned = self._started(search, watched or choice, slack)
         planned.after_watching = mix if watched else None
+        if expects_new_layers:
+            planned.controller.cache.retraces.ask_for_new_layers()
         return planned
 
     def _refuse_or_warn(self, error: BudgetError) -> None:

@@ -64,6 +64,7 @@ class Retraces:
     """How many of the next steps must be traced, although their shapes are known."""
 
     due: int = 0
+    due_for_new_layers: int = 0  # These stay due when the step that was sought is found.
     sought: StepSize | None = None  # of a real step that no trace has matched yet
     was_reported: bool = False
     _for_new_layers: int = 0
@@ -78,7 +79,7 @@ class Retraces:
         """Whether a trace of this size is the one that was looked for. That ends the search."""
         if self.sought is None or any(own < wanted for own, wanted in zip(size, self.sought, strict=True)):
             return False
-        self.sought, self.due = None, 0
+        self.sought, self.due = None, self.due_for_new_layers
         return True
 
     def ask_for_one(self) -> None:
@@ -87,11 +88,11 @@ class Retraces:
     def ask_for_new_layers(self) -> None:
         """Asks for a few traces, since layers that were skipped before may run only now and then."""
         if self._for_new_layers < _MOST_TRACES_FOR_NEW_LAYERS:
-            self.due = _TRACES_FOR_NEW_LAYERS
+            self.due = self.due_for_new_layers = _TRACES_FOR_NEW_LAYERS
             self._for_new_layers += self.due
 
     def count_one(self) -> None:
-        self.due = max(0, self.due - 1)
+        self.due, self.due_for_new_layers = max(0, self.due - 1), max(0, self.due_for_new_layers - 1)
 
 
 class PlanCache:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import psutil
@@ -22,6 +23,7 @@ from tests.support.whole_peak import (
     assert_learns_the_same,
     batches_of,
     fit,
+    prefer_the_step_in_backward,
     unmeasured,
 )
 
@@ -239,10 +241,19 @@ class LayerDrop(Activations):
             x = block(x) if at == 0 or torch.rand(()) > 0.4 else x
         return x.square().mean()
 
+    def on_train_start(self):
+        torch.manual_seed(self.options["seed"])
 
-def test_layers_that_are_dropped_at_random_pass_the_limit_once(budget):
-    batches, plain = plainly(LayerDrop, 12)
-    with pytest.warns(PerfkitWarning, match="A step grew"):
-        run = fit(LayerDrop, batches, budget(limit := int(0.35 * max(plain.peaks))))
-    assert sum(peak > limit for peak in run.peaks) == 1
+
+@pytest.mark.parametrize(
+    ("job", "steps", "over"),
+    [(functools.partial(LayerDrop, seed=5), 9, [1]), (functools.partial(LayerDrop, seed=7), 6, [])],
+    ids=["the first step runs few", "the first step runs most"],
+)
+def test_layers_that_are_dropped_at_random_pass_the_limit_once_at_most(job, steps, over, budget, monkeypatch):
+    prefer_the_step_in_backward(monkeypatch)  # It begins at the third step, with a new search.
+    batches, plain = plainly(job, steps, rows=4)
+    with pytest.warns(PerfkitWarning, match="A step grew") if over else nullcontext():
+        run = fit(job, batches, budget(limit := int(0.35 * max(plain.peaks))))
+    assert [step for step, peak in enumerate(run.peaks) if peak > limit] == over
     assert_learns_the_same(run, plain)

@@ -18,7 +18,6 @@ from perfkit._torch.features import COMPILED_CHECKPOINTING, why_too_old
 from perfkit.core.collector import without_collecting
 from perfkit.formats.sizes import parse_size
 from perfkit.measure.memory import MemoryMeter
-from perfkit.memory.mix_search import MixSearch
 from tests.support.whole_peak import (
     WORDS,
     Activations,
@@ -30,6 +29,7 @@ from tests.support.whole_peak import (
     assert_learns_the_same,
     batches_of,
     fit,
+    prefer_the_step_in_backward,
     unmeasured,
 )
 
@@ -288,10 +288,7 @@ class HiddenReader(pl.Callback):
 
 
 def test_a_read_in_the_first_steps_turns_the_step_in_backward_off_and_a_later_one_raises(monkeypatch):
-    cost = MixSearch._cost  # Both ways must fit, and this one must seem the faster.
-    monkeypatch.setattr(
-        MixSearch, "_cost", lambda self, each: cost(self, each) - 1e3 * each.mix.step_in_backward
-    )
+    prefer_the_step_in_backward(monkeypatch)  # Both ways must fit.
     batches, readers = batches_of(Weights, 5, rows=256), [HiddenReader(step) for step in (2, 2, 4)]
     plain = fit(Weights, batches, extra=readers[:1])
     limit = int(0.69 * max(plain.peaks))

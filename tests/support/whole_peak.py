@@ -15,6 +15,7 @@ from torch import nn
 
 from perfkit import MemoryBudget
 from perfkit.measure.memory import MemoryMeter
+from perfkit.memory.mix_search import MixSearch
 from tests.support.budgets import QUIET, loader
 
 WORDS = 1500
@@ -186,6 +187,14 @@ def fit(
 
 
 unmeasured = partial(fit, measure=False)  # The meter takes longer than the step.
+
+
+def prefer_the_step_in_backward(monkeypatch):
+    """Makes it seem the fastest way, whatever times are measured."""
+    cost = MixSearch._cost
+    monkeypatch.setattr(
+        MixSearch, "_cost", lambda self, each: cost(self, each) - 1e3 * each.mix.step_in_backward
+    )
 
 
 def assert_learns_the_same(run, plain, tolerance=0.0):

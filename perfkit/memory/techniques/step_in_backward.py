@@ -55,7 +55,7 @@ class StepInBackward:
         self._waiting_bytes = 0
         self._before_update: Callable[[list[Tensor]], None] | None = None
         self._clip_value: float | None = None
-        self._has_new_state = False
+        self._with_old_state: set[Tensor] | None = None  # in a step that makes new state
         self._on_cpu = self._groups_with_cpu_weights()
         self.updated: set[Tensor] = set()  # in this step
 
@@ -115,10 +115,15 @@ class StepInBackward:
     def end_step(self) -> None:
         """Puts the state in the order that plain training gives it. Call it after the optimizer's step."""
         state = self._optimizer.state
-        if self._has_new_state:
-            for weight in (w for w in weights_of(self._optimizer) if w in state):
+        if (old := self._with_old_state) is not None:
+            for weight in (w for w in weights_of(self._optimizer) if w in state and w not in old):
                 state[weight] = state.pop(weight)
-        self.updated, self._has_new_state = set(), False
+        self.updated, self._with_old_state = set(), None
+
+    def _note_update(self, weights: list[Tensor]) -> None:
+        self.updated.update(weights)
+        if self._with_old_state is None and any(weight not in self._optimizer.state for weight in weights):
+            self._with_old_state = set(self._optimizer.state)
 
     def _on_gradient(self, weight: Tensor) -> None:
         if self._before_update is None:
@@ -140,8 +145,7 @@ class StepInBackward:
     def _update(self, weights: list[Tensor]) -> None:
         assert self._before_update is not None
         self._before_update(weights)
-        self.updated.update(weights)
-        self._has_new_state |= any(weight not in self._optimizer.state for weight in weights)
+        self._note_update(weights)
         with EARLY_UPDATES.told(), no_ambient_state():
             if self._clip_value is not None:
                 torch.nn.utils.clip_grad_value_(weights, self._clip_value)
@@ -169,8 +173,7 @@ class StepInBackward:
                 buckets, room = [*buckets, []], self._bucket_bytes
             buckets[-1].append(weight)
             room -= weight.nbytes
-        self.updated.update(rest)
-        self._has_new_state |= any(weight not in self._optimizer.state for weight in rest)
+        self._note_update(rest)
         with no_ambient_state():
             for bucket in buckets:
                 self._step_on(bucket)
