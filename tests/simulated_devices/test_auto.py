@@ -67,9 +67,9 @@ def test_a_model_too_large_for_one_device_is_never_whole_on_one(devices, simulat
 
 def test_when_nothing_fits_it_names_a_budget_that_does(devices, simulated):
     def model():
-        return make(lambda: residual_net(32, 24))
+        return make(lambda: residual_net(32, 14))
 
-    data, plain, refused = loader(3, (1024, 8)), model(), model()
+    data, plain, refused = loader(3, (1536, 8)), model(), model()
     simulated.memory.reset(capacity=5 * MIB)
     with pytest.raises(
         BudgetError, match=r"MiB over\. sim:\d would need .*ActivationCheckpointing\(budget=0\."

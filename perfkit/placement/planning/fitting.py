@@ -19,6 +19,7 @@ from perfkit.recompute.planning.planner import Planner
 
 _JOBS, _FEWEST_STEPS, _MOST_STEPS = 3e7, 2_000, 20_000
 _PERCENT_STEP = 5
+_ADVICE_MARGIN = 0.02  # The run that follows the advice measures anew, and may find a little less room.
 _LEAST_SHARE_MARGIN = 1.1  # Recompute saves less once its stretches are divided among devices.
 
 
@@ -45,14 +46,15 @@ def least_share(step: StepGraph) -> float:
     return min(1.0, math.ceil(share * _LEAST_SHARE_MARGIN * 100) / 100)
 
 
-def largest_share_that_fits(problem: PlacementProblem, least: float) -> float | None:
-    def fits(percent: int) -> bool:
-        tighter = under_budget(problem, percent / 100)
-        return overflow_of(tighter, quick_search(tighter)) == 0
+def _fits(problem: PlacementProblem, share: float) -> bool:
+    tighter = under_budget(problem, share)
+    return overflow_of(tighter, quick_search(tighter)) == 0
 
+
+def largest_share_that_fits(problem: PlacementProblem, least: float) -> float | None:
     lowest = round(least * 100)
     percents = [lowest, *range(lowest // _PERCENT_STEP * _PERCENT_STEP + _PERCENT_STEP, 101, _PERCENT_STEP)]
-    count = bisect_left(percents, True, key=lambda percent: not fits(percent))
+    count = bisect_left(percents, True, key=lambda percent: not _fits(problem, percent / 100))
     return percents[count - 1] / 100 if count else None
 
 
@@ -74,6 +76,8 @@ def shortfall(
     elif share == 1:
         remedy = "Use --optimizer auto, which finds a placement that fits."
     else:
+        if not _fits(problem, share + _ADVICE_MARGIN):
+            share = max(least, round(share - _PERCENT_STEP / 100, 2))
         remedy = f"A checkpoint budget of {share:g} would fit: {advise(share)}."
     return BudgetError(
         f"No placement of {problem.graph.model} was found that fits: the best is "
