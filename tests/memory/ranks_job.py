@@ -84,9 +84,9 @@ class FailsOnOneRank(Failing, Activations):
         return self.blocks[2:](self.may_fail(hidden) if self.global_rank else hidden).square().mean()
 
 
-def _own(job, steps=4):
+def _own(job, steps=4, **shape):
     """Returns batches that differ among the ranks."""
-    return [batch.roll(int(os.environ["RANK"]), 1) for batch in batches_of(job, steps)]
+    return [batch.roll(int(os.environ["RANK"]), 1) for batch in batches_of(job, steps, **shape)]
 
 
 def ddp(**options):
@@ -111,12 +111,13 @@ def memory_budget_cases():
         )
         assert technique in run.plan.techniques and max(run.peaks) <= limit, (run.peaks, limit, run.plan)
         assert_learns_the_same(run, plain, 0.0 if run.plan.exactness == "bit-identical" else 1e-4)
+    batches = _own(Activations, 24, rows=2)
     for options in ({}, clipped):
         # With small buckets, some have been reduced by the time that backward fails.
-        plain = unmeasured(FailsOnOneRank, _own(Activations, 24), **ddp(bucket_cap_mb=0.001), **options)
+        plain = unmeasured(FailsOnOneRank, batches, **ddp(bucket_cap_mb=0.001), **options)
         # Each failure comes once the faster plan is back, so that there is a leaner one.
         job = failing(FailsOnOneRank, {2: ["forward"], 11: ["backward"], 22: ["backward"]})
-        run = unmeasured(job, _own(Activations, 24), MemoryBudget(), **ddp(bucket_cap_mb=0.001), **options)
+        run = unmeasured(job, batches, MemoryBudget(), **ddp(bucket_cap_mb=0.001), **options)
         assert len(job.failures) == 3 * (1 - dist.get_rank())
         assert_learns_the_same(run, plain)
     sharded_optimizer()

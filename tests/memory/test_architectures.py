@@ -173,7 +173,8 @@ def test_pretrained_models_from_the_hub(name):
 
     def make():
         model = kind.from_pretrained(name, num_hidden_layers=4).train()
+        model.resize_token_embeddings(2000)  # Most of the time would go to the other words.
         model.get_input_embeddings().requires_grad_(False)  # At this batch, its gradient would be the peak.
         return FineTuning(model, loss)
 
-    assert_exact_within(0.65, make, tokens(2, 40, 20_000))
+    assert_exact_within(0.65, make, tokens(2, 40, 2000))

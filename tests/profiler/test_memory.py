@@ -66,7 +66,7 @@ def test_the_activation_peak_is_within_five_percent_of_the_referees():
     Path("judged.py").write_text(
         f"import sys; sys.path.append({str(SHARED)!r}); sys.dont_write_bytecode = True;"
         "import referee, perfkit; profiler = perfkit.StepProfiler();"
-        "verdict = referee.judge(*referee.workload('resnet18:8:128'), [profiler]);"
+        "verdict = referee.judge(*referee.workload('squeezenet1_1:8:128'), [profiler]);"
         "print(verdict.exact, verdict.plain_mib, profiler.summary['summary/activation_mib'])"
     )
     exact, theirs, ours = forked_python("judged.py").stdout.split()

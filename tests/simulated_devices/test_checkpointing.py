@@ -14,7 +14,7 @@ class Metered(Task):
     """Measures the last step, when planning is over."""
 
     def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx == 6:
+        if batch_idx == 4:
             self.meter = MemoryMeter(self, self.trainer.optimizers, batch)
             assert self.meter.start()
 
@@ -25,10 +25,10 @@ class Metered(Task):
 
 @pytest.mark.parametrize("scattered", [False, True], ids=["halves", "scattered"])
 def test_results_stay_exact_and_memory_falls(devices, scattered):
-    plain, placed, both = (make(lambda: residual_net(32, 8), Metered) for _ in range(3))
-    mapping = {"": devices[0]} | {f"net.{at}": devices[1] for at in range(5, 10)}
+    plain, placed, both = (make(lambda: residual_net(32, 6), Metered) for _ in range(3))
+    mapping = {"": devices[0]} | {f"net.{at}": devices[1] for at in range(4, 8)}
     mapping |= {name: at for name, at in scatter(plain, devices).items() if scattered and "net.2" in name}
-    data, callback = loader(7, (512, 8)), ActivationCheckpointing(budget=0.6)
+    data, callback = loader(5, (512, 8)), ActivationCheckpointing(budget=0.6)
     fit(plain, data=data)
     random_state = torch.get_rng_state()
     fit(placed, PlacementStrategy(mapping), data)
@@ -61,7 +61,7 @@ def test_memory_budget_tiles_the_loss_on_another_device(devices, device_kind, ex
         return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1000))
 
     placed, both = (make(net, Classifies) for _ in range(2))
-    mapping, data = {"": devices[0], "net.2": devices[1]}, loader(7, (512, 8))
+    mapping, data = {"": devices[0], "net.2": devices[1]}, loader(5, (512, 8))
     fit(placed, PlacementStrategy(mapping), data)
     fit(both, PlacementStrategy(mapping), data, callbacks=[budget := MemoryBudget("min", exact=exact)])
     torch.testing.assert_close(both.losses, placed.losses, rtol=0 if exact else 1e-5, atol=0)

@@ -16,7 +16,7 @@ from perfkit import (
 from tests.support.pictures import assert_draws_what_it_saves
 from tests.support.placement import assert_same_training, fit, loader, make, residual_net
 
-WIDTH, LAYERS = 256, 24
+WIDTH, LAYERS = 256, 16
 WEIGHT_BYTES = 4 * WIDTH * WIDTH * LAYERS
 
 

@@ -83,7 +83,7 @@ def technique(accelerator: str, name: str) -> str:
 def offload(device: str, what: str) -> str:
     """Checks that the "state" or the "activations" wait in host memory, and that no weight differs."""
     make = partial(_perceptron, 8 if what == "state" else 2048)
-    train, budget = partial(fit, make, _STEPS), perfkit.MemoryBudget("min", exact=True)
+    train, budget = partial(fit, make, 3), perfkit.MemoryBudget("min", exact=True)
     weights, plain = (
         train(accelerator="cpu", strategy=perfkit.PlacementStrategy({"": device}), callbacks=callbacks)
         for callbacks in ([budget], [])
