@@ -163,12 +163,14 @@ class TracingTape(CheckedTape):
         weights = [self._weight_indices[storage_id(s)] for s in read if storage_id(s) in self._weight_indices]
         arguments = [self._operand(tensor) for tensor in tensors], [_setting(arg) for arg in args]
         number = len(self.log.ops)
-        written = [
-            (t, s) for t in (info.written(args, kwargs) if info.writes else ()) for s in storages_of(t)
-        ]
-        written = [(t, s) for t, s in written if self._indices.get(s) in self._in_users_hands]
+        written = {  # Two views of one storage, as in an all-gather in place, make one new value.
+            storage: tensor
+            for tensor in (info.written(args, kwargs) if info.writes else ())
+            for storage in storages_of(tensor)
+            if self._indices.get(storage) in self._in_users_hands
+        }
         # Autograd holds a storage, so what it saved before a write holds the new value after it.
-        moved = [(handle, s) for _, s in written for handle in self._handles.pop(self._indices[s], ())]
+        moved = [(handle, s) for s in written for handle in self._handles.pop(self._indices[s], ())]
         for handle, _ in moved:
             self.note("release", handle.index)
         self.note("op", number)
@@ -182,7 +184,7 @@ class TracingTape(CheckedTape):
             OpEntry(self._key, inputs, weights, timing, signature, flops, self._mark(), *arguments)
         )
         self._ops_by_node.setdefault(next_node_number() - 1, number)
-        for tensor, storage in written:
+        for storage, tensor in written.items():
             self._add_value(storage, tensor, self._key, 0, number)
         for handle, storage in moved:
             self._note_save(handle, self._indices[storage])

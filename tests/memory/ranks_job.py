@@ -259,6 +259,7 @@ def exact_cases():
             for callback in (None, ActivationCheckpointing(0.5))
         )
         assert_same_training(planned, plain)
+        assert planned.callback.plan.plain_activation_bytes == pytest.approx(plain.activations[-1], rel=0.003)
         assert max(planned.activations[2:]) <= 0.5 * max(plain.activations), (
             planned.activations,
             plain.activations,

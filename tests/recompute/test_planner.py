@@ -92,6 +92,17 @@ def test_tracing_names_ops_and_leaves_no_trace(traced):
     assert StepGraph.load("graph.json") == graph
 
 
+def test_an_op_that_writes_two_views_of_a_tensor_does_not_keep_it_alive():
+    model = nn.Linear(8, 1)
+
+    def step():
+        for _ in range(4):
+            torch._foreach_add_(torch.zeros(2**18).chunk(2), 1.0)
+        return model(torch.ones(8)).sum()
+
+    assert Planner(trace_step(model, step, None)).plain.activation_bytes <= 2 * 2**20 + 4096
+
+
 def test_a_seed_fixes_the_plan(traced):
     plans = [Planner(traced[2]).solve(2_000_000) for _ in range(2)]
     assert plans[0].states.any() and np.array_equal(plans[0].states, plans[1].states)
