@@ -9,6 +9,9 @@ from perfkit.memory.budget import Budget, MemoryHeadroom
 from perfkit.memory.plan_cache import Traces
 from perfkit.recompute.planning.planner import Planner, Solution
 
+# A real step also holds Lightning's scalars, and the copy of the random state that lets it run again.
+_UNTRACED_BYTES = 6 * 2**10
+
 
 @dataclass(frozen=True)
 class StepLimits:
@@ -21,7 +24,8 @@ class StepLimits:
     def for_planner(self, planner: Planner, room: MemoryHeadroom, traces: Traces) -> list[int]:
         """Returns the activation bytes that each of the planner's devices may hold."""
         limits = room.limits(planner.graph.devices, _plain_bytes(planner, traces))
-        return [limit - traces.error_bytes for limit in limits]
+        unseen = traces.error_bytes + (0 if self.budget.max_bytes is None else _UNTRACED_BYTES)
+        return [limit - unseen for limit in limits]
 
     def error(
         self, planner: Planner, solution: Solution, room: MemoryHeadroom, traces: Traces

@@ -192,6 +192,13 @@ def test_a_longer_batch_is_planned_for_before_it_runs(budget):
     assert_learns_the_same(run, plain)
 
 
+@pytest.mark.parametrize("first_length", [128, 64], ids=["from the first step", "on a longer batch"])
+def test_a_limit_a_few_bytes_under_the_plain_peak_holds(first_length, budget):
+    batches = [Activations.batch(4, length) for length in (first_length, 128, 128)]
+    limit = max(fit(Activations, batches).peaks) - 1
+    assert max(fit(Activations, batches, budget(limit)).peaks) <= limit
+
+
 class SpectralNorm(Weights):
     """Its power iteration runs ops with `out=`, beside others of the same name that a plan drops."""
 
