@@ -40,6 +40,7 @@ def names(*runs, **options):
     return list(perfkit.compare(*runs, **options).to_dataframe().run)
 
 
+@pytest.mark.slow
 def test_a_sweeps_trials_with_a_column_for_each_parameter_that_varies():
     options = ["--filter", "metrics.val_acc > 0.5", "--sort", "val_acc DESC", "--csv", "out.csv"]
     output, status = command("compare", "--parent", "sweep", *options)

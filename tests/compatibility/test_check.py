@@ -23,6 +23,16 @@ from tests.support.ranks import on_ranks
 from tests.support.tracking import ready_store
 
 ROOT = Path(__file__).parents[2]
+TEST_FILES = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("tests/**/conftest.py")]
+IMPORT_EACH = """
+import importlib, sys, pytest
+sys.path.append("benchmarks")
+for name in sys.argv[1:]:
+    try:
+        importlib.import_module(name)
+    except pytest.skip.Exception:
+        print(name)
+"""
 
 
 @pytest.fixture
@@ -125,12 +135,16 @@ def test_the_gpu_benchmarks_run_at_toy_sizes(without_mlflow):
 
 @pytest.mark.slow
 def test_the_cuda_tests_and_the_benchmarks_load_without_mlflow(without_mlflow):
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in TEST_FILES}
     scripts = [path.stem for path in (ROOT / "benchmarks").glob("*.py")]
-    collect = "pytest.main(['-m', 'cuda', '-n0', '--collect-only', '-q', '-p', 'no:cacheprovider'])"
-    code = (
-        f"import sys; sys.path.append('benchmarks'); import pytest, {', '.join(scripts)}; sys.exit({collect})"
-    )
-    assert "test_resnet18[cuda]" in python("-c", code, env=without_mlflow, cwd=ROOT)
+    skipped = python("-c", IMPORT_EACH, *scripts, *modules, env=without_mlflow, cwd=ROOT).split()
+    with_cuda_tests = {
+        name
+        for name, path in modules.items()
+        if "simulated_devices" in name or "mark.cuda" in path.read_text("utf-8")
+    }
+    assert "tests.simulated_devices.test_strategy" in with_cuda_tests
+    assert skipped and set(skipped) <= modules.keys() - with_cuda_tests
 
 
 def test_no_dependency_has_an_upper_bound_and_each_has_a_tested_version():

@@ -84,6 +84,7 @@ EDITS = [before_it_is_read, after_it_was_read, after_autograd_saved_it, into_a_k
 EDITS += [in_a_custom_function, in_inference_mode]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_step", [0, 3])
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_extension_may_write_from_any_step_on(write, edit, first_step):
@@ -125,6 +126,7 @@ def test_an_op_may_write_if_its_schema_was_inferred_or_it_returns_nothing(schema
         assert_same_from_step_3(lambda x: before_it_is_read(torch.ops.perfkit_test_inferred.zero, x))
 
 
+@pytest.mark.slow
 def test_an_extension_may_be_called_by_a_partial_or_by_map(built, write):
     early = functools.partial(write)
     ways = early, lambda x: functools.partial(built.zero_start)(x), lambda x: list(map(built.zero_start, [x]))
