@@ -195,8 +195,10 @@ def test_a_longer_batch_is_planned_for_before_it_runs(budget):
 @pytest.mark.parametrize("first_length", [128, 64], ids=["from the first step", "on a longer batch"])
 def test_a_limit_a_few_bytes_under_the_plain_peak_holds(first_length, budget):
     batches = [Activations.batch(4, length) for length in (first_length, 128, 128)]
-    limit = max(fit(Activations, batches).peaks) - 1
-    assert max(fit(Activations, batches, budget(limit)).peaks) <= limit
+    plain = fit(Activations, batches)
+    run = fit(Activations, batches, budget(limit := max(plain.peaks) - 1))
+    assert max(run.peaks) <= limit
+    assert_learns_the_same(run, plain)
 
 
 class SpectralNorm(Weights):
